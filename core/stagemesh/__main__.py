@@ -1,0 +1,3 @@
+from stagemesh.cli.main import main
+
+main()

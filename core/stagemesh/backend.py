@@ -1,0 +1,180 @@
+"""A backend knows a model format and computes its layers. The core sees only hashed blobs."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+from msgspec import Struct
+
+from stagemesh.tokenizer import Tokenizer
+from stagemesh.windows import Outcome, Window
+
+Progress = Callable[[str, int, int], None]
+"""Told what is being done, and its bytes done and in all. It may be called from any thread."""
+
+
+class Blob(Struct, frozen=True):
+    name: str
+    sha256: str
+    size: int
+    layers: tuple[int, ...]
+    """A stage needs this blob if it holds any of these layers. Empty: every stage needs it."""
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    """What a model is made of. Equal weights give equal manifests, on any machine."""
+
+    backend: str
+    architecture: str
+    layers: int
+    cuts: tuple[int, ...]
+    """The layers at which a stage after the first may start."""
+    context: int
+    """The context that the model was trained for."""
+    vocabulary: int
+    mtp: bool = False
+    blobs: tuple[Blob, ...]
+
+    @property
+    def sha256(self) -> str:
+        """Names the weights: it depends on the blobs' names and contents alone."""
+        contents = sorted((blob.name, blob.sha256) for blob in self.blobs)
+        return hashlib.sha256(msgspec.json.encode(contents)).hexdigest()
+
+    def needed(self, layers: range) -> list[Blob]:
+        """The blobs of a stage. With no layers, those of the tokenizer."""
+        return [b for b in self.blobs if not b.layers or any(n in layers for n in b.layers)]
+
+
+class Extent(Struct, frozen=True):
+    """Where a blob's bytes lie on this machine."""
+
+    path: str
+    offset: int = 0
+
+
+class Model(Struct, frozen=True):
+    """A manifest, and those of its blobs that are on this machine, by hash."""
+
+    manifest: Manifest
+    extents: Mapping[str, Extent]
+
+
+class Store(Protocol):
+    """The node's model store, as a backend sees it. Other processes may share it."""
+
+    def find(self, key: str) -> Path | None:
+        """The file that was made under this key."""
+
+    def make(self, key: str) -> AbstractContextManager[Path]:
+        """A path to write to. `find` returns it once the block has ended without an error."""
+
+
+class StageOptions(Struct, frozen=True, kw_only=True):
+    """The head's choices, which bind every stage."""
+
+    context: int
+    """Tokens in one slot."""
+    slots: int
+    width: int
+    """The most tokens in one frame."""
+    cache_type_k: str = "f16"
+    cache_type_v: str = "f16"
+    exact: bool = False
+    drafts: bool = False
+    """Whether windows will be rolled back."""
+    mtp_tokens: int = 0
+    """How long a draft the last stage makes with the model's MTP head."""
+
+
+class Hardware(Struct, frozen=True, kw_only=True):
+    """A node's own choices about how it computes."""
+
+    threads: int
+    devices: tuple[str, ...] | None = None
+    gpu_layers: int | None = None
+    cpu_moe: bool = False
+    max_vram: int | None = None
+
+
+class Device(Struct, frozen=True):
+    name: str
+    description: str
+    gpu: bool
+    free: int
+    total: int
+
+
+class Machine(Struct, frozen=True):
+    """What a backend finds on this node."""
+
+    devices: tuple[Device, ...]
+    arithmetic: str
+    """Names the vector instructions. Exactness holds only among nodes where this is equal."""
+    speed: float
+    """Bytes of weights that one token passes through in a second, as measured."""
+
+
+class Traits(Struct, frozen=True, kw_only=True):
+    """How a model behaves under given options."""
+
+    cache_bytes: tuple[int, ...]
+    """For each layer, over all slots."""
+    work_bytes: tuple[int, ...]
+    """For each layer, the weights that one token reads. The last includes the output layer."""
+    scratch_bytes: int
+    """For each stage."""
+    rewind: int
+    """How far a window may start behind the furthest position computed. Unknown means 0."""
+    pipelined: bool = True
+    """False if only the last window can be rolled back, and so only one may be in flight."""
+    inexact: str = ""
+    """Why `exact` cannot hold, if it cannot."""
+    exact_is_free: bool = False
+
+
+class StageOutput(Struct, frozen=True, array_like=True):
+    activations: bytes = b""
+    """From a stage before the last: one row of equal length for each token, in order."""
+    outcomes: Sequence[Outcome] = ()
+    """From the last stage: one for each window that has tokens."""
+
+
+class Stage(Protocol):
+    @property
+    def row_bytes(self) -> int:
+        """The length of each row of activations that it takes. 0 for the first stage."""
+
+    async def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
+        """Compute windows of different slots, or raise `StageError`. Calls never overlap."""
+
+
+class Backend(Protocol):
+    """Its methods raise `UsageError` for a bad model or option, and never block the event loop."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def version(self) -> str: ...
+
+    def identify(self, ref: str) -> str | None:
+        """The model id for a REF, without a download. None if it is not this backend's kind."""
+
+    async def resolve(self, ref: str, store: Store, progress: Progress) -> Model:
+        """Download and import as needed, so that every blob is on this machine."""
+
+    async def probe(self, hardware: Hardware) -> Machine: ...
+
+    async def assess(self, model: Model, options: StageOptions) -> Traits:
+        """Needs only the tokenizer's blobs."""
+
+    async def tokenizer(self, model: Model, chat_template: str | None = None) -> Tokenizer: ...
+
+    def stage(
+        self, model: Model, layers: range, options: StageOptions, hardware: Hardware
+    ) -> AbstractAsyncContextManager[Stage]:
+        """Load these layers' weights, and allocate their caches, until the block ends."""

@@ -1,0 +1,1 @@
+"""Settings: each declared once, and read from flags, the environment and the config file."""

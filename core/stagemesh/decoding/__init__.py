@@ -1,0 +1,1 @@
+"""Deciding what to compute next. Values in, values out: no sockets, threads or clocks."""

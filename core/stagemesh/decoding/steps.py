@@ -1,0 +1,35 @@
+"""What the scheduler is asked to generate, and what it hands back."""
+
+from collections.abc import Sequence, Set
+from typing import Literal
+
+from msgspec import Struct
+
+from stagemesh.requests import Sampling
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    prompt: Sequence[int]
+    max_tokens: int
+    """With the prompt, it fits the context."""
+    sampling: Sampling = Sampling()
+    constraint: bytes = b""
+    ends: Set[int] = frozenset()
+    caller: str = ""
+    request: str = ""
+    embed: bool = False
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    """Tokens that one window committed. An end token, if there is one, is the last."""
+
+    tokens: Sequence[int]
+    accepted: int = 0
+    """How many of them, from the first, had been drafted."""
+    drafted: int = 0
+    """How many drafted tokens were put to the test."""
+    cached: int = 0
+    """Prompt tokens that the prefix cache spared. The same in every step."""
+    logprobs: Sequence[Sequence[tuple[int, float]]] = ()
+    embedding: Sequence[float] = ()
+    finish: Literal["stop", "length"] | None = None

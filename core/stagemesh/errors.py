@@ -1,0 +1,44 @@
+"""One tree of errors. A message names the thing, the cause and, if there is one, the next step."""
+
+
+class MeshError(Exception):
+    """The base of every error that stagemesh raises on purpose."""
+
+
+class UsageError(MeshError):
+    """A user's mistake in a flag, file or model. The command prints it and exits 2."""
+
+
+class StageError(MeshError):
+    """A stage cannot go on. The head forms a new topology."""
+
+
+class LinkError(MeshError):
+    """A link to another node could not be opened, or has ended."""
+
+
+class NotAdmittedError(LinkError):
+    """The other end answered, but does not hold the same mesh secret."""
+
+
+class RequestError(MeshError):
+    """One request has failed. A frontend renders this in its own API's shape.
+
+    `status` is the HTTP status, `code` a stable word such as `context_length_exceeded`, and
+    `param` the field at fault.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int = 400,
+        code: str = "invalid_request",
+        param: str | None = None,
+        retry_after: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+        self.retry_after = retry_after

@@ -1,0 +1,37 @@
+"""Frontends add HTTP routes, and services add tasks. Both see the node as a `Mesh`."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Protocol
+
+from msgspec import Struct
+
+from stagemesh.requests import Event, Request
+from stagemesh.status import Status
+
+if TYPE_CHECKING:
+    from starlette.routing import BaseRoute
+
+
+class Mesh(Protocol):
+    def status(self) -> Status: ...
+
+    def call(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+        """Run a request wherever its model is served. Leaving the block cancels it.
+
+        Entering, or any step, may raise `RequestError`. Whatever is wrong with the request itself
+        is raised before the first event.
+        """
+
+
+class FrontendSpec(Struct, frozen=True):
+    name: str
+    routes: Callable[[Mesh], Sequence["BaseRoute"]]
+    public: tuple[str, ...] = ()
+    """Paths that need no API key. They must reveal nothing about the mesh."""
+
+
+class ServiceSpec(Struct, frozen=True):
+    name: str
+    run: Callable[[Mesh], Awaitable[None]]
+    """Starts once the node listens, and is cancelled when it stops."""

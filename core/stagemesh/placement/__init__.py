@@ -1,0 +1,1 @@
+"""Deciding which node holds which layers. Values in, values out."""

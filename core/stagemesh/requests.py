@@ -1,0 +1,161 @@
+"""What a frontend asks of the mesh, and the events that come back. All of it can cross a link."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How the last stage picks each token. The random draw depends only on seed and position."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repeat_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int | None = None
+    logprobs: int | None = None
+    """Report each token's log probability, and this many of the likeliest tokens."""
+    ignore_eos: bool = False
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, as text."""
+
+
+class Message(Struct, frozen=True):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+    name: str = ""
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class Chat(Struct, frozen=True, kw_only=True):
+    """A conversation, for the model's chat template."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    parallel_tool_calls: bool = True
+    schema: dict[str, Any] | None = None
+    """A JSON schema that the answer must satisfy."""
+    template_kwargs: dict[str, Any] = {}
+
+
+class _Request(Struct, frozen=True, kw_only=True, tag=True):
+    model: str | None = None
+    """A model id. None means the mesh's only model."""
+    caller: str = ""
+    """Who asks. One caller's text never feeds another's drafts or prefix cache."""
+    id: str = ""
+    """Names the request in logs and traces."""
+
+
+class Generate(_Request, frozen=True, kw_only=True):
+    """Answered by `Started`, any number of `Delta`, then `Finished`."""
+
+    prompt: Chat | str | tuple[int, ...]
+    sampling: Sampling = Sampling()
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+
+
+class Embed(_Request, frozen=True, kw_only=True):
+    """Answered by one `Embedding` for each input, in order."""
+
+    inputs: tuple[str | tuple[int, ...], ...]
+
+
+class Tokenize(_Request, frozen=True, kw_only=True):
+    """Answered by one `Tokens`. Given token ids, it only spells them."""
+
+    prompt: Chat | str | tuple[int, ...]
+    add_special: bool = False
+    parse_special: bool = True
+
+
+Request = Generate | Embed | Tokenize
+
+
+class Timings(Struct, frozen=True, kw_only=True):
+    prompt_n: int
+    """Prompt tokens that were computed. `cache_n` more came from the prefix cache."""
+    prompt_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_second: float
+    cache_n: int
+    draft_n: int
+    draft_n_accepted: int
+    speculative_strategy: str
+
+
+class Logprob(Struct, frozen=True):
+    token: int
+    piece: bytes
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+
+class CallDelta(Struct, frozen=True):
+    """More of the answer's tool call number `index`. `id` and `name` come once, with the first."""
+
+    index: int
+    arguments: str
+    id: str = ""
+    name: str = ""
+
+
+class _Event(Struct, frozen=True, tag=True):
+    pass
+
+
+class Started(_Event, frozen=True):
+    """The request is valid and has been admitted."""
+
+    model: str
+    prompt_tokens: int
+
+
+class Delta(_Event, frozen=True, kw_only=True):
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[CallDelta, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+    drafted: int = 0
+    """How many characters at the start of `text` came from accepted drafts."""
+
+
+class Finished(_Event, frozen=True, kw_only=True):
+    reason: Literal["stop", "length", "tool_calls"]
+    stop: str | None = None
+    """The stop string that ended the answer."""
+    timings: Timings
+
+
+class Embedding(_Event, frozen=True):
+    vector: tuple[float, ...]
+    tokens: int
+
+
+class Tokens(_Event, frozen=True):
+    tokens: tuple[int, ...]
+    pieces: tuple[bytes, ...]
+
+
+Event = Started | Delta | Finished | Embedding | Tokens

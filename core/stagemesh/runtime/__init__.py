@@ -1,0 +1,1 @@
+"""A running node: the tasks, links and files around `decoding` and `placement`."""

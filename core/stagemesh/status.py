@@ -1,0 +1,92 @@
+"""What a node knows of the mesh. `/api/status` is this, as JSON."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class NodeStatus(Struct, frozen=True, kw_only=True):
+    id: str
+    name: str
+    version: str
+    computes: bool = True
+    memory_free: int = 0
+    """Bytes of RAM that it would still lend."""
+    vram_free: int = 0
+
+
+class PeerStatus(NodeStatus, frozen=True, kw_only=True):
+    transport: str
+    rtt_ms: float
+    problem: str = ""
+    """Why it cannot work with this node, if it cannot."""
+
+
+class Transfer(Struct, frozen=True):
+    what: str
+    done: int
+    total: int
+
+
+class StageStatus(Struct, frozen=True, kw_only=True):
+    node: str
+    """The node's name."""
+    node_id: str
+    layer_start: int
+    layer_end: int
+    memory: int = 0
+    busy_seconds: float = 0.0
+    progress: Transfer | None = None
+
+
+class Counters(Struct, kw_only=True):
+    """Totals since the model was loaded at its head."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    windows: int = 0
+    windows_refilled: int = 0
+    """Sent while another of the same sequence was in flight."""
+    windows_wasted: int = 0
+    """Stale by the time that they came back."""
+    lookups: int = 0
+    lookup_seconds: float = 0.0
+    failovers: int = 0
+
+
+class ModelStatus(Struct, frozen=True, kw_only=True):
+    id: str
+    state: Literal["loading", "waiting", "ready", "failed"]
+    head: str
+    """The name of the node that serves it."""
+    reason: str = ""
+    """What it is waiting for, or why it has failed."""
+    progress: Transfer | None = None
+    active_requests: int = 0
+    queued_requests: int = 0
+    stages: tuple[StageStatus, ...] = ()
+    generation: str = ""
+    manifest_sha256: str = ""
+    ctx_size: int = 0
+    parallel: int = 0
+    exact: bool = False
+    speculative_strategy: str = "disabled"
+    speculative_reason: str = ""
+    """Why `auto` makes no drafts, if it makes none."""
+    counters: Counters | None = None
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    node: NodeStatus
+    peers: tuple[PeerStatus, ...]
+    models: tuple[ModelStatus, ...]
+    """Every model in the mesh. One with replicas is listed once for each head."""
+    ready: bool
+    """Every model that this node was asked for is ready."""
+    draining: bool = False
+    stalled: bool = False
+    """A stage on this node has work, and has long made no progress."""

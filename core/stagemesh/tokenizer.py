@@ -1,0 +1,50 @@
+"""Text to tokens and back. It runs at the head, and needs no weights."""
+
+from collections.abc import Sequence, Set
+from typing import Protocol
+
+from stagemesh.requests import Chat, Delta, Sampling
+
+
+class Prompt(Protocol):
+    """One request's prompt, and the reader of its answer."""
+
+    @property
+    def tokens(self) -> Sequence[int]: ...
+
+    @property
+    def constraint(self) -> bytes:
+        """The grammar and its triggers, in a form that the backend's last stage reads."""
+
+    @property
+    def stops(self) -> Sequence[str]:
+        """Stop strings that the template adds."""
+
+    def piece(self, token: int) -> bytes:
+        """What a generated token adds to the answer. It may be part of a character."""
+
+    def read(self, pieces: Sequence[tuple[int, bytes]], *, final: bool) -> Delta:
+        """Sort more of the answer into text, reasoning and tool calls.
+
+        `pieces` pairs tokens with their bytes, and together they end on a whole character.
+        """
+
+
+class Tokenizer(Protocol):
+    @property
+    def size(self) -> int:
+        """Token ids run from 0 to one less than this."""
+
+    @property
+    def ends(self) -> Set[int]:
+        """The tokens that end an answer."""
+
+    async def encode(
+        self, text: str, *, add_special: bool = False, parse_special: bool = False
+    ) -> Sequence[int]: ...
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, with control tokens spelt out."""
+
+    async def prepare(self, prompt: Chat | str | Sequence[int], sampling: Sampling) -> Prompt:
+        """Apply the template and compile the grammar, or raise `RequestError`."""

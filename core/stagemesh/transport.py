@@ -1,0 +1,64 @@
+"""A transport gives authenticated, encrypted, ordered links between holders of the mesh secret."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from msgspec import Struct
+
+MAX_MESSAGE = 64 << 20
+"""A link that is sent a longer message ends."""
+
+
+class Link(Protocol):
+    """Carries whole messages. No link's traffic waits behind another's.
+
+    One task may send while another receives. Both raise `LinkError` once the link has ended.
+    """
+
+    @property
+    def peer(self) -> str:
+        """The other node's id, as proved: its Ed25519 public key in hex."""
+
+    async def send(self, message: bytes) -> None: ...
+
+    async def receive(self) -> bytes: ...
+
+    async def aclose(self) -> None:
+        """End the link without waiting for the peer. What was sent is still delivered."""
+
+
+class Transport(Protocol):
+    @property
+    def port(self) -> int: ...
+
+    def addresses(self) -> Sequence[str]:
+        """Where peers can reach this node now, best first. Each starts with `NAME://`."""
+
+    async def connect(self, address: str) -> Link:
+        """Dial one of a peer's addresses, or `NAME://HOST:PORT`. The caller sets the time limit.
+
+        Raises `NotAdmittedError` if the secrets differ, and `LinkError` otherwise.
+        """
+
+    async def accept(self) -> Link:
+        """The next link from a node that has proved that it holds the secret."""
+
+
+class TransportContext(Struct, frozen=True, kw_only=True):
+    key: bytes
+    """This node's Ed25519 private key: its 32-byte seed."""
+    secret: Callable[[], bytes]
+    """The mesh secret. Ask for each new link, since it can be rotated."""
+    bind_ip: str | None = None
+    """None means every interface."""
+    bind_port: int = 0
+    advertise: str | None = None
+    """`HOST:PORT`. If set, it is the only address."""
+    relays: tuple[str, ...] = ()
+
+
+class TransportSpec(Struct, frozen=True):
+    name: str
+    open: Callable[[TransportContext], AbstractAsyncContextManager[Transport]]
+    """Listens until the block ends. Raises `OSError` if the port cannot be bound."""
