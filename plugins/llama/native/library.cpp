@@ -1,1 +1,71 @@
-int sm_x;
+#include "support.h"
+
+#include "kernels/kernels.h"
+#include "llama.h"
+#include "log.h"
+
+extern "C" {
+#include "include/library.h"
+}
+
+namespace stagemesh {
+
+static thread_local std::string last_error, logged_errors, last_reply;
+
+void set_error(const std::string & message) {
+    last_error = message;
+    logged_errors.clear();
+}
+
+std::string with_logged_errors(const std::string & what) {
+    return logged_errors.empty() ? what : what + ": " + logged_errors.substr(0, logged_errors.find('\n'));
+}
+
+const char * reply(std::string text) {
+    last_reply = std::move(text);
+    return last_reply.c_str();
+}
+
+// llama.cpp's log can quote prompts, so it is printed only on request.
+static void on_log(ggml_log_level level, const char * text, void *) {
+    static const bool verbose = getenv("STAGEMESH_LLAMA_LOG") != nullptr;
+    if (level == GGML_LOG_LEVEL_ERROR) {
+        logged_errors += text;
+    }
+    if (verbose) {
+        fputs(text, stderr);
+    }
+}
+
+}  // namespace stagemesh
+
+using namespace stagemesh;
+
+const char * sm_error() {
+    return last_error.c_str();
+}
+
+bool sm_init(const char * folder) {
+    return guarded([&] {
+        llama_log_set(on_log, nullptr);
+        common_log_set_verbosity_thold(-1);
+        ggml_backend_load_all_from_path(folder);
+        if (!ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)) {
+            throw std::runtime_error(with_logged_errors("no CPU backend loads on this machine"));
+        }
+        llama_backend_init();
+        kernels::install(true);
+        return true;
+    });
+}
+
+const char * sm_commit() {
+    return LLAMA_COMMIT;
+}
+
+bool sm_use_kernels(bool on) {
+    return guarded([&] {
+        kernels::install(on);
+        return true;
+    });
+}
