@@ -1,0 +1,20 @@
+// CPU kernels for windows: a few tokens at little more than the cost of one.
+//
+// An output's bits depend only on its own weight row and activations, or on its own query and the
+// cells it sees: never on the window's width, the thread count or the rest of the batch.
+#pragma once
+
+#include "ggml.h"
+
+namespace stagemesh::kernels {
+
+// Makes the CPU backend, which must be loaded, try these kernels before its own. Affects the process.
+void install(bool on);
+
+// Whether this CPU has a kernel for matrices of this type.
+bool multiplies(ggml_type weight);
+
+// Whether this CPU has the attention kernel.
+bool attends();
+
+}  // namespace stagemesh::kernels
