@@ -1,0 +1,65 @@
+"""The `mesh` command. A subcommand's module is imported only when it is run."""
+
+import sys
+from collections.abc import Iterator, Sequence
+
+from cyclopts import App, CycloptsError, Group, Parameter
+
+from stagemesh import MeshError, UsageError, __version__
+
+RUN = Group("Run a mesh", sort_key=0)
+TALK = Group("Talk to a running node", sort_key=1)
+PREPARE = Group("Prepare and measure", sort_key=2)
+DIAGNOSE = Group("Diagnose", sort_key=3)
+
+# A target is `module:command` in this package: a function, or an `App` if it has subcommands.
+COMMANDS = [
+    (DIAGNOSE, "plugins:plugins", "List the installed plugins."),
+]
+
+
+def version() -> str:
+    from stagemesh.runtime.plugins import load_plugins
+
+    backends = [f"{backend.name} backend: {backend.version}" for backend in load_plugins().backends]
+    return "\n".join([f"stagemesh {__version__}", *backends])
+
+
+def application() -> App:
+    app = App(
+        name="mesh",
+        help="Pool a few machines to run one language model. Start with `mesh demo`.",
+        version=version,
+        version_format="plaintext",
+        default_parameter=Parameter(negative=()),
+        result_action="sys_exit",
+    )
+    for order, (group, target, summary) in enumerate(COMMANDS):
+        app.command(f"stagemesh.cli.{target}", group=group, help=summary, sort_key=order)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exit 2 for a user's mistake, 1 for any other deliberate error and 130 for Ctrl-C."""
+    try:
+        application()(arguments, print_error=False, exit_on_error=False)
+    except CycloptsError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (MeshError, KeyboardInterrupt, BaseExceptionGroup) as error:
+        causes = list(_leaves(error))
+        if any(isinstance(cause, KeyboardInterrupt) for cause in causes):
+            sys.exit(130)
+        if not all(isinstance(cause, MeshError) for cause in causes):
+            raise
+        cause = next((cause for cause in causes if isinstance(cause, UsageError)), causes[0])
+        print(f"error: {cause}", file=sys.stderr)
+        sys.exit(2 if isinstance(cause, UsageError) else 1)
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from _leaves(inner)
+    else:
+        yield error

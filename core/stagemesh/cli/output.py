@@ -1,0 +1,28 @@
+"""What commands print. Results go to standard output, and everything else to standard error."""
+
+from typing import Annotated
+
+import msgspec
+from cyclopts import Parameter
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+# Markup is off because names and answers are users' text. Style with `rich.text.Text`.
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+Json = Annotated[bool, Parameter(name="--json", help="Print JSON.", show_default=False)]
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value, enc_hook=str)).decode())
+
+
+def table(*headers: str, title: str | None = None) -> Table:
+    """An empty table in the house style. A header that starts with `>` is aligned right."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, title=title, title_justify="left")
+    for header in headers:
+        right = header.startswith(">")
+        result.add_column(header.lstrip(">"), justify="right" if right else "left", overflow="fold")
+    return result

@@ -1,0 +1,148 @@
+"""Finds the installed plugins, and asks each once for what it provides."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import msgspec
+import pluggy
+from msgspec import Struct
+
+from stagemesh.backend import Backend
+from stagemesh.config.spelling import suggest
+from stagemesh.errors import UsageError
+from stagemesh.frontend import FrontendSpec, ServiceSpec
+from stagemesh.hooks import Hooks
+from stagemesh.proposer import ProposerSpec
+from stagemesh.telemetry import SinkSpec
+from stagemesh.transport import TransportSpec
+
+HOOKS = {
+    "transport": "stagemesh_transports",
+    "proposer": "stagemesh_proposers",
+    "backend": "stagemesh_backends",
+    "sink": "stagemesh_telemetry",
+    "frontend": "stagemesh_frontends",
+    "service": "stagemesh_services",
+}
+
+
+class Installed(Struct, frozen=True):
+    name: str
+    package: str
+    provides: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ()
+    problem: str = ""
+    """Why it was skipped, if it was."""
+
+
+class Plugins(Struct, frozen=True, kw_only=True):
+    transports: Mapping[str, TransportSpec] = {}
+    proposers: Mapping[str, ProposerSpec] = {}
+    backends: Sequence[Backend] = ()
+    sinks: Sequence[SinkSpec] = ()
+    frontends: Sequence[FrontendSpec] = ()
+    services: Sequence[ServiceSpec] = ()
+    installed: Sequence[Installed] = ()
+
+    @property
+    def skipped(self) -> list[str]:
+        """A sentence for each plugin that could not be loaded."""
+        return [
+            f"The {p.name} plugin was skipped: {p.problem}." for p in self.installed if p.problem
+        ]
+
+
+class _NoSettings(Struct):
+    pass
+
+
+def load_plugins(tables: Mapping[str, Mapping[str, Any]] | None = None) -> Plugins:
+    """`tables` holds each `[plugins.NAME]`. A plugin that has one must load."""
+    tables = tables or {}
+    points = sorted(entry_points(group="stagemesh"), key=lambda point: point.name)
+    _refuse_clashes("plugin", [(point.name, _package(point)) for point in points])
+    names = [point.name for point in points]
+    for name in tables.keys() - names:
+        raise UsageError(f"[plugins.{name}] names no installed plugin. {suggest(name, names)}")
+
+    installed = []
+    found: dict[str, list[tuple[Any, str]]] = {kind: [] for kind in HOOKS}
+    for point in points:
+        try:
+            settings, offered = _ask(point, tables.get(point.name, {}))
+            provides = tuple(f"{kind} {spec.name}" for kind, spec in offered)
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}".rstrip(".")
+            if point.name not in tables:
+                installed.append(Installed(point.name, _package(point), problem=problem))
+                continue
+            if isinstance(error, UsageError):
+                raise
+            raise UsageError(
+                f"[plugins.{point.name}] is set, but that plugin cannot be loaded: {problem}."
+            ) from error
+        installed.append(Installed(point.name, _package(point), provides, settings))
+        for kind, spec in offered:
+            found[kind].append((spec, f"the {point.name} plugin"))
+
+    for kind, offers in found.items():
+        _refuse_clashes(
+            kind,
+            [
+                (name, owner)
+                for spec, owner in offers
+                for name in {spec.name, *getattr(spec, "aliases", ())}
+            ],
+        )
+    specs = {kind: [spec for spec, _ in offers] for kind, offers in found.items()}
+    return Plugins(
+        transports={spec.name: spec for spec in specs["transport"]},
+        proposers={spec.name: spec for spec in specs["proposer"]},
+        backends=specs["backend"],
+        sinks=specs["sink"],
+        frontends=specs["frontend"],
+        services=specs["service"],
+        installed=installed,
+    )
+
+
+def _ask(
+    point: EntryPoint, table: Mapping[str, Any]
+) -> tuple[tuple[str, ...], list[tuple[str, Any]]]:
+    """One plugin's setting names, and what it offers of each kind."""
+    # A manager for each plugin keeps one's settings and failures from every other.
+    manager = pluggy.PluginManager("stagemesh")
+    manager.add_hookspecs(Hooks)
+    manager.register(point.load(), point.name)
+    manager.check_pending()
+
+    (shape,) = manager.hook.stagemesh_settings() or [_NoSettings]
+    keys = shape.__struct_encode_fields__
+    for key in table.keys() - keys:
+        raise UsageError(f"plugins.{point.name}.{key} is not a known key. {suggest(key, keys)}")
+    try:
+        settings = msgspec.convert(table, shape)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"[plugins.{point.name}] is not valid: {error}.") from error
+    return keys, [
+        (kind, spec)
+        for kind, hook in HOOKS.items()
+        for specs in getattr(manager.hook, hook)(settings=settings)
+        for spec in specs
+    ]
+
+
+def _package(point: EntryPoint) -> str:
+    return f"{point.dist.name} {point.dist.version}" if point.dist else point.module
+
+
+def _refuse_clashes(kind: str, claims: Iterable[tuple[str, str]]) -> None:
+    owners: dict[str, str] = {}
+    for name, owner in claims:
+        if name in owners:
+            raise UsageError(
+                f"Both {owners[name]} and {owner} provide a {kind} named {name}. "
+                "Uninstall one of them."
+            )
+        owners[name] = owner
