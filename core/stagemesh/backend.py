@@ -69,8 +69,12 @@ class Store(Protocol):
     def find(self, key: str) -> Path | None:
         """The file that was made under this key."""
 
-    def make(self, key: str) -> AbstractContextManager[Path]:
-        """A path to write to. `find` returns it once the block has ended without an error."""
+    def make(self, key: str, *, resume: bool = False) -> AbstractContextManager[Path]:
+        """A file to write to. `find` returns it once the block has ended without an error.
+
+        Makers of one key take turns: one that then finds the file made may write nothing. With
+        `resume`, the file starts with whatever an interrupted maker left in it.
+        """
 
 
 class StageOptions(Struct, frozen=True, kw_only=True):
