@@ -1,0 +1,141 @@
+#include "tokenizer.h"
+
+#include "support.h"
+
+#include <random>
+
+extern "C" {
+#include "include/tokenizer.h"
+}
+
+using namespace stagemesh;
+
+sm_tokenizer::sm_tokenizer(const char * path, const char * chat_template) {
+    auto params       = llama_model_default_params();
+    params.vocab_only = true;
+    model.reset(llama_model_load_from_file(path, params));
+    if (!model) {
+        throw std::runtime_error(with_logged_errors("its vocabulary does not load"));
+    }
+    vocab = llama_model_get_vocab(model.get());
+    if (llama_vocab_type(vocab) == LLAMA_VOCAB_TYPE_NONE) {
+        throw std::runtime_error("it has no vocabulary");
+    }
+    try {
+        templates = common_chat_templates_init(model.get(), chat_template);
+    } catch (const std::exception &) {
+        throw std::runtime_error("the chat template is not valid Jinja");
+    }
+    abilities = common_chat_templates_get_caps(templates.get());
+
+    for (llama_token token = 0; token < llama_vocab_n_tokens(vocab); token++) {
+        if (llama_vocab_get_attr(vocab, token) & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN)) {
+            controls.push_back(token);
+            if (const std::string_view text = llama_vocab_get_text(vocab, token); !text.empty()) {
+                spellings.insert(text);
+                lengths_by_first_byte[uint8_t(text[0])].insert(text.size());
+            }
+        }
+    }
+    // Digits, which no filter of a template changes. llama.cpp's own `is_input` flag is lost in
+    // `tojson`, `replace` and a continued message, and is set on the role in "<|" + role + "|>".
+    std::random_device random;
+    while (mark.size() < 32) {
+        mark += std::to_string(random());
+    }
+}
+
+size_t sm_tokenizer::control_at(std::string_view text) const {
+    for (const size_t length : lengths_by_first_byte[uint8_t(text[0])]) {
+        if (length <= text.size() && spellings.count(text.substr(0, length))) {
+            return length;
+        }
+    }
+    return 0;
+}
+
+std::string sm_tokenizer::disguise(std::string_view text) const {
+    std::string disguised;
+    for (size_t at = 0; at < text.size();) {
+        const bool control = control_at(text.substr(at));
+        do {
+            disguised += text[at++];
+        } while (at < text.size() && (text[at] & 0xC0) == 0x80);  // the rest of that character
+        if (control) {
+            disguised += mark;
+        }
+    }
+    return disguised;
+}
+
+// One stretch between control tokens at a time: llama.cpp takes time quadratic in their number.
+llama_tokens sm_tokenizer::tokenize_prompt(std::string_view prompt) const {
+    llama_tokens tokens;
+    if (llama_vocab_get_add_bos(vocab)) {
+        tokens.push_back(llama_vocab_bos(vocab));
+    }
+    const auto append = [&](std::string_view text, bool parse_special, size_t skip) {
+        const auto more = common_tokenize(vocab, std::string(text), false, parse_special);
+        tokens.insert(tokens.end(), more.begin() + std::min(skip, more.size()), more.end());
+    };
+    for (size_t start = 0, before = 0; start < prompt.size();) {
+        size_t end = start, after = 0;
+        while (end < prompt.size() && !(after = control_at(prompt.substr(end)))) {
+            end++;
+        }
+        if (std::string text(prompt.substr(start, end - start)); text.find(mark) == std::string::npos) {
+            // With both its neighbours, which may strip its spaces.
+            append(prompt.substr(start - before, before + text.size() + after), true, before ? 1 : 0);
+        } else {
+            string_replace_all(text, mark, "");
+            append(text, false, 0);
+            append(prompt.substr(end, after), true, 0);
+        }
+        start  = end + after;
+        before = after;
+    }
+    if (llama_vocab_get_add_eos(vocab)) {
+        tokens.push_back(llama_vocab_eos(vocab));
+    }
+    return tokens;
+}
+
+sm_tokenizer * sm_tokenizer_load(const char * path, const char * chat_template) {
+    return guarded([&] { return new sm_tokenizer(path, chat_template); });
+}
+
+void sm_tokenizer_free(sm_tokenizer * tokenizer) {
+    delete tokenizer;
+}
+
+const char * sm_tokenizer_facts(const sm_tokenizer * tokenizer) {
+    return guarded([&] {
+        const int32_t size = llama_vocab_n_tokens(tokenizer->vocab);
+        llama_tokens  ends;
+        for (llama_token token = 0; token < size; token++) {
+            if (llama_vocab_is_eog(tokenizer->vocab, token)) {
+                ends.push_back(token);
+            }
+        }
+        return reply_json({
+            { "size", size },
+            { "ends", ends },
+            { "controls", tokenizer->controls },
+            { "knows_tools", tokenizer->abilities.at("supports_tool_calls").get<bool>() },
+        });
+    });
+}
+
+const char * sm_tokenize(const sm_tokenizer * tokenizer, const char * text, size_t size, bool add_special, bool parse_special) {
+    return guarded([&] {
+        return reply_json(common_tokenize(tokenizer->vocab, std::string(text, size), add_special, parse_special));
+    });
+}
+
+const char * sm_piece(const sm_tokenizer * tokenizer, int32_t token, size_t * size) {
+    return guarded([&] {
+        std::string piece = common_token_to_piece(tokenizer->vocab, token, true);
+        *size             = piece.size();
+        return reply(std::move(piece));
+    });
+}
