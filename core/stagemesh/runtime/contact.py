@@ -1,0 +1,156 @@
+"""The control link between two nodes: greetings, heartbeats and round-trip times.
+
+These messages are the same in every protocol version, so that two nodes that cannot work together
+can still say so. They may only gain fields that have defaults.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from statistics import median_low
+from typing import Annotated
+from weakref import WeakSet
+
+import anyio
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from stagemesh.errors import LinkError
+from stagemesh.runtime.channel import Channel
+from stagemesh.runtime.token import MeshSecret
+from stagemesh.transport import Link
+
+HEARTBEAT = 1.0
+SILENT_BEATS = 6
+RTT_SAMPLES = 7
+QUICK_BEATS = 3
+"""The first heartbeats are answered at once, so that a new peer's round trip is soon known."""
+
+Seconds = Annotated[float, Meta(ge=-1e12, le=1e12)]
+
+
+class Greeting(Struct, frozen=True, omit_defaults=True):
+    """The dialler's first message on any link. With neither field, it opens a control link."""
+
+    purpose: str | None = None
+    answers: int | None = None
+    """The number of the call that this link was dialled for."""
+
+
+class Hello(Struct, frozen=True):
+    name: str
+    version: str
+    protocol: int
+    boot: bytes
+
+
+class Gossip(Struct, frozen=True):
+    mesh: MeshSecret
+    members: dict[str, tuple[str, ...]]
+    """The addresses of the sender and of its live peers."""
+
+
+class Beat(Struct, frozen=True, omit_defaults=True):
+    advert: bytes
+    rtts: dict[str, Seconds] = {}
+    gossip: Gossip | None = None
+    """Sent only when it has changed."""
+    calls: dict[int, str] = {}
+    """Links that the receiver is asked to dial: a purpose for each call's number."""
+    clock: Seconds = 0.0
+    echo: Seconds | None = None
+    """The last `clock` heard, plus the time for which it was held here."""
+
+
+class Contact:
+    """One spell of being in touch with a peer. It ends for good with its control link."""
+
+    def __init__(self, link: Link, hello: Hello, transport: str, address: str | None) -> None:
+        self.id = link.peer
+        self.hello = hello
+        self.transport = transport
+        self.address = address
+        """Where it was dialled. None if it dialled this node."""
+        self.heard = Beat(b"")
+        self.settled = False
+        self.links: WeakSet[Link] = WeakSet()
+        """Closed when the contact ends, so that nothing waits for ever on a silent peer."""
+        self.openings: set[anyio.CancelScope] = set()
+        self.measured = anyio.Event()
+        """Set once the round trip is known, or never will be."""
+        self.ended = anyio.Event()
+        self._channel: Channel[Beat] = Channel(link, Beat)
+        self._scope = anyio.CancelScope()
+        self._reason = ""
+        self._samples: deque[float] = deque(maxlen=RTT_SAMPLES)
+        self._offset: float | None = None
+        self._calls: dict[int, str] = {}
+        self._due = anyio.Event()
+        self._silent = 0
+        self._ticked = anyio.current_time()
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._samples) and not self._reason
+
+    @property
+    def rtt(self) -> float:
+        """A median, since a mean would take one stall of either process for a slow link."""
+        return median_low(self._samples)
+
+    @property
+    def overslept(self) -> bool:
+        """This node has just been stopped or asleep, so a lost link is not the peer's fault."""
+        return anyio.current_time() - self._ticked > HEARTBEAT * SILENT_BEATS / 2
+
+    def beat_now(self) -> None:
+        self._due.set()
+
+    def call(self, number: int, purpose: str) -> None:
+        self._calls[number] = purpose
+        self.beat_now()
+
+    def end(self, reason: str) -> None:
+        self._reason = self._reason or reason
+        self._scope.cancel()
+
+    async def run(self, compose: Callable[[], Beat], hear: Callable[[Beat], None]) -> str:
+        """Exchange heartbeats until the contact ends, and return why it did."""
+        with self._scope:
+            try:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._speak, compose)
+                    tasks.start_soon(self._listen, hear)
+                    tasks.start_soon(self._watch)
+            except* LinkError as errors:
+                self.end(str(errors.exceptions[0]))
+        return self._reason
+
+    async def _speak(self, compose: Callable[[], Beat]) -> None:
+        told = None
+        while True:
+            self._due = anyio.Event()
+            beat, now = compose(), anyio.current_time()
+            news, told = beat.gossip if beat.gossip != told else None, beat.gossip
+            echo, self._offset = None if self._offset is None else now + self._offset, None
+            calls, self._calls = self._calls, {}
+            await self._channel.send(replace(beat, gossip=news, calls=calls, clock=now, echo=echo))
+            with anyio.move_on_after(HEARTBEAT):
+                await self._due.wait()
+
+    async def _listen(self, hear: Callable[[Beat], None]) -> None:
+        while True:
+            beat, now = await self._channel.receive(), anyio.current_time()
+            self._silent, self._offset = 0, beat.clock - now
+            if len(self._samples) < QUICK_BEATS:
+                self.beat_now()
+            if beat.echo is not None:
+                self._samples.append(max(0.0, now - beat.echo))
+            hear(beat)
+
+    async def _watch(self) -> None:
+        # Ticks are counted, not seconds: however long this node sleeps, that is one tick.
+        while self._silent < SILENT_BEATS:
+            self._silent += 1
+            self._ticked = anyio.current_time()
+            await anyio.sleep(HEARTBEAT)
+        self.end(f"silent for {SILENT_BEATS * HEARTBEAT:g} s")

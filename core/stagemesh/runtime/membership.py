@@ -1,0 +1,366 @@
+"""Who is in the mesh now, and links to them.
+
+Each pair of nodes keeps one control link. Whichever of the two dialled it dials all their other
+links too, so it is enough that one can reach the other, and the measured path is the one in use.
+"""
+
+import secrets
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from functools import partial
+from itertools import count
+
+import anyio
+import msgspec
+import structlog
+from anyio.abc import TaskGroup
+from msgspec import Struct
+
+import stagemesh
+from stagemesh.config.settings import NodeSettings
+from stagemesh.errors import LinkError, UsageError
+from stagemesh.runtime.channel import PROTOCOL, Channel
+from stagemesh.runtime.contact import Beat, Contact, Gossip, Greeting, Hello
+from stagemesh.runtime.discovery import Discovery
+from stagemesh.runtime.state import State
+from stagemesh.runtime.switchboard import (
+    OPEN_SECONDS,
+    Switchboard,
+    choose_transports,
+    transport_of,
+)
+from stagemesh.runtime.token import Token, parse_token
+from stagemesh.transport import Link, TransportSpec
+
+FLAP_SECONDS = 60.0
+"""A peer that was lost twice within this time is flapping."""
+SETTLE_SECONDS = 20.0
+ADDRESS_SECONDS = 5.0
+"""How often a node looks whether its own addresses have changed."""
+
+Handler = Callable[[Link], Awaitable[None]]
+
+log = structlog.get_logger()
+
+
+class Peer(Struct, frozen=True):
+    id: str
+    name: str
+    version: str
+    transport: str
+    rtt: float
+    """Smoothed, in seconds."""
+    rtts: Mapping[str, float]
+    """Its own, to other peers."""
+    problem: str
+    """Why it cannot work with this node, if it cannot."""
+    settled: bool
+    """False until a peer that comes and goes has stayed up a while."""
+    advert: bytes
+
+
+class Membership:
+    def __init__(
+        self,
+        name: str,
+        board: Switchboard,
+        state: State,
+        tasks: TaskGroup,
+        advert: Callable[[], bytes],
+        handlers: Mapping[str, Handler],
+    ) -> None:
+        self.id = state.id
+        self.joined = True
+        """It has reached another member at least once, or was told of none."""
+        self._hello = Hello(name, stagemesh.__version__, PROTOCOL, secrets.token_bytes(8))
+        self._board = board
+        self._state = state
+        self._tasks = tasks
+        self._advert = advert
+        self._handlers = handlers
+        self._contacts: dict[str, Contact] = {}
+        self._losses: defaultdict[str, list[float]] = defaultdict(list)
+        self._change = anyio.Event()
+        self._call_numbers = count()
+        self._calls: dict[tuple[str, int], Callable[[Link], None]] = {}
+        self.discovery = Discovery(board, state, tasks, self._contacts, self._meet)
+        for transport in board.transports:
+            tasks.start_soon(self._accept, transport)
+        tasks.start_soon(self._watch_addresses)
+
+    def peers(self) -> Mapping[str, Peer]:
+        """Those that are alive now."""
+        return {peer: _describe(each) for peer, each in self._contacts.items() if each.alive}
+
+    def announce(self) -> None:
+        """Send the advert now, rather than with the next heartbeat."""
+        for contact in self._contacts.values():
+            contact.beat_now()
+
+    async def changed(self) -> None:
+        """Wait until a peer comes, goes, settles or sends a different advert."""
+        await self._change.wait()
+
+    async def lost(self, peer: str) -> None:
+        """Wait until `peer` is no longer alive, or has restarted. Its links end then."""
+        if contact := self._contacts.get(peer):
+            await contact.ended.wait()
+
+    async def connect(self, peer: str, purpose: str) -> Link:
+        """A new link, whose other end is given to that peer's handler for `purpose`."""
+        contact = self._contacts.get(peer)
+        if not contact:
+            raise LinkError(f"node {peer[:8]} is not connected")
+        if problem := _problem(contact.hello):
+            raise LinkError(problem)
+        opened: list[Link] = []
+        number = next(self._call_numbers)
+        with anyio.move_on_after(OPEN_SECONDS) as waiting:
+            contact.openings.add(waiting)
+            try:
+                if contact.address:
+                    return await self._dial(contact, contact.address, Greeting(purpose))
+
+                def answered(link: Link) -> None:
+                    opened.append(link)
+                    waiting.cancel()
+
+                self._calls[peer, number] = answered
+                contact.call(number, purpose)
+                await anyio.sleep_forever()
+            finally:
+                contact.openings.discard(waiting)
+                self._calls.pop((peer, number), None)
+        if not opened:
+            cause = "it was lost" if contact.ended.is_set() else f"{OPEN_SECONDS:g} s went by"
+            raise LinkError(f"no link to {contact.hello.name} opened before {cause}")
+        return opened[0]
+
+    async def _dial(self, contact: Contact, address: str, greeting: Greeting) -> Link:
+        link, _ = await self._board.dial([address], contact.id)
+        contact.links.add(link)
+        await Channel(link, Greeting).send(greeting)
+        return link
+
+    async def _call_back(self, contact: Contact, address: str, number: int, purpose: str) -> None:
+        try:
+            link = await self._dial(contact, address, Greeting(answers=number))
+        except LinkError as error:
+            log.warning("link not opened", peer=contact.hello.name, reason=str(error))
+        else:
+            await self._serve(contact, link, purpose)
+
+    async def _accept(self, transport: str) -> None:
+        while True:
+            link = await self._board.transports[transport].accept()
+            self._tasks.start_soon(self._answer, link, transport)
+
+    async def _answer(self, link: Link, transport: str) -> None:
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(link.aclose)
+            stack.enter_context(suppress(LinkError, TimeoutError))
+            with anyio.fail_after(OPEN_SECONDS):
+                greeting = await Channel[Greeting](link, Greeting).receive()
+            if greeting == Greeting():
+                await self._keep_contact(link, transport, None)
+            elif contact := self._contacts.get(link.peer):
+                contact.links.add(link)
+                if greeting.purpose is not None:
+                    await self._serve(contact, link, greeting.purpose)
+                elif answered := self._calls.pop((link.peer, greeting.answers or 0), None):
+                    stack.pop_all()
+                    answered(link)
+
+    async def _serve(self, contact: Contact, link: Link, purpose: str) -> None:
+        async with aclosing(link):
+            await contact.measured.wait()  # so that the handler finds it among the peers
+            about = log.bind(peer=contact.hello.name, purpose=purpose)
+            if purpose not in self._handlers or _problem(contact.hello):
+                about.warning("link refused")
+            elif contact.alive:
+                try:
+                    await self._handlers[purpose](link)
+                except* LinkError as errors:
+                    about.debug("link ended", reason=str(errors.exceptions[0]))
+                except* msgspec.DecodeError as errors:
+                    about.warning("malformed message", reason=str(errors.exceptions[0]))
+
+    async def _meet(self, link: Link, address: str) -> None:
+        async with aclosing(link):
+            await Channel(link, Greeting).send(Greeting())
+            await self._keep_contact(link, transport_of(address), address)
+
+    async def _keep_contact(self, link: Link, transport: str, address: str | None) -> None:
+        if link.peer == self.id:
+            return
+        # Both may dial at once. The lower id speaks second, and only on the link that it keeps.
+        decides = self.id < link.peer
+        channel = Channel[Hello](link, Hello)
+        with anyio.move_on_after(OPEN_SECONDS) as patience:
+            if not decides:
+                await channel.send(self._hello)
+            hello = await channel.receive()
+        if patience.cancelled_caught:
+            return
+        if earlier := self._contacts.get(link.peer):
+            if decides and earlier.hello.boot == hello.boot:
+                return
+            self._drop(earlier, "it has connected again")
+        contact = self._contacts[link.peer] = Contact(link, hello, transport, address)
+        try:
+            if decides:
+                await channel.send(self._hello)
+            self._drop(contact, await contact.run(self._compose, partial(self._hear, contact)))
+        finally:
+            self._drop(contact, None)
+            for other in list(contact.links):
+                await other.aclose()
+
+    def _drop(self, contact: Contact, reason: str | None) -> None:
+        if contact.ended.is_set():
+            return
+        if reason and contact.measured.is_set():
+            log.warning("peer lost", peer=contact.hello.name, reason=reason)
+            if not contact.overslept:
+                self._losses[contact.id] = [*self._losses[contact.id][-1:], anyio.current_time()]
+        del self._contacts[contact.id]
+        contact.end(reason or "closed")
+        contact.measured.set()
+        contact.ended.set()
+        for opening in contact.openings:
+            opening.cancel()
+        self._notify()
+
+    def _compose(self) -> Beat:
+        alive = [each for each in self._contacts.values() if each.alive]
+        members = {each.id: self._state.node.members.get(each.id, ()) for each in alive}
+        gossip = Gossip(self._state.mesh, members | {self.id: self._state.node.addresses})
+        return Beat(self._advert(), {each.id: each.rtt for each in alive}, gossip)
+
+    def _hear(self, contact: Contact, beat: Beat) -> None:
+        before, contact.heard = contact.heard, beat
+        if gossip := beat.gossip:
+            mesh = self._state.mesh
+            if gossip.mesh.id == mesh.id and gossip.mesh > mesh:
+                log.info("mesh secret rotated", by=contact.hello.name)
+                self._state.adopt(gossip.mesh)
+                self.announce()
+            self.discovery.remember(contact.id, gossip.members.get(contact.id, ()))
+            self.discovery.hear_of(gossip.members)
+        if contact.address:
+            for call in beat.calls.items():
+                self._tasks.start_soon(self._call_back, contact, contact.address, *call)
+        if contact.alive and not contact.measured.is_set():
+            self._welcome(contact)
+        elif contact.alive and beat.advert != before.advert:
+            self._notify()
+
+    def _welcome(self, contact: Contact) -> None:
+        log.info("peer joined", peer=contact.hello.name, transport=contact.transport)
+        if problem := _problem(contact.hello):
+            log.warning("peer cannot be used", reason=problem)
+        recent = anyio.current_time() - FLAP_SECONDS
+        contact.settled = sum(loss > recent for loss in self._losses[contact.id]) < 2
+        if not contact.settled:
+            self._tasks.start_soon(self._settle, contact)
+        contact.measured.set()
+        self.joined = True
+        self._notify()
+        self.announce()
+
+    async def _settle(self, contact: Contact) -> None:
+        await anyio.sleep(SETTLE_SECONDS)
+        if contact.alive:
+            contact.settled = True
+            self._notify()
+
+    async def _watch_addresses(self) -> None:
+        while True:
+            await anyio.sleep(ADDRESS_SECONDS)
+            self._state.remember(addresses=self._board.addresses())
+
+    def _notify(self) -> None:
+        self._change.set()
+        self._change = anyio.Event()
+
+
+def _describe(contact: Contact) -> Peer:
+    return Peer(
+        id=contact.id,
+        name=contact.hello.name,
+        version=contact.hello.version,
+        transport=contact.transport,
+        rtt=contact.rtt,
+        rtts=contact.heard.rtts,
+        problem=_problem(contact.hello),
+        settled=contact.settled,
+        advert=contact.heard.advert,
+    )
+
+
+def _problem(hello: Hello) -> str:
+    if hello.protocol == PROTOCOL:
+        return ""
+    older = hello.name if hello.protocol < PROTOCOL else "this node"
+    return (
+        f"{hello.name} runs stagemesh {hello.version} (protocol {hello.protocol}), and this node "
+        f"runs {stagemesh.__version__} (protocol {PROTOCOL}). Upgrade {older}."
+    )
+
+
+@asynccontextmanager
+async def open_membership(
+    settings: NodeSettings,
+    transports: Mapping[str, TransportSpec],
+    state: State,
+    advert: Callable[[], bytes],
+    handlers: Mapping[str, Handler],
+) -> AsyncIterator[Membership]:
+    """Listen, join and stay joined until the block ends. A wrong token raises `UsageError`."""
+    token = Token(state.mesh) if settings.join is None else parse_token(settings.join)
+    names = settings.transport or token.transports or tuple(state.node.ports)
+    specs = choose_transports(names, transports)
+    with _following(token, state), _ungrouped():
+        async with AsyncExitStack() as stack:
+            board = await Switchboard.open(stack, specs, settings, state)
+            tasks = await stack.enter_async_context(anyio.create_task_group())
+            membership = Membership(settings.name, board, state, tasks, advert, handlers)
+            membership.joined = not (token.addresses or settings.peer or settings.auto)
+            membership.discovery.hear_of(state.node.members)
+            membership.discovery.seek(token.addresses)
+            for peer in settings.peer:
+                membership.discovery.seek([f"{name}://{peer}" for name in board.transports])
+            yield membership
+            tasks.cancel_scope.cancel()
+
+
+@contextmanager
+def _following(token: Token, state: State) -> Iterator[None]:
+    """Take the token's secret, unless it is an older one of this node's own mesh."""
+    mesh, members = state.mesh, state.node.members
+    if token.mesh.id == mesh.id and token.mesh <= mesh:
+        yield
+        return
+    if token.mesh.id != mesh.id:
+        state.remember(members={})
+    state.adopt(token.mesh)
+    try:
+        yield
+    except UsageError:
+        if not state.node.members:  # a wrong token must not cost a node its own mesh
+            state.adopt(mesh)
+            state.remember(members=members)
+        raise
+
+
+@contextmanager
+def _ungrouped() -> Iterator[None]:
+    """Let a lone error out of nested task groups as itself."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        error: Exception = group
+        while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        raise error from error.__cause__

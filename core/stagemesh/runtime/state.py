@@ -1,0 +1,173 @@
+"""What a node remembers across restarts.
+
+`node.json` is written only by the node, which holds the folder's lock. The secret has its own
+file, `mesh.json`, because `mesh invite --rotate` replaces it while the node runs.
+"""
+
+import fcntl
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import structlog
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec import Meta, Struct
+
+from stagemesh.errors import UsageError
+from stagemesh.runtime.token import MeshSecret, Token
+
+VERSION = 1
+NODE_FILE = "node.json"
+MESH_FILE = "mesh.json"
+TOKEN_ADDRESSES = 8
+
+log = structlog.get_logger()
+
+
+class Versioned(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+
+
+class NodeRecord(Versioned, frozen=True, kw_only=True):
+    key: Annotated[bytes, Meta(min_length=32, max_length=32)]
+    ports: dict[str, Annotated[int, Meta(ge=0, le=65535)]] = {}
+    """By transport, in order of preference."""
+    addresses: tuple[str, ...] = ()
+    members: dict[str, tuple[str, ...]] = {}
+    """The addresses of each node that it has met, the most recent first."""
+
+
+class MeshRecord(Versioned, frozen=True, kw_only=True):
+    mesh: MeshSecret
+
+
+R = TypeVar("R", bound=Versioned)
+
+
+class State:
+    """`State()` lives in memory alone, for simulations. `open_state` gives one that lasts."""
+
+    def __init__(self, key: bytes | None = None, mesh: MeshSecret | None = None) -> None:
+        self.node = NodeRecord(key=key or secrets.token_bytes(32))
+        self.folder: Path | None = None
+        self._mesh = mesh or MeshSecret.new()
+
+    @property
+    def id(self) -> str:
+        return node_id(self.node.key)
+
+    @property
+    def mesh(self) -> MeshSecret:
+        """Read anew each time, so that a rotation holds from the very next link."""
+        if self.folder:
+            with suppress(UsageError):  # a running node outlives the loss of its folder
+                stored = _read(self.folder / MESH_FILE, MeshRecord).mesh
+                if stored.id == self._mesh.id:
+                    self._mesh = max(self._mesh, stored)
+        return self._mesh
+
+    def adopt(self, mesh: MeshSecret) -> None:
+        if self.folder:
+            _write(self.folder / MESH_FILE, MeshRecord(mesh=mesh))
+        self._mesh = mesh
+
+    def remember(self, **fields: Any) -> None:
+        """Change fields of `node`. A full disk is no reason for a running node to stop."""
+        node = msgspec.structs.replace(self.node, **fields)
+        changed, self.node = node != self.node, node
+        if self.folder and changed:
+            try:
+                _write(self.folder / NODE_FILE, node)
+            except UsageError as error:
+                log.warning("state not saved", reason=str(error))
+
+    def token(self) -> str:
+        """Names other members too, so that it still works when this node has gone."""
+        addresses = dict.fromkeys(chain(self.node.addresses, *self.node.members.values()))
+        return Token(self.mesh, tuple(self.node.ports), tuple(addresses)[:TOKEN_ADDRESSES]).encode()
+
+
+def node_id(key: bytes) -> str:
+    return Ed25519PrivateKey.from_private_bytes(key).public_key().public_bytes_raw().hex()
+
+
+def read_state(folder: Path) -> State:
+    """The state of a node that has run in `folder`, and may be running now."""
+    if not os.path.lexists(folder / NODE_FILE):
+        raise UsageError(
+            f"No node has run with the state folder {folder}. Start `mesh serve` first, name its "
+            "--state-dir, or use `mesh invite --new` for a mesh that does not run yet."
+        )
+    node = _read(folder / NODE_FILE, NodeRecord)
+    state = State(node.key, _read(folder / MESH_FILE, MeshRecord).mesh)
+    state.node, state.folder = node, folder
+    return state
+
+
+@contextmanager
+def open_state(folder: Path) -> Iterator[State]:
+    """Own `folder` until the block ends. A new one gets a node key and a mesh of its own."""
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = stack.enter_context((folder / "lock").open("a"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"The state folder {folder} is in use by another node. "
+                "Stop that one, or give this one its own --state-dir."
+            ) from None
+        except OSError as error:
+            raise UsageError(
+                f"The state folder {folder} cannot be used: {error.strerror}. "
+                "Name another with --state-dir."
+            ) from None
+        if not (folder / MESH_FILE).exists():
+            _write(folder / MESH_FILE, MeshRecord(mesh=MeshSecret.new()))
+        if not (folder / NODE_FILE).exists():
+            _write(folder / NODE_FILE, State().node)
+        yield read_state(folder)
+
+
+def _read(path: Path, kind: type[R]) -> R:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if (version := msgspec.json.decode(text, type=Versioned).version) > VERSION:
+            raise UsageError(
+                f"{path} has version {version}, but this stagemesh reads version {VERSION}. "
+                "Upgrade stagemesh, or use another --state-dir."
+            )
+        return msgspec.json.decode(text, type=kind)
+    except OSError as error:
+        raise UsageError(
+            f"{path} cannot be read: {error.strerror}. Run this as the user who runs the node."
+        ) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UsageError(
+            f"{path} is damaged: {error}. Restore it, or delete it and join the mesh again."
+        ) from None
+
+
+def _write(path: Path, record: Versioned) -> None:
+    """Replace `path` whole or not at all, readable by the folder's owner alone."""
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch, path.name)
+            draft.touch(0o600)
+            with draft.open("wb") as file:
+                file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+            if os.geteuid() == 0:  # `sudo mesh invite --rotate` must not lock the service out
+                os.chown(draft, path.parent.stat().st_uid, -1)
+            draft.replace(path)
+    except OSError as error:
+        raise UsageError(
+            f"{path} cannot be written: {error.strerror}. Check the folder's owner and free space."
+        ) from None

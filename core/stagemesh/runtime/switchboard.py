@@ -1,0 +1,125 @@
+"""A node's transports taken together: listening on each, and dialling by whichever fits."""
+
+import errno
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from typing import Self
+
+import anyio
+
+from stagemesh.config.settings import NodeSettings
+from stagemesh.errors import LinkError, NotAdmittedError, UsageError
+from stagemesh.runtime.state import State
+from stagemesh.transport import Link, Transport, TransportContext, TransportSpec
+
+DEFAULT_PORT = 9338
+DEFAULT_TRANSPORT = "tcp"
+OPEN_SECONDS = 30.0
+HEAD_START = 0.25
+"""How long an address is tried alone before the next one is tried as well."""
+
+
+class Switchboard:
+    def __init__(self, transports: Mapping[str, Transport]) -> None:
+        self.transports = transports
+
+    @classmethod
+    async def open(
+        cls,
+        stack: AsyncExitStack,
+        specs: Sequence[TransportSpec],
+        settings: NodeSettings,
+        state: State,
+    ) -> Self:
+        board = cls({spec.name: await _listen(stack, spec, settings, state) for spec in specs})
+        ports = {name: transport.port for name, transport in board.transports.items()}
+        state.remember(ports=ports, addresses=board.addresses())
+        return board
+
+    def addresses(self) -> tuple[str, ...]:
+        return tuple(each for one in self.transports.values() for each in one.addresses())
+
+    async def dial(self, addresses: Sequence[str], peer: str | None = None) -> tuple[Link, str]:
+        """The first of `addresses` to answer, as `peer` if one is named, and the link to it."""
+        opened: list[tuple[Link, str]] = []
+        errors: list[LinkError] = []
+
+        async def attempt(address: str, failed: anyio.Event) -> None:
+            try:
+                link = await self._connect(address, peer)
+            except LinkError as error:
+                errors.append(error)
+                failed.set()
+            else:
+                opened.append((link, address))
+                tasks.cancel_scope.cancel()
+
+        with anyio.move_on_after(OPEN_SECONDS):
+            async with anyio.create_task_group() as tasks:
+                for address in addresses:
+                    tasks.start_soon(attempt, address, failed := anyio.Event())
+                    with anyio.move_on_after(HEAD_START):
+                        await failed.wait()
+        for spare, _ in opened[1:]:
+            await spare.aclose()
+        if opened:
+            return opened[0]
+        refusals = [error for error in errors if isinstance(error, NotAdmittedError)]
+        silence = LinkError(f"no answer from {', '.join(addresses)} in {OPEN_SECONDS:g} s")
+        raise (*refusals, *errors, silence)[0]
+
+    async def _connect(self, address: str, peer: str | None) -> Link:
+        if (name := transport_of(address)) not in self.transports:
+            raise LinkError(f"{address} needs --transport {name}")
+        link = await self.transports[name].connect(address)
+        if peer not in (None, link.peer):
+            await link.aclose()
+            raise LinkError(f"another node now answers at {address}")
+        return link
+
+
+def transport_of(address: str) -> str:
+    return address.partition("://")[0]
+
+
+def choose_transports(
+    names: Sequence[str], installed: Mapping[str, TransportSpec]
+) -> list[TransportSpec]:
+    """With no names: the default or, where that is not installed, whatever is."""
+    if not names:
+        names = [DEFAULT_TRANSPORT] if DEFAULT_TRANSPORT in installed else list(installed)
+    for name in names:
+        if name not in installed:
+            raise UsageError(
+                f"The transport {name!r} is not installed. "
+                f"Install its plugin, or give --transport one of: {', '.join(installed)}."
+            )
+    return [installed[name] for name in dict.fromkeys(names)]
+
+
+async def _listen(
+    stack: AsyncExitStack, spec: TransportSpec, settings: NodeSettings, state: State
+) -> Transport:
+    named = settings.bind_port
+    ports = [state.node.ports.get(spec.name, DEFAULT_PORT), 0] if named is None else [named]
+    for port in ports:
+        context = TransportContext(
+            key=state.node.key,
+            secret=lambda: state.mesh.secret,
+            bind_ip=settings.bind_ip,
+            bind_port=port,
+            advertise=settings.advertise,
+            relays=settings.relay,
+        )
+        try:
+            return await stack.enter_async_context(spec.open(context))
+        except OSError as error:
+            failure = error
+    if failure.errno == errno.EADDRINUSE:
+        raise UsageError(
+            f"--bind-port {named} is in use. Stop what listens there, or name another port."
+        )
+    raise UsageError(
+        f"Cannot listen for peers on {settings.bind_ip or 'every interface'}, port {ports[0]}: "
+        f"{failure.strerror or failure}. Check --bind-ip and --bind-port."
+    )
