@@ -1,0 +1,77 @@
+"""Where to cut a model along a given order of nodes, by dynamic programming."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stagemesh.placement.costs import Candidate, Sizes
+
+Table = NDArray[np.float64]
+"""A stage's cost, by the numbers of the bounds where it starts and ends. Infinite: impossible."""
+
+
+class Cutter:
+    def __init__(self, sizes: Sizes) -> None:
+        self._bounds = bounds = sizes.bounds
+        self._memory = np.full((len(bounds), len(bounds)), math.inf)
+        self._work = np.zeros_like(self._memory)
+        for i, start in enumerate(bounds):
+            self._memory[i, i + 1 :] = [sizes.memory(start, end) for end in bounds[i + 1 :]]
+            self._work[i, i + 1 :] = [sizes.work(start, end) for end in bounds[i + 1 :]]
+        self._seconds: dict[str, Table] = {}
+
+    def fastest(
+        self, route: Sequence[Candidate], slowest: float = math.inf
+    ) -> tuple[float, list[int]]:
+        """The least compute time with no stage over `slowest`, and the stages' bounds."""
+        if self._surplus(route) < 0:
+            return math.inf, []
+        tables = map(self._seconds_on, route)
+        return self._cheapest(np.where(table <= slowest, table, math.inf) for table in tables)
+
+    def balanced(self, route: Sequence[Candidate], budget: float) -> tuple[float, list[int]]:
+        """The least time of the slowest stage with all within `budget`, and the stages' bounds."""
+        times = np.unique([self._seconds_on(node) for node in route])
+        low, high = 0, len(times) - 1
+        while low < high:
+            middle = (low + high) // 2
+            if self.fastest(route, times[middle])[0] <= budget:
+                high = middle
+            else:
+                low = middle + 1
+        return float(times[low]), self.fastest(route, times[low])[1]
+
+    def shortfall(self, routes: Iterable[Sequence[Candidate]]) -> int:
+        """The fewest bytes that any of these routes would need in addition."""
+        least = math.inf
+        for route in sorted(routes, key=self._surplus, reverse=True):
+            if -self._surplus(route) >= least:
+                break
+            tables = (np.maximum(self._memory - node.memory, 0) for node in route)
+            least = min(least, self._cheapest(tables)[0])
+        return int(least)
+
+    def _surplus(self, route: Sequence[Candidate]) -> float:
+        return sum(node.memory for node in route) - float(self._memory[0, -1])
+
+    def _seconds_on(self, node: Candidate) -> Table:
+        if node.id not in self._seconds:
+            on_gpu = np.minimum(1.0, node.vram / self._memory)
+            seconds = self._work * (on_gpu / node.speed + (1 - on_gpu) / node.cpu_speed)
+            self._seconds[node.id] = np.where(self._memory <= node.memory, seconds, math.inf)
+        return self._seconds[node.id]
+
+    def _cheapest(self, tables: Iterable[Table]) -> tuple[float, list[int]]:
+        reach = np.full(len(self._bounds), math.inf)
+        reach[0] = 0
+        starts = []
+        for table in tables:
+            costs = reach[:, None] + table
+            starts.append(costs.argmin(axis=0))
+            reach = costs.min(axis=0)
+        path = [len(self._bounds) - 1]
+        for start in reversed(starts):
+            path.append(start[path[-1]])
+        return float(reach[-1]), [self._bounds[i] for i in reversed(path)]

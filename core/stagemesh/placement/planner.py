@@ -1,0 +1,144 @@
+"""Which nodes hold which layers. Values in, a value out: no clocks, links or files."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from msgspec import Struct
+
+from stagemesh.backend import Manifest, Traits
+from stagemesh.errors import MeshError
+from stagemesh.placement.costs import (
+    Candidate,
+    Sizes,
+    level_speeds,
+    ring_seconds,
+    rtt,
+    spell_bytes,
+)
+from stagemesh.placement.routes import routes
+
+__all__ = ["Candidate", "NoPlanError", "Placement", "Plan", "lay_out", "plan"]
+
+SLACK = 0.10
+"""How much of a token's time may be given up for a faster slowest stage."""
+
+
+class Placement(Struct, frozen=True):
+    node: str
+    """The node's id."""
+    name: str
+    start: int
+    end: int
+    memory: int
+    seconds: float
+
+
+class Plan(Struct, frozen=True):
+    stages: tuple[Placement, ...]
+    seconds: float
+    """For one token: every stage, and one trip around the ring."""
+    reasons: tuple[str, ...]
+
+
+class NoPlanError(MeshError):
+    """The nodes that are here now cannot run the model."""
+
+    def __init__(self, message: str, missing: int = 0) -> None:
+        super().__init__(message)
+        self.missing = missing
+        """Bytes of memory. 0 when memory is not the cause."""
+
+
+def plan(
+    manifest: Manifest,
+    traits: Traits,
+    head: Candidate,
+    others: Sequence[Candidate],
+    *,
+    split: bool,
+    max_rtt: float,
+) -> Plan:
+    """Of the plans within `SLACK` of the least time a token, that with the fastest slowest stage.
+
+    The head holds the first stage, and the whole model if it can and `split` is false.
+    """
+    sizes = Sizes(manifest, traits)
+    whole = sizes.memory(0, sizes.layers)
+    alone = (
+        f"The model needs {spell_bytes(whole)}, and {head.name} lends {spell_bytes(head.memory)}"
+    )
+    if whole <= head.memory and not split:
+        return lay_out(sizes, [head], [0, sizes.layers], [f"{alone}, so it stays on one node."])
+
+    # numpy takes a tenth of a second to import, which a node that serves alone is spared.
+    from stagemesh.placement.cutting import Cutter
+
+    objections = {node.id: _objection(head, node, max_rtt) for node in others}
+    left_out = _at_most(3, [text for text in objections.values() if text])
+    head, *peers = level_speeds([head, *(node for node in others if not objections[node.id])])
+    rings = routes(sizes, head, peers, max_rtt)
+    if split and not rings:
+        cause = "needs a peer: join one with `mesh invite`" if manifest.cuts else "is impossible"
+        detail = left_out if manifest.cuts else ["This model has no layer at which it can be cut."]
+        raise NoPlanError(" ".join([f"A split {cause}.", *detail]))
+
+    cutter = Cutter(sizes)
+    timed = [(cutter.fastest(ring)[0] + ring_seconds(ring), ring) for ring in rings]
+    least = min((seconds for seconds, _ in timed), default=math.inf)
+    if least == math.inf:
+        missing = cutter.shortfall(rings if split else [(head,), *rings])
+        lent = spell_bytes(sum(node.memory for node in (head, *peers)))
+        problem = (
+            f"The model needs {spell_bytes(missing)} more memory: it takes {spell_bytes(whole)} in"
+            f" one piece, and {'the nodes lend' if peers else f'{head.name} lends'} {lent}. Add a"
+            " node, raise --max-memory, lower --ctx-size or --parallel, or use a smaller model."
+        )
+        raise NoPlanError(" ".join([problem, *left_out]), missing)
+
+    slowest = math.inf
+    for seconds, ring in sorted(timed, key=lambda pair: pair[0]):
+        if seconds > least * (1 + SLACK):
+            break
+        budget = least * (1 + SLACK) - ring_seconds(ring)
+        # A ring that is slower for one token has to be clearly better balanced.
+        if cutter.fastest(ring, slowest * 0.99)[0] <= budget:
+            route = ring
+            slowest, bounds = cutter.balanced(ring, budget)
+    reasons = [
+        "A split was asked for." if whole <= head.memory else f"{alone}, so it is split.",
+        f"The quickest plan takes {least * 1000:.1f} ms a token. Of those within {SLACK:.0%} of"
+        f" that, this one has the fastest slowest stage ({slowest * 1000:.1f} ms), which sets the"
+        " pace when windows are pipelined.",
+        f"Links take {ring_seconds(route) * 1000:.1f} ms of each token.",
+    ]
+    used = {node.id for node in route}
+    spares = [f"{node.name} is a spare." for node in peers if node.id not in used]
+    return lay_out(sizes, route, bounds, [*reasons, *_at_most(3, spares), *left_out])
+
+
+def lay_out(
+    sizes: Sizes, route: Sequence[Candidate], bounds: Sequence[int], reasons: Sequence[str]
+) -> Plan:
+    """The plan in which these nodes hold the layers between these bounds."""
+    stages = []
+    for node, (start, end) in zip(route, pairwise(bounds), strict=True):
+        memory = sizes.memory(start, end)
+        seconds = node.seconds(sizes.work(start, end), memory)
+        stages.append(Placement(node.id, node.name, start, end, memory, seconds))
+    seconds = sum(stage.seconds for stage in stages) + ring_seconds(route)
+    return Plan(tuple(stages), seconds, tuple(reasons))
+
+
+def _objection(head: Candidate, node: Candidate, max_rtt: float) -> str:
+    seconds = rtt(head, node)
+    if seconds == math.inf:
+        return f"{node.name} has no link to {head.name}."
+    if seconds > max_rtt:
+        return f"{node.name} is {seconds * 1000:.0f} ms away; --max-rtt-ms is {max_rtt * 1000:.0f}."
+    return "" if node.memory > 0 else f"{node.name} has no memory left to lend."
+
+
+def _at_most(count: int, sentences: list[str]) -> list[str]:
+    more = len(sentences) - count
+    return [*sentences[:count], f"So it is with {more} more."] if more > 1 else sentences
