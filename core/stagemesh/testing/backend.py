@@ -1,0 +1,196 @@
+"""A backend with no threads and no model, so that a whole mesh can run on a virtual clock."""
+
+import hashlib
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+
+import anyio
+
+from stagemesh.backend import (
+    Backend,
+    Blob,
+    Device,
+    Extent,
+    Hardware,
+    Machine,
+    Manifest,
+    Model,
+    Progress,
+    StageOptions,
+    Store,
+    Traits,
+)
+from stagemesh.errors import UsageError
+from stagemesh.hooks import hookimpl
+from stagemesh.requests import Chat, Sampling
+from stagemesh.testing import language
+from stagemesh.testing.stage import FakeStage
+
+
+@dataclass(eq=False)
+class FakeBackend:
+    """Serves the REFs `fake` and `fake:ID`, and is its own plugin. Give each node one.
+
+    Each token depends on the weights and on every stage's cache of the whole history, so a gap, a
+    stale cache or a bad rollback changes the text. `plain` gives the right text.
+    """
+
+    folder: Path
+    """Where `resolve` writes weights."""
+    _: KW_ONLY
+    layers: int = 8
+    layer_bytes: int = 1024
+    context: int = 4096
+    mean_length: int = 1000
+    """One token in this many ends the answer."""
+    rewind: int | None = None
+    """None: any distance."""
+    pipelined: bool = True
+    mtp: bool = False
+    arithmetic: str = "fake"
+    speed: float = 1e6
+
+    frame_seconds: float = 0.008
+    """With `token_seconds`, what a frame costs in the whole model. A stage takes its share."""
+    token_seconds: float = 0.001
+    download_seconds: float = 0.0
+
+    crash_token: int | None = None
+    """The last stage raises `StageError` on seeing it, and ever after."""
+    error_token: int | None = None
+    """Fails the sequence that holds it, and no other."""
+    hung: bool = False
+    """A call to `run` that finds this set never returns."""
+    broken: bool = False
+    """Stages load, but cannot run."""
+
+    stages: list[FakeStage] = field(default_factory=list, init=False)
+    """Those that are open now."""
+    computed: int = field(default=0, init=False)
+    """Tokens, summed over all stages."""
+    downloads: int = field(default=0, init=False)
+    crashes: int = field(default=0, init=False)
+    misuses: list[str] = field(default_factory=list, init=False)
+    """Malformed frames that reached a stage, which the core should have refused."""
+
+    name = "fake"
+    version = "1"
+
+    @hookimpl
+    def stagemesh_backends(self) -> Iterable[Backend]:
+        return [self]
+
+    def identify(self, ref: str) -> str | None:
+        return ref.removeprefix("fake:") if ref.partition(":")[0] == "fake" else None
+
+    def model(self, ref: str = "fake") -> Model:
+        """What `resolve` returns, at once and with no store."""
+        contents = self._contents(ref)
+        path = self.folder / f"{hashlib.sha256(b''.join(contents.values())).hexdigest()}.fake"
+        if not path.exists():
+            self.downloads += 1
+            self.folder.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(b"".join(contents.values()))
+        owners = [(), (0, self.layers - 1), *((n,) for n in range(self.layers))]
+        blobs, extents, offset = [], {}, 0
+        for (name, data), layers in zip(contents.items(), owners, strict=True):
+            blobs.append(Blob(name, hashlib.sha256(data).hexdigest(), len(data), layers))
+            extents[blobs[-1].sha256] = Extent(str(path), offset)
+            offset += len(data)
+        manifest = Manifest(
+            backend=self.name,
+            architecture="fake",
+            layers=self.layers,
+            cuts=tuple(range(1, self.layers)),
+            context=self.context,
+            vocabulary=language.FakeTokenizer.size,
+            mtp=self.mtp,
+            blobs=tuple(blobs),
+        )
+        return Model(manifest, extents)
+
+    async def resolve(self, ref: str, store: Store, progress: Progress) -> Model:
+        await anyio.sleep(self.download_seconds)
+        model = self.model(ref)
+        size = sum(blob.size for blob in model.manifest.blobs)
+        progress(f"Writing {ref}", size, size)
+        return model
+
+    async def probe(self, hardware: Hardware) -> Machine:
+        return Machine((Device("CPU", "fake", False, 2**30, 2**30),), self.arithmetic, self.speed)
+
+    async def assess(self, model: Model, options: StageOptions) -> Traits:
+        _read(model, range(0))
+        return Traits(
+            cache_bytes=(options.context * options.slots // 16,) * self.layers,
+            work_bytes=(self.layer_bytes,) * self.layers,
+            scratch_bytes=options.width,
+            rewind=options.context if self.rewind is None else self.rewind,
+            pipelined=self.pipelined,
+            exact_is_free=True,
+        )
+
+    async def tokenizer(
+        self, model: Model, chat_template: str | None = None
+    ) -> language.FakeTokenizer:
+        _read(model, range(0))
+        return language.FakeTokenizer()
+
+    @asynccontextmanager
+    async def stage(
+        self, model: Model, layers: range, options: StageOptions, hardware: Hardware
+    ) -> AsyncIterator[FakeStage]:
+        stage = FakeStage(self, layers, _weights(_read(model, layers), layers), options)
+        self.stages.append(stage)
+        try:
+            yield stage
+        finally:
+            self.stages.remove(stage)
+
+    def plain(
+        self, prompt: Chat | str | Sequence[int], sampling: Sampling, n: int, ref: str = "fake"
+    ) -> list[int]:
+        """At most `n` tokens, decoded one at a time with no cache. An end token is included."""
+        weights = _weights(self._contents(ref), range(self.layers))
+        tokens = language.tokens_of(prompt)
+        history, states = "", [0] * self.layers
+        answer: list[int] = []
+        while len(answer) < n and (sampling.ignore_eos or language.END not in answer[-1:]):
+            for token in answer[-1:] or tokens:
+                history += chr(token)
+                states = language.advance(weights, states, token)
+            answer.append(
+                language.pick(history, states[-1], sampling, len(answer), self.mean_length)
+            )
+        return answer
+
+    def plain_text(
+        self, prompt: Chat | str | Sequence[int], sampling: Sampling, n: int, ref: str = "fake"
+    ) -> str:
+        tokens = self.plain(prompt, sampling, n, ref)
+        return bytes(token for token in tokens if token != language.END).decode(errors="replace")
+
+    def _contents(self, ref: str) -> dict[str, bytes]:
+        sizes = {"header": 64, "embeddings": self.layer_bytes // 4}
+        sizes |= {f"layer.{n}": self.layer_bytes for n in range(self.layers)}
+        return {
+            name: hashlib.shake_128(f"{self.identify(ref)}/{name}".encode()).digest(size)
+            for name, size in sizes.items()
+        }
+
+
+def _read(model: Model, layers: range) -> dict[str, bytes]:
+    contents = {}
+    for blob in model.manifest.needed(layers):
+        if (extent := model.extents.get(blob.sha256)) is None:
+            raise UsageError(f"The blob {blob.name} is not on this machine.")
+        with Path(extent.path).open("rb") as file:
+            file.seek(extent.offset)
+            contents[blob.name] = file.read(blob.size)
+    return contents
+
+
+def _weights(contents: dict[str, bytes], layers: range) -> list[int]:
+    return [int.from_bytes(hashlib.sha256(contents[f"layer.{n}"]).digest()[:8]) for n in layers]

@@ -1,0 +1,161 @@
+"""The fake backend's stage, which refuses all that a real one would get wrong."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import anyio
+
+from stagemesh.backend import StageOptions, StageOutput
+from stagemesh.errors import StageError
+from stagemesh.requests import Sampling
+from stagemesh.testing import language
+from stagemesh.windows import CHECKPOINTS, Outcome, Window
+
+if TYPE_CHECKING:
+    from stagemesh.testing.backend import FakeBackend
+
+_ROW = struct.Struct("<Q")
+
+
+@dataclass
+class _Slot:
+    history: str = ""
+    states: list[list[int]] = field(default_factory=list)
+    """For each position, the state of each of the stage's layers."""
+    floor: int = 0
+    """The earliest position that it can rewind to."""
+    checkpoints: dict[int, int] = field(default_factory=dict)
+    sampling: Sampling | None = None
+    answered: int = 0
+
+
+class FakeStage:
+    def __init__(
+        self, backend: "FakeBackend", layers: range, weights: Sequence[int], options: StageOptions
+    ) -> None:
+        self.layers = layers
+        self.row_bytes = _ROW.size if layers.start else 0
+        self._backend = backend
+        self._weights = weights
+        self._options = options
+        self._last = layers.stop == backend.layers
+        self._slots = [_Slot() for _ in range(options.slots)]
+        self._running = False
+        self._crashed = False
+
+    @property
+    def open_sequences(self) -> int:
+        """Sequences that were opened and have not been ended. Only the last stage knows."""
+        return sum(slot.sampling is not None for slot in self._slots)
+
+    async def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
+        backend = self._backend
+        tokens = [token for window in windows for token in window.tokens]
+        self._check(windows, tokens, activations)
+        self._running = True
+        try:
+            share = len(self.layers) / backend.layers
+            cost = backend.frame_seconds + backend.token_seconds * len(tokens)
+            await anyio.sleep(cost * share if tokens else 0)
+            if backend.hung:
+                await anyio.sleep_forever()
+        finally:
+            self._running = False
+        if backend.crash_token in tokens and self._last:
+            self._crashed = True
+            backend.crashes += 1
+        if self._crashed or backend.broken:
+            raise StageError("The fake stage has crashed.")
+        backend.computed += len(tokens)
+
+        inputs = iter([row for (row,) in _ROW.iter_unpack(activations)] or tokens)
+        rows, outcomes = [], []
+        for window in windows:
+            slot = self._slots[window.slot]
+            if not window.tokens:
+                slot.sampling = None
+                continue
+            rows += self._compute(slot, window, [next(inputs) for _ in window.tokens])
+            if self._last:
+                outcomes.append(self._sample(slot, window))
+        return StageOutput(b"" if self._last else b"".join(map(_ROW.pack, rows)), outcomes)
+
+    def _check(self, windows: Sequence[Window], tokens: Sequence[int], activations: bytes) -> None:
+        options = self._options
+        rules = {
+            "calls overlap": self._running,
+            "a slot has two windows": len({window.slot for window in windows}) < len(windows),
+            "the frame is too wide": len(tokens) > options.width,
+            "activations have the wrong length": len(activations) != len(tokens) * self.row_bytes,
+            "no such token": any(not 0 <= token <= language.END for token in tokens),
+            "no such slot": any(not 0 <= w.slot < options.slots for w in windows),
+            "no such checkpoint": any(not 0 <= (w.checkpoint or 0) < CHECKPOINTS for w in windows),
+            "more outputs than tokens": any(not 0 <= w.outputs <= len(w.tokens) for w in windows),
+            "outside the context": any(
+                not 0 <= w.position <= options.context - len(w.tokens) for w in windows
+            ),
+        }
+        for rule, broken in rules.items():
+            if broken:
+                self._backend.misuses.append(rule)
+                raise StageError(f"The fake stage was misused: {rule}.")
+
+    def _compute(self, slot: _Slot, window: Window, inputs: Sequence[int]) -> list[int]:
+        position, held = window.position, len(slot.states)
+        if position > held:
+            raise StageError(f"A window starts at {position}, but its slot ends at {held}.")
+        if position < slot.floor:
+            if position and position not in slot.checkpoints.values():
+                raise StageError(f"A window at {position} rewinds past {slot.floor}.")
+            slot.floor = position
+        slot.checkpoints = {n: at for n, at in slot.checkpoints.items() if at <= position}
+        slot.history = slot.history[:position] + "".join(map(chr, window.tokens))
+        del slot.states[position:]
+        for value in inputs:
+            before = slot.states[-1] if slot.states else [0] * len(self.layers)
+            slot.states.append(language.advance(self._weights, before, value))
+        if self._backend.rewind is not None:
+            slot.floor = max(slot.floor, len(slot.states) - self._backend.rewind)
+        if not self._backend.pipelined:
+            slot.floor = max(slot.floor, position)
+        if window.checkpoint is not None:
+            slot.checkpoints[window.checkpoint] = len(slot.states)
+        return [states[-1] for states in slot.states[position:]]
+
+    def _sample(self, slot: _Slot, window: Window) -> Outcome:
+        if window.opening:
+            slot.sampling, slot.answered = window.opening.sampling, len(window.opening.answer)
+        if self._backend.error_token in window.tokens:
+            return Outcome(window.slot, error="The logits are not finite.")
+        if not window.outputs:
+            return Outcome(window.slot)
+        if window.embed:
+            return Outcome(window.slot, embedding=language.embedding(slot.states[-1][-1]))
+        if (sampling := slot.sampling) is None:
+            raise StageError("A window has outputs, but its sequence was never opened.")
+        tokens = []
+        for at in range(len(slot.states) - window.outputs, len(slot.states)):
+            history, state = slot.history[: at + 1], slot.states[at][-1]
+            token = language.pick(
+                history, state, sampling, slot.answered, self._backend.mean_length
+            )
+            tokens.append(token)
+            slot.answered += 1
+            ended = token == language.END and not sampling.ignore_eos
+            if ended or slot.history[at + 1 : at + 2] != chr(token):
+                break
+        draft: list[int] = []
+        for _ in range(self._options.mtp_tokens):
+            history += chr((draft or tokens)[-1])
+            draft.append(language.copy(history) or tokens[-1])
+        logprobs = (
+            [] if sampling.logprobs is None else [_odds(t, sampling.logprobs) for t in tokens]
+        )
+        return Outcome(window.slot, tokens, logprobs, draft)
+
+
+def _odds(token: int, top: int) -> list[tuple[int, float]]:
+    likeliest = [((token + n) % language.END if n else token, -1.0 - n) for n in range(top)]
+    return [(token, -1.0), *likeliest]
