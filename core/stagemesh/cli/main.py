@@ -14,6 +14,9 @@ DIAGNOSE = Group("Diagnose", sort_key=3)
 
 # A target is `module:command` in this package: a function, or an `App` if it has subcommands.
 COMMANDS = [
+    (RUN, "serve:serve", "Run a node."),
+    (RUN, "serve:client", "Offer a mesh's models on this machine, and compute nothing."),
+    (DIAGNOSE, "config:config", "Check a config file."),
     (DIAGNOSE, "plugins:plugins", "List the installed plugins."),
 ]
 
@@ -25,7 +28,7 @@ def version() -> str:
     return "\n".join([f"stagemesh {__version__}", *backends])
 
 
-def application() -> App:
+def application(arguments: Sequence[str]) -> App:
     app = App(
         name="mesh",
         help="Pool a few machines to run one language model. Start with `mesh demo`.",
@@ -35,14 +38,19 @@ def application() -> App:
         result_action="sys_exit",
     )
     for order, (group, target, summary) in enumerate(COMMANDS):
-        app.command(f"stagemesh.cli.{target}", group=group, help=summary, sort_key=order)
+        # With a summary, the list of commands imports nothing. The chosen one has its docstring.
+        chosen = target.partition(":")[2] in arguments[:1]
+        app.command(
+            f"stagemesh.cli.{target}", group=group, help=None if chosen else summary, sort_key=order
+        )
     return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit 2 for a user's mistake, 1 for any other deliberate error and 130 for Ctrl-C."""
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        application()(arguments, print_error=False, exit_on_error=False)
+        application(arguments)(arguments, print_error=False, exit_on_error=False)
     except CycloptsError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

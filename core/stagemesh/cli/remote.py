@@ -10,8 +10,9 @@ import msgspec
 from cyclopts import Parameter
 
 from stagemesh import MeshError, Status, UsageError
+from stagemesh.config.settings import DEFAULT_HOST, DEFAULT_PORT
 
-DEFAULT_URL = "http://127.0.0.1:9337"
+DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
 
 Url = Annotated[
     str, Parameter(help="The node's API. Its key is read from MESH_API_KEY.", env_var="MESH_URL")

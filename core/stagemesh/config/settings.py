@@ -1,90 +1,269 @@
-"""A node's settings, once flags, environment and file have been merged and checked."""
+"""Every setting, declared once. Flags, variables, config keys and the manual follow from these."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
+from stagemesh.config.options import Option, Topic, declared
+from stagemesh.config.values import parse_endpoint, parse_ip, parse_origin, parse_size
 from stagemesh.proposer import ProposerSpec
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 9337
 
-class Strategy(Struct, frozen=True, kw_only=True):
+MODEL, SPECULATION, HTTP, MESH, HARDWARE, NODE = Topic
+
+
+def _tokens(summary: str, high: int = 256) -> Option:
+    return Option(SPECULATION, "N", summary, unset="adaptive", low=1, high=high)
+
+
+class Speculative(Struct, frozen=True, kw_only=True):
+    """A `[speculative]` table, as it was written."""
+
+    strategy: Annotated[
+        str,
+        Option(
+            SPECULATION,
+            "NAME",
+            "`auto`, `disabled` or a proposer, which `native-mtp+` makes extend MTP's draft.",
+            alias="mode",
+        ),
+    ] = "auto"
+    ngram_proposer: Annotated[
+        str | None, Option(SPECULATION, "NAME", "The proposer for `auto`, or to extend `mtp`.")
+    ] = None
+    ngram_min: Annotated[
+        int, Option(SPECULATION, "N", "The shortest match to draft from.", "the proposer's", low=1)
+    ] = 0
+    ngram_max: Annotated[
+        int, Option(SPECULATION, "N", "The longest match to look for.", "the proposer's", low=1)
+    ] = 0
+    draft_model: Annotated[
+        str | None, Option(SPECULATION, "REF", "A smaller model with the same vocabulary.")
+    ] = None
+    history_scope: Annotated[
+        Literal["caller", "request"],
+        Option(SPECULATION, "SCOPE", "Whether drafts draw on the same caller's earlier requests."),
+    ] = "caller"
+    ngram_max_proposal_tokens: Annotated[
+        int | None, _tokens("The longest draft, whatever the length of its match.", 4096)
+    ] = None
+    extension_max_tokens: Annotated[
+        int | None, _tokens("The most tokens added to MTP's draft.", 4096)
+    ] = None
+    verify_window_min_tokens: Annotated[
+        int | None, _tokens("The fewest draft tokens in a window that has any.")
+    ] = None
+    verify_window_max_tokens: Annotated[
+        int | None, _tokens("The most draft tokens in a window.")
+    ] = None
+    verify_window_pipeline_depth: Annotated[
+        int | None, _tokens("The most windows of one sequence in flight.", 64)
+    ] = None
+
+
+class Strategy(Speculative, frozen=True, kw_only=True):
     """A `[speculative]` table, with its proposer found and its bounds checked."""
 
     proposer: ProposerSpec | None
-    """None when drafts are disabled."""
+    """None when drafts are disabled, or when `auto` finds no proposer installed."""
     auto: bool = False
     """Use the MTP head if there is one, and make no drafts where the model cannot rewind."""
     native: bool = False
     """The proposer extends the MTP head's draft."""
-    ngram_min: int = 0
-    ngram_max: int = 0
-    draft_model: str | None = None
-    history_scope: Literal["caller", "request"] = "caller"
-    ngram_max_proposal_tokens: int | None = None
-    extension_max_tokens: int | None = None
-    verify_window_min_tokens: int | None = None
-    verify_window_max_tokens: int | None = None
-    verify_window_pipeline_depth: int | None = None
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True):
-    model: str
-    """The REF."""
+    model: Annotated[
+        str,
+        Option(
+            MODEL,
+            "REF",
+            "A GGUF file, safetensors folder, `org/repo[:QUANT][@rev]` or URL. Repeatable.",
+            unset=f"{DEFAULT_MODEL}, unless joining",
+            alias="gguf",
+        ),
+    ]
     strategy: Strategy
-    ctx_size: int | None = None
-    parallel: int | None = None
-    cache_type_k: str = "f16"
-    cache_type_v: str = "f16"
-    exact: bool | None = None
-    """None: wherever it is free."""
-    prefix_cache: bool = True
-    split: bool = False
-    chat_template_file: Path | None = None
+    ctx_size: Annotated[
+        int | None,
+        Option(
+            MODEL,
+            "N",
+            "Tokens for one request.",
+            "fitted to memory",
+            low=16,
+            high=1 << 24,
+            key="model_fit.ctx_size",
+        ),
+    ] = None
+    parallel: Annotated[
+        int | None,
+        Option(
+            MODEL,
+            "N",
+            "Requests at once.",
+            "fitted to memory",
+            low=1,
+            high=128,
+            key="throughput.parallel",
+        ),
+    ] = None
+    cache_type_k: Annotated[
+        str,
+        Option(
+            MODEL, "TYPE", "The type of cached keys.", key="model_fit.cache_type_k", parse=str.lower
+        ),
+    ] = "f16"
+    cache_type_v: Annotated[
+        str,
+        Option(
+            MODEL,
+            "TYPE",
+            "The type of cached values.",
+            key="model_fit.cache_type_v",
+            parse=str.lower,
+        ),
+    ] = "f16"
+    prefix_cache: Annotated[
+        bool,
+        Option(
+            MODEL, "", "Reuse the start of earlier prompts.", key="model_fit.prefix_cache.enabled"
+        ),
+    ] = True
+    exact: Annotated[
+        bool | None,
+        Option(
+            MODEL,
+            "",
+            "Give the same tokens whatever the drafts, batching, caching or split.",
+            unset="on where it is free",
+        ),
+    ] = None
+    split: Annotated[
+        bool, Option(MODEL, "", "Use at least two stages even if the model fits. Waits for a peer.")
+    ] = False
+    chat_template_file: Annotated[
+        Path | None, Option(MODEL, "FILE", "A Jinja template to use in place of the model's.")
+    ] = None
 
 
 class NodeSettings(Struct, frozen=True, kw_only=True):
-    name: str
-    state_dir: Path
-    cache_dir: Path
     models: tuple[ModelSettings, ...] = ()
     defaults: ModelSettings
     """For a model that is loaded at run time. Its `model` is empty."""
     computes: bool = True
     """False for `mesh client`."""
-
-    host: str = "127.0.0.1"
-    port: int = 9337
-    api_key_file: Path | None = None
-    admin_key_file: Path | None = None
-    no_auth: bool = False
-    allow_origin: tuple[str, ...] = ()
-    record: Path | None = None
-
-    bind_ip: str | None = None
-    bind_port: int | None = None
-    advertise: str | None = None
-    transport: tuple[str, ...] = ()
-    """Empty: follow the token, or else tcp."""
-    relay: tuple[str, ...] = ()
-    join: str | None = None
-    """The token, from `--join` or `--join-file`."""
-    peer: tuple[str, ...] = ()
-    auto: bool = False
-    split_topology_lock: Path | None = None
-    max_rtt_ms: float = 250.0
-    """No topology forms over a slower link. One that has formed is never dropped for it."""
-    failover_seconds: float = 60.0
-    """How long a request waits for its model to be ready again."""
-
-    threads: int | None = None
-    max_memory: int | None = None
-    max_vram: int | None = None
-    max_peer_cache: int | None = None
-    """Bytes of other nodes' weights to keep in the store."""
-    device: tuple[str, ...] | None = None
-    gpu_layers: int | None = None
-    cpu_moe: bool = False
-
-    log_format: Literal["console", "json"] = "console"
     plugins: dict[str, dict[str, Any]] = {}
+
+    host: Annotated[str, Option(HTTP, "HOST", "Where the API and console listen.")] = DEFAULT_HOST
+    port: Annotated[int, Option(HTTP, "PORT", "Their port.", low=0, high=65535)] = DEFAULT_PORT
+    api_key_file: Annotated[
+        Path | None, Option(HTTP, "FILE", "API keys, one a line. Needed on any host but loopback.")
+    ] = None
+    admin_key_file: Annotated[
+        Path | None, Option(HTTP, "FILE", "Keys that may also load and unload models.")
+    ] = None
+    no_auth: Annotated[bool, Option(HTTP, "", "Serve beyond loopback with no API key.")] = False
+    allow_origin: Annotated[
+        tuple[str, ...],
+        Option(HTTP, "URL", "A web page that may call the API.", parse=parse_origin),
+    ] = ()
+    record: Annotated[
+        Path | None, Option(HTTP, "FILE", "Append each conversation to a trace for `mesh replay`.")
+    ] = None
+
+    join: Annotated[str | None, Option(MESH, "TOKEN", "Join the mesh that gave this token.")] = None
+    """Also set by `join_file`."""
+    join_file: Annotated[
+        Path | None, Option(MESH, "FILE", "Read the token from a file, out of sight of `ps`.")
+    ] = None
+    peer: Annotated[
+        tuple[str, ...],
+        Option(MESH, "HOST:PORT", "Look for members here too.", parse=parse_endpoint),
+    ] = ()
+    auto: Annotated[bool, Option(MESH, "", "Look for members by mDNS too.")] = False
+    bind_ip: Annotated[
+        str | None, Option(MESH, "IP", "Where peers connect.", "every interface", parse=parse_ip)
+    ] = None
+    bind_port: Annotated[
+        int | None,
+        Option(MESH, "PORT", "The port for peers.", "9338, or else a free one", low=0, high=65535),
+    ] = None
+    advertise: Annotated[
+        str | None,
+        Option(MESH, "HOST:PORT", "The only address that peers are told.", parse=parse_endpoint),
+    ] = None
+    transport: Annotated[
+        tuple[str, ...],
+        Option(
+            MESH,
+            "NAME",
+            "`tcp` for a LAN or VPN, `quic` through NATs.",
+            unset="the token's, or else tcp",
+            parse=str.lower,
+        ),
+    ] = ()
+    relay: Annotated[
+        tuple[str, ...],
+        Option(MESH, "URL", "A relay for `quic`, or `default` for iroh's public ones."),
+    ] = ()
+    split_topology_lock: Annotated[
+        Path | None, Option(MESH, "FILE", "Use exactly this placement, or do not serve.")
+    ] = None
+    max_rtt_ms: Annotated[
+        float, Option(MESH, "MS", "No new topology uses a link with a longer round trip.", low=0)
+    ] = 250
+    failover_seconds: Annotated[
+        float, Option(MESH, "S", "How long a request waits for its model to be ready again.", low=0)
+    ] = 60
+
+    threads: Annotated[
+        int | None, Option(HARDWARE, "N", "Compute threads.", "the cgroup's cores", low=1, high=512)
+    ] = None
+    max_memory: Annotated[
+        int | None,
+        Option(HARDWARE, "SIZE", "RAM for stages.", "what the cgroup has free", parse=parse_size),
+    ] = None
+    max_vram: Annotated[
+        int | None,
+        Option(HARDWARE, "SIZE", "GPU memory for stages.", "what is free", parse=parse_size),
+    ] = None
+    max_peer_cache: Annotated[
+        int | None, Option(HARDWARE, "SIZE", "Disk for other nodes' weights.", parse=parse_size)
+    ] = None
+    device: Annotated[
+        tuple[str, ...] | None, Option(HARDWARE, "NAME", "A GPU to use.", "every GPU")
+    ] = None
+    gpu_layers: Annotated[
+        int | None,
+        Option(HARDWARE, "N", "How many of this node's layers go on GPUs.", "all that fit", low=0),
+    ] = None
+    cpu_moe: Annotated[bool, Option(HARDWARE, "", "Keep experts' weights in RAM.")] = False
+
+    name: Annotated[str, Option(NODE, "NAME", "What peers call this node.", "the host name")]
+    state_dir: Annotated[
+        Path,
+        Option(
+            NODE, "DIR", "Its key and membership.", "$STATE_DIRECTORY, or the user's state folder"
+        ),
+    ]
+    cache_dir: Annotated[
+        Path,
+        Option(NODE, "DIR", "Its model store.", "$CACHE_DIRECTORY, or the user's cache folder"),
+    ]
+    log_format: Annotated[
+        Literal["console", "json"], Option(NODE, "FORMAT", "How logs are written.")
+    ] = "console"
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        Option(NODE, "LEVEL", "The least that is logged."),
+    ] = "info"
+
+
+NODE_SETTINGS = {setting.name: setting for setting in declared(NodeSettings)}
+MODEL_SETTINGS = {setting.name: setting for setting in declared(ModelSettings)}
+SPECULATIVE_SETTINGS = {setting.name: setting for setting in declared(Speculative, "speculative")}
+SETTINGS = MODEL_SETTINGS | SPECULATIVE_SETTINGS | NODE_SETTINGS

@@ -1,0 +1,111 @@
+"""Gives a command the flags of the settings that it uses."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args
+
+import structlog
+from cyclopts import Group, Parameter
+
+from stagemesh.config import sources
+from stagemesh.config.merge import merge
+from stagemesh.config.options import Setting, Topic
+from stagemesh.config.settings import SETTINGS, SPECULATIVE_SETTINGS, NodeSettings
+from stagemesh.runtime.logs import configure_logs
+from stagemesh.runtime.plugins import Plugins, load_plugins
+
+Result = TypeVar("Result")
+
+_GROUPS = {topic: Group(topic.value, sort_key=order) for order, topic in enumerate(Topic)}
+_CONFIG = Annotated[
+    Path | None,
+    Parameter(
+        help="A TOML file of settings.",
+        metavar="FILE",
+        env_var="MESH_CONFIG",
+        group=_GROUPS[Topic.NODE],
+    ),
+]
+
+
+def configure(flags: Mapping[str, object], config: Path | None) -> tuple[NodeSettings, Plugins]:
+    """Read every source of settings, start logging as they say, and load the plugins."""
+    file = sources.from_file(config) if config else sources.ConfigFile()
+    overrides = sources.from_environment(os.environ) | sources.from_flags(flags)
+    layer = file.common | overrides
+    configure_logs(
+        *(
+            layer[n].value if n in layer else SETTINGS[n].default
+            for n in ("log_format", "log_level")
+        )
+    )
+    sources.warn_of_misspelt_variables(os.environ)
+    plugins = load_plugins(file.plugins)
+    settings = merge(file, overrides, plugins, os.environ)
+    for sentence in plugins.skipped:
+        structlog.get_logger().warning(sentence)
+    return settings, plugins
+
+
+def configured(*names: str) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    """Add these settings' flags, and `--config`, to `command(settings, plugins, ...)`.
+
+    The name `speculative` stands for every `--speculative-KEY`.
+    """
+    expanded = (SPECULATIVE_SETTINGS if name == "speculative" else [name] for name in names)
+    parameters = {name: _annotation(SETTINGS[name]) for group in expanded for name in group}
+
+    def decorate(command: Callable[..., Result]) -> Callable[..., Result]:
+        def bind(*arguments: Any, config: Path | None = None, **keywords: Any) -> Any:
+            flags = {name: keywords.pop(name, None) for name in parameters}
+            return command(*configure(flags, config), *arguments, **keywords)
+
+        async def bind_and_await(*arguments: Any, **keywords: Any) -> Any:
+            return await bind(*arguments, **keywords)
+
+        own = list(inspect.signature(command).parameters.values())[2:]
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
+            for name, hint in (parameters | {"config": _CONFIG}).items()
+        ]
+        wrapper: Any = bind_and_await if inspect.iscoroutinefunction(command) else bind
+        functools.update_wrapper(wrapper, command)
+        del wrapper.__wrapped__
+        wrapper.__signature__ = inspect.Signature(own + added)
+        wrapper.__annotations__ = {each.name: each.annotation for each in own + added}
+        return wrapper  # type: ignore[no-any-return]
+
+    return decorate
+
+
+def describe(setting: Setting) -> str:
+    """The sentences that `--help` and the manual give for a setting."""
+    choices = ", ".join(f"`{choice}`" for choice in get_args(setting.kind))
+    bounded = setting.option.high is not None and setting.option.metavar != "PORT"
+    sentences = [
+        setting.option.help,
+        choices and f"One of {choices}.",
+        bounded and f"{setting.bounds.capitalize()}.",
+        setting.many and "Repeatable.",
+    ]
+    return " ".join(sentence for sentence in sentences if isinstance(sentence, str) and sentence)
+
+
+def _annotation(setting: Setting) -> Any:
+    # Values stay text here, so that flags, variables and keys are all checked by one reader.
+    many = setting.many or setting.name == "model"
+    kind = bool if setting.kind is bool else list[str] if many else str
+    parameter = Parameter(
+        name=setting.flags,
+        negative=setting.negative_flags,
+        help=describe(setting),
+        metavar=setting.option.metavar or None,
+        show_default=setting.shown_default or False,
+        group=_GROUPS[setting.option.topic],
+        json_list=False,
+        allow_leading_hyphen=setting.name == "join",
+    )
+    return Annotated[kind | None, parameter]

@@ -1,0 +1,48 @@
+"""`mesh serve` and `mesh client`."""
+
+from msgspec.structs import replace
+
+from stagemesh.cli.flags import configured
+from stagemesh.config.options import Topic
+from stagemesh.config.settings import DEFAULT_MODEL, SETTINGS, NodeSettings
+from stagemesh.errors import UsageError
+from stagemesh.runtime.plugins import Plugins
+
+CLIENT_SETTINGS = [
+    name
+    for name, setting in SETTINGS.items()
+    if setting.option.topic in (Topic.HTTP, Topic.MESH, Topic.NODE)
+    and name not in ("split_topology_lock", "max_rtt_ms")
+]
+
+
+@configured(*SETTINGS)
+def serve(settings: NodeSettings, plugins: Plugins) -> None:
+    """Run a node: serve models, and lend this machine to the mesh.
+
+    Every flag is also a key in the `--config` file, and a variable: `--ctx-size` is
+    `MESH_CTX_SIZE`. Flags beat the environment, which beats the file.
+    """
+    if not settings.models and not settings.join:
+        settings = replace(settings, models=(replace(settings.defaults, model=DEFAULT_MODEL),))
+    _run(settings, plugins)
+
+
+@configured(*CLIENT_SETTINGS)
+def client(settings: NodeSettings, plugins: Plugins) -> None:
+    """Offer a mesh's models on this machine's API, and compute nothing."""
+    if not settings.join:
+        raise UsageError("A client needs --join TOKEN. Run `mesh invite` on a member to get one.")
+    if settings.models:
+        raise UsageError(
+            f"A client computes nothing, so it cannot serve {settings.models[0].model}. "
+            "Use `mesh serve`, or remove the model from MESH_MODEL or the config file."
+        )
+    _run(replace(settings, computes=False), plugins)
+
+
+def _run(settings: NodeSettings, plugins: Plugins) -> None:
+    # Imported late, so that `--help` and a mistake in a flag are answered at once.
+    from stagemesh.runtime import serve
+
+    serve.serve(settings, plugins)

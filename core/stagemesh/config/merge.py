@@ -1,0 +1,96 @@
+"""Merges flags, environment and file, in that order of precedence, into a node's settings."""
+
+import socket
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from stagemesh.config import strategy
+from stagemesh.config.settings import MODEL_SETTINGS, NODE_SETTINGS, ModelSettings, NodeSettings
+from stagemesh.config.sources import ConfigFile, Layer
+from stagemesh.config.spelling import suggest
+from stagemesh.config.values import read_text
+from stagemesh.errors import UsageError
+from stagemesh.runtime.plugins import Plugins
+
+_FOLDERS: dict[str, tuple[str, Callable[[str], Path]]] = {
+    "state_dir": ("STATE_DIRECTORY", platformdirs.user_state_path),
+    "cache_dir": ("CACHE_DIRECTORY", platformdirs.user_cache_path),
+}
+
+
+def merge(
+    file: ConfigFile, overrides: Layer, plugins: Plugins, environ: Mapping[str, str]
+) -> NodeSettings:
+    """`overrides` is the environment's layer, with the flags' over it."""
+    layer = file.common | overrides
+    node = {name: given.value for name, given in layer.items() if name in NODE_SETTINGS}
+    node.setdefault("name", socket.gethostname())
+    for name in _FOLDERS.keys() - node.keys():
+        node[name] = _usual_folder(name, environ)
+    node["join"] = _token(layer)
+    for name in node.get("transport", ()):
+        if name not in plugins.transports:
+            advice = " ".join(plugins.skipped) or suggest(name, plugins.transports)
+            raise UsageError(
+                f"{layer['transport'].origin} is {name!r}, which is not installed. {advice}"
+            )
+
+    def model(ref: str, table: Layer) -> ModelSettings:
+        merged = file.common | table | overrides
+        values: dict[str, Any] = {n: g.value for n, g in merged.items() if n in MODEL_SETTINGS}
+        if lock := merged.get("split_topology_lock"):
+            if values.get("split") is False and merged["split"].rank >= lock.rank:
+                raise UsageError(
+                    f"{lock.origin} splits the model, but {merged['split'].origin} is off."
+                )
+            values["split"] = True
+        values["model"] = ref
+        return ModelSettings(**values, strategy=strategy.resolve(merged, plugins))
+
+    refs = [table["model"].value for table in file.models]
+    tables = dict(zip(refs, file.models, strict=True))
+    if "model" in overrides:
+        refs = overrides["model"].value
+    for ref, count in Counter(refs).items():
+        if count > 1:
+            raise UsageError(f"The model {ref} is listed {count} times. List it once.")
+    return NodeSettings(
+        **node,
+        models=tuple(model(ref, tables.get(ref, {})) for ref in refs),
+        defaults=model("", {}),
+        plugins=file.plugins,
+    )
+
+
+def _usual_folder(name: str, environ: Mapping[str, str]) -> Path:
+    variable, for_user = _FOLDERS[name]
+    # systemd joins a unit's directories with colons.
+    if folder := environ.get(variable, "").partition(":")[0]:
+        return Path(folder)
+    try:
+        if (path := for_user("stagemesh")).is_absolute():
+            return path
+    except RuntimeError:
+        pass
+    raise UsageError(
+        f"This user has no home folder. Set {NODE_SETTINGS[name].flags[0]} or ${variable}."
+    )
+
+
+def _token(layer: Layer) -> str | None:
+    typed, filed = layer.get("join"), layer.get("join_file")
+    if typed and filed and typed.rank == filed.rank:
+        raise UsageError(f"{typed.origin} and {filed.origin} both give a token. Keep one.")
+    if not filed or (typed and typed.rank > filed.rank):
+        return typed.value if typed else None
+    words = read_text(filed.value, "join file").split()
+    if len(words) != 1:
+        found = f"holds {len(words)} words" if words else "is empty"
+        raise UsageError(
+            f"The join file {filed.value} {found}. It must hold only what `mesh invite` prints."
+        )
+    return words[0]

@@ -1,0 +1,140 @@
+"""Turns a `[speculative]` table into a strategy that will run, or says why it cannot."""
+
+from collections.abc import Mapping
+
+import structlog
+
+from stagemesh.config.settings import SPECULATIVE_SETTINGS, Strategy
+from stagemesh.config.sources import Given, Layer, Rank, from_flags
+from stagemesh.config.spelling import suggest
+from stagemesh.errors import UsageError
+from stagemesh.proposer import ProposerSpec
+from stagemesh.runtime.plugins import Plugins
+
+NATIVE_PREFIX = "native-mtp+"
+USUAL_PROPOSER = "suffix"
+SHORT_PROPOSER = "cache"
+"""Meant by bounds that fit it, when no proposer is named."""
+
+_BOUNDS = ("ngram_min", "ngram_max")
+
+
+def resolve_strategy(table: Mapping[str, object], plugins: Plugins) -> Strategy:
+    """The strategy of a table such as `{"strategy": "suffix", "ngram_min": 5}`."""
+    return resolve(from_flags(table), plugins)
+
+
+def resolve(layer: Layer, plugins: Plugins) -> Strategy:
+    keys = {name: given for name, given in layer.items() if name in SPECULATIVE_SETTINGS}
+    chosen = keys.pop("strategy", Given("auto", "strategy", Rank.FILE))
+    name = chosen.value.lower()
+    if name == "disabled":
+        if idle := [given.origin for given in keys.values() if given.rank >= chosen.rank]:
+            structlog.get_logger().warning(
+                f"{chosen.origin} is disabled, which turns off {', '.join(idle)}."
+            )
+        return Strategy(strategy=name, proposer=None)
+
+    def rule_out(key: str, advice: str) -> None:
+        """A strategy overrides what it inherits, but not what is set beside or above it."""
+        given = keys.pop(key, None)
+        if given and given.rank >= chosen.rank:
+            raise UsageError(
+                f"{given.origin} has no effect when {chosen.origin} is {name}. {advice}"
+            )
+
+    auto = name == "auto"
+    named = None if auto else _find(name.removeprefix(NATIVE_PREFIX), chosen, plugins)
+    native = named is not None and (named.native or name.startswith(NATIVE_PREFIX))
+    picked = keys.get("ngram_proposer")
+    if named and not named.native:
+        proposer: ProposerSpec | None = named
+        if picked and _find(picked.value, picked, plugins) is not named:
+            rule_out("ngram_proposer", f"{picked.value} contradicts it: remove one of the two.")
+    elif picked:
+        proposer = _find(picked.value, picked, plugins)
+        if proposer.native:
+            raise UsageError(f"{picked.origin} cannot be {picked.value}. Make that the strategy.")
+    elif bound := keys.get("ngram_max") or keys.get("ngram_min"):
+        # Bounds that `mtp` merely inherits do not ask for an extension.
+        implied = auto or bound.rank >= chosen.rank
+        proposer = _find(_implied(keys, plugins), bound, plugins) if implied else named
+    else:
+        proposer = named or plugins.proposers.get(USUAL_PROPOSER)
+
+    if not (proposer and proposer.needs_draft_model):
+        rule_out("draft_model", 'Use strategy = "draft", or remove it.')
+    elif "draft_model" not in keys:
+        raise UsageError(
+            f"The {proposer.name} proposer needs a model. "
+            "Set speculative.draft_model, or --speculative-draft-model."
+        )
+    if not (auto or native) or (proposer and proposer.native):
+        rule_out(
+            "extension_max_tokens", f"It is for strategies like {NATIVE_PREFIX}{USUAL_PROPOSER}."
+        )
+    if not (proposer and proposer.ngram):
+        for key in _BOUNDS:
+            rule_out(key, "That proposer matches no n-grams, so remove it.")
+
+    _check_order(keys, "verify_window_min_tokens", "verify_window_max_tokens")
+    _check_order(keys, "verify_window_min_tokens", "ngram_max_proposal_tokens")
+    values = {key: given.value for key, given in keys.items()}
+    values |= _bounds(keys, proposer, plugins) if proposer else {}
+    return Strategy(strategy=name, proposer=proposer, auto=auto, native=native, **values)
+
+
+def _find(name: str, given: Given, plugins: Plugins) -> ProposerSpec:
+    known = {
+        alias.lower(): spec
+        for spec in plugins.proposers.values()
+        for alias in (spec.name, *spec.aliases)
+    }
+    if name.lower() in known:
+        return known[name.lower()]
+    advice = " ".join(plugins.skipped) or suggest(name, [*known, "auto", "disabled"])
+    raise UsageError(
+        f"{given.origin} asks for the proposer {name!r}, which is not installed. {advice}"
+    )
+
+
+def _implied(keys: Layer, plugins: Plugins) -> str:
+    short, longest = plugins.proposers.get(SHORT_PROPOSER), keys.get("ngram_max")
+    fits = short and short.ngram and longest and longest.value <= short.ngram.highest
+    return SHORT_PROPOSER if fits else USUAL_PROPOSER
+
+
+def _bounds(keys: Layer, proposer: ProposerSpec, plugins: Plugins) -> dict[str, int]:
+    if not (allowed := proposer.ngram):
+        return {}
+    for given in filter(None, map(keys.get, reversed(_BOUNDS))):
+        if allowed.lowest <= given.value <= allowed.highest:
+            continue
+        too_long = given.value > allowed.highest
+        limit = f"at most {allowed.highest}" if too_long else f"at least {allowed.lowest}"
+        change = "lower it" if too_long else "raise it"
+        others = [
+            f'Use ngram_proposer = "{spec.name}" or {change}'
+            for spec in plugins.proposers.values()
+            if spec.ngram and spec.ngram.lowest <= given.value <= spec.ngram.highest
+        ]
+        raise UsageError(
+            f"{given.origin} is {given.value}, but the {proposer.name} proposer matches {limit} "
+            f"tokens. {others[0] if others else change.capitalize()}."
+        )
+    _check_order(keys, *_BOUNDS)
+    low, high = (keys[key].value if key in keys else None for key in _BOUNDS)
+    # An omitted bound gives way to the one that was written.
+    return {
+        "ngram_min": low or min(allowed.default_min, high or allowed.highest),
+        "ngram_max": high or max(allowed.default_max, low or allowed.lowest),
+    }
+
+
+def _check_order(keys: Layer, lesser: str, greater: str) -> None:
+    low, high = keys.get(lesser), keys.get(greater)
+    if low and high and low.value > high.value:
+        raise UsageError(
+            f"{low.origin} is {low.value}, which is more than {high.origin}, {high.value}. "
+            "Lower the one or raise the other."
+        )
