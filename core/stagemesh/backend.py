@@ -117,9 +117,12 @@ class Machine(Struct, frozen=True):
 
     devices: tuple[Device, ...]
     arithmetic: str
-    """Names the vector instructions. Exactness holds only among nodes where this is equal."""
+    """Names the vector instructions. Exactness holds only among nodes where this is equal,
+    and not where it is empty."""
     speed: float
     """Bytes of weights that one token passes through in a second, as measured."""
+    cpu_speed: float | None = None
+    """The same for layers that overflow from a GPU to the CPU."""
 
 
 class Traits(Struct, frozen=True, kw_only=True):

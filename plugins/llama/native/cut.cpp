@@ -1,0 +1,142 @@
+#include "cut.h"
+
+#include "ggml-impl.h"
+#include "levels.h"
+#include "llama-graph.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace stagemesh {
+
+int64_t Boundary::row_floats() const {
+    int64_t total = 0;
+    for (const Crossing & tensor : tensors) {
+        total += tensor.inner * tensor.outer;
+    }
+    return total;
+}
+
+namespace {
+
+// Moves activations between the rows of a boundary and a graph's tensors. llama.cpp splits and
+// reorders a batch into micro-batches, so each token's row is found by its index in the batch.
+class Exchange : public llm_graph_input_i {
+  public:
+    Exchange(const Cut & cut, std::vector<ggml_tensor *> inputs, std::vector<ggml_tensor *> outputs) :
+        cut(cut), inputs(std::move(inputs)), outputs(std::move(outputs)) {}
+
+    void set_input(const llama_ubatch * ubatch) override { move(cut.in, inputs, *ubatch, true); }
+
+    void after_compute(const llama_ubatch * ubatch, ggml_backend_sched_t sched) override {
+        if (!outputs.empty()) {
+            ggml_backend_sched_synchronize(sched);
+            move(cut.out, outputs, *ubatch, false);
+        }
+    }
+
+    // The shapes follow from the micro-batch's, which llama.cpp has already compared.
+    bool can_reuse(const llm_graph_params &) override { return true; }
+
+  private:
+    void move(const Boundary & side, const std::vector<ggml_tensor *> & tensors, const llama_ubatch & ubatch, bool in) {
+        const int64_t width  = side.row_floats();
+        float *       column = side.rows;
+        for (size_t t = 0; t < tensors.size(); t++) {
+            const auto [inner, outer] = side.tensors[t];
+            staging.resize(ggml_nelements(tensors[t]));
+            if (!in) {
+                ggml_backend_tensor_get(tensors[t], staging.data(), 0, ggml_nbytes(tensors[t]));
+            }
+            float * packed = staging.data();
+            for (int64_t o = 0; o < outer; o++, column += inner) {
+                for (uint32_t i = 0; i < ubatch.n_tokens; i++, packed += inner) {
+                    float * row = column + ubatch.data->batch_idxs[i] * width;
+                    memcpy(in ? packed : row, in ? row : packed, inner * sizeof(float));
+                }
+            }
+            if (in) {
+                ggml_backend_tensor_set(tensors[t], staging.data(), 0, ggml_nbytes(tensors[t]));
+            }
+        }
+    }
+
+    const Cut &                cut;
+    std::vector<ggml_tensor *> inputs, outputs;
+    std::vector<float>         staging;
+};
+
+void check_shapes(const Boundary & side, const std::vector<ggml_tensor *> & tensors, int64_t n_tokens) {
+    const bool same = std::equal(
+        tensors.begin(), tensors.end(), side.tensors.begin(), side.tensors.end(),
+        [&](const ggml_tensor * tensor, const Crossing & expected) {
+            return tensor->type == GGML_TYPE_F32 && ggml_is_contiguous(tensor) &&
+                   ggml_nelements(tensor) == expected.inner * n_tokens * expected.outer;
+        });
+    if (!same) {
+        throw std::runtime_error("the tensors that cross the cut are not those that the survey found");
+    }
+}
+
+void turn_into_input(ggml_tensor * tensor, const std::vector<ggml_tensor *> & kept) {
+    if (ggml_tensor * base = tensor->view_src) {
+        // It was computed in place, so its views point past it, at a tensor that is now gone.
+        for (ggml_tensor * other : kept) {
+            if (other != tensor && other->view_src == base) {
+                other->view_src = tensor;
+                other->view_offs -= tensor->view_offs;
+            }
+        }
+    }
+    tensor->op        = GGML_OP_NONE;
+    tensor->view_src  = nullptr;
+    tensor->view_offs = 0;
+    tensor->flags     = GGML_TENSOR_FLAG_INPUT;
+    std::fill(std::begin(tensor->src), std::end(tensor->src), nullptr);
+}
+
+}  // namespace
+
+void Cut::apply(llm_graph_result & result) const {
+    if (start == 0 && is_last()) {
+        return;
+    }
+    ggml_cgraph * graph = result.get_gf();
+    const Levels  levels(graph, n_layer);
+    const auto    inputs  = levels.crossing(start);
+    const auto    outputs = levels.crossing(end);
+    check_shapes(in, inputs, result.t_inp_tokens->ne[0]);
+    check_shapes(out, outputs, result.t_inp_tokens->ne[0]);
+
+    // llama.cpp sets every input, so even those of other stages must stay, to be allocated.
+    std::vector<ggml_tensor *> kept = inputs;
+    std::copy_if(graph->leafs, graph->leafs + graph->n_leafs, std::back_inserter(kept),
+                 [](const ggml_tensor * leaf) { return leaf->flags & GGML_TENSOR_FLAG_INPUT; });
+    for (ggml_tensor * tensor : levels.needed(start, end)) {
+        if (Levels::is_weight(tensor) && !tensor->data) {
+            throw std::runtime_error(std::string("this stage needs ") + tensor->name + ", and was not given it");
+        }
+        kept.push_back(tensor);
+    }
+
+    auto & fused = result.fused_nodes;
+    fused.erase(std::remove_if(fused.begin(), fused.end(),
+                               [&](const llm_graph_fused_node & node) { return node.il < start || node.il >= end; }),
+                fused.end());
+    if (!is_last()) {
+        result.t_logits = result.t_embd = result.t_embd_pooled = result.t_h_nextn = nullptr;
+    }
+    for (ggml_tensor * tensor : inputs) {
+        turn_into_input(tensor, kept);
+    }
+    for (ggml_tensor * tensor : outputs) {
+        ggml_set_output(tensor);
+    }
+    ggml_graph_clear(graph);
+    for (ggml_tensor * tensor : kept) {
+        ggml_build_forward_order(graph, tensor);
+    }
+    result.add_input(std::make_unique<Exchange>(*this, inputs, outputs));
+}
+
+}  // namespace stagemesh

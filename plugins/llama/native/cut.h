@@ -1,0 +1,36 @@
+// Cuts a built graph down to a range of layers.
+#pragma once
+
+#include "support.h"
+
+#include <vector>
+
+class llm_graph_result;
+
+namespace stagemesh {
+
+// A tensor that crosses a cut has the shape [inner, tokens, outer].
+struct Crossing {
+    int64_t inner, outer;
+    NLOHMANN_DEFINE_TYPE_INTRUSIVE(Crossing, inner, outer)
+};
+
+// One side of a stage. Activations pass as a row for each token of the batch, which holds that
+// token's part of each crossing tensor in turn.
+struct Boundary {
+    std::vector<Crossing> tensors;
+    float *               rows = nullptr;
+
+    int64_t row_floats() const;
+};
+
+struct Cut {
+    int      start, end, n_layer;
+    Boundary in, out;
+
+    bool is_last() const { return end == n_layer; }
+
+    void apply(llm_graph_result & result) const;
+};
+
+}  // namespace stagemesh

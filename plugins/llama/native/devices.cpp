@@ -1,0 +1,76 @@
+#include "ggml-cpp.h"
+#include "support.h"
+
+#include <algorithm>
+
+extern "C" {
+#include "include/model.h"
+}
+
+using namespace stagemesh;
+
+template <typename Function> static Function find(ggml_backend_dev_t device, const char * name) {
+    return reinterpret_cast<Function>(ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(device), name));
+}
+
+// Bytes of weights a second, for one token.
+static double speed(ggml_backend_dev_t device, int threads) {
+    const ggml_backend_ptr backend(ggml_backend_dev_init(device, nullptr));
+    if (!backend) {
+        throw std::runtime_error(with_logged_errors(std::string("cannot start ") + ggml_backend_dev_name(device)));
+    }
+    if (auto set_threads = find<ggml_backend_set_n_threads_t>(device, "ggml_backend_set_n_threads")) {
+        set_threads(backend.get(), threads);
+    }
+    const ggml_context_ptr context(ggml_init({ 3 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true }));
+    ggml_tensor *          matrix = ggml_new_tensor_2d(context.get(), GGML_TYPE_Q8_0, 4096, 24576);
+    ggml_tensor *          token  = ggml_new_tensor_1d(context.get(), GGML_TYPE_F32, 4096);
+    ggml_cgraph *          graph  = ggml_new_graph(context.get());
+    ggml_build_forward_expand(graph, ggml_mul_mat(context.get(), matrix, token));
+    const ggml_backend_buffer_ptr buffer(ggml_backend_alloc_ctx_tensors(context.get(), backend.get()));
+    if (!buffer) {
+        return 0;  // too full to be of use
+    }
+    ggml_backend_buffer_clear(buffer.get(), 0);
+
+    int64_t best = INT64_MAX;
+    for (int run = 0; run < 5; run++) {
+        const int64_t start = ggml_time_us();
+        ggml_backend_graph_compute(backend.get(), graph);
+        best = std::min(best, ggml_time_us() - start + 1);
+    }
+    return 1e6 * ggml_nbytes(matrix) / best;
+}
+
+static std::string vector_instructions(ggml_backend_dev_t cpu) {
+    std::string names;
+    auto        features = find<ggml_backend_get_features_t>(cpu, "ggml_backend_get_features");
+    for (auto * feature = features(ggml_backend_dev_backend_reg(cpu)); feature->name; feature++) {
+        names += std::string(names.empty() ? "" : " ") + feature->name;
+    }
+    return names;
+}
+
+const char * sm_devices(int threads) {
+    return guarded([&] {
+        json devices = json::array();
+        for (size_t i = 0; i < ggml_backend_dev_count(); i++) {
+            ggml_backend_dev_t     device = ggml_backend_dev_get(i);
+            ggml_backend_dev_props props;
+            ggml_backend_dev_get_props(device, &props);
+            const bool cpu = props.type == GGML_BACKEND_DEVICE_TYPE_CPU;
+            if (props.type != GGML_BACKEND_DEVICE_TYPE_ACCEL) {
+                devices.push_back({
+                    { "name", props.name },
+                    { "description", props.description },
+                    { "gpu", !cpu },
+                    { "free", props.memory_free },
+                    { "total", props.memory_total },
+                    { "speed", speed(device, threads) },
+                    { "instructions", cpu ? vector_instructions(device) : "" },
+                });
+            }
+        }
+        return reply_json(devices);
+    });
+}

@@ -1,0 +1,62 @@
+#include "options.h"
+
+namespace stagemesh {
+
+// Each token that a recurrent model can roll back costs a copy of its whole state.
+static constexpr uint32_t RECURRENT_REWIND = 7;
+
+static ggml_type cache_type(const std::string & name) {
+    std::string known;
+    for (ggml_type type : { GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q5_1,
+                            GGML_TYPE_Q5_0, GGML_TYPE_Q4_1, GGML_TYPE_Q4_0, GGML_TYPE_IQ4_NL }) {
+        if (name == ggml_type_name(type)) {
+            return type;
+        }
+        known += std::string(known.empty() ? "" : ", ") + ggml_type_name(type);
+    }
+    throw std::runtime_error("'" + name + "' is not a cache type. Use one of " + known);
+}
+
+llama_model_params model_params(const json & options) {
+    llama_model_params params = llama_model_default_params();
+    params.load_mode          = LLAMA_LOAD_MODE_NONE;  // the file holds only the header
+    params.lazy_mode          = LLAMA_LAZY_MODE_OFF;
+    params.no_host            = true;
+    params.load_mtp           = options.at("mtp_tokens") > 0;
+    params.progress_callback  = [](float, void *) { return true; };
+    return params;
+}
+
+llama_context_params context_params(const json & options, bool pooled) {
+    llama_context_params params = llama_context_default_params();
+    params.n_seq_max            = options.at("slots");
+    params.n_ctx                = params.n_seq_max * GGML_PAD(options.at("context").get<uint32_t>(), 256);
+    params.n_batch              = options.at("width");
+    params.n_ubatch             = params.n_batch;
+    params.n_rs_seq             = options.at("drafts") ? RECURRENT_REWIND : 0;
+    params.type_k               = cache_type(options.at("cache_type_k"));
+    params.type_v               = cache_type(options.at("cache_type_v"));
+    params.pooling_type         = LLAMA_POOLING_TYPE_NONE;  // a long input is pooled over its windows
+    params.kv_unified           = pooled;
+    params.swa_full             = options.at("exact");  // a cache that wraps round is summed out of order
+    params.no_perf              = false;
+    return params;
+}
+
+llama_model_ptr open_model(const std::string & path, const llama_model_params & params) {
+    llama_model_ptr model(llama_model_load_from_file(path.c_str(), params));
+    if (!model) {
+        throw std::runtime_error(with_logged_errors("llama.cpp cannot load it"));
+    }
+    return model;
+}
+
+llama_context_ptr open_context(llama_model * model, const llama_context_params & params) {
+    llama_context_ptr context(llama_init_from_model(model, params));
+    if (!context) {
+        throw std::runtime_error(with_logged_errors("llama.cpp cannot run it with these settings"));
+    }
+    return context;
+}
+
+}  // namespace stagemesh

@@ -1,0 +1,112 @@
+#include "sampler.h"
+
+#include "constraint.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+namespace stagemesh {
+
+Sampler::Sampler(llama_context * context, const json & opening) :
+    context(context), vocab(llama_model_get_vocab(llama_get_model(context))) {
+    const json & settings = opening.at("sampling");
+    seed                  = settings.at("seed");
+    n_logprobs            = settings.at("logprobs").is_null() ? -1 : settings.at("logprobs").get<int>();
+
+    common_params_sampling params;
+    params.no_perf         = true;
+    params.temp            = settings.at("temperature");
+    params.top_k           = settings.at("top_k");
+    params.top_p           = settings.at("top_p");
+    params.min_p           = settings.at("min_p");
+    params.penalty_repeat  = settings.at("repeat_penalty");
+    params.penalty_freq    = settings.at("frequency_penalty");
+    params.penalty_present = settings.at("presence_penalty");
+    params.penalty_last_n  = llama_n_ctx_seq(context);
+    params.samplers        = { COMMON_SAMPLER_TYPE_PENALTIES, COMMON_SAMPLER_TYPE_TOP_K, COMMON_SAMPLER_TYPE_TOP_P,
+                               COMMON_SAMPLER_TYPE_MIN_P, COMMON_SAMPLER_TYPE_TEMPERATURE };
+    for (const json & pair : settings.at("logit_bias")) {
+        params.logit_bias.push_back({ pair[0], pair[1] });
+    }
+    for (llama_token token = 0; settings.at("ignore_eos") && token < llama_vocab_n_tokens(vocab); token++) {
+        if (ends(token)) {
+            params.logit_bias.push_back({ token, -INFINITY });
+        }
+    }
+    apply_constraint(opening.at("constraint"), vocab, params);
+
+    int32_t n_suppressed = 0;
+    llama_vocab_get_suppress_tokens(vocab, &n_suppressed);
+    const bool penalties = params.penalty_repeat != 1 || params.penalty_freq != 0 || params.penalty_present != 0;
+    random               = params.temp > 0;
+    plain_greedy         = !random && !penalties && params.logit_bias.empty() && !n_suppressed && params.grammar.empty();
+
+    chain.reset(common_sampler_init(llama_get_model(context), params));
+    for (const llama_token token : opening.at("answer")) {
+        common_sampler_accept(chain.get(), token, true);
+    }
+}
+
+bool Sampler::ends(llama_token token) const {
+    return llama_vocab_is_eog(vocab, token);
+}
+
+llama_token Sampler::pick(int index, llama_pos position) {
+    const float * logits = llama_get_logits_ith(context, index);
+    const int     n      = llama_vocab_n_tokens(vocab);
+
+    llama_token best    = 0;
+    float       highest = -INFINITY;
+    bool        broken  = false;
+    for (llama_token token = 0; token < n; token++) {
+        if (!(logits[token] <= highest)) {  // also true of NaN
+            broken |= !std::isfinite(logits[token]);
+            highest = logits[token];
+            best    = token;
+        }
+    }
+    if (broken || !std::isfinite(highest)) {
+        throw std::runtime_error("the model's logits are not finite");
+    }
+    if (plain_greedy) {
+        return best;
+    }
+
+    if (random) {
+        // A new generator for each position, so that drafts, batching and failover change no draw.
+        uint32_t      mixed;
+        std::seed_seq key{ uint32_t(seed), uint32_t(seed >> 32), uint32_t(position) };
+        key.generate(&mixed, &mixed + 1);
+        llama_sampler * steps = common_sampler_get(chain.get());
+        llama_sampler_free(llama_sampler_chain_remove(steps, llama_sampler_chain_n(steps) - 1));
+        llama_sampler_chain_add(steps, llama_sampler_init_dist(std::min(mixed, LLAMA_DEFAULT_SEED - 1)));
+    }
+    const llama_token token = common_sampler_sample(chain.get(), context, index);
+    common_sampler_accept(chain.get(), token, true);
+    return token;
+}
+
+json Sampler::logprobs(int index, llama_token token) const {
+    const float *            logits = llama_get_logits_ith(context, index);
+    std::vector<llama_token> ids(llama_vocab_n_tokens(vocab));
+    std::iota(ids.begin(), ids.end(), 0);
+
+    const float highest = *std::max_element(logits, logits + ids.size());
+    double      total   = 0;
+    for (const llama_token id : ids) {
+        total += std::exp(logits[id] - highest);
+    }
+    const auto entry = [&](llama_token id) {
+        return json::array({ id, std::max(logits[id] - highest - std::log(total), -9999.0) });  // JSON has no infinity
+    };
+
+    const auto top = ids.begin() + std::min<size_t>(n_logprobs, ids.size());
+    std::partial_sort(ids.begin(), top, ids.end(), [&](llama_token a, llama_token b) { return logits[a] > logits[b]; });
+    json entries = json::array({ entry(token) });
+    std::transform(ids.begin(), top, std::back_inserter(entries), entry);
+    return entries;
+}
+
+}  // namespace stagemesh

@@ -1,0 +1,33 @@
+// Picks one sequence's tokens, at the last stage.
+#pragma once
+
+#include "sampling.h"
+#include "support.h"
+
+namespace stagemesh {
+
+class Sampler {
+  public:
+    // `opening` has the sampling settings, the constraint, and the answer so far.
+    Sampler(llama_context * context, const json & opening);
+
+    // The token after batch entry `index`, which is at `position`. The sampler takes it as given.
+    llama_token pick(int index, llama_pos position);
+
+    bool ends(llama_token token) const;
+
+    bool wants_logprobs() const { return n_logprobs >= 0; }
+
+    // [id, log probability] of the token, then of the likeliest tokens, before any sampling setting.
+    json logprobs(int index, llama_token token) const;
+
+  private:
+    llama_context *     context;
+    const llama_vocab * vocab;
+    common_sampler_ptr  chain;
+    uint64_t            seed;
+    int                 n_logprobs;
+    bool                random, plain_greedy;
+};
+
+}  // namespace stagemesh

@@ -1,0 +1,236 @@
+#include "cut.h"
+#include "llama-graph.h"
+#include "llama-memory.h"
+#include "llama-model.h"
+#include "llama-stage.h"
+#include "mtp.h"
+#include "options.h"
+#include "sampler.h"
+#include "slot.h"
+#include "weights.h"
+
+#include <optional>
+
+extern "C" {
+#include "include/stage.h"
+}
+
+using namespace stagemesh;
+
+struct sm_stage : llama_stage_i {
+    struct Slot {
+        SlotCache              cache;
+        std::optional<Sampler> sampler;
+        std::vector<float>     pooled;
+    };
+
+    const json         settings;
+    const bool         exact = settings.at("options").at("exact");
+    Cut                cut;
+    Weights            weights;
+    llama_model_ptr    model;
+    llama_context_ptr  context;
+    std::optional<Mtp> mtp;
+    common_batch       batch;
+    std::vector<Slot>  slots;
+
+    explicit sm_stage(json given) : settings(std::move(given)) {
+        const json & options = settings.at("options");
+        cut = { settings.at("start"), settings.at("end"), settings.at("layers"), { settings.at("inputs") }, { settings.at("outputs") } };
+        load_model();
+
+        llama_context_params params = context_params(options, settings.at("pooled"));
+        params.n_threads = params.n_threads_batch = settings.at("threads");
+        context                                   = open_context(model.get(), params);
+        batch                                     = common_batch(context.get());
+        if (cut.is_last() && options.at("mtp_tokens") > 0) {
+            mtp.emplace(model.get(), context.get(), params, options.at("mtp_tokens"));
+        }
+        for (uint32_t id = 0; id < params.n_seq_max; id++) {
+            slots.push_back({ SlotCache(context.get(), id), {}, {} });
+        }
+    }
+
+    void load_model() {
+        std::vector<ggml_backend_dev_t> gpus;
+        for (const std::string name : settings.at("gpus")) {
+            gpus.push_back(ggml_backend_dev_by_name(name.c_str()));
+        }
+        gpus.push_back(nullptr);
+        std::vector<float> shares = settings.at("gpu_shares");
+        shares.resize(llama_max_devices());
+        const llama_model_tensor_buft_override experts_in_ram[] = { llm_ffn_exps_cpu_override(), { nullptr, nullptr } };
+
+        llama_model_params params    = model_params(settings.at("options"));
+        params.stage                 = this;
+        params.devices               = gpus.data();
+        params.n_gpu_layers          = settings.at("gpu_layers");
+        params.tensor_split          = shares.data();
+        params.tensor_buft_overrides = settings.at("cpu_moe") ? experts_in_ram : nullptr;
+        params.use_extra_bufts       = settings.at("repack");
+        model                        = open_model(settings.at("header"), params);
+    }
+
+    void load_weights(llama_model & loading) override { weights.load(loading, settings.at("extents"), cut.is_last()); }
+
+    ggml_backend_dev_t device(int layer, ggml_backend_dev_t planned) const override {
+        const bool own = cut.start <= layer && (layer < cut.end || cut.is_last());  // MTP layers follow the last
+        return own ? planned : nowhere();
+    }
+
+    void edit_graph(llm_graph_result & result, const llm_graph_params & params) override {
+        // Upstream's shortcuts sum in an order that depends on the width.
+        ggml_backend_reg_t cpu = ggml_backend_dev_backend_reg(ggml_backend_get_device(params.backend_cpu));
+        reinterpret_cast<void (*)(ggml_backend_t, bool)>(
+            ggml_backend_reg_get_proc_address(cpu, "ggml_backend_cpu_set_use_ref"))(params.backend_cpu, exact);
+        if (params.cparams.ctx_type == LLAMA_CONTEXT_TYPE_DEFAULT) {
+            cut.apply(result);
+        }
+    }
+
+    void forward(const std::vector<sm_window> & windows, const int * tokens) {
+        batch.clear();
+        for (const sm_window & window : windows) {
+            if (window.n_tokens == 0) {
+                slots.at(window.slot).sampler.reset();
+                continue;
+            }
+            slots.at(window.slot).cache.rewind(window.position);
+            if (mtp) {
+                mtp->rewind(window.slot, window.position);
+            }
+            // Every stage must split the batch alike, so all are told when it is for embeddings.
+            llama_set_embeddings(context.get(), window.embed);
+            for (int i = 0; i < window.n_tokens; i++) {
+                const bool output = window.embed || (cut.is_last() && i >= window.n_tokens - window.n_outputs);
+                batch.add(*tokens++, window.position + i, window.slot, output);
+            }
+        }
+        if (batch.size() == 0) {
+            return;
+        }
+        if (llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) != 0) {
+            throw std::runtime_error(with_logged_errors("llama.cpp could not compute the frame"));
+        }
+        if (mtp) {
+            mtp->follow(batch);
+        }
+        for (const sm_window & window : windows) {
+            if (window.checkpoint >= 0) {
+                slots[window.slot].cache.save(window.checkpoint, window.position + window.n_tokens);
+            }
+        }
+    }
+
+    // Samples as plain decoding would, and stops at the first token that the draft got wrong.
+    void verify(const sm_window & window, int first, json & outcome) {
+        std::optional<Sampler> & sampler = slots[window.slot].sampler;
+        if (window.opening) {
+            sampler.emplace(context.get(), json::parse(window.opening));
+        }
+        for (int row = window.n_tokens - window.n_outputs; row < window.n_tokens; row++) {
+            const llama_pos   next  = window.position + row + 1;
+            const llama_token token = sampler.value().pick(first + row, next);
+            outcome["tokens"].push_back(token);
+            if (sampler->wants_logprobs()) {
+                outcome["logprobs"].push_back(sampler->logprobs(first + row, token));
+            }
+            if (sampler->ends(token)) {
+                return;
+            }
+            if (row + 1 == window.n_tokens || token != batch.tokens[first + row + 1].id) {
+                const json & options = settings.at("options");
+                if (mtp && next + options.at("mtp_tokens").get<int>() < options.at("context")) {
+                    outcome["draft"] = mtp->draft(window.slot, row, token, next);
+                }
+                return;
+            }
+        }
+    }
+
+    // The sum of the tokens' states, or the one token's that the model was trained to pool.
+    void pool(const sm_window & window, int first, json & outcome) {
+        std::vector<float> & pooled = slots[window.slot].pooled;
+        const auto           how    = model->hparams.pooling_type;
+        for (int row = 0; row < window.n_tokens; row++) {
+            if (window.position + row == 0 || how == LLAMA_POOLING_TYPE_LAST) {
+                pooled.assign(llama_model_n_embd_out(model.get()), 0);
+            } else if (how == LLAMA_POOLING_TYPE_CLS) {
+                break;
+            }
+            const float * state = llama_get_embeddings_ith(context.get(), first + row);
+            std::transform(pooled.begin(), pooled.end(), state, pooled.begin(), std::plus<>());
+        }
+        if (!std::all_of(pooled.begin(), pooled.end(), [](float x) { return std::isfinite(x); })) {
+            throw std::runtime_error("the model's embedding is not finite");
+        }
+        if (window.n_outputs > 0) {
+            outcome["embedding"] = pooled;
+        }
+    }
+
+    json answer(const std::vector<sm_window> & windows) {
+        json outcomes = json::array();
+        int  first    = 0;
+        for (const sm_window & window : windows) {
+            if (window.n_tokens == 0) {
+                continue;
+            }
+            json outcome = { { "slot", window.slot } };
+            try {
+                window.embed ? pool(window, first, outcome) : verify(window, first, outcome);
+            } catch (const std::exception & error) {
+                outcome["error"] = error.what();
+            }
+            outcomes.push_back(std::move(outcome));
+            first += window.n_tokens;
+        }
+        return outcomes;
+    }
+
+    json report() const {
+        std::map<std::string, size_t> weight_bytes, cache_bytes;
+        for (const auto & [name, tensor] : model->tensors_by_name) {
+            if (tensor->data) {
+                weight_bytes[ggml_backend_buffer_name(tensor->buffer)] += ggml_nbytes(tensor);
+            }
+        }
+        for (const auto & [type, bytes] : llama_get_memory(context.get())->memory_breakdown()) {
+            if (type != ggml_backend_dev_buffer_type(nowhere())) {
+                cache_bytes[ggml_backend_buft_name(type)] += bytes;
+            }
+        }
+        return {
+            { "graphs_reused", llama_perf_context(context.get()).n_reused },
+            { "weight_bytes", weight_bytes },
+            { "cache_bytes", cache_bytes },
+        };
+    }
+};
+
+sm_stage * sm_stage_open(const char * settings) {
+    return guarded([&] { return new sm_stage(json::parse(settings)); });
+}
+
+void sm_stage_close(sm_stage * stage) {
+    delete stage;
+}
+
+const char * sm_stage_run(sm_stage * stage, const sm_window * windows, int n_windows, const int * tokens,
+                          const float * in, float * out) {
+    return guarded([&] {
+        const std::vector<sm_window> frame(windows, windows + n_windows);
+        stage->cut.in.rows  = const_cast<float *>(in);
+        stage->cut.out.rows = out;
+        stage->forward(frame, tokens);
+        return reply_json(stage->cut.is_last() ? stage->answer(frame) : json::array());
+    });
+}
+
+const float * sm_stage_logits(sm_stage * stage, int index) {
+    return guarded([&] { return llama_get_logits_ith(stage->context.get(), index); });
+}
+
+const char * sm_stage_report(sm_stage * stage) {
+    return guarded([&] { return reply_json(stage->report()); });
+}

@@ -1,0 +1,190 @@
+// A dry run: the graph is built for a few widths, with nothing allocated, and read.
+#include "cut.h"
+#include "kernels/kernels.h"
+#include "levels.h"
+#include "llama-context.h"
+#include "llama-kv-cache-iswa.h"
+#include "llama-model.h"
+#include "llama-stage.h"
+#include "options.h"
+
+#include <array>
+#include <map>
+#include <optional>
+#include <set>
+
+extern "C" {
+#include "include/model.h"
+}
+
+using namespace stagemesh;
+
+namespace {
+
+using Shape = std::array<int64_t, GGML_MAX_DIMS>;
+
+// Two primes tell a token axis from any other, and one token often takes a path of its own.
+constexpr int64_t WIDTHS[] = { 11, 13, 1 };
+
+// The shapes that cross a cut, or nothing if something crosses that cannot travel.
+using Shapes = std::optional<std::vector<Shape>>;
+
+Shapes shapes_of(const std::vector<ggml_tensor *> & tensors) {
+    std::vector<Shape> shapes;
+    for (const ggml_tensor * tensor : tensors) {
+        const bool cache = Levels::cache_layer(tensor->view_src ? tensor->view_src : tensor) != Levels::NONE;
+        if (cache || tensor->type != GGML_TYPE_F32 || !ggml_is_contiguous(tensor)) {
+            return std::nullopt;
+        }
+        shapes.push_back({ tensor->ne[0], tensor->ne[1], tensor->ne[2], tensor->ne[3] });
+    }
+    return shapes;
+}
+
+std::optional<Crossing> around_token_axis(const Shape & narrow, const Shape & wide, const Shape & single) {
+    Crossing crossing = { 1, 1 };
+    int      axes     = 0;
+    for (int d = 0; d < GGML_MAX_DIMS; d++) {
+        if (narrow[d] == WIDTHS[0] && wide[d] == WIDTHS[1]) {
+            axes++;
+        } else if (narrow[d] == wide[d]) {
+            (axes ? crossing.outer : crossing.inner) *= narrow[d];
+        } else {
+            return std::nullopt;
+        }
+    }
+    const bool same = single[0] * single[1] * single[2] * single[3] == crossing.inner * crossing.outer;
+    return axes == 1 && same ? std::optional(crossing) : std::nullopt;
+}
+
+// `seen` has the shapes at each of WIDTHS. Empty if the cut is not legal.
+std::vector<Crossing> layout(const std::vector<Shapes> & seen) {
+    for (const Shapes & shapes : seen) {
+        if (!shapes || shapes->size() != seen[0]->size()) {
+            return {};
+        }
+    }
+    std::vector<Crossing> tensors;
+    for (size_t t = 0; t < seen[0]->size(); t++) {
+        const auto crossing = around_token_axis((*seen[0])[t], (*seen[1])[t], (*seen[2])[t]);
+        if (!crossing) {
+            return {};
+        }
+        tensors.push_back(*crossing);
+    }
+    return tensors;
+}
+
+struct Survey : llama_stage_i {
+    bool                                 reading = false;
+    std::map<int, std::vector<Shapes>>   cuts;
+    std::map<std::string, std::set<int>> weights;
+    std::vector<double>                  work;
+    std::map<const ggml_tensor *, int>   caches;
+    bool                                 window_kernels = kernels::attends();
+
+    void load_weights(llama_model &) override {}
+
+    ggml_backend_dev_t device(int, ggml_backend_dev_t planned) const override { return planned; }
+
+    void edit_graph(llm_graph_result & result, const llm_graph_params & params) override {
+        if (!reading) {
+            return;
+        }
+        const int    n_layer = params.model->hparams.n_layer();
+        const Levels levels(result.get_gf(), n_layer);
+        work.assign(n_layer, 0);
+        for (int layer = 0; layer < n_layer; layer++) {
+            if (layer > 0) {
+                cuts[layer].push_back(shapes_of(levels.crossing(layer)));
+            }
+            for (const ggml_tensor * tensor : levels.needed(layer, layer + 1)) {
+                read(tensor, layer, levels.of(tensor) == layer);
+            }
+        }
+    }
+
+    void read(const ggml_tensor * tensor, int layer, bool own) {
+        if (Levels::is_weight(tensor)) {
+            weights[tensor->name].insert(layer);
+        } else if (own && Levels::cache_layer(tensor) != Levels::NONE) {
+            caches[tensor] = layer;
+        } else if (own && tensor->op == GGML_OP_MUL_MAT && Levels::is_weight(tensor->src[0])) {
+            work[layer] += ggml_nbytes(tensor->src[0]);
+            window_kernels &= kernels::multiplies(tensor->src[0]->type);
+        } else if (own && tensor->op == GGML_OP_MUL_MAT_ID) {
+            const int64_t experts_used = tensor->src[2]->ne[0];
+            work[layer] += tensor->src[0]->nb[2] * experts_used;
+            window_kernels = false;
+        }
+    }
+};
+
+const char * memory_kind(const llama_model & model, llama_memory_t memory) {
+    const bool sliding = model.hparams.swa_type != LLAMA_SWA_TYPE_NONE;
+    if (typeid(*memory) == typeid(llama_kv_cache) || typeid(*memory) == typeid(llama_kv_cache_iswa)) {
+        return sliding ? "sliding" : "attention";
+    }
+    return "state";
+}
+
+json survey(const std::string & header, const json & options) {
+    Survey             found;
+    ggml_backend_dev_t no_gpus[] = { nullptr };
+    llama_model_params params    = model_params(options);
+    params.stage                 = &found;
+    params.devices               = no_gpus;
+    params.no_alloc              = true;
+    params.use_extra_bufts       = false;
+    const llama_model_ptr model  = open_model(header, params);
+    const auto &          shape  = model->hparams;
+    if (llama_model_has_encoder(model.get()) || llama_model_is_diffusion(model.get()) || !shape.causal_attn) {
+        throw std::runtime_error("the " + model->arch_name() + " architecture does not generate a token at a time");
+    }
+    const llama_context_ptr context = open_context(model.get(), context_params(options, false));
+    if (!context->get_memory()) {
+        throw std::runtime_error("the " + model->arch_name() + " architecture keeps no cache to generate from");
+    }
+    size_t scratch = options.at("width").get<size_t>() * model->vocab.n_tokens() * sizeof(float);
+    for (const auto & [type, use] : context->memory_breakdown()) {
+        scratch += use.compute;
+    }
+
+    found.reading = true;
+    for (const int64_t width : WIDTHS) {
+        context->graph_reserve(width, 1, width, context->get_memory()->init_full().get(), true);
+    }
+
+    json cuts = json::object();
+    for (const auto & [layer, seen] : found.cuts) {
+        if (const auto tensors = layout(seen); !tensors.empty()) {
+            cuts[std::to_string(layer)] = tensors;
+        }
+    }
+    std::vector<size_t> cache_bytes(shape.n_layer());
+    for (const auto & [tensor, layer] : found.caches) {
+        cache_bytes[layer] += ggml_nbytes(tensor);
+    }
+    return {
+        { "architecture", model->arch_name() },
+        { "layers", shape.n_layer() },
+        { "context", shape.n_ctx_train },
+        { "vocabulary", model->vocab.n_tokens() },
+        { "mtp", shape.n_layer_nextn > 0 && shape.router_layer < 0 },
+        { "cuts", cuts },
+        { "weights", found.weights },
+        { "work_bytes", std::vector<size_t>(found.work.begin(), found.work.end()) },
+        { "cache_bytes", cache_bytes },
+        { "scratch_bytes", scratch },
+        { "memory", memory_kind(*model, context->get_memory()) },
+        { "state_rewind", llama_n_rs_seq(context.get()) },
+        { "flash_attention", context->get_cparams().flash_attn && kernels::attends() },
+        { "window_kernels", found.window_kernels },
+    };
+}
+
+}  // namespace
+
+const char * sm_survey(const char * header_path, const char * options) {
+    return guarded([&] { return reply_json(survey(header_path, json::parse(options))); });
+}

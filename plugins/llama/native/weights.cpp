@@ -1,0 +1,90 @@
+#include "weights.h"
+
+#include "ggml-backend-impl.h"
+#include "llama-mmap.h"
+#include "llama-model.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <map>
+#include <system_error>
+
+namespace stagemesh {
+
+static std::shared_ptr<char> map_tensor(const ggml_tensor * tensor, const json & extent) {
+    const std::string path   = extent[0];
+    const size_t      offset = extent[1];
+    const llama_file  file(path.c_str(), "rb");
+    if (offset + ggml_nbytes(tensor) > file.size()) {
+        throw std::runtime_error(path + " ends before " + tensor->name + " does");
+    }
+    const size_t lead   = offset % sysconf(_SC_PAGESIZE);
+    const size_t length = lead + ggml_nbytes(tensor);
+    void *       base   = mmap(nullptr, length, PROT_READ, MAP_SHARED, file.file_id(), offset - lead);
+    if (base == MAP_FAILED) {
+        throw std::system_error(errno, std::generic_category(), "cannot map " + path);
+    }
+    posix_madvise(base, length, POSIX_MADV_WILLNEED);
+    return { static_cast<char *>(base) + lead, [=](char *) { munmap(base, length); } };
+}
+
+void Weights::load(llama_model & model, const json & extents, bool with_output) {
+    ggml_backend_buffer_type_t ram = ggml_backend_cpu_buffer_type();
+
+    std::map<ggml_backend_buffer_type_t, std::vector<ggml_tensor *>> to_copy;
+    for (auto & [name, tensor] : model.tensors_by_name) {
+        const bool tied_copy = tensor == model.output && tensor != model.tok_embd;
+        if (!extents.contains(name) || (tied_copy && !with_output)) {
+            continue;
+        }
+        ggml_backend_buffer_type_t type = ggml_backend_buffer_get_type(tensor->buffer);
+        tensor->buffer                  = nullptr;
+        if (type != ram || extents[name][1].get<size_t>() % ggml_backend_buft_get_alignment(ram) != 0) {
+            to_copy[type].push_back(tensor);
+            continue;
+        }
+        char * data = mappings.emplace_back(map_tensor(tensor, extents[name])).get();
+        buffers.emplace_back(ggml_backend_cpu_buffer_from_ptr(data, ggml_nbytes(tensor)));
+        ggml_backend_tensor_alloc(buffers.back().get(), tensor, data);
+    }
+
+    for (auto & [type, tensors] : to_copy) {
+        if (!buffers.emplace_back(ggml_backend_buft_alloc_buffer_n(type, tensors.data(), tensors.size()))) {
+            throw std::runtime_error(std::string("the weights do not fit in ") + ggml_backend_buft_name(type));
+        }
+        for (ggml_tensor * tensor : tensors) {
+            ggml_backend_tensor_set(tensor, map_tensor(tensor, extents[tensor->name]).get(), 0, ggml_nbytes(tensor));
+        }
+    }
+    for (auto & buffer : buffers) {
+        ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    }
+}
+
+static ggml_backend_buffer_t allocate_nowhere(ggml_backend_buffer_type_t type, size_t size) {
+    ggml_backend_buffer_i buffer = {};
+    buffer.get_base              = [](ggml_backend_buffer_t) { return reinterpret_cast<void *>(4096); };
+    buffer.memset_tensor         = [](ggml_backend_buffer_t, ggml_tensor *, uint8_t, size_t, size_t) {};
+    buffer.set_tensor            = [](ggml_backend_buffer_t, ggml_tensor *, const void *, size_t, size_t) {};
+    buffer.get_tensor            = [](ggml_backend_buffer_t, const ggml_tensor *, void *, size_t, size_t) {};
+    buffer.clear                 = [](ggml_backend_buffer_t, uint8_t) {};
+    return ggml_backend_buffer_init(type, buffer, nullptr, size);
+}
+
+ggml_backend_dev_t nowhere() {
+    static ggml_backend_buffer_type type   = {};
+    static ggml_backend_device      device = [] {
+        type.iface.get_name      = [](ggml_backend_buffer_type_t) { return "nowhere"; };
+        type.iface.alloc_buffer  = allocate_nowhere;
+        type.iface.get_alignment = [](ggml_backend_buffer_type_t) -> size_t { return 32; };
+
+        ggml_backend_device made   = {};
+        made.iface.get_name        = [](ggml_backend_dev_t) { return "nowhere"; };
+        made.iface.get_buffer_type = [](ggml_backend_dev_t) { return &type; };
+        return made;
+    }();
+    return &device;
+}
+
+}  // namespace stagemesh

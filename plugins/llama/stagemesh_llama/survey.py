@@ -1,0 +1,99 @@
+"""What a dry run of a model's graph shows, and what follows from it for the core."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from stagemesh import CHECKPOINTS, Model, StageOptions, Traits
+from stagemesh_llama.binding import checked, library, text
+
+HEADER = "header"
+"""The blob that holds a model's metadata and its tensors' shapes. Every other is one tensor."""
+
+_ALIGNMENT = 32
+
+
+class Crossing(Struct, frozen=True):
+    inner: int
+    outer: int
+
+
+class Survey(Struct, frozen=True):
+    architecture: str
+    layers: int
+    context: int
+    vocabulary: int
+    mtp: bool
+    cuts: dict[int, list[Crossing]]
+    weights: dict[str, tuple[int, ...]]
+    """The layers that read each weight."""
+    work_bytes: tuple[int, ...]
+    cache_bytes: tuple[int, ...]
+    scratch_bytes: int
+    memory: Literal["attention", "sliding", "state"]
+    """`state` is recurrent or hybrid, or any other cache that is not known to rewind."""
+    state_rewind: int
+    flash_attention: bool
+    window_kernels: bool
+    """Whether they cover every matrix."""
+
+    def row_bytes(self, layer: int) -> int:
+        return 4 * sum(tensor.inner * tensor.outer for tensor in self.cuts.get(layer, ()))
+
+
+@contextmanager
+def header_file(model: Model) -> Iterator[Path]:
+    """The header as a GGUF file, with a hole where llama.cpp's size check expects the weights."""
+    blobs = model.manifest.blobs
+    header = next(blob for blob in blobs if blob.name == HEADER)
+    extent = model.extents[header.sha256]
+    with Path(extent.path).open("rb") as source, tempfile.NamedTemporaryFile() as file:
+        source.seek(extent.offset)
+        file.write(source.read(header.size))
+        file.flush()
+        make_room(Path(file.name), [blob.size for blob in blobs])
+        yield Path(file.name)
+
+
+def make_room(header: Path, sizes: list[int]) -> None:
+    os.truncate(header, header.stat().st_size + sum(size + _ALIGNMENT for size in sizes))
+
+
+def survey(header: Path, options: StageOptions) -> Survey:
+    found = checked(library().sm_survey(os.fsencode(header), msgspec.json.encode(options)))
+    return msgspec.json.decode(text(found), type=Survey)
+
+
+def assess(model: Model, options: StageOptions) -> Traits:
+    with header_file(model) as header:
+        found = survey(header, options)
+
+    inexact = ""
+    if found.memory == "state":
+        inexact = "its state is summed in one order for a token, and in another for a window"
+    elif not found.flash_attention:
+        inexact = "that needs flash attention on an x86-64 CPU with AVX2"
+
+    whole_cache = found.memory == "attention" or (found.memory == "sliding" and options.exact)
+    # Only the window just computed is sure to have left a sliding window's older cells alone.
+    last_window = options.width if found.memory == "sliding" else found.state_rewind
+    # A checkpoint is at most a copy of the cache, less the snapshots that it keeps for rollback.
+    copies = 1 if whole_cache else 1 + CHECKPOINTS / (1 + found.state_rewind)
+    return Traits(
+        cache_bytes=tuple(int(size * copies) for size in found.cache_bytes),
+        work_bytes=found.work_bytes,
+        scratch_bytes=found.scratch_bytes,
+        rewind=options.context if whole_cache else last_window,
+        pipelined=whole_cache,
+        inexact=inexact,
+        exact_is_free=not inexact
+        and found.window_kernels
+        and found.memory == "attention"
+        and options.cache_type_k == options.cache_type_v == "f16",
+    )
