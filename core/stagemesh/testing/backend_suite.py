@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import pairwise
 from pathlib import Path
 
+import anyio
 import pytest
 
 from stagemesh.backend import Backend, Hardware, Model, StageOptions
@@ -42,9 +43,9 @@ class BackendSuite:
         assert model.manifest.backend == backend.name
         for blob in model.manifest.blobs:
             extent = model.extents[blob.sha256]
-            with Path(extent.path).open("rb") as file:
-                file.seek(extent.offset)
-                assert hashlib.sha256(file.read(blob.size)).hexdigest() == blob.sha256
+            async with await anyio.open_file(extent.path, "rb") as file:
+                await file.seek(extent.offset)
+                assert hashlib.sha256(await file.read(blob.size)).hexdigest() == blob.sha256
 
     async def test_traits_need_no_weights_and_grow_with_the_slots(
         self, backend: Backend, model: Model

@@ -127,7 +127,7 @@ class FakeStage:
     def _sample(self, slot: _Slot, window: Window) -> Outcome:
         if window.opening:
             slot.sampling, slot.answered = window.opening.sampling, len(window.opening.answer)
-        if self._backend.error_token in window.tokens:
+        if self._backend.error_token in set(window.tokens):
             return Outcome(window.slot, error="The logits are not finite.")
         if not window.outputs:
             return Outcome(window.slot)
