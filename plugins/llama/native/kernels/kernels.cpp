@@ -1,11 +1,81 @@
 #include "kernels.h"
 
+#include "ggml-backend.h"
+#include "ops.h"
+
 namespace stagemesh::kernels {
 
-void install(bool) {}
+#ifdef __x86_64__
 
-bool multiplies(ggml_type) { return false; }
+static bool has_avx2() {
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
 
-bool attends() { return false; }
+static const Kernel * product(ggml_type weight) {
+    return has_avx2() ? avx2_product(weight) : nullptr;
+}
+
+static const Kernel * attention(const ggml_tensor * op) {
+    return has_avx2() ? avx2_attention(op) : nullptr;
+}
+
+#else
+
+static bool has_avx2() { return false; }
+static const Kernel * product(ggml_type) { return nullptr; }
+static const Kernel * attention(const ggml_tensor *) { return nullptr; }
+
+#endif
+
+static bool is_plain_product(const ggml_tensor * op) {
+    const ggml_tensor *weights = op->src[0], *input = op->src[1];
+    const bool repacked = weights->extra || (weights->view_src && weights->view_src->extra);
+    const bool hinted = op->op == GGML_OP_MUL_MAT && op->op_params[1] != GGML_HINT_NONE;
+    return !repacked && !hinted && weights->ne[1] >= panel_rows && weights->nb[0] == ggml_type_size(weights->type) &&
+           input->type == GGML_TYPE_F32 && input->nb[0] == sizeof(float);
+}
+
+static const Kernel * kernel_for(const ggml_tensor * op) {
+    switch (op->op) {
+        case GGML_OP_MUL_MAT:
+        case GGML_OP_MUL_MAT_ID:
+            return is_plain_product(op) ? product(op->src[0]->type) : nullptr;
+        case GGML_OP_FLASH_ATTN_EXT:
+            return attention(op);
+        default:
+            return nullptr;
+    }
+}
+
+static bool work_size(const ggml_tensor * op, int threads, size_t * size) {
+    const Kernel * kernel = kernel_for(op);
+    if (kernel) {
+        *size = kernel->work_size(op, threads);
+    }
+    return kernel;
+}
+
+static bool compute(ggml_tensor * op, const ggml_cpu_team * team) {
+    const Kernel * kernel = kernel_for(op);
+    if (kernel) {
+        kernel->compute(op, *team);
+    }
+    return kernel;
+}
+
+void install(bool on) {
+    static const ggml_cpu_kernels hooks = {work_size, compute};
+    const auto backend = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
+    const auto set = (ggml_backend_cpu_set_kernels_t) ggml_backend_reg_get_proc_address(backend, "ggml_backend_cpu_set_kernels");
+    set(on ? &hooks : nullptr);
+}
+
+bool multiplies(ggml_type weight) {
+    return product(weight);
+}
+
+bool attends() {
+    return has_avx2();
+}
 
 }  // namespace stagemesh::kernels

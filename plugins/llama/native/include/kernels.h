@@ -1,0 +1,16 @@
+// Runs one op on the CPU, so that tests can compare the window kernels with upstream's.
+#pragma once
+
+// Contiguous, with the innermost dimension first. An optional one is absent when `data` is NULL.
+typedef struct {
+    int32_t type;
+    int64_t shape[4];
+    void * data;
+} sm_tensor;
+
+// With `experts`, each token is multiplied by the matrices that it names.
+bool sm_multiply(sm_tensor weights, sm_tensor input, sm_tensor experts, int32_t threads, float * output);
+
+// The shape of `q`, `k` and `v` is head size, heads, tokens or cells, slices.
+bool sm_attend(sm_tensor q, sm_tensor k, sm_tensor v, sm_tensor mask, sm_tensor cells, sm_tensor sinks,
+               float scale, float max_bias, float softcap, int32_t threads, float * output);

@@ -1,0 +1,83 @@
+// One block of a token's activations, rounded to 8 bits as upstream rounds them.
+#pragma once
+
+#include "avx2.h"
+
+BEGIN_TARGET("avx2,fma,f16c")
+namespace stagemesh::kernels {
+
+// Rounds `size` values to multiples of the returned step, from -127 to 127 of it.
+template <int size> INLINE float quantize(const float * x, int8_t * q) {
+    __m256 peaks = _mm256_setzero_ps();
+    for (int i = 0; i < size; i += 8) {
+        peaks = _mm256_max_ps(peaks, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), _mm256_loadu_ps(x + i)));
+    }
+    const float peak = largest(peaks);
+    const __m256 factor = _mm256_set1_ps(peak > 1e-30f ? 127 / peak : 0);
+    for (int i = 0; i < size; i += 32) {
+        __m256i n[4];
+        UNROLLED for (int j = 0; j < 4; j++) {
+            n[j] = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(x + i + 8 * j), factor));
+        }
+        const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(n[0], n[1]), _mm256_packs_epi32(n[2], n[3]));
+        _mm256_storeu_si256((__m256i *) (q + i), _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    }
+    // Upstream keeps the step of a short block in 16 bits.
+    return size == 32 ? _cvtsh_ss(_cvtss_sh(peak / 127, 0)) : peak / 127;
+}
+
+// The sum of `count` bytes in two parts: of the first two in every four, and of the last two.
+template <int count> INLINE void sum_pairs(const int8_t * q, int16_t (&parts)[2]) {
+    __m128i sums = _mm_setzero_si128();
+    for (int i = 0; i < count; i += 16) {
+        sums = _mm_add_epi16(sums, _mm_maddubs_epi16(_mm_set1_epi8(1), load16(q + i)));
+    }
+    sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
+    sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 4));
+    memcpy(parts, &sums, sizeof parts);
+}
+
+// For weights of up to 6 bits.
+template <typename Format> struct ByteActivations {
+    static constexpr int groups = Format::size / Format::group;
+
+    int8_t q[Format::size];
+    float step;
+    // With a zero point, what it takes from each group's two sums. With minimums, the sum of each 32.
+    int16_t sums[Format::has_minimums ? 4 : groups][2];
+
+    INLINE void set(const float * x) {
+        step = quantize<Format::size>(x, q);
+        int16_t parts[2];
+        if constexpr (Format::has_minimums) {
+            for (int i = 0; i < 8; i++) {
+                sum_pairs<32>(q + 32 * i, parts);
+                sums[i / 2][i % 2] = parts[0] + parts[1];
+            }
+        } else {
+            for (int i = 0; i < groups; i++) {
+                sum_pairs<Format::group>(q + Format::group * i, parts);
+                sums[i][0] = -Format::zero * parts[0];
+                sums[i][1] = -Format::zero * parts[1];
+            }
+        }
+    }
+};
+
+// For 8-bit weights, whose products AVX2 can only add up exactly from 16-bit operands.
+struct WordActivations {
+    int16_t q[32];  // every four in the order 0, 2, 1, 3, as WordPanel has them
+    float step;     // over 256, since WordPanel holds each weight in a high byte
+
+    INLINE void set(const float * x) {
+        int8_t bytes[32];
+        step = quantize<32>(x, bytes) / 256;
+        const __m128i order = _mm_setr_epi8(0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
+        for (int i = 0; i < 32; i += 16) {
+            _mm256_storeu_si256((__m256i *) (q + i), _mm256_cvtepi8_epi16(_mm_shuffle_epi8(load16(bytes + i), order)));
+        }
+    }
+};
+
+}  // namespace stagemesh::kernels
+END_TARGET

@@ -1,0 +1,20 @@
+// The kernels, as kernels.cpp sees them.
+#pragma once
+
+#include "ggml-cpu-kernels.h"
+
+namespace stagemesh::kernels {
+
+// Weight rows that are multiplied together. A matrix needs at least this many.
+constexpr int panel_rows = 16;
+
+struct Kernel {
+    size_t (*work_size)(const ggml_tensor * op, int threads);
+    void (*compute)(ggml_tensor * op, const ggml_cpu_team & team);
+};
+
+// Each gives NULL for what it leaves to upstream, and never decides by the window's width.
+const Kernel * avx2_product(ggml_type weight);
+const Kernel * avx2_attention(const ggml_tensor * op);
+
+}  // namespace stagemesh::kernels
