@@ -1,0 +1,102 @@
+"""Fixtures for every test."""
+
+import logging
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+import platformdirs
+import pytest
+import structlog
+from trio.testing import MockClock
+
+from lab import Lab
+from stagemesh.cli.main import main
+from stagemesh.runtime.plugins import load_plugins
+from stagemesh.runtime.store import ModelStore, paths_of
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def anyio_backend(request):
+    """asyncio, or trio on a clock that jumps whenever every task waits (`virtual_clock`)."""
+    if request.node.get_closest_marker("virtual_clock"):
+        return "trio", {"clock": MockClock(autojump_threshold=0)}
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def model_cache():
+    """A store that is kept between runs, so that a model is downloaded once."""
+    kept = os.environ.get("STAGEMESH_TEST_CACHE")
+    return Path(kept) if kept else platformdirs.user_cache_path("stagemesh-tests")
+
+
+@pytest.fixture(scope="session")
+def smol(model_cache, tmp_path_factory):
+    """The path of SmolLM2-135M-Instruct, imported by the product. Its model id is `smol`."""
+    (backend,) = [each for each in load_plugins().backends if each.name == "llama"]
+    model = anyio.run(backend.resolve, SMOL, ModelStore(model_cache), lambda *_: None)
+    (weights,) = paths_of(model)
+    path = tmp_path_factory.mktemp("models") / "smol.gguf"
+    path.symlink_to(weights)
+    return path
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with Lab(tmp_path / "lab") as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def split(smol, tmp_path_factory):
+    """The head of `smol` in two stages, with drafts on. It is shared, so leave it as found."""
+    with Lab(tmp_path_factory.mktemp("split")) as lab:
+        head, _ = lab.split(smol, "--ctx-size", 2048, "--parallel", 2)
+        head.lab = lab
+        yield head
+
+
+class Ended(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def mesh(capsys, monkeypatch, tmp_path):
+    """Runs a `mesh` command in this process, which is far quicker than `lab.run`."""
+    for name in [name for name in os.environ if name.startswith("MESH_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("STATE_DIRECTORY", str(tmp_path / "state"))
+    monkeypatch.setenv("CACHE_DIRECTORY", str(tmp_path / "cache"))
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr(logging.root, "handlers", [])
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as exited:
+            main([str(word) for word in arguments])
+        return Ended(exited.value.code or 0, *capsys.readouterr())
+
+    yield run
+    structlog.reset_defaults()
+    logging.captureWarnings(False)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "virtual_clock: run this anyio test on a virtual clock")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Show the nodes' logs beside a failure."""
+    report = yield
+    if report.failed:
+        for value in getattr(item, "funcargs", {}).values():
+            lab = getattr(value, "__dict__", {}).get("lab", value)
+            for node in lab.nodes if isinstance(lab, Lab) else ():
+                report.sections.append((f"log of node {node.name}", node.log()[-8000:]))
+    return report
