@@ -64,7 +64,10 @@ class Model(Struct, frozen=True):
 
 
 class Store(Protocol):
-    """The node's model store, as a backend sees it. Other processes may share it."""
+    """The node's model store, as a backend sees it. Other processes may share it.
+
+    Removing a model deletes the files that hold its blobs, and the one whose key is its REF.
+    """
 
     def find(self, key: str) -> Path | None:
         """The file that was made under this key."""

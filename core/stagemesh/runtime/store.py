@@ -17,8 +17,8 @@ import time
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from io import BufferedRandom
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 from msgspec import Struct
@@ -40,10 +40,10 @@ class Record(Struct, frozen=True):
 class Receiver:
     """Takes a blob's bytes in order, from `offset` on."""
 
-    def __init__(self, blob: Blob, file: BinaryIO) -> None:
+    def __init__(self, blob: Blob, file: BufferedRandom) -> None:
         self._blob = blob
         self._file = file
-        self._hash = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+        self._hash = hashlib.file_digest(file, "sha256")
         self.offset = file.tell()
 
     def write(self, data: bytes | memoryview) -> None:
@@ -148,6 +148,7 @@ class ModelStore:
     def forget(self, record: Record) -> list[Path]:
         """Remove a model, and return those of its files that are not the store's to delete."""
         (self._models / _file_name(record.id)).unlink(missing_ok=True)
+        (self._files / _file_name(record.ref)).unlink(missing_ok=True)
         shared = {path for other in self.records() for path in paths_of(other.model)}
         paths = paths_of(record.model)
         for path in paths:
@@ -191,7 +192,7 @@ class ModelStore:
     @contextmanager
     def _writing(
         self, target: Path, *, resume: bool = False, wait: bool = True
-    ) -> Iterator[tuple[Path, BinaryIO]]:
+    ) -> Iterator[tuple[Path, BufferedRandom]]:
         """A file that becomes `target` once the block has ended well."""
         path = self._unfinished / (target.name + (".resume" if resume else ".part"))
         try:
@@ -229,7 +230,7 @@ def paths_of(model: Model) -> list[Path]:
 
 
 @contextmanager
-def _locked(path: Path, *, wait: bool) -> Iterator[BinaryIO]:
+def _locked(path: Path, *, wait: bool) -> Iterator[BufferedRandom]:
     while True:
         with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))

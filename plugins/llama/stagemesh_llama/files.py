@@ -1,0 +1,105 @@
+"""GGUF files by their names (shards and quant tags), and what a bad one most likely is."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from stagemesh import UsageError
+
+PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
+"""What a repository of several GGUF files means when no quant is named."""
+
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d|B?F\d\d|FP\d\d|[A-Z]{2}FP4)[A-Z0-9_]*)$")
+_COMPANION = re.compile("mmproj|imatrix", re.IGNORECASE)
+
+
+def model_name(file: str) -> str:
+    return re.sub(r"(?i)\.gguf$", "", _SHARD.sub("", file.rpartition("/")[2]))
+
+
+def shards(name: str) -> list[str]:
+    """Every file of the model that this one is a part of."""
+    if not (shard := _SHARD.search(name)):
+        return [name]
+    numbers = range(1, int(shard[2]) + 1)
+    return [_SHARD.sub(rf"-{n:05}-of-\2", name) for n in numbers] or [name]
+
+
+def variants(names: Sequence[str]) -> list[str]:
+    """The first file of each GGUF model among these names."""
+    models = (n for n in names if n.lower().endswith(".gguf") and not _COMPANION.search(n))
+    return sorted({shards(name)[0] for name in models})
+
+
+def choose(
+    names: Sequence[str], place: str, *, file: str | None = None, quant: str | None = None
+) -> list[str]:
+    """The shards of the model that a file name or a quant tag picks among `names`."""
+    models = variants(names)
+    if file:
+        if file not in names:
+            near = difflib.get_close_matches(file, models, len(models) or 1, 0)
+            raise UsageError(f"{place} has no {file}. It has {listing(near) or 'no GGUF file'}.")
+        picked = [file]
+    elif quant:
+        picked = _tagged(models, quant)
+        if not picked:
+            tags = listing(sorted({_tag(name) or name for name in models}))
+            raise UsageError(f"{place} has no {quant} file. It has {tags}.")
+    else:
+        picked = next(filter(None, (_tagged(models, tag) for tag in PREFERRED_QUANTS)), models)
+    if len(picked) > 1:
+        raise UsageError(f"{place} has {listing(picked)}. Name one, as in {place}/{picked[0]}.")
+    for name in shards(picked[0]):
+        if name not in names:
+            raise UsageError(f"{place} lacks {name}, one of that model's shards.")
+    return shards(picked[0])
+
+
+def checked(paths: list[Path]) -> list[Path]:
+    for path in paths:
+        if not path.exists():
+            raise UsageError(f"{path} is missing. Put all {len(paths)} shards in one folder.")
+        check_start(path, str(path))
+    return paths
+
+
+def check_start(path: Path, label: str) -> None:
+    if not path.is_file():
+        raise UsageError(f"{label} is not a regular file, so it cannot be mapped into memory.")
+    with path.open("rb") as file:
+        start = file.read(512)
+    if start[8:10] == b'{"' and not start.startswith(b"GGUF"):
+        raise UsageError(f"{label} is a safetensors file, not GGUF. Name its folder to import it.")
+    if not start.startswith(b"GGUF"):
+        cause = diagnose(start) or "it does not start with GGUF's signature."
+        raise UsageError(f"{label} is not a GGUF file: {cause}")
+
+
+def diagnose(start: bytes) -> str | None:
+    """What a file that should hold weights is, from its first bytes."""
+    text = start.decode("utf-8-sig", "replace").lstrip().lower()
+    if not start:
+        return "it is empty. Download it again."
+    if text.startswith("version https://git-lfs"):
+        return "it is a Git LFS pointer. Run `git lfs pull` in its repository."
+    if text.startswith(("<!doctype", "<html", "<head", "<?xml")):
+        return "it is a web page, most likely an error or a sign-in page. Download the file itself."
+    return None
+
+
+def listing(names: Sequence[str], most: int = 30) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def _tag(name: str) -> str | None:
+    found = _QUANT.search(model_name(name).upper())
+    return found[1] if found else None
+
+
+def _tagged(models: Sequence[str], quant: str) -> list[str]:
+    """The files with exactly this tag or, failing that, with it as a word of their path."""
+    word = re.compile(rf"(?:^|[-._/]){re.escape(quant)}[-./]", re.IGNORECASE)
+    return [n for n in models if _tag(n) == quant] or [n for n in models if word.search(n)]
