@@ -24,6 +24,7 @@ from stagemesh.errors import (
     StageError,
     UsageError,
 )
+from stagemesh.exchange import Endpoint, Exchange, sse
 from stagemesh.frontend import FrontendSpec, Mesh, ServiceSpec
 from stagemesh.hooks import hookimpl
 from stagemesh.proposer import (
@@ -93,7 +94,9 @@ __all__ = [
     "Drafter",
     "Embed",
     "Embedding",
+    "Endpoint",
     "Event",
+    "Exchange",
     "Extent",
     "Finished",
     "FrameTraced",
@@ -154,4 +157,5 @@ __all__ = [
     "UsageError",
     "Window",
     "hookimpl",
+    "sse",
 ]

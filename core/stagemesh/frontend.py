@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
+from stagemesh.errors import RequestError
 from stagemesh.requests import Event, Request
 from stagemesh.status import Status
 
@@ -29,6 +30,8 @@ class FrontendSpec(Struct, frozen=True):
     routes: Callable[[Mesh], Sequence["BaseRoute"]]
     public: tuple[str, ...] = ()
     """Paths that need no API key. They must reveal nothing about the mesh."""
+    error: Callable[[RequestError], object] | None = None
+    """The JSON body of an error on one of these routes, the runtime's own refusals included."""
 
 
 class ServiceSpec(Struct, frozen=True):

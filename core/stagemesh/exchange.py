@@ -1,0 +1,114 @@
+"""One HTTP request, as every frontend needs it: JSON in, and JSON or server-sent events out."""
+
+import math
+import re
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, TypeVar
+
+import anyio
+import msgspec
+
+from stagemesh.errors import RequestError
+
+if TYPE_CHECKING:
+    from starlette.types import Receive, Scope, Send
+
+KEEP_ALIVE_SECONDS = 10
+
+T = TypeVar("T")
+
+_encode = msgspec.json.Encoder().encode
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def sse(value: object, name: str = "") -> bytes:
+    """One server-sent event that holds `value` as JSON."""
+    data = b"data: %b\n\n" % _encode(value)
+    return b"event: %b\n%b" % (name.encode(), data) if name else data
+
+
+class Exchange:
+    """A request that the runtime has let in, and the means to answer it."""
+
+    def __init__(self, scope: "Scope", body: bytes, send: "Send") -> None:
+        self.caller: str = scope["state"]["caller"]
+        """For `Request.caller`. It follows from the API key, and does not reveal it."""
+        self.id: str = scope["state"]["request_id"]
+        """For `Request.id`. The client gets it as `x-request-id`."""
+        self.path_params: dict[str, str] = scope.get("path_params", {})
+        self._body = body
+        self._send = send
+        self._on_error: Callable[[RequestError], bytes] | None = None
+        self._last_sent = math.inf
+
+    def parse(self, kind: type[T]) -> T:
+        """The JSON body, or a 400 that names the field at fault."""
+        try:
+            return msgspec.json.decode(self._body.decode("utf-8-sig"), type=kind)
+        except msgspec.ValidationError as error:
+            problem, _, place = str(error).partition(" - at `$")
+            missing = re.fullmatch("Object missing required field `(.*)`", problem)
+            param = f"{place.rstrip('`')}.{missing[1] if missing else ''}".strip(".")
+            raise RequestError(f"{param or 'The body'}: {problem}.", param=param or None) from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise RequestError(f"The body is not JSON: {error}.", code="invalid_json") from None
+
+    async def reply(self, value: object, status: int = 200) -> None:
+        body = _encode(value)
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def stream(self, on_error: Callable[[RequestError], bytes]) -> None:
+        """Begin a stream of events. If the handler then fails, `on_error` gives the last one."""
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self._on_error = on_error
+        self._last_sent = anyio.current_time()
+
+    async def send(self, events: bytes) -> None:
+        self._last_sent = anyio.current_time()
+        await self._send({"type": "http.response.body", "body": events, "more_body": True})
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await anyio.sleep(KEEP_ALIVE_SECONDS / 2)
+            if anyio.current_time() - self._last_sent >= KEEP_ALIVE_SECONDS / 2:
+                await self.send(b": keep-alive\n\n")
+
+
+class Endpoint:
+    """Makes a handler the endpoint of a starlette `Route`. A client that hangs up cancels it.
+
+    A `RequestError` before the answer begins becomes the frontend's `FrontendSpec.error`.
+    """
+
+    def __init__(self, handler: Callable[[Exchange], Awaitable[None]]) -> None:
+        self._handler = handler
+
+    async def __call__(self, scope: "Scope", receive: "Receive", send: "Send") -> None:
+        # The runtime has read the whole body, so the only message left is the hang-up.
+        exchange = Exchange(scope, (await receive())["body"], send)
+
+        async def cancel_on_hang_up() -> None:
+            await receive()
+            tasks.cancel_scope.cancel()
+
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(cancel_on_hang_up)
+                tasks.start_soon(exchange._keep_alive)
+                await self._handler(exchange)
+                tasks.cancel_scope.cancel()
+        except ExceptionGroup as group:
+            error: Exception = group
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            if exchange._on_error is None or not isinstance(error, RequestError):
+                raise error from error.__cause__
+            await exchange.send(exchange._on_error(error))
+        if exchange._on_error:
+            await send({"type": "http.response.body"})

@@ -1,0 +1,230 @@
+"""Runs a request at its model's head: text to tokens, a job for the scheduler, and back."""
+
+import math
+import secrets
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
+from typing import Protocol
+
+import anyio
+import structlog
+from msgspec.structs import replace
+
+from stagemesh.decoding.answer import Answer
+from stagemesh.decoding.steps import Job, Step
+from stagemesh.errors import RequestError
+from stagemesh.requests import (
+    Chat,
+    Embed,
+    Embedding,
+    Event,
+    Finished,
+    Generate,
+    Request,
+    Sampling,
+    Started,
+    Timings,
+    Tokenize,
+    Tokens,
+)
+from stagemesh.runtime.limits import check_request
+from stagemesh.telemetry import Measurement, RequestEnded
+from stagemesh.tokenizer import Tokenizer
+
+log = structlog.get_logger()
+
+_SEEDS = 2**32 - 1
+"""Seeds are taken modulo this: llama.cpp reads the last 32-bit value as "no seed"."""
+
+
+class Served(Protocol):
+    """A model at its head."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def strategy(self) -> str: ...
+
+    def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
+        """Entering queues the job or refuses it at once. Leaving cancels it."""
+
+
+@asynccontextmanager
+async def call(
+    served: Served, request: Request, record: Callable[[Measurement], None]
+) -> AsyncIterator[AsyncIterator[Event]]:
+    """`Mesh.call`, for a model whose head is this node."""
+    running = _Call(served, request)
+    try:
+        check_request(request, served.tokenizer.size)
+        async with AsyncExitStack() as stack:
+            if isinstance(request, Generate):
+                events = await running.generate(request, stack)
+            elif isinstance(request, Embed):
+                events = await running.embed(request, stack)
+            else:
+                events = running.tokenize(request)
+            yield await stack.enter_async_context(aclosing(events))
+    except RequestError as error:
+        running.outcome = error.code
+        raise
+    finally:
+        record(running.end())
+
+
+class _Call:
+    """Jobs are entered on `call`'s stack, so that the task that leaves the block cancels them."""
+
+    def __init__(self, served: Served, request: Request) -> None:
+        self._served = served
+        self._request = request
+        self._unix_start = time.time()
+        self._start = anyio.current_time()
+        self._first_token: float | None = None
+        self._timings: Timings | None = None
+        self.outcome = "cancelled"
+
+    async def generate(
+        self, request: Generate, stack: AsyncExitStack
+    ) -> AsyncGenerator[Event, None]:
+        tokenizer = self._served.tokenizer
+        seed = request.sampling.seed
+        sampling = replace(
+            request.sampling, seed=secrets.randbelow(_SEEDS) if seed is None else seed % _SEEDS
+        )
+        prompt = await tokenizer.prepare(request.prompt, sampling)
+        param = "messages" if isinstance(request.prompt, Chat) else "prompt"
+        self._check_length(prompt.tokens, param, room=1)
+        room = self._served.context - len(prompt.tokens)
+        job = Job(
+            prompt=prompt.tokens,
+            max_tokens=min(request.max_tokens or room, room),
+            sampling=sampling,
+            constraint=prompt.constraint,
+            ends=frozenset() if sampling.ignore_eos else tokenizer.ends,
+            caller=request.caller,
+            request=request.id,
+        )
+        steps = await stack.enter_async_context(self._served.run(job))
+        return self._answer(steps, Answer(tokenizer, prompt, request.stop), job)
+
+    async def _answer(
+        self, steps: AsyncIterator[Step], answer: Answer, job: Job
+    ) -> AsyncGenerator[Event, None]:
+        queued = anyio.current_time()
+        yield Started(self._served.id, len(job.prompt))
+        async for step in steps:
+            if self._first_token is None:
+                self._first_token = anyio.current_time()
+            delta = answer.add(step)
+            if answer.reason:
+                self.outcome = answer.reason
+                self._timings = timings = self._time(
+                    answer, len(job.prompt) - step.cached, step.cached, queued, self._first_token
+                )
+            if delta.text or delta.reasoning or delta.calls or delta.logprobs:
+                yield delta
+            if answer.reason:
+                yield Finished(reason=answer.reason, stop=answer.stop, timings=timings)
+                return
+        raise RequestError("The model stopped in mid-answer.", status=503, code="unavailable")
+
+    def _time(
+        self, answer: Answer, computed: int, cached: int, queued: float, first_token: float
+    ) -> Timings:
+        reading, writing = first_token - queued, anyio.current_time() - first_token
+        return Timings(
+            prompt_n=computed,
+            prompt_ms=reading * 1000,
+            prompt_per_second=computed / reading if reading else 0.0,
+            predicted_n=answer.tokens,
+            predicted_ms=writing * 1000,
+            # The first token came with the prompt.
+            predicted_per_second=(answer.tokens - 1) / writing if writing else 0.0,
+            cache_n=cached,
+            draft_n=answer.drafted,
+            draft_n_accepted=answer.accepted,
+            speculative_strategy=self._served.strategy,
+        )
+
+    async def embed(self, request: Embed, stack: AsyncExitStack) -> AsyncGenerator[Event, None]:
+        inputs = []
+        for given in request.inputs:
+            if isinstance(given, str) and given:
+                inputs.append(await self._served.tokenizer.encode(given, add_special=True))
+            else:
+                inputs.append(() if isinstance(given, str) else given)
+            self._check_length(inputs[-1], "input", room=0)
+        return self._embeddings(inputs, await stack.enter_async_context(AsyncExitStack()))
+
+    async def _embeddings(
+        self, inputs: Sequence[Sequence[int]], stack: AsyncExitStack
+    ) -> AsyncGenerator[Event, None]:
+        caller, request = self._request.caller, self._request.id
+        for tokens in inputs:
+            job = Job(prompt=tokens, max_tokens=0, caller=caller, request=request, embed=True)
+            step = await anext(await stack.enter_async_context(self._served.run(job)))
+            await stack.aclose()
+            norm = math.hypot(*step.embedding) or 1.0
+            yield Embedding(tuple(value / norm for value in step.embedding), len(tokens))
+        self.outcome = "stop"
+
+    async def tokenize(self, request: Tokenize) -> AsyncGenerator[Event, None]:
+        tokenizer = self._served.tokenizer
+        tokens: Sequence[int]
+        if isinstance(request.prompt, Chat):
+            tokens = (await tokenizer.prepare(request.prompt, Sampling())).tokens
+        elif isinstance(request.prompt, str):
+            tokens = await tokenizer.encode(
+                request.prompt, add_special=request.add_special, parse_special=request.parse_special
+            )
+        else:
+            tokens = request.prompt
+        self.outcome = "stop"
+        yield Tokens(tuple(tokens), tuple(map(tokenizer.piece, tokens)))
+
+    def _check_length(self, tokens: Sequence[int], param: str, *, room: int) -> None:
+        if not tokens:
+            raise RequestError(f"{param} is empty.", param=param)
+        if len(tokens) + room > self._served.context:
+            raise RequestError(
+                f"This model's maximum context length is {self._served.context} tokens, and the "
+                f"prompt is too long: {len(tokens)} tokens. Shorten it, or raise --ctx-size.",
+                code="context_length_exceeded",
+                param=param,
+            )
+
+    def end(self) -> RequestEnded:
+        ended = RequestEnded(
+            model=self._served.id,
+            request=self._request.id,
+            start=self._unix_start,
+            seconds=anyio.current_time() - self._start,
+            outcome=self.outcome,
+            first_token_seconds=(
+                None if self._first_token is None else self._first_token - self._start
+            ),
+            timings=self._timings,
+        )
+        counts = self._timings and {
+            "prompt_tokens": self._timings.prompt_n + self._timings.cache_n,
+            "answer_tokens": self._timings.predicted_n,
+            "tokens_per_second": round(self._timings.predicted_per_second, 1),
+        }
+        log.info(
+            "request ended",
+            request=ended.request,
+            model=ended.model,
+            outcome=ended.outcome,
+            seconds=round(ended.seconds, 3),
+            **(counts or {}),
+        )
+        return ended

@@ -1,0 +1,6 @@
+"""The HTTP server: access, limits, health, status, and the frontends' routes."""
+
+from stagemesh.runtime.http.routes import NodeApi
+from stagemesh.runtime.http.server import listen, serve_http
+
+__all__ = ["NodeApi", "listen", "serve_http"]

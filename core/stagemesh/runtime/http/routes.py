@@ -1,0 +1,66 @@
+"""The runtime's own routes: health, status, and the operator's."""
+
+from typing import Protocol
+
+from msgspec import Struct
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from stagemesh.errors import RequestError
+from stagemesh.exchange import Endpoint, Exchange
+from stagemesh.frontend import FrontendSpec, Mesh
+from stagemesh.status import ModelStatus
+
+
+class NodeApi(Mesh, Protocol):
+    """The node, as its operator sees it. These raise `RequestError` or `UsageError`."""
+
+    async def load(self, ref: str) -> ModelStatus: ...
+
+    async def unload(self, model: str) -> None: ...
+
+    async def plan(self, ref: str) -> Struct: ...
+
+
+class _Ref(Struct, forbid_unknown_fields=True):
+    model: str
+
+
+class _OperatorEndpoint(Endpoint):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not scope["state"]["operator"]:
+            message = "Only the operator may do this, with a key from the node's --admin-key-file."
+            raise RequestError(message, status=403, code="operator_only")
+        await super().__call__(scope, receive, send)
+
+
+def own_routes(node: NodeApi) -> FrontendSpec:
+    async def health(exchange: Exchange) -> None:
+        await exchange.reply({"status": "ok"})
+
+    async def ready(exchange: Exchange) -> None:
+        is_ready = node.status().ready
+        await exchange.reply({"ready": is_ready}, 200 if is_ready else 503)
+
+    async def status(exchange: Exchange) -> None:
+        await exchange.reply(node.status())
+
+    async def load(exchange: Exchange) -> None:
+        await exchange.reply(await node.load(exchange.parse(_Ref).model))
+
+    async def unload(exchange: Exchange) -> None:
+        await node.unload(exchange.path_params["id"])
+        await exchange.reply({"id": exchange.path_params["id"], "unloaded": True})
+
+    async def plan(exchange: Exchange) -> None:
+        await exchange.reply(await node.plan(exchange.parse(_Ref).model))
+
+    routes = [
+        Route("/health", Endpoint(health), methods=["GET"]),
+        Route("/readyz", Endpoint(ready), methods=["GET"]),
+        Route("/api/status", Endpoint(status), methods=["GET"]),
+        Route("/api/models", _OperatorEndpoint(load), methods=["POST"]),
+        Route("/api/models/{id:path}", _OperatorEndpoint(unload), methods=["DELETE"]),
+        Route("/api/plan", _OperatorEndpoint(plan), methods=["POST"]),
+    ]
+    return FrontendSpec("runtime", lambda _: routes, public=("/health", "/readyz"))

@@ -1,0 +1,92 @@
+"""uvicorn, as one of the node's tasks."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+from collections.abc import Iterator, Sequence
+
+import anyio
+import uvicorn
+
+from stagemesh.config.settings import NodeSettings
+from stagemesh.errors import UsageError
+from stagemesh.frontend import FrontendSpec
+from stagemesh.runtime.http.access import Access
+from stagemesh.runtime.http.gate import Gate
+from stagemesh.runtime.http.routes import NodeApi, own_routes
+
+_LAST_WORDS_SECONDS = 0.2
+"""How long a stopping server lets open answers send the error that ends them."""
+
+
+def listen(settings: NodeSettings) -> socket.socket:
+    """Opens the API's port, so that a mistake is reported before anything slow begins."""
+    Access(settings)
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        sock = socket.create_server((settings.host, settings.port), family=family)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UsageError(
+                f"Port {settings.port} on {settings.host} is in use. "
+                "Stop what listens there, or choose another with --port."
+            ) from None
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise UsageError(
+            f"Cannot listen on {settings.host} port {settings.port}: {cause}. "
+            "Check --host and --port."
+        ) from None
+    # Accepted connections inherit this. Without it a token can wait 40 ms for an acknowledgement.
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
+
+
+def application(node: NodeApi, settings: NodeSettings, frontends: Sequence[FrontendSpec]) -> Gate:
+    specs = (own_routes(node), *frontends)
+    return Gate(Access(settings), [(route, spec) for spec in specs for route in spec.routes(node)])
+
+
+async def serve_http(
+    node: NodeApi, settings: NodeSettings, frontends: Sequence[FrontendSpec], sock: socket.socket
+) -> None:
+    """Serves until it is cancelled."""
+    config = uvicorn.Config(
+        application(node, settings, frontends),
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        # Longer than clients keep an idle connection, so that none is closed as it is reused.
+        timeout_keep_alive=120,
+    )
+    server = _Server(config)
+    try:
+        await server.serve([sock])
+    finally:
+        with anyio.CancelScope(shield=True):
+            await server.stop()
+        sock.close()
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # signals are the node's
+
+    async def stop(self) -> None:
+        for listener in self.servers if self.started else ():
+            listener.close()
+        await self._wait_for_handlers()
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()  # its handler sees a hang-up
+        await self._wait_for_handlers()
+
+    async def _wait_for_handlers(self) -> None:
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_LAST_WORDS_SECONDS)

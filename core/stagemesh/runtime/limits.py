@@ -1,0 +1,120 @@
+"""What a request may hold. Past a limit it is refused quickly, before any costly work."""
+
+import math
+from collections.abc import Sequence
+
+import msgspec
+
+from stagemesh.errors import RequestError
+from stagemesh.requests import Chat, Embed, Generate, Request, Sampling
+
+MAX_BODY_BYTES = 16 << 20
+MAX_NESTING = 64
+MAX_MESSAGES = 20_000
+MAX_TOOLS = 512
+MAX_SCHEMA_BYTES = 256 << 10
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 256
+MAX_LOGPROBS = 20
+MAX_INPUTS = 2048
+
+_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (0, 2**31 - 1),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repeat_penalty": (0.01, 100),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+    "logprobs": (0, MAX_LOGPROBS),
+}
+_SQUARE = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'{}[]"'))
+
+
+def check_request(request: Request, vocabulary: int) -> None:
+    prompts = request.inputs if isinstance(request, Embed) else (request.prompt,)
+    _at_most(len(prompts), MAX_INPUTS, "inputs", "input")
+    for prompt in prompts:
+        if isinstance(prompt, Chat):
+            _check_chat(prompt)
+        elif not isinstance(prompt, str):
+            _check_tokens(prompt, vocabulary, "input" if isinstance(request, Embed) else "prompt")
+    if isinstance(request, Generate):
+        _check_sampling(request.sampling, vocabulary)
+        _at_most(len(request.stop), MAX_STOPS, "stop strings", "stop")
+        longest = max(map(len, request.stop), default=0)
+        _at_most(longest, MAX_STOP_CHARACTERS, "characters in a stop string", "stop")
+        if request.max_tokens is not None and request.max_tokens < 1:
+            raise RequestError("max_tokens must be at least 1.", param="max_tokens")
+
+
+def check_nesting(json: bytes, what: str, param: str | None = None) -> None:
+    """Parsers recurse, and llama.cpp's would overflow the stack."""
+    unescaped = json.replace(b"\\\\", b"").replace(b'\\"', b"")
+    structure = unescaped.translate(_SQUARE, _NOT_STRUCTURE).replace(b'""', b"")
+    brackets = b"".join(structure.split(b'"')[::2])
+    for _ in range(MAX_NESTING):
+        if not brackets:
+            return
+        brackets = brackets.replace(b"[]", b"")
+    if b"[]" in brackets or b"[" * (MAX_NESTING + 1) in brackets:
+        message = f"{what} is nested more than {MAX_NESTING} levels deep."
+        raise RequestError(message, code="limit_exceeded", param=param)
+
+
+def _at_most(count: int, limit: int, what: str, param: str) -> None:
+    if count > limit:
+        message = f"The request has {count} {what}, and the limit is {limit}."
+        raise RequestError(message, code="limit_exceeded", param=param)
+
+
+def _check_tokens(tokens: Sequence[int], vocabulary: int, param: str) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < vocabulary:
+            message = f"{param} holds token {token}, but ids run from 0 to {vocabulary - 1}."
+            raise RequestError(message, param=param)
+
+
+def _check_sampling(sampling: Sampling, vocabulary: int) -> None:
+    for name, (low, high) in _RANGES.items():
+        value = getattr(sampling, name)
+        if value is not None and not low <= value <= high:
+            raise RequestError(f"{name} is {value}, but must be from {low} to {high}.", param=name)
+    _check_tokens([token for token, _ in sampling.logit_bias], vocabulary, "logit_bias")
+    for token, bias in sampling.logit_bias:
+        if not (abs(bias) <= 100 or bias == -math.inf):
+            message = f"logit_bias for token {token} is {bias}, but must be from -100 to 100."
+            raise RequestError(message, param="logit_bias")
+
+
+def _check_chat(chat: Chat) -> None:
+    if not chat.messages:
+        raise RequestError("messages is empty. Send at least one.", param="messages")
+    _at_most(len(chat.messages), MAX_MESSAGES, "messages", "messages")
+    for index, message in enumerate(chat.messages):
+        for call in message.tool_calls:
+            _check_arguments(call.arguments.encode(), f"messages[{index}]")
+
+    _at_most(len(chat.tools), MAX_TOOLS, "tools", "tools")
+    if chat.tool_choice == "required" and not chat.tools:
+        raise RequestError("tool_choice asks for a call, but tools is empty.", param="tool_choice")
+    names = set()
+    for index, tool in enumerate(chat.tools):
+        param = f"tools[{index}]"
+        if not tool.name or tool.name in names:
+            raise RequestError(f"{param} needs a name that no other tool has.", param=param)
+        names.add(tool.name)
+        size = len(msgspec.json.encode(tool.parameters))
+        _at_most(size, MAX_SCHEMA_BYTES, "bytes in one schema", param)
+    size = len(msgspec.json.encode(chat.schema))
+    _at_most(size, MAX_SCHEMA_BYTES, "bytes in one schema", "response_format")
+
+
+def _check_arguments(arguments: bytes, param: str) -> None:
+    check_nesting(arguments, f"A tool call in {param}", param)
+    try:
+        msgspec.json.decode(arguments, type=dict)
+    except msgspec.DecodeError as error:
+        message = f"{param} has a tool call whose arguments are not a JSON object: {error}."
+        raise RequestError(message, param=param) from None

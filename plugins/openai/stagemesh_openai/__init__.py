@@ -1,0 +1,36 @@
+"""OpenAI's API: models, chat completions, completions, responses and embeddings."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from stagemesh import Endpoint, FrontendSpec, Mesh, hookimpl
+from stagemesh_openai.errors import error_body
+
+if TYPE_CHECKING:
+    from starlette.routing import BaseRoute
+
+
+@hookimpl
+def stagemesh_frontends() -> Iterable[FrontendSpec]:
+    return [FrontendSpec("openai", _routes, error=error_body)]
+
+
+def _routes(mesh: Mesh) -> Sequence["BaseRoute"]:
+    from starlette.routing import Route
+
+    from stagemesh_openai import chat, completions, embeddings, models, tokens
+
+    handlers = [
+        ("POST", "/v1/chat/completions", chat.complete),
+        ("POST", "/v1/completions", completions.complete),
+        ("POST", "/v1/embeddings", embeddings.embed),
+        ("GET", "/v1/models", models.list_all),
+        ("GET", "/v1/models/{id:path}", models.retrieve),
+        ("POST", "/tokenize", tokens.tokenize),
+        ("POST", "/detokenize", tokens.detokenize),
+    ]
+    return [
+        Route(path, Endpoint(partial(handler, mesh)), methods=[method])
+        for method, path, handler in handlers
+    ]

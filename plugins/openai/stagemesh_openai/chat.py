@@ -1,0 +1,194 @@
+"""/v1/chat/completions"""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from stagemesh import (
+    CallDelta,
+    Chat,
+    Delta,
+    Exchange,
+    Finished,
+    Mesh,
+    Message,
+    RequestError,
+    ToolCall,
+)
+from stagemesh_openai import logprobs
+from stagemesh_openai.choices import ChoiceOptions, Completion, Json
+from stagemesh_openai.conversation import (
+    Content,
+    Format,
+    NamedChoice,
+    ToolChoice,
+    ToolEntry,
+    schema_of,
+    text_of,
+    tool_fields,
+)
+from stagemesh_openai.errors import unsupported
+from stagemesh_openai.options import Int, refuse_unsupported
+
+_UNSUPPORTED = {
+    "audio": None,
+    "modalities": ["text"],
+    "moderation": None,
+    "web_search_options": None,
+    "add_generation_prompt": True,
+}
+
+
+class _Invocation(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+    def call(self, call_id: str) -> ToolCall:
+        arguments = self.arguments or "{}"
+        text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+        return ToolCall(call_id, self.name, text)
+
+
+class _Call(Struct):
+    function: _Invocation
+    id: str | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Content = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+    function_call: _Invocation | None = None
+    audio: Any = None
+
+    def message(self, param: str) -> Message:
+        if self.audio is not None:
+            raise unsupported(f"{param}.audio")
+        if self.content is None and self.role in ("system", "developer", "user"):
+            raise RequestError(f"{param} has no content.", param=f"{param}.content")
+        calls = [_Call(self.function_call)] if self.function_call else self.tool_calls or ()
+        return Message(
+            "system"
+            if self.role == "developer"
+            else "tool"
+            if self.role == "function"
+            else self.role,
+            text_of(self.content, f"{param}.content") or self.refusal or "",
+            self.reasoning_content or "",
+            tuple(call.function.call(call.id or "") for call in calls),
+            self.tool_call_id or "",
+            self.name or "",
+        )
+
+
+class _Body(ChoiceOptions, kw_only=True):
+    messages: list[_Message]
+    max_tokens: Int | None = None
+    max_completion_tokens: Int | None = None
+    logprobs: bool | None = None
+    top_logprobs: Int | None = None
+    tools: list[ToolEntry] | None = None
+    tool_choice: ToolChoice = None
+    parallel_tool_calls: bool | None = None
+    functions: list[ToolEntry] | None = None
+    function_call: Literal["auto", "none"] | NamedChoice | None = None
+    response_format: Format | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def chat(self) -> Chat:
+        if self.functions:
+            tools = tool_fields(self.functions, self.function_call, parallel=False)
+        else:
+            tools = tool_fields(self.tools, self.tool_choice, self.parallel_tool_calls)
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return Chat(
+            messages=tuple(each.message(f"messages[{i}]") for i, each in enumerate(self.messages)),
+            schema=schema_of(self.response_format, "response_format"),
+            template_kwargs=effort | (self.chat_template_kwargs or {}),
+            **tools,
+        )
+
+
+async def complete(mesh: Mesh, exchange: Exchange) -> None:
+    body = exchange.parse(_Body)
+    refuse_unsupported(exchange, _UNSUPPORTED)
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
+    top = (body.top_logprobs or 0) if body.logprobs else None
+    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    chat = body.chat()
+    requests = [body.generate(exchange, chat, limit, top, choice) for choice in body.choices()]
+    await Completion(exchange, body, _Shape(body)).run(mesh, requests)
+
+
+class _Shape:
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: _Body) -> None:
+        self._scored = body.logprobs
+        self._old_calls = bool(body.functions)
+        """Who sends the deprecated `functions` expects `function_call` back."""
+
+    def opening(self, index: int) -> Json:
+        return _choice(index, delta={"role": "assistant", "content": ""})
+
+    def chunk(self, index: int, delta: Delta) -> Json:
+        fields: Json = {"content": delta.text} if delta.text else {}
+        if delta.reasoning:
+            fields["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            fields |= self._calls([{"index": call.index, **_call(call)} for call in delta.calls])
+        return _choice(index, delta=fields, logprobs=self._logprobs([delta]))
+
+    def closing(self, index: int, finished: Finished) -> Json:
+        return _choice(index, delta={}, finish_reason=self._reason(finished))
+
+    def whole(self, index: int, deltas: Sequence[Delta], finished: Finished) -> Json:
+        text = "".join(delta.text for delta in deltas)
+        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if reasoning := "".join(delta.reasoning for delta in deltas):
+            message["reasoning_content"] = reasoning
+        parts: dict[int, list[CallDelta]] = {}
+        for delta in deltas:
+            for call in delta.calls:
+                parts.setdefault(call.index, []).append(call)
+        if parts:
+            calls = [_call(*of_one_call) for of_one_call in parts.values()]
+            message |= {"content": text or None, **self._calls(calls)}
+        reason = self._reason(finished)
+        return _choice(
+            index, message=message, logprobs=self._logprobs(deltas), finish_reason=reason
+        )
+
+    def _calls(self, calls: list[Json]) -> Json:
+        return {"function_call": calls[0]["function"]} if self._old_calls else {"tool_calls": calls}
+
+    def _reason(self, finished: Finished) -> str:
+        called = finished.reason == "tool_calls"
+        return "function_call" if called and self._old_calls else finished.reason
+
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json | None:
+        if not self._scored:
+            return None
+        scored = (each for delta in deltas for each in delta.logprobs)
+        return {"content": logprobs.entries(scored), "refusal": None}
+
+
+def _choice(index: int, **fields: object) -> Json:
+    return {"index": index, "logprobs": None, "finish_reason": None, **fields}
+
+
+def _call(first: CallDelta, *rest: CallDelta) -> Json:
+    function = {"arguments": "".join(part.arguments for part in (first, *rest))}
+    if not first.name:
+        return {"function": function}
+    return {"id": first.id, "type": "function", "function": {"name": first.name, **function}}

@@ -1,0 +1,136 @@
+"""Runs a request's choices side by side, for both kinds of completion."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import anyio
+from msgspec import Struct
+
+from stagemesh import (
+    Delta,
+    Exchange,
+    Finished,
+    Generate,
+    Mesh,
+    RequestError,
+    Started,
+    sse,
+)
+from stagemesh_openai.errors import error_body
+from stagemesh_openai.options import Options
+
+MAX_CHOICES = 16
+
+Json = dict[str, Any]
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class ChoiceOptions(Options, kw_only=True):
+    n: int | None = None
+    stream_options: StreamOptions | None = None
+
+    def choices(self, prompts: int = 1) -> range:
+        """The choices of each prompt."""
+        count = 1 if self.n is None else self.n
+        if not 1 <= count * prompts <= MAX_CHOICES:
+            message = f"The request asks for {count * prompts} choices. Ask for 1 to {MAX_CHOICES}."
+            raise RequestError(message, code="limit_exceeded", param="n")
+        return range(count)
+
+
+class Shape(Protocol):
+    """How one route writes a choice."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def opening(self, index: int) -> Json | None: ...
+
+    def chunk(self, index: int, delta: Delta) -> Json: ...
+
+    def closing(self, index: int, finished: Finished) -> Json: ...
+
+    def whole(self, index: int, deltas: Sequence[Delta], finished: Finished) -> Json: ...
+
+
+class Completion:
+    def __init__(self, exchange: Exchange, options: ChoiceOptions, shape: Shape) -> None:
+        self._exchange = exchange
+        self._options = options
+        self._shape = shape
+        self._envelope: Json = {
+            "id": shape.id_prefix + exchange.id,
+            "object": shape.chunk_object if options.stream else shape.whole_object,
+            "created": int(time.time()),
+        }
+        self._started = 0
+        self._all_started = anyio.Event()
+        self._finished: dict[int, Finished] = {}
+        self._whole: dict[int, Json] = {}
+
+    async def run(self, mesh: Mesh, requests: Sequence[Generate]) -> None:
+        async with anyio.create_task_group() as tasks:
+            for index, request in enumerate(requests):
+                tasks.start_soon(self._run_choice, mesh, request, index, len(requests))
+
+        totals = {"usage": self._usage(), "timings": self._finished[0].timings}
+        if not self._options.stream:
+            choices = [self._whole[index] for index in range(len(requests))]
+            await self._exchange.reply({**self._envelope, "choices": choices, **totals})
+        elif self._options.stream_options and self._options.stream_options.include_usage:
+            await self._exchange.send(sse({**self._envelope, "choices": [], **totals}) + _DONE)
+        else:
+            await self._exchange.send(_DONE)
+
+    async def _run_choice(self, mesh: Mesh, request: Generate, index: int, count: int) -> None:
+        shape, streaming, deltas = self._shape, self._options.stream, []
+        async with mesh.call(request) as events:
+            async for event in events:
+                if isinstance(event, Delta):
+                    if streaming:
+                        await self._send(shape.chunk(index, event))
+                    else:
+                        deltas.append(event)
+                elif isinstance(event, Started):
+                    await self._start_together(event, count)
+                    if streaming and (opening := shape.opening(index)):
+                        await self._send(opening)
+                elif isinstance(event, Finished):
+                    self._finished[index] = event
+        finished = self._finished[index]
+        if streaming:
+            await self._send(shape.closing(index, finished), timings=finished.timings)
+        else:
+            self._whole[index] = shape.whole(index, deltas, finished)
+
+    async def _start_together(self, started: Started, count: int) -> None:
+        """If any choice is refused, the status must say so, so nothing is sent until none is."""
+        self._envelope["model"] = started.model
+        self._started += 1
+        if self._started < count:
+            return await self._all_started.wait()
+        if self._options.stream:
+            await self._exchange.stream(lambda error: sse(error_body(error)))
+        self._all_started.set()
+
+    async def _send(self, choice: Json, **more: object) -> None:
+        await self._exchange.send(sse({**self._envelope, "choices": [choice], **more}))
+
+    def _usage(self) -> Json:
+        timings = [self._finished[index].timings for index in range(len(self._finished))]
+        prompts = timings[:: self._options.n or 1]
+        prompt = sum(each.prompt_n + each.cache_n for each in prompts)
+        completion = sum(each.predicted_n for each in timings)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cache_n for each in prompts)},
+        }
