@@ -114,11 +114,11 @@ class Completion:
         """If any choice is refused, the status must say so, so nothing is sent until none is."""
         self._envelope["model"] = started.model
         self._started += 1
-        if self._started < count:
-            return await self._all_started.wait()
-        if self._options.stream:
-            await self._exchange.stream(lambda error: sse(error_body(error)))
-        self._all_started.set()
+        if self._started == count:
+            if self._options.stream:
+                await self._exchange.stream(lambda error: sse(error_body(error)))
+            self._all_started.set()
+        await self._all_started.wait()
 
     async def _send(self, choice: Json, **more: object) -> None:
         await self._exchange.send(sse({**self._envelope, "choices": [choice], **more}))

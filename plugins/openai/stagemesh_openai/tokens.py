@@ -47,10 +47,11 @@ async def tokenize(mesh: Mesh, exchange: Exchange) -> None:
         parse_special=body.parse_special is not False,
     )
     found = await _run(mesh, request)
-    if not body.with_pieces:
-        return await exchange.reply({"tokens": found.tokens})
-    pairs = zip(found.tokens, map(_text_or_bytes, found.pieces), strict=True)
-    await exchange.reply({"tokens": [{"id": token, "piece": piece} for token, piece in pairs]})
+    if body.with_pieces:
+        pairs = zip(found.tokens, map(_text_or_bytes, found.pieces), strict=True)
+        await exchange.reply({"tokens": [{"id": token, "piece": piece} for token, piece in pairs]})
+    else:
+        await exchange.reply({"tokens": found.tokens})
 
 
 async def detokenize(mesh: Mesh, exchange: Exchange) -> None:

@@ -1,0 +1,49 @@
+"""What a conversation needs before llama.cpp's template and grammar see it."""
+
+import msgspec
+from msgspec.structs import replace
+
+from stagemesh import Chat, Message, RequestError, ToolCall
+
+_CALL_INSTRUCTION = (
+    'Answer only with calls to these functions, as [{"name": ..., "arguments": {...}}]:\n'
+)
+
+
+def for_template(chat: Chat, *, knows_tools: bool) -> Chat:
+    if not isinstance(chat.template_kwargs.get("enable_thinking", True), bool):
+        param = "chat_template_kwargs.enable_thinking"
+        raise RequestError(f"{param} must be true or false.", param=param)
+    messages = tuple(
+        replace(message, tool_calls=tuple(map(_unescaped, message.tool_calls)))
+        if message.tool_calls
+        else message
+        for message in chat.messages
+    )
+    chat = replace(chat, messages=messages)
+    if chat.tool_choice == "required":
+        return replace(chat if knows_tools else _describe_tools(chat), schema=None)
+    if chat.schema == {}:
+        # llama.cpp reads an empty schema as none, and would allow text that is not JSON.
+        return replace(chat, schema={"description": "Any JSON value"})
+    return chat
+
+
+def _unescaped(call: ToolCall) -> ToolCall:
+    """A template may undo an escape, and so spell a control token that was not seen before."""
+    if "\\u" not in call.arguments and "\\/" not in call.arguments:
+        return call
+    return replace(call, arguments=_json(msgspec.json.decode(call.arguments)))
+
+
+def _describe_tools(chat: Chat) -> Chat:
+    """Tells the model of its tools, as its template would not."""
+    described = _CALL_INSTRUCTION + "\n".join(map(_json, chat.tools))
+    first, *rest = chat.messages
+    if first.role != "system":
+        return replace(chat, messages=(Message("system", described), first, *rest))
+    return replace(chat, messages=(Message("system", f"{first.content}\n\n{described}"), *rest))
+
+
+def _json(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
