@@ -19,11 +19,12 @@ def stagemesh_frontends() -> Iterable[FrontendSpec]:
 def _routes(mesh: Mesh) -> Sequence["BaseRoute"]:
     from starlette.routing import Route
 
-    from stagemesh_openai import chat, completions, embeddings, models, tokens
+    from stagemesh_openai import chat, completions, embeddings, models, responses, tokens
 
     handlers = [
         ("POST", "/v1/chat/completions", chat.complete),
         ("POST", "/v1/completions", completions.complete),
+        ("POST", "/v1/responses", responses.respond),
         ("POST", "/v1/embeddings", embeddings.embed),
         ("GET", "/v1/models", models.list_all),
         ("GET", "/v1/models/{id:path}", models.retrieve),

@@ -147,7 +147,8 @@ class _Shape:
             fields["reasoning_content"] = delta.reasoning
         if delta.calls:
             fields |= self._calls([{"index": call.index, **_call(call)} for call in delta.calls])
-        return _choice(index, delta=fields, logprobs=self._logprobs([delta]))
+        drafted = {"drafted": delta.drafted} if delta.drafted else {}
+        return _choice(index, delta=fields, logprobs=self._logprobs([delta]), **drafted)
 
     def closing(self, index: int, finished: Finished) -> Json:
         return _choice(index, delta={}, finish_reason=self._reason(finished))

@@ -1,0 +1,109 @@
+"""A node whose model says what a test tells it to, behind the real calls and HTTP server."""
+
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+import httpx
+
+from stagemesh import ModelStatus, NodeStatus, RequestError, Status
+from stagemesh.config.settings import ModelSettings, NodeSettings, Strategy
+from stagemesh.decoding.steps import Step
+from stagemesh.runtime.calls import call
+from stagemesh.runtime.http import listen, serve_http
+from stagemesh.runtime.plugins import load_plugins
+from stagemesh.testing.language import FakeTokenizer
+
+
+class Parrot:
+    id = "parrot"
+    context = 4096
+    strategy = "suffix"
+
+    def __init__(self, says="Hello.", tokenizer=None, window=1):
+        self.tokenizer = tokenizer or FakeTokenizer()
+        self.says = says
+        self.window = window
+        """Tokens in each step, of which all but the last were drafted."""
+        self.pause = 0
+        """Seconds before each step."""
+        self.fails_after = None
+        self.ready = True
+        self.jobs, self.running, self.measured, self.loaded = [], 0, [], []
+
+    @asynccontextmanager
+    async def run(self, job):
+        self.jobs.append(job)
+        self.running += 1
+        try:
+            yield aiter(
+                _Steps(self, job, await self.tokenizer.encode(self.says, parse_special=True))
+            )
+        finally:
+            self.running -= 1
+
+    def call(self, request):
+        if request.model not in (None, self.id):
+            raise RequestError(f"No model {request.model}.", status=404, code="model_not_found")
+        return call(self, request, self.measured.append)
+
+    def status(self):
+        model = ModelStatus(id=self.id, state="ready", head="a", ctx_size=self.context)
+        node = NodeStatus(id="0", name="a", version="0")
+        return Status(node=node, peers=(), models=(model,), ready=self.ready)
+
+    async def load(self, ref):
+        self.loaded.append(ref)
+        return ModelStatus(id=ref, state="loading", head="a")
+
+    async def unload(self, model):
+        self.loaded.remove(model)
+
+    async def plan(self, ref):
+        return ModelStatus(id=ref, state="waiting", head="a")
+
+
+class _Steps:
+    def __init__(self, parrot, job, tokens):
+        self.parrot, self.job, self.sent = parrot, job, 0
+        self.tokens = [*tokens, min(parrot.tokenizer.ends)][: job.max_tokens]
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        await anyio.sleep(self.parrot.pause)
+        if self.job.embed:
+            return Step(tokens=(), embedding=(3.0, 4.0 * len(self.job.prompt)), finish="stop")
+        if self.parrot.fails_after is not None and self.sent >= self.parrot.fails_after:
+            raise RequestError("A stage was lost.", status=503, code="unavailable")
+        tokens = self.tokens[self.sent : self.sent + self.parrot.window]
+        self.sent += len(tokens)
+        top = self.job.sampling.logprobs
+        ending = "stop" if tokens[-1] in self.job.ends else "length"
+        return Step(
+            tokens=tokens,
+            accepted=len(tokens) - 1,
+            drafted=self.parrot.window - 1,
+            logprobs=() if top is None else [[(token, -0.5)] * (1 + top) for token in tokens],
+            finish=ending if self.sent == len(self.tokens) else None,
+        )
+
+
+def settings_with(**fields):
+    defaults = ModelSettings(model="", strategy=Strategy(proposer=None))
+    folders = {"state_dir": Path(), "cache_dir": Path()}
+    return NodeSettings(name="a", defaults=defaults, **folders, **{"port": 0} | fields)
+
+
+@asynccontextmanager
+async def serving(node, **fields):
+    """An httpx client of the node's API, on loopback."""
+    settings = settings_with(**fields)
+    sock = listen(settings_with())
+    url = f"http://127.0.0.1:{sock.getsockname()[1]}"
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(serve_http, node, settings, load_plugins().frontends, sock)
+        async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=120) as client:
+            yield client
+        tasks.cancel_scope.cancel()
