@@ -34,7 +34,7 @@ def variants(names: Sequence[str]) -> list[str]:
 
 
 def choose(
-    names: Sequence[str], place: str, *, file: str | None = None, quant: str | None = None
+    names: Sequence[str], place: str, quant: str | None, file: str | None = None
 ) -> list[str]:
     """The shards of the model that a file name or a quant tag picks among `names`."""
     models = variants(names)

@@ -8,7 +8,11 @@ from pathlib import Path
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import WeakFileLock, build_hf_headers, disable_progress_bars
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    WeakFileLock,
+    build_hf_headers,
+    disable_progress_bars,
+)
 
 from stagemesh import MeshError, Progress, UsageError
 from stagemesh_llama.download import Remote, download
@@ -24,13 +28,16 @@ class Repository:
         self.label = repo
         self._revision = revision or "main"
         self._cache = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
+        self._api = hf.HfApi()
+        self.outage: UsageError | None = None
         disable_progress_bars()
         try:
             with self._explained():
-                info = hf.model_info(repo, revision=revision, timeout=TIMEOUT_SECONDS)
+                info = self._api.model_info(repo, revision=revision, timeout=TIMEOUT_SECONDS)
             self._commit = info.sha or self._revision
             self.names = [file.rfilename for file in info.siblings or ()]
-        except _UnreachableError:
+        except _UnreachableError as error:
+            self.outage = error
             ref = self._cache / "refs" / self._revision
             self._commit = ref.read_text().strip() if ref.is_file() else self._revision
             cached = (path for path in self._snapshot.rglob("*") if path.is_file())
@@ -114,7 +121,8 @@ class Repository:
 
     def _similar(self) -> str:
         try:
-            models = [m.id for m in hf.list_models(author=self.label.split("/")[0], limit=1000)]
+            found = self._api.list_models(author=self.label.split("/")[0], limit=1000)
+            models = [model.id for model in found]
         except errors.HfHubHTTPError:
             return ""
         near = difflib.get_close_matches(self.label, models, 5)
@@ -122,7 +130,7 @@ class Repository:
 
     def _refs(self) -> str:
         try:
-            refs = hf.list_repo_refs(self.label)
+            refs = self._api.list_repo_refs(self.label)
         except errors.HfHubHTTPError:
             return ""
         return f" It has {listing([ref.name for ref in (*refs.branches, *refs.tags)])}."

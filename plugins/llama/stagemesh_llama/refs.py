@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from stagemesh import Progress, Store, UsageError
 from stagemesh_llama import files
+from stagemesh_llama.importer import Folder, import_checkpoint
 
 _NAME = r"\w[\w.-]*"
 _REPOSITORY = re.compile(
@@ -112,13 +113,15 @@ def _download(source: Hub | Url, store: Store, progress: Progress) -> list[Path]
     from stagemesh_llama.hub import Repository
 
     repository = Repository(source.repo, source.revision)
-    if source.file or files.variants(repository.names):
-        names = files.choose(repository.names, source.repo, file=source.file, quant=source.quant)
-        return files.checked([repository.get(name, progress) for name in names])
-
-    from stagemesh_llama.importer import import_checkpoint
-
-    return [import_checkpoint(repository, source.quant, store, progress)]
+    try:
+        if source.file or files.variants(repository.names):
+            names = files.choose(repository.names, source.repo, source.quant, source.file)
+            return files.checked([repository.get(name, progress) for name in names])
+        return [import_checkpoint(repository, source.quant, store, progress)]
+    except UsageError as error:
+        if repository.outage:
+            raise UsageError(f"{repository.outage} In the hub's cache: {error}") from error
+        raise
 
 
 def _open(source: Local, store: Store, progress: Progress) -> list[Path]:
@@ -132,11 +135,9 @@ def _open(source: Local, store: Store, progress: Progress) -> list[Path]:
         files.checked([path])
         return files.checked([path.with_name(name) for name in files.shards(path.name)])
 
-    from stagemesh_llama.importer import Folder, import_checkpoint
-
     folder = Folder(path)
     if files.variants(folder.names) and "config.json" not in folder.names:
-        names = files.choose(folder.names, str(path), quant=source.quant)
+        names = files.choose(folder.names, str(path), source.quant)
         return files.checked([path / name for name in names])
     return [import_checkpoint(folder, source.quant, store, progress)]
 

@@ -1,5 +1,6 @@
 """Turns a Llama-architecture safetensors checkpoint into one GGUF file, without torch."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from stagemesh import Progress, Store, UsageError
@@ -7,8 +8,9 @@ from stagemesh_llama.importer.checkpoint import Checkpoint, Folder
 
 __all__ = ["Folder", "import_checkpoint"]
 
-QUANTS = ("Q8_0", "F16")
+DIRECT = ("Q8_0", "F16")
 """The first is the default."""
+THROUGH_F16 = ("Q4_K_M",)
 REVISION = 1
 """Raise it when the same checkpoint would give another file."""
 
@@ -16,17 +18,36 @@ REVISION = 1
 def import_checkpoint(
     checkpoint: Checkpoint, quant: str | None, store: Store, progress: Progress
 ) -> Path:
-    quant = quant or QUANTS[0]
-    if quant not in QUANTS:
+    quant = quant or DIRECT[0]
+    if quant not in (known := DIRECT + THROUGH_F16):
         raise UsageError(
-            f"{checkpoint.label} has no GGUF files, and is imported as {', '.join(QUANTS)}, "
+            f"{checkpoint.label} has no GGUF files, and is imported as {', '.join(known)}, "
             f"not {quant}. Name one of those, or a GGUF repository."
         )
     key = f"import {REVISION} {checkpoint.version} {checkpoint.label}-{quant}.gguf"
-    if not store.find(key):
-        from stagemesh_llama.importer.conversion import convert
 
-        with store.make(key) as path:
-            if not store.find(key):
-                convert(checkpoint, quant, path, progress)
+    def write(path: Path) -> None:
+        # numpy and gguf are slow to import, and a model that is already imported needs neither.
+        from stagemesh_llama.importer.conversion import convert
+        from stagemesh_llama.importer.quantizer import quantize
+
+        if quant in DIRECT:
+            convert(checkpoint, quant, path, progress)
+            return
+        half = _made(store, f"{key}.f16", lambda to: convert(checkpoint, "F16", to, progress))
+        try:
+            quantize(half, quant, path, progress)
+        finally:
+            half.unlink()
+
+    return _made(store, key, write)
+
+
+def _made(store: Store, key: str, write: Callable[[Path], None]) -> Path:
+    if found := store.find(key):
+        return found
+    with store.make(key) as path:
+        # Another process may have made it while this one waited for its turn.
+        if not store.find(key):
+            write(path)
     return store.find(key) or path
