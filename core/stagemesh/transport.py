@@ -14,6 +14,7 @@ class Link(Protocol):
     """Carries whole messages. No link's traffic waits behind another's.
 
     One task may send while another receives. Both raise `LinkError` once the link has ended.
+    A cancelled `receive` loses nothing. A cancelled `send` may end the link.
     """
 
     @property
@@ -25,7 +26,10 @@ class Link(Protocol):
     async def receive(self) -> bytes: ...
 
     async def aclose(self) -> None:
-        """End the link without waiting for the peer. What was sent is still delivered."""
+        """End the link without waiting for the peer. What was sent is still delivered.
+
+        It wakes a task that waits on the link, and works in a task that has been cancelled.
+        """
 
 
 class Transport(Protocol):
@@ -62,3 +66,5 @@ class TransportSpec(Struct, frozen=True):
     name: str
     open: Callable[[TransportContext], AbstractAsyncContextManager[Transport]]
     """Listens until the block ends. Raises `OSError` if the port cannot be bound."""
+    relays: bool = False
+    """Whether it uses `TransportContext.relays`."""

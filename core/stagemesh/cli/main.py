@@ -16,6 +16,7 @@ DIAGNOSE = Group("Diagnose", sort_key=3)
 COMMANDS = [
     (RUN, "serve:serve", "Run a node."),
     (RUN, "serve:client", "Offer a mesh's models on this machine, and compute nothing."),
+    (RUN, "invite:invite", "Print the token that another machine joins with."),
     (DIAGNOSE, "config:config", "Check a config file."),
     (DIAGNOSE, "plugins:plugins", "List the installed plugins."),
 ]

@@ -14,8 +14,9 @@ import anyio
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from stagemesh import __version__
 from stagemesh.errors import LinkError
-from stagemesh.runtime.channel import Channel
+from stagemesh.runtime.channel import PROTOCOL, Channel
 from stagemesh.runtime.token import MeshSecret
 from stagemesh.transport import Link
 
@@ -75,6 +76,7 @@ class Contact:
         self.links: WeakSet[Link] = WeakSet()
         """Closed when the contact ends, so that nothing waits for ever on a silent peer."""
         self.openings: set[anyio.CancelScope] = set()
+        """Links that are being opened. Cancelled when the contact ends."""
         self.measured = anyio.Event()
         """Set once the round trip is known, or never will be."""
         self.ended = anyio.Event()
@@ -96,6 +98,17 @@ class Contact:
     def rtt(self) -> float:
         """A median, since a mean would take one stall of either process for a slow link."""
         return median_low(self._samples)
+
+    @property
+    def problem(self) -> str:
+        hello = self.hello
+        if hello.protocol == PROTOCOL:
+            return ""
+        return (
+            f"{hello.name} runs stagemesh {hello.version} (protocol {hello.protocol}), and this "
+            f"node runs {__version__} (protocol {PROTOCOL}). "
+            f"Upgrade {hello.name if hello.protocol < PROTOCOL else 'this node'}."
+        )
 
     @property
     def overslept(self) -> bool:

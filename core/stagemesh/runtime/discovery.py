@@ -1,15 +1,18 @@
 """Finding members: those named by the token or --peer, those met before, and those heard of."""
 
-from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import islice
 
 import anyio
 import structlog
 from anyio.abc import TaskGroup
 
+from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import LinkError, NotAdmittedError, UsageError
 from stagemesh.runtime.state import State
-from stagemesh.runtime.switchboard import Switchboard
+from stagemesh.runtime.switchboard import Switchboard, transport_of
+from stagemesh.runtime.token import Token
 from stagemesh.transport import Link
 
 REMEMBERED_MEMBERS = 128
@@ -37,11 +40,28 @@ class Discovery:
         self._in_touch = in_touch
         self._meet = meet
         self._members: dict[str, tuple[str, ...]] = {}
+        self._hopes: set[tuple[str, ...]] = set()
+        """The places that the user named, less those that have refused this node."""
 
-    def seek(self, addresses: Sequence[str]) -> None:
-        """Keep in touch with whoever answers at one of `addresses`."""
-        if others := [each for each in addresses if each not in self._state.node.addresses]:
-            self._tasks.start_soon(self._pursue, None, others)
+    def start(self, token: Token, settings: NodeSettings) -> bool:
+        """Start looking. Returns whether the user said that there is someone to find."""
+        own, names = self._state.node.addresses, self._board.transports
+        places = [token.addresses, *([f"{n}://{peer}" for n in names] for peer in settings.peer)]
+        self._hopes = {tuple(a for a in place if a not in own) for place in places} - {()}
+        needed = {transport_of(address) for place in self._hopes for address in place}
+        if needed and needed.isdisjoint(names) and not (settings.auto or self._state.node.members):
+            raise UsageError(
+                f"The token's mesh uses {' and '.join(sorted(needed))}, but this node uses "
+                f"{' and '.join(names)}. Leave out --transport, and it will follow the token."
+            )
+        for place in sorted(self._hopes):
+            self._seek(place)
+        self.hear_of(self._state.node.members)
+        if settings.auto:
+            from stagemesh.runtime.mdns import browse  # zeroconf is slow to import
+
+            self._tasks.start_soon(browse, self._state, settings.bind_ip, self._seek)
+        return bool(self._hopes or (settings.auto and settings.join))
 
     def hear_of(self, members: Mapping[str, tuple[str, ...]]) -> None:
         for peer, addresses in members.items():
@@ -55,7 +75,11 @@ class Discovery:
         members = {peer: addresses} | self._state.node.members | {peer: addresses}
         self._state.remember(members=dict(islice(members.items(), REMEMBERED_MEMBERS)))
 
-    async def _pursue(self, peer: str | None, addresses: Sequence[str]) -> None:
+    def _seek(self, place: Sequence[str]) -> None:
+        self._tasks.start_soon(self._pursue, None, tuple(place))
+
+    async def _pursue(self, peer: str | None, place: tuple[str, ...]) -> None:
+        """Keep in touch with `peer`, or else with whoever answers at `place`."""
         found, pause, complaint = peer, FIRST_PAUSE, ""
         while found != self._id:
             if found in self._in_touch:
@@ -63,19 +87,45 @@ class Discovery:
                 await anyio.sleep(1)
                 continue
             try:
-                link, address = await self._board.dial(
-                    self._members[peer] if peer else addresses, peer
-                )
+                link, address = await self._board.dial(self._members[peer] if peer else place, peer)
                 found = link.peer
                 await self._meet(link, address)
             except LinkError as error:
-                if isinstance(error, NotAdmittedError) and not self._state.node.members:
-                    raise UsageError(
-                        f"Cannot join: {error}. The token is for another mesh, or has been rotated "
-                        "out. Run `mesh invite` on a member, and pass what it prints to --join."
-                    ) from None
-                if complaint != str(error) and found not in self._in_touch:
-                    complaint = str(error)
-                    log.warning("member not reached; still trying", reason=complaint)
+                reason = str(error)
+                if isinstance(error, NotAdmittedError):
+                    reason = self._refused(place, error)
+                if reason != complaint and found not in self._in_touch:
+                    complaint = reason
+                    log.warning("member not reached; still trying", reason=reason)
             await anyio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
+        self._hopes.discard(place)
+
+    def _refused(self, place: tuple[str, ...], error: NotAdmittedError) -> str:
+        """One refusal may come from a stale member. Only a newcomer refused by all gives up."""
+        if self._hopes == {place} and not self._state.node.members:
+            raise UsageError(
+                f"Cannot join: {error}. The token is for another mesh, or has been rotated out. "
+                "Run `mesh invite` on a member, and pass what it prints to --join."
+            )
+        self._hopes.discard(place)
+        return f"{error}; if one of the two missed a rotation, it needs a new token"
+
+
+@contextmanager
+def following(token: Token, state: State) -> Iterator[None]:
+    """Take the token's secret, unless it is an older one of this node's own mesh."""
+    mesh, members = state.mesh, state.node.members
+    if token.mesh.id == mesh.id and token.mesh <= mesh:
+        yield
+        return
+    if token.mesh.id != mesh.id:
+        state.remember(members={})
+    state.adopt(token.mesh)
+    try:
+        yield
+    except UsageError:
+        if not state.node.members:  # a wrong token must not cost a node its own mesh
+            state.adopt(mesh)
+            state.remember(members=members)
+        raise

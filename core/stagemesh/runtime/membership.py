@@ -1,28 +1,23 @@
-"""Who is in the mesh now, and links to them.
-
-Each pair of nodes keeps one control link. Whichever of the two dialled it dials all their other
-links too, so it is enough that one can reach the other, and the measured path is the one in use.
-"""
+"""Who is in the mesh now, and links to them. Each pair of nodes keeps one control link."""
 
 import secrets
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
-from itertools import count
 
 import anyio
-import msgspec
 import structlog
 from anyio.abc import TaskGroup
 from msgspec import Struct
 
-import stagemesh
+from stagemesh import __version__
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import LinkError, UsageError
 from stagemesh.runtime.channel import PROTOCOL, Channel
 from stagemesh.runtime.contact import Beat, Contact, Gossip, Greeting, Hello
-from stagemesh.runtime.discovery import Discovery
+from stagemesh.runtime.discovery import Discovery, following
+from stagemesh.runtime.linker import Handler, Linker
 from stagemesh.runtime.state import State
 from stagemesh.runtime.switchboard import (
     OPEN_SECONDS,
@@ -38,8 +33,6 @@ FLAP_SECONDS = 60.0
 SETTLE_SECONDS = 20.0
 ADDRESS_SECONDS = 5.0
 """How often a node looks whether its own addresses have changed."""
-
-Handler = Callable[[Link], Awaitable[None]]
 
 log = structlog.get_logger()
 
@@ -73,17 +66,15 @@ class Membership:
         self.id = state.id
         self.joined = True
         """It has reached another member at least once, or was told of none."""
-        self._hello = Hello(name, stagemesh.__version__, PROTOCOL, secrets.token_bytes(8))
+        self._hello = Hello(name, __version__, PROTOCOL, secrets.token_bytes(8))
         self._board = board
         self._state = state
         self._tasks = tasks
         self._advert = advert
-        self._handlers = handlers
+        self._linker = Linker(board, handlers)
         self._contacts: dict[str, Contact] = {}
         self._losses: defaultdict[str, list[float]] = defaultdict(list)
         self._change = anyio.Event()
-        self._call_numbers = count()
-        self._calls: dict[tuple[str, int], Callable[[Link], None]] = {}
         self.discovery = Discovery(board, state, tasks, self._contacts, self._meet)
         for transport in board.transports:
             tasks.start_soon(self._accept, transport)
@@ -112,44 +103,7 @@ class Membership:
         contact = self._contacts.get(peer)
         if not contact:
             raise LinkError(f"node {peer[:8]} is not connected")
-        if problem := _problem(contact.hello):
-            raise LinkError(problem)
-        opened: list[Link] = []
-        number = next(self._call_numbers)
-        with anyio.move_on_after(OPEN_SECONDS) as waiting:
-            contact.openings.add(waiting)
-            try:
-                if contact.address:
-                    return await self._dial(contact, contact.address, Greeting(purpose))
-
-                def answered(link: Link) -> None:
-                    opened.append(link)
-                    waiting.cancel()
-
-                self._calls[peer, number] = answered
-                contact.call(number, purpose)
-                await anyio.sleep_forever()
-            finally:
-                contact.openings.discard(waiting)
-                self._calls.pop((peer, number), None)
-        if not opened:
-            cause = "it was lost" if contact.ended.is_set() else f"{OPEN_SECONDS:g} s went by"
-            raise LinkError(f"no link to {contact.hello.name} opened before {cause}")
-        return opened[0]
-
-    async def _dial(self, contact: Contact, address: str, greeting: Greeting) -> Link:
-        link, _ = await self._board.dial([address], contact.id)
-        contact.links.add(link)
-        await Channel(link, Greeting).send(greeting)
-        return link
-
-    async def _call_back(self, contact: Contact, address: str, number: int, purpose: str) -> None:
-        try:
-            link = await self._dial(contact, address, Greeting(answers=number))
-        except LinkError as error:
-            log.warning("link not opened", peer=contact.hello.name, reason=str(error))
-        else:
-            await self._serve(contact, link, purpose)
+        return await self._linker.connect(contact, purpose)
 
     async def _accept(self, transport: str) -> None:
         while True:
@@ -157,34 +111,15 @@ class Membership:
             self._tasks.start_soon(self._answer, link, transport)
 
     async def _answer(self, link: Link, transport: str) -> None:
-        async with AsyncExitStack() as stack:
-            stack.push_async_callback(link.aclose)
-            stack.enter_context(suppress(LinkError, TimeoutError))
+        with suppress(LinkError, TimeoutError):
             with anyio.fail_after(OPEN_SECONDS):
                 greeting = await Channel[Greeting](link, Greeting).receive()
             if greeting == Greeting():
                 await self._keep_contact(link, transport, None)
             elif contact := self._contacts.get(link.peer):
-                contact.links.add(link)
-                if greeting.purpose is not None:
-                    await self._serve(contact, link, greeting.purpose)
-                elif answered := self._calls.pop((link.peer, greeting.answers or 0), None):
-                    stack.pop_all()
-                    answered(link)
-
-    async def _serve(self, contact: Contact, link: Link, purpose: str) -> None:
-        async with aclosing(link):
-            await contact.measured.wait()  # so that the handler finds it among the peers
-            about = log.bind(peer=contact.hello.name, purpose=purpose)
-            if purpose not in self._handlers or _problem(contact.hello):
-                about.warning("link refused")
-            elif contact.alive:
-                try:
-                    await self._handlers[purpose](link)
-                except* LinkError as errors:
-                    about.debug("link ended", reason=str(errors.exceptions[0]))
-                except* msgspec.DecodeError as errors:
-                    about.warning("malformed message", reason=str(errors.exceptions[0]))
+                await self._linker.take(contact, link, greeting)
+                return
+        await link.aclose()
 
     async def _meet(self, link: Link, address: str) -> None:
         async with aclosing(link):
@@ -192,8 +127,6 @@ class Membership:
             await self._keep_contact(link, transport_of(address), address)
 
     async def _keep_contact(self, link: Link, transport: str, address: str | None) -> None:
-        if link.peer == self.id:
-            return
         # Both may dial at once. The lower id speaks second, and only on the link that it keeps.
         decides = self.id < link.peer
         channel = Channel[Hello](link, Hello)
@@ -202,6 +135,10 @@ class Membership:
                 await channel.send(self._hello)
             hello = await channel.receive()
         if patience.cancelled_caught:
+            return
+        if link.peer == self.id:
+            if hello.boot != self._hello.boot:
+                log.error("another node has this key; give it an empty --state-dir", it=hello.name)
             return
         if earlier := self._contacts.get(link.peer):
             if decides and earlier.hello.boot == hello.boot:
@@ -244,13 +181,16 @@ class Membership:
             mesh = self._state.mesh
             if gossip.mesh.id == mesh.id and gossip.mesh > mesh:
                 log.info("mesh secret rotated", by=contact.hello.name)
-                self._state.adopt(gossip.mesh)
+                try:
+                    self._state.adopt(gossip.mesh)
+                except UsageError as error:
+                    log.error("the new secret will be lost at a restart", reason=str(error))
                 self.announce()
             self.discovery.remember(contact.id, gossip.members.get(contact.id, ()))
             self.discovery.hear_of(gossip.members)
         if contact.address:
             for call in beat.calls.items():
-                self._tasks.start_soon(self._call_back, contact, contact.address, *call)
+                self._tasks.start_soon(self._linker.call_back, contact, contact.address, *call)
         if contact.alive and not contact.measured.is_set():
             self._welcome(contact)
         elif contact.alive and beat.advert != before.advert:
@@ -258,8 +198,8 @@ class Membership:
 
     def _welcome(self, contact: Contact) -> None:
         log.info("peer joined", peer=contact.hello.name, transport=contact.transport)
-        if problem := _problem(contact.hello):
-            log.warning("peer cannot be used", reason=problem)
+        if contact.problem:
+            log.warning("peer cannot be used", reason=contact.problem)
         recent = anyio.current_time() - FLAP_SECONDS
         contact.settled = sum(loss > recent for loss in self._losses[contact.id]) < 2
         if not contact.settled:
@@ -293,19 +233,9 @@ def _describe(contact: Contact) -> Peer:
         transport=contact.transport,
         rtt=contact.rtt,
         rtts=contact.heard.rtts,
-        problem=_problem(contact.hello),
+        problem=contact.problem,
         settled=contact.settled,
         advert=contact.heard.advert,
-    )
-
-
-def _problem(hello: Hello) -> str:
-    if hello.protocol == PROTOCOL:
-        return ""
-    older = hello.name if hello.protocol < PROTOCOL else "this node"
-    return (
-        f"{hello.name} runs stagemesh {hello.version} (protocol {hello.protocol}), and this node "
-        f"runs {stagemesh.__version__} (protocol {PROTOCOL}). Upgrade {older}."
     )
 
 
@@ -319,39 +249,16 @@ async def open_membership(
 ) -> AsyncIterator[Membership]:
     """Listen, join and stay joined until the block ends. A wrong token raises `UsageError`."""
     token = Token(state.mesh) if settings.join is None else parse_token(settings.join)
-    names = settings.transport or token.transports or tuple(state.node.ports)
-    specs = choose_transports(names, transports)
-    with _following(token, state), _ungrouped():
+    with following(token, state), _ungrouped():
+        usual = token.transports or (tuple(state.node.ports) if state.node.members else ())
+        specs = choose_transports(settings, usual, transports)
         async with AsyncExitStack() as stack:
             board = await Switchboard.open(stack, specs, settings, state)
             tasks = await stack.enter_async_context(anyio.create_task_group())
             membership = Membership(settings.name, board, state, tasks, advert, handlers)
-            membership.joined = not (token.addresses or settings.peer or settings.auto)
-            membership.discovery.hear_of(state.node.members)
-            membership.discovery.seek(token.addresses)
-            for peer in settings.peer:
-                membership.discovery.seek([f"{name}://{peer}" for name in board.transports])
+            membership.joined = not membership.discovery.start(token, settings)
             yield membership
             tasks.cancel_scope.cancel()
-
-
-@contextmanager
-def _following(token: Token, state: State) -> Iterator[None]:
-    """Take the token's secret, unless it is an older one of this node's own mesh."""
-    mesh, members = state.mesh, state.node.members
-    if token.mesh.id == mesh.id and token.mesh <= mesh:
-        yield
-        return
-    if token.mesh.id != mesh.id:
-        state.remember(members={})
-    state.adopt(token.mesh)
-    try:
-        yield
-    except UsageError:
-        if not state.node.members:  # a wrong token must not cost a node its own mesh
-            state.adopt(mesh)
-            state.remember(members=members)
-        raise
 
 
 @contextmanager

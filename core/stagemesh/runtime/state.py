@@ -73,9 +73,9 @@ class State:
         return self._mesh
 
     def adopt(self, mesh: MeshSecret) -> None:
+        self._mesh = mesh
         if self.folder:
             _write(self.folder / MESH_FILE, MeshRecord(mesh=mesh))
-        self._mesh = mesh
 
     def remember(self, **fields: Any) -> None:
         """Change fields of `node`. A full disk is no reason for a running node to stop."""
@@ -87,10 +87,12 @@ class State:
             except UsageError as error:
                 log.warning("state not saved", reason=str(error))
 
-    def token(self) -> str:
+    def token(self, transports: tuple[str, ...] = ()) -> str:
         """Names other members too, so that it still works when this node has gone."""
-        addresses = dict.fromkeys(chain(self.node.addresses, *self.node.members.values()))
-        return Token(self.mesh, tuple(self.node.ports), tuple(addresses)[:TOKEN_ADDRESSES]).encode()
+        transports = transports or tuple(self.node.ports)
+        known = dict.fromkeys(chain(self.node.addresses, *self.node.members.values()))
+        addresses = tuple(each for each in known if each.partition("://")[0] in transports)
+        return Token(self.mesh, transports, addresses[:TOKEN_ADDRESSES]).encode()
 
 
 def node_id(key: bytes) -> str:

@@ -15,6 +15,7 @@ from stagemesh.transport import Link, Transport, TransportContext, TransportSpec
 DEFAULT_PORT = 9338
 DEFAULT_TRANSPORT = "tcp"
 OPEN_SECONDS = 30.0
+REFUSAL_SECONDS = 3.0
 HEAD_START = 0.25
 """How long an address is tried alone before the next one is tried as well."""
 
@@ -50,11 +51,13 @@ class Switchboard:
             except LinkError as error:
                 errors.append(error)
                 failed.set()
+                if isinstance(error, NotAdmittedError):  # no need to wait out the silent ones
+                    limit.deadline = min(limit.deadline, anyio.current_time() + REFUSAL_SECONDS)
             else:
                 opened.append((link, address))
                 tasks.cancel_scope.cancel()
 
-        with anyio.move_on_after(OPEN_SECONDS):
+        with anyio.move_on_after(OPEN_SECONDS) as limit:
             async with anyio.create_task_group() as tasks:
                 for address in addresses:
                     tasks.start_soon(attempt, address, failed := anyio.Event())
@@ -64,9 +67,8 @@ class Switchboard:
             await spare.aclose()
         if opened:
             return opened[0]
-        refusals = [error for error in errors if isinstance(error, NotAdmittedError)]
         silence = LinkError(f"no answer from {', '.join(addresses)} in {OPEN_SECONDS:g} s")
-        raise (*refusals, *errors, silence)[0]
+        raise next((e for e in errors if isinstance(e, NotAdmittedError)), (*errors, silence)[0])
 
     async def _connect(self, address: str, peer: str | None) -> Link:
         if (name := transport_of(address)) not in self.transports:
@@ -83,18 +85,26 @@ def transport_of(address: str) -> str:
 
 
 def choose_transports(
-    names: Sequence[str], installed: Mapping[str, TransportSpec]
+    settings: NodeSettings, usual: Sequence[str], installed: Mapping[str, TransportSpec]
 ) -> list[TransportSpec]:
-    """With no names: the default or, where that is not installed, whatever is."""
-    if not names:
-        names = [DEFAULT_TRANSPORT] if DEFAULT_TRANSPORT in installed else list(installed)
+    """Those that the user named, or else the mesh's `usual` ones, or else the default."""
+    default = [DEFAULT_TRANSPORT] if DEFAULT_TRANSPORT in installed else list(installed)
+    names = settings.transport or [name for name in usual if name in installed] or usual or default
     for name in names:
         if name not in installed:
             raise UsageError(
                 f"The transport {name!r} is not installed. "
                 f"Install its plugin, or give --transport one of: {', '.join(installed)}."
             )
-    return [installed[name] for name in dict.fromkeys(names)]
+    # The default goes first: it is the one to prefer, and it has first claim on the port.
+    specs = [installed[n] for n in sorted(dict.fromkeys(names), key=DEFAULT_TRANSPORT.__ne__)]
+    if settings.relay and not any(spec.relays for spec in specs):
+        able = " or ".join(name for name, spec in installed.items() if spec.relays)
+        raise UsageError(
+            f"--relay has no effect on {' or '.join(names)}. "
+            + (f"Add --transport {able}." if able else "Leave it out.")
+        )
+    return specs
 
 
 async def _listen(

@@ -1,0 +1,105 @@
+"""Opening links for a purpose, and handing those that arrive to their handlers.
+
+Whichever of two nodes dialled their control link dials all their other links too. So it is enough
+that one can reach the other, and the path that was measured is the one in use.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
+from itertools import count
+
+import anyio
+import msgspec
+import structlog
+
+from stagemesh.errors import LinkError, NotAdmittedError
+from stagemesh.runtime.channel import Channel
+from stagemesh.runtime.contact import HEARTBEAT, Contact, Greeting
+from stagemesh.runtime.switchboard import OPEN_SECONDS, Switchboard
+from stagemesh.transport import Link
+
+Handler = Callable[[Link], Awaitable[None]]
+
+log = structlog.get_logger()
+
+
+class Linker:
+    def __init__(self, board: Switchboard, handlers: Mapping[str, Handler]) -> None:
+        self._board = board
+        self._handlers = handlers
+        self._numbers = count()
+        self._calls: dict[tuple[Contact, int | None], anyio.Event] = {}
+        self._answers: dict[anyio.Event, Link] = {}
+
+    async def connect(self, contact: Contact, purpose: str) -> Link:
+        if contact.problem:
+            raise LinkError(contact.problem)
+        with anyio.move_on_after(OPEN_SECONDS) as opening:
+            contact.openings.add(opening)
+            try:
+                if contact.address:
+                    return await self._dial(contact, contact.address, Greeting(purpose))
+                return await self._call(contact, purpose)
+            finally:
+                contact.openings.discard(opening)
+        cause = "it was lost" if contact.ended.is_set() else f"{OPEN_SECONDS:g} s went by"
+        raise LinkError(f"no link to {contact.hello.name} opened before {cause}")
+
+    async def take(self, contact: Contact, link: Link, greeting: Greeting) -> None:
+        """Take charge of a link that the peer has dialled."""
+        contact.links.add(link)
+        if greeting.purpose is not None:
+            await self._serve(contact, link, greeting.purpose)
+        elif answered := self._calls.pop((contact, greeting.answers), None):
+            self._answers[answered] = link
+            answered.set()
+        else:
+            await link.aclose()
+
+    async def call_back(self, contact: Contact, address: str, number: int, purpose: str) -> None:
+        try:
+            link = await self._dial(contact, address, Greeting(answers=number))
+        except LinkError as error:
+            log.warning("link not opened", peer=contact.hello.name, reason=str(error))
+        else:
+            await self._serve(contact, link, purpose)
+
+    async def _call(self, contact: Contact, purpose: str) -> Link:
+        number = next(self._numbers)
+        answered = self._calls[contact, number] = anyio.Event()
+        contact.call(number, purpose)
+        try:
+            await answered.wait()
+            return self._answers.pop(answered)
+        finally:
+            self._calls.pop((contact, number), None)
+            if unwanted := self._answers.pop(answered, None):
+                await unwanted.aclose()
+
+    async def _dial(self, contact: Contact, address: str, greeting: Greeting) -> Link:
+        try:
+            link, _ = await self._board.dial([address], contact.id)
+        except NotAdmittedError:  # a rotated secret is on its way, in the next heartbeat
+            await anyio.sleep(2 * HEARTBEAT)
+            link, _ = await self._board.dial([address], contact.id)
+        contact.links.add(link)
+        try:
+            await Channel(link, Greeting).send(greeting)
+        except BaseException:
+            await link.aclose()
+            raise
+        return link
+
+    async def _serve(self, contact: Contact, link: Link, purpose: str) -> None:
+        async with aclosing(link):
+            await contact.measured.wait()  # so that the handler finds it among the peers
+            about = log.bind(peer=contact.hello.name, purpose=purpose)
+            if purpose not in self._handlers or contact.problem:
+                about.warning("link refused")
+            elif contact.alive:
+                try:
+                    await self._handlers[purpose](link)
+                except* LinkError as errors:
+                    about.debug("link ended", reason=str(errors.exceptions[0]))
+                except* msgspec.DecodeError as errors:
+                    about.warning("malformed message", reason=str(errors.exceptions[0]))
