@@ -98,6 +98,8 @@ class TcpTransport:
             )
             on_failure.enter_context(connection)
             while True:
+                if self._closed:
+                    raise OSError("this node is stopping")
                 try:
                     connection.do_handshake()
                     break
