@@ -1,0 +1,45 @@
+"""Learns how often drafted tokens are right, for each kind of claim that a proposer makes."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from stagemesh.proposer import Draft
+
+_CLAIMS = (0.05, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.91, 0.95, 0.975, 0.99)
+_EDGES = tuple((low + high) / 2 for low, high in zip(_CLAIMS, _CLAIMS[1:], strict=False))
+_DEPTHS = (0, 1, 2, 4, 8, 16)
+_DEPTH_PRIORS = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
+
+
+class Odds:
+    """The chance that a token of one kind is right, if all before it are."""
+
+    __slots__ = ("_weight", "chance")
+
+    def __init__(self, prior: float) -> None:
+        self.chance = prior
+        self._weight = 4 / (1 - prior)  # it takes many hits to tell 0.95 from 0.99
+
+    def observe(self, right: bool) -> None:
+        self._weight = min(self._weight + 1, 20 / (1 - min(self.chance, 0.99)))
+        self.chance += (right - self.chance) / self._weight
+
+
+class Acceptance:
+    def __init__(self) -> None:
+        self._claimed = [Odds(claim) for claim in _CLAIMS]
+        self._unclaimed = [Odds(prior) for prior in _DEPTH_PRIORS]
+        self._native = [Odds(0.7) for _ in _DEPTH_PRIORS]
+
+    def of_draft(self, draft: Draft, depth: int) -> list[Odds]:
+        """Tokens without a claim are told apart by how many guesses lie before them."""
+        if draft.chances is not None:
+            return [self._claimed[bisect_left(_EDGES, chance)] for chance in draft.chances]
+        return _by_depth(self._unclaimed, depth, len(draft.tokens))
+
+    def of_native(self, count: int) -> list[Odds]:
+        return _by_depth(self._native, 0, count)
+
+
+def _by_depth(kinds: Sequence[Odds], depth: int, count: int) -> list[Odds]:
+    return [kinds[bisect_left(_DEPTHS, depth + i)] for i in range(count)]

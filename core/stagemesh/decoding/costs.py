@@ -1,0 +1,96 @@
+"""What a frame costs, by its width, as measured."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+
+from stagemesh.decoding.frames import MAX_FRAMES, Visit
+
+WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512)
+"""Where costs are kept. Kernels work in tiles, so the cost of a frame is not a straight line."""
+
+_LEAST = 1e-6
+
+
+class Curve:
+    """Seconds by width. A surprise is put down half to the machine, and half to that width."""
+
+    def __init__(self, measured: Mapping[int, float]) -> None:
+        widths = sorted(measured)
+        seconds = [max(measured[width], _LEAST) for width in widths]
+        self._shape = [_interpolate(widths, seconds, width) for width in WIDTHS]
+        self._scale = 1.0
+        self._make_plausible(WIDTHS.index(4))
+
+    def __call__(self, width: int) -> float:
+        return self._scale * _interpolate(WIDTHS, self._shape, width)
+
+    def observe(self, width: int, seconds: float) -> None:
+        # Bounded, so that one stall teaches little.
+        step = min(max(max(seconds, _LEAST) / self(width), 0.5), 1.5) ** 0.15
+        nearest = min(bisect_left(WIDTHS, width * 0.85), len(WIDTHS) - 1)
+        self._scale *= step
+        self._shape[nearest] *= step
+        self._make_plausible(nearest)
+
+    def _make_plausible(self, trusted: int) -> None:
+        """More tokens cost no less, and no more each. This also frees a width that was once
+        measured so badly that it would never be tried again."""
+        shape = self._shape
+        for i in range(trusted + 1, len(shape)):
+            if shape[i] < shape[i - 1]:
+                shape[i] = shape[i - 1]
+            elif shape[i] > (most := shape[i - 1] * WIDTHS[i] / WIDTHS[i - 1]):
+                shape[i] = most
+        for i in range(trusted - 1, -1, -1):
+            if shape[i] > shape[i + 1]:
+                shape[i] = shape[i + 1]
+
+
+class Costs:
+    def __init__(self, stages: Sequence[Curve], links: Curve) -> None:
+        self.stages = stages
+        self.links = links
+        """All the time that a frame spends between stages."""
+
+    @classmethod
+    def measured(cls, trips: Sequence[tuple[Sequence[Visit], float]]) -> "Costs":
+        """From frames of different widths: the visits of each, and its seconds round the ring."""
+        by_stage = zip(*(visits for visits, _ in trips), strict=True)
+        return cls(
+            [Curve({visit.tokens: visit.busy for visit in visits}) for visits in by_stage],
+            Curve({visits[0].tokens: _between(visits, seconds) for visits, seconds in trips}),
+        )
+
+    def observe(self, visits: Sequence[Visit], seconds: float) -> None:
+        for curve, visit in zip(self.stages, visits, strict=True):
+            if visit.tokens:
+                curve.observe(visit.tokens, visit.busy)
+        if len(visits) > 1 and visits[0].tokens:
+            self.links.observe(visits[0].tokens, _between(visits, seconds))
+
+    def trip(self, width: int) -> float:
+        """Seconds round an empty ring."""
+        return sum(stage(width) for stage in self.stages) + self.links(width)
+
+    def pace(self, width: int) -> float:
+        """Seconds between frames when the ring is full: the slowest stage's."""
+        return max(stage(width) for stage in self.stages)
+
+    def depth(self, width: int) -> int:
+        """How many such frames keep every stage busy. Any more would only queue."""
+        in_transit = math.ceil(self.links(width) / self.pace(width))
+        return min(len(self.stages) + in_transit, MAX_FRAMES)
+
+
+def _between(visits: Sequence[Visit], seconds: float) -> float:
+    return seconds - sum(visit.waited + visit.busy for visit in visits)
+
+
+def _interpolate(xs: Sequence[int], ys: Sequence[float], x: int) -> float:
+    i = bisect_left(xs, x)
+    if i == len(xs):
+        return ys[-1] * x / xs[-1]
+    if i == 0 or xs[i] == x:
+        return ys[i]
+    return ys[i - 1] + (ys[i] - ys[i - 1]) * (x - xs[i - 1]) / (xs[i] - xs[i - 1])

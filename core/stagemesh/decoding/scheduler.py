@@ -1,0 +1,244 @@
+"""Decides what goes in each frame, and what each returning frame means."""
+
+import math
+from collections import deque
+from itertools import count
+
+from msgspec import Struct
+
+from stagemesh.backend import StageOptions, Traits
+from stagemesh.decoding.acceptance import Acceptance
+from stagemesh.decoding.controller import Bounds, chunk_length, draft_length, refill_pays
+from stagemesh.decoding.costs import Costs
+from stagemesh.decoding.frames import Frame
+from stagemesh.decoding.sequence import Sequence
+from stagemesh.decoding.slots import Slots
+from stagemesh.decoding.steps import Job, Step
+from stagemesh.errors import LinkError, RequestError
+from stagemesh.proposer import Draft
+from stagemesh.status import Counters
+from stagemesh.windows import Window
+
+MAX_QUEUE = 64
+"""Requests that may wait behind those being served."""
+
+LEAST_PATIENCE = 10.0
+
+CHECKPOINT_MARGIN = 8
+"""A checkpoint is saved this far before a prompt's end, since templates rewrite the very end."""
+
+
+class Flight(Struct, frozen=True):
+    """A frame in flight."""
+
+    number: int
+    sent: float
+    width: int
+    windows: list[tuple[Sequence, Window]]
+
+
+class Scheduler:
+    """It outlives topologies: `connect` starts one, and `disconnect` ends it."""
+
+    costs: Costs
+
+    def __init__(
+        self, options: StageOptions, traits: Traits, bounds: Bounds, parallel: int, reuse: bool
+    ) -> None:
+        self.counters = Counters()
+        self.queued: deque[Sequence] = deque()
+        self.active: list[Sequence] = []
+        """The one that has waited longest for a frame comes first."""
+        self.flights: deque[Flight] = deque()
+        self._options = options
+        self._traits = traits
+        self._bounds = bounds
+        self._parallel = parallel
+        self._reuse = reuse
+        self._acceptance = Acceptance()
+        self._numbers = count()
+        self._slots: Slots | None = None
+        self._closing: dict[int, Window] = {}
+
+    def add(self, job: Job) -> Sequence:
+        if len(self.queued) + len(self.active) >= self._parallel + MAX_QUEUE:
+            raise RequestError(
+                f"The model is serving {self._parallel} requests, and {MAX_QUEUE} are waiting.",
+                status=429,
+                code="rate_limit_exceeded",
+                retry_after=1,
+            )
+        self.queued.append(sequence := Sequence(job))
+        self.counters.requests += 1
+        self.counters.prompt_tokens += len(job.prompt)
+        self._admit()
+        return sequence
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.queued:
+            self.queued.remove(sequence)
+        elif sequence in self.active:
+            self.active.remove(sequence)
+            slot = sequence.slot
+            if sequence.returns:
+                slot.lose_track()
+            slot.busy = False
+            slot.epoch += 1
+            self._closing[slot.number] = Window(slot.number, slot.epoch, 0, ())
+            self._admit()
+
+    def connect(self, costs: Costs) -> None:
+        self.costs = costs
+        self._slots = Slots(self._options.slots, self._traits)
+        self._admit()
+
+    def disconnect(self, crashed: bool) -> list[Sequence]:
+        """Queue every sequence to be replayed, but those that have crashed a stage twice."""
+        for sequence in self.active:
+            sequence.strikes += crashed and bool(sequence.returns)
+        culprits = [sequence for sequence in self.active if sequence.strikes > 1]
+        self.queued.extendleft(s for s in reversed(self.active) if s.strikes <= 1)
+        self.active, self._slots = [], None
+        self.flights.clear()
+        self._closing.clear()
+        return culprits
+
+    def _admit(self) -> None:
+        while self._slots and self.queued and len(self.active) < self._parallel:
+            sequence = self.queued.popleft()
+            job = sequence.job
+            caller = job.caller if self._reuse and not job.embed else None
+            slot, start = self._slots.take(caller, sequence.tokens, len(job.prompt))
+            self._closing.pop(slot.number, None)
+            self.counters.cached_tokens += start if sequence.cached is None else 0
+            sequence.start(slot, start)
+            sequence.chunk = chunk_length(self.costs, sequence.behind, self._options.width)
+            self.active.append(sequence)
+
+    def draft_limit(self, sequence: Sequence) -> int:
+        """How many tokens to ask the proposer for, after `guessed` and `native`. 0: don't ask."""
+        if sequence.offer is not None or sequence.behind > sequence.chunk:
+            return 0
+        limit = self._bounds.extension if sequence.native else self._bounds.proposal
+        return max(min(limit, self._room(sequence) - len(sequence.native)), 0)
+
+    def offer(self, sequence: Sequence, draft: Draft) -> None:
+        native = sequence.native[: self._room(sequence)]
+        odds = self._acceptance.of_draft(draft, len(sequence.guessed) + len(native))
+        if native:
+            odds[:0] = self._acceptance.of_native(len(native))
+        sequence.set_offer([*native, *draft.tokens], odds)
+
+    def _room(self, sequence: Sequence) -> int:
+        depth = self._bounds.depth if self._traits.pipelined else 1
+        full = not sequence.behind and len(sequence.returns) >= depth
+        if full or sequence.strikes or sequence.job.embed:
+            return 0
+        return max(min(sequence.room, self._traits.rewind - len(sequence.guessed)), 0)
+
+    def next_frame(self, now: float) -> Frame | None:
+        """Call it when the first stage is free, so that each choice is made as late as can be."""
+        if self.flights and len(self.flights) >= self.costs.depth(self.flights[-1].width):
+            return None
+        # After a crash, the suspects go one at a time, so that the next crash names its cause.
+        sequences = [s for s in self.active if s.strikes][:1] or self.active
+        windows = self._sure_windows(sequences) or self._refill(sequences, now)
+        if not windows and not self._closing:
+            return None
+
+        width = sum(len(window.tokens) for _, window in windows)
+        due = now + self.costs.trip(width)
+        for sequence, _ in windows:
+            self.counters.windows += 1
+            self.counters.windows_refilled += not sequence.behind and bool(sequence.returns)
+            earlier = sequence.returns[-1] + self.costs.pace(width) if sequence.returns else due
+            sequence.returns.append(max(due, earlier))
+            if not sequence.strikes:
+                self.active.remove(sequence)
+                self.active.append(sequence)
+        self.flights.append(flight := Flight(next(self._numbers), now, width, windows))
+        closing = [self._closing.pop(slot) for slot in list(self._closing)]
+        # Attention makes a token dearer further on, by more than the widths measured may show.
+        depth = max((window.position for _, window in windows), default=0)
+        patience = max(LEAST_PATIENCE, 10 * (due - now) * (1 + depth / 4096))
+        return Frame(flight.number, [*closing, *(window for _, window in windows)], patience)
+
+    def _sure_windows(self, sequences: list[Sequence]) -> list[tuple[Sequence, Window]]:
+        """Windows that start with committed tokens: for a group of answers, and for one prompt."""
+        waiting = [sequence for sequence in sequences if sequence.behind]
+        if not waiting:
+            return []
+        waiting = [s for s in waiting if s.job.embed == waiting[0].job.embed]
+        # The groups are in different stages at any one time.
+        size = min(math.ceil(len(sequences) / len(self.costs.stages)), self._options.width // 2)
+        group = [s for s in waiting if s.behind == 1][:size]
+        group += [s for s in waiting if s.behind > 1][:1]
+
+        windows, width = [], 0
+        for index, sequence in enumerate(group):
+            later = len(group) - index - 1
+            room = self._options.width - width - later
+            sure, checkpoint = self._chunk(sequence, room)
+            drafted = 0
+            if sure == sequence.behind and sequence.offer:
+                chances = sequence.chances()[: room - sure]
+                drafted = draft_length(self.costs, self._bounds, chances, sharing=width + later)
+            windows.append((sequence, sequence.window(sure, drafted, checkpoint)))
+            width += sure + drafted
+        return windows
+
+    def _chunk(self, sequence: Sequence, room: int) -> tuple[int, int | None]:
+        """How many committed tokens to send, and the checkpoint to save after them."""
+        pieces = math.ceil(sequence.behind / sequence.chunk)
+        length = min(math.ceil(sequence.behind / pieces), room)
+        if self._traits.rewind < self._options.context and sequence.slot.caller is not None:
+            to_checkpoint = len(sequence.job.prompt) - CHECKPOINT_MARGIN - sequence.sent
+            if 0 < to_checkpoint <= length:
+                return to_checkpoint, sequence.slot.spare_checkpoint()
+        return length, None
+
+    def _refill(self, sequences: list[Sequence], now: float) -> list[tuple[Sequence, Window]]:
+        """A window sent on the guess that all of its sequence's windows in flight are right."""
+        for sequence in sequences:
+            if not sequence.offer or not self._room(sequence):
+                continue
+            chances = sequence.chances()[: self._options.width]
+            drafted = draft_length(self.costs, self._bounds, chances, sure=0)
+            chance = sequence.chance_of_guesses() * chances[0]
+            returns = [due - now for due in sequence.returns]
+            if drafted and refill_pays(self.costs, drafted, chance, returns, len(sequences) == 1):
+                return [(sequence, sequence.window(0, drafted))]
+        return []
+
+    def settle(self, frame: Frame, now: float) -> list[tuple[Sequence, Step | RequestError]]:
+        """Commit what the oldest frame in flight has brought back."""
+        expected = self.flights[0].number if self.flights else None
+        if frame.number != expected or len(frame.visits) != len(self.costs.stages):
+            raise LinkError(f"frame {frame.number} came back out of turn")
+        flight = self.flights.popleft()
+        self.costs.observe(frame.visits, now - flight.sent)
+
+        outcomes = {outcome.slot: outcome for outcome in frame.outcomes}
+        results: list[tuple[Sequence, Step | RequestError]] = []
+        for sequence, window in flight.windows:
+            if window.epoch != sequence.slot.epoch:
+                self.counters.windows_wasted += 1
+                continue
+            outcome = outcomes.get(window.slot)
+            if outcome and outcome.error:
+                error = RequestError(outcome.error, status=500, code="generation_failed")
+                results.append((sequence, error))
+                sequence.slot.confirmed = 0
+                self.remove(sequence)
+                continue
+            sampled = window.outputs * (not window.embed)
+            if not outcome or not min(sampled, 1) <= len(outcome.tokens) <= sampled:
+                raise LinkError(f"frame {frame.number} came back without a fitting outcome")
+            if step := sequence.commit(window, outcome):
+                results.append((sequence, step))
+                self.counters.generated_tokens += len(step.tokens)
+                self.counters.drafted_tokens += step.drafted
+                self.counters.accepted_tokens += step.accepted
+                if step.finish:
+                    self.remove(sequence)
+        return results
