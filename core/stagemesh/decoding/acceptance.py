@@ -2,11 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import pairwise
 
 from stagemesh.proposer import Draft
 
 _CLAIMS = (0.05, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.91, 0.95, 0.975, 0.99)
-_EDGES = tuple((low + high) / 2 for low, high in zip(_CLAIMS, _CLAIMS[1:], strict=False))
+_EDGES = tuple((low + high) / 2 for low, high in pairwise(_CLAIMS))
 _DEPTHS = (0, 1, 2, 4, 8, 16)
 _DEPTH_PRIORS = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
 

@@ -69,7 +69,9 @@ def draft_length(
     return best
 
 
-def refill_pays(costs: Costs, width: int, chance: float, returns: Sequence[float], alone: bool) -> bool:
+def refill_pays(
+    costs: Costs, width: int, chance: float, returns: Sequence[float], alone: bool
+) -> bool:
     """Whether to send a window behind others, which return in so many seconds from now.
 
     If it counts, it has a head start. If not, it may be in the way of the window that corrects it,

@@ -84,7 +84,10 @@ class Sequence:
             self.revision += 1
             if not self._opened and not self.job.embed:
                 answer = self.tokens[len(self.job.prompt) :]
-                opening, self._opened = Opening(self.job.sampling, self.job.constraint, answer), True
+                opening, self._opened = (
+                    Opening(self.job.sampling, self.job.constraint, answer),
+                    True,
+                )
         slot = self.slot
         window = Window(
             slot.number, slot.epoch, self.sent, tokens, outputs, opening, checkpoint, self.job.embed

@@ -48,7 +48,9 @@ class Follower:
                 self._drafter = self._proposer.open(self.sequence.job.caller)
             if start < committed:
                 self._drafter.extend(self.sequence.tokens[start:committed])
-            return self._checked(self._drafter.propose(guessed, limit), limit) if limit else _NOTHING
+            return (
+                self._checked(self._drafter.propose(guessed, limit), limit) if limit else _NOTHING
+            )
         except Exception as error:
             self._broken = True
             # Only the error's type: its text might quote the prompt.

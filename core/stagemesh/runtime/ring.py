@@ -1,4 +1,4 @@
-"""A stage's place in the ring: frames in, frames out. It is the same at the head and at a worker."""
+"""A stage's place in the ring: frames in, frames out. The same at the head and at a worker."""
 
 from collections.abc import Awaitable, Callable
 

@@ -92,6 +92,12 @@ class ModelStore:
                 return Extent(str(path))
         return None
 
+    def received(self, blob: Blob) -> int:
+        """How much of a blob an interrupted transfer has left."""
+        with suppress(FileNotFoundError):
+            return (self._unfinished / f"{self._peer_path(blob).name}.resume").stat().st_size
+        return 0
+
     @contextmanager
     def receive(self, blob: Blob) -> Iterator[Receiver]:
         """Keep a peer's blob. If the block is interrupted, the next one goes on from there."""

@@ -58,9 +58,9 @@ class LlamaBackend:
         found = await to_thread.run_sync(refs.fetch, ref, store, progress, abandon_on_cancel=True)
         paths = [str(path.absolute()) for path in found]
         key = _key(paths)
-        if (stored := store.find(f"{key}.json")) and store.find(f"{key}.header"):
+        if (stored := store.find(f"{key}.json")) and (header := store.find(f"{key}.header")):
             model = msgspec.json.decode(stored.read_bytes(), type=Model)
-            if all(Path(path).exists() for path in {e.path for e in model.extents.values()}):
+            if {extent.path for extent in model.extents.values()} <= {*paths, str(header)}:
                 return model
         with store.make(f"{key}.header") as path:
             index = await _once(ReadIndex(paths, str(path)), Index, f"Cannot use {ref}")

@@ -44,7 +44,9 @@ async def open_child() -> AsyncIterator[Child]:
     ours, theirs = socket.socketpair()
     with ours, theirs:
         command = [sys.executable, "-P", "-m", "stagemesh_llama.child"]
-        process = await anyio.open_process(command, stdin=theirs, stdout=sys.__stderr__, stderr=None)
+        process = await anyio.open_process(
+            command, stdin=theirs, stdout=sys.__stderr__, stderr=None
+        )
         theirs.close()
         try:
             yield Child(process, await UNIXSocketStream.from_socket(ours))

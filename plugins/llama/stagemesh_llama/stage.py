@@ -90,5 +90,9 @@ class NativeStage:
 
 def _opening(opening: Opening) -> Any:
     sampling = msgspec.structs.replace(opening.sampling, seed=(opening.sampling.seed or 0) % 2**64)
-    fields = {"sampling": sampling, "constraint": opening.constraint.decode(), "answer": opening.answer}
+    fields = {
+        "sampling": sampling,
+        "constraint": opening.constraint.decode(),
+        "answer": opening.answer,
+    }
     return ffi.new("char[]", msgspec.json.encode(fields))

@@ -1,0 +1,22 @@
+"""What each node tells all the others, with every heartbeat."""
+
+from msgspec import Struct
+
+from stagemesh.status import ModelStatus
+
+
+class Advert(Struct, frozen=True, kw_only=True):
+    computes: bool = False
+    draining: bool = False
+    ram: int = 0
+    vram: int = 0
+    speed: float = 0.0
+    cpu_speed: float = 0.0
+    arithmetic: str = ""
+    wants: tuple[str, ...] = ()
+    """The ids of the models that it was asked to serve, as their head or standing by."""
+    heads: tuple[ModelStatus, ...] = ()
+    replicas: tuple[str, ...] = ()
+    """Those of `heads` that it serves whoever else does."""
+    holds: dict[str, str] = {}
+    """For each model id, the hash of the manifest of which it has some blobs."""

@@ -1,0 +1,123 @@
+"""Settles how a model will run: its sizes, exactness and drafts, and then where."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stagemesh.backend import Backend, Model, StageOptions, Traits
+from stagemesh.config.settings import ModelSettings
+from stagemesh.errors import UsageError
+from stagemesh.placement.costs import Sizes
+from stagemesh.placement.fit import choices
+from stagemesh.placement.lock import Lock, follow
+from stagemesh.placement.planner import NoPlanError, Plan, plan
+from stagemesh.runtime.site import Site
+
+CPU_WIDTH, GPU_WIDTH = 128, 512
+"""The widest frame. A CPU gains nothing from more, and a stage's buffers grow with it."""
+
+MTP_TOKENS = 3
+
+
+class Fit(Struct, frozen=True):
+    options: StageOptions
+    traits: Traits
+    parallel: int
+    no_drafts: str = ""
+    """Why `auto` makes none."""
+
+
+class Fitter:
+    def __init__(
+        self,
+        site: Site,
+        backend: Backend,
+        model: Model,
+        settings: ModelSettings,
+        lock: Lock | None,
+        alone: bool = False,
+    ) -> None:
+        self.fit: Fit | None = None
+        """Once it is set, it holds for every later topology: clients rely on the context size."""
+        self._site = site
+        self._backend = backend
+        self._model = model
+        self._settings = settings
+        self._lock = lock
+        self._alone = alone
+        self._fits: dict[tuple[int, int, int], Fit] = {}
+
+    async def choose(self, shunned: Collection[str] = ()) -> tuple[Fit, Plan]:
+        """The most generous sizes that fit on this node or, failing that, on the mesh."""
+        if self.fit:
+            return self.fit, self._place(self.fit, shunned, alone=self._alone)
+        settings = self._settings
+        sizes = choices(self._model.manifest, settings.ctx_size, settings.parallel)
+        spread = [False] if settings.split or self._lock else [True, False]
+        for alone in [True] if self._alone else spread:
+            for size in sizes:
+                if size not in self._fits:
+                    self._fits[size] = await self._assess(*size)
+                try:
+                    return self._fits[size], self._place(self._fits[size], shunned, alone)
+                except NoPlanError as error:
+                    problem = error
+                    if not error.missing:
+                        break
+        raise problem
+
+    def could_split(self, shunned: Collection[str]) -> bool:
+        """Whether a model that is running alone could now be split, as was asked."""
+        try:
+            return (
+                self.fit is not None and len(self._place(self.fit, shunned, False, True).stages) > 1
+            )
+        except NoPlanError:
+            return False
+
+    def _place(self, fit: Fit, shunned: Collection[str], alone: bool, moving: bool = False) -> Plan:
+        site, manifest = self._site, self._model.manifest
+        head, others = site.candidates(site.offer().arithmetic if self._settings.exact else None)
+        if moving:  # what it holds here now would be free again
+            head = replace(
+                head, ram=head.ram + Sizes(manifest, fit.traits).memory(0, manifest.layers)
+            )
+        others = [] if alone else [node for node in others if node.id not in shunned]
+        if self._lock:
+            return follow(self._lock, manifest, fit.traits, head, others)
+        # Having split once, a model carries on alone sooner than not at all.
+        split = self._settings.split and not (self.fit and not others)
+        max_rtt = site.settings.max_rtt_ms / 1000
+        return plan(manifest, fit.traits, head, others, split=split, max_rtt=max_rtt)
+
+    async def _assess(self, context: int, parallel: int, slots: int) -> Fit:
+        settings, strategy, offer = self._settings, self._settings.strategy, self._site.offer()
+        manifest, name = self._model.manifest, settings.model
+        if strategy.native and not manifest.mtp:
+            raise UsageError(f'{name} has no MTP head. Use strategy = "auto" or another proposer.')
+        native = manifest.mtp and (strategy.native or (strategy.auto and bool(strategy.proposer)))
+        options = StageOptions(
+            context=context,
+            slots=slots if settings.prefix_cache else parallel,
+            width=min(GPU_WIDTH if offer.vram else CPU_WIDTH, context),
+            cache_type_k=settings.cache_type_k,
+            cache_type_v=settings.cache_type_v,
+            exact=bool(settings.exact),
+            drafts=strategy.proposer is not None,
+            mtp_tokens=MTP_TOKENS if native else 0,
+        )
+        traits = await self._backend.assess(self._model, options)
+
+        inexact = traits.inexact or ("" if offer.arithmetic else "this node computes on a GPU")
+        if settings.exact and inexact:
+            raise UsageError(f"--exact cannot hold for {name}: {inexact}. Use --no-exact.")
+        if settings.exact is None and traits.exact_is_free and not inexact:
+            options = replace(options, exact=True)
+
+        if traits.rewind or not strategy.proposer:
+            return Fit(options, traits, parallel)
+        why = f"the {manifest.architecture} architecture cannot roll back a wrong draft"
+        if not strategy.auto:
+            raise UsageError(f'{name} cannot use {strategy.proposer.name}: {why}. Use "auto".')
+        return Fit(replace(options, drafts=False, mtp_tokens=0), traits, parallel, why)

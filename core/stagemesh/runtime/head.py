@@ -1,0 +1,261 @@
+"""Serves one model from this node, on one topology after another."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from typing import Literal
+
+import anyio
+import structlog
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+
+from stagemesh.config.settings import ModelSettings, Strategy
+from stagemesh.config.values import read_text
+from stagemesh.decoding.scheduler import Scheduler
+from stagemesh.decoding.steps import Job, Step
+from stagemesh.errors import MeshError, RequestError, StageError, UsageError
+from stagemesh.placement.lock import Lock
+from stagemesh.placement.planner import NoPlanError, Plan
+from stagemesh.runtime import sourcing
+from stagemesh.runtime.faults import first_error
+from stagemesh.runtime.fitting import Fit, Fitter
+from stagemesh.runtime.pipeline import Pipeline
+from stagemesh.runtime.ring import StuckError
+from stagemesh.runtime.site import Site
+from stagemesh.runtime.speculation import bounds_for, drafting_for, strategy_name
+from stagemesh.runtime.topology import Topology, WorkerError
+from stagemesh.status import ModelStatus, StageStatus, Transfer
+from stagemesh.telemetry import StageLost
+from stagemesh.tokenizer import Tokenizer
+
+SHUN_SECONDS = 30.0
+"""How long a worker that has failed by its own fault is passed over, if another plan exists."""
+
+DRAFT_CONTEXT = 8192
+
+log = structlog.get_logger()
+
+
+class Head:
+    tokenizer: Tokenizer
+
+    def __init__(
+        self, site: Site, settings: ModelSettings, lock: Lock | None = None, alone: bool = False
+    ) -> None:
+        self.id = site.backend_for(settings.model)[1]
+        self.state: Literal["loading", "waiting", "ready"] = "loading"
+        self.reason = ""
+        self.context = 0
+        self.strategy = "disabled"
+        self.pipeline: Pipeline | None = None
+        self._site = site
+        self._settings = settings
+        self._lock = lock
+        self._alone = alone
+        self._log = log.bind(model=self.id)
+        self.fit: Fit | None = None
+        self.topology: Topology | None = None
+        self._transfer: Transfer | None = None
+        self._shunned: dict[str, float] = {}
+
+    def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
+        assert self.pipeline
+        return self.pipeline.run(job)
+
+    @property
+    def requests(self) -> int:
+        scheduler = self.pipeline and self.pipeline.scheduler
+        return len(scheduler.active) + len(scheduler.queued) if scheduler else 0
+
+    async def serve(self) -> None:
+        """Runs until it is cancelled. Raises `UsageError` if the model can never be served."""
+        site, settings = self._site, self._settings
+        template = settings.chat_template_file
+        source = read_text(template, "chat template") if template else None
+        backend, model = await sourcing.obtain(site, settings.model, self._note)
+        self.tokenizer = await backend.tokenizer(model, source)
+        fitter = Fitter(site, backend, model, settings, self._lock, self._alone)
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._expire_requests)
+                draft_model = await self._start_draft_model(tasks, model.manifest.context)
+                drafting = drafting_for(settings.strategy, self.tokenizer, draft_model)
+                fit, plan = await self._wait_for_plan(fitter)
+                self.fit = fitter.fit = fit
+                self.context = fit.options.context
+                if not fit.no_drafts:
+                    self.strategy = strategy_name(settings.strategy, fit.options.mtp_tokens > 0)
+                else:
+                    self._log.warning("drafts are off", reason=fit.no_drafts)
+                bounds, reuse = bounds_for(settings.strategy), settings.prefix_cache
+                scheduler = Scheduler(fit.options, fit.traits, bounds, fit.parallel, reuse)
+                drafting = None if fit.no_drafts else drafting
+                self.pipeline = Pipeline(self.id, scheduler, fit.options, drafting, site.record)
+                while True:
+                    topology = Topology(self.id, model.manifest, fit.options, plan)
+                    await self._serve_on(topology, self.pipeline, fitter)
+                    if not await sourcing.mesh_holds(site, self.id):
+                        await sourcing.resolve(site, settings.model, self._note)
+                    _, plan = await self._wait_for_plan(fitter)
+        finally:
+            if self.pipeline:
+                self.pipeline.fail_all(unavailable(f"{self.id} is no longer served here."))
+
+    async def _start_draft_model(self, tasks: TaskGroup, trained: int) -> "Head | None":
+        settings, spec = self._settings, self._settings.strategy.proposer
+        if not (spec and spec.needs_draft_model and settings.strategy.draft_model):
+            return None
+        own = ModelSettings(
+            model=settings.strategy.draft_model,
+            strategy=Strategy(proposer=None),
+            ctx_size=settings.ctx_size or min(trained, DRAFT_CONTEXT),
+            parallel=settings.parallel or 2,
+        )
+        head = Head(self._site, own, alone=True)
+        tasks.start_soon(head.serve)
+        while head.state != "ready":
+            if head.state == "waiting":
+                raise UsageError(f"The draft model does not fit on this node. {head.reason}")
+            await self._site.changed()
+        return head
+
+    async def _wait_for_plan(self, fitter: Fitter) -> tuple[Fit, Plan]:
+        while True:
+            now = anyio.current_time()
+            self._shunned = {node: end for node, end in self._shunned.items() if end > now}
+            for shunned in dict.fromkeys([tuple(self._shunned), ()]):
+                try:
+                    return await fitter.choose(shunned)
+                except NoPlanError as error:
+                    reason = str(error)
+            self._become("waiting", reason)
+            with anyio.move_on_after(1):  # round-trip times change without notice
+                await self._site.changed()
+
+    async def _serve_on(self, topology: Topology, pipeline: Pipeline, fitter: Fitter) -> None:
+        """Returns when the topology has failed, or should give way to another."""
+        self.topology, error = topology, None
+        self._become("loading", self.reason if self.state == "loading" else "")
+        try:
+            async with topology.form(self._site, self._note) as ring:
+                costs = await pipeline.warm_up(ring)
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(pipeline.drive, ring, costs)
+                    self._become("ready")
+                    await self._outlived(topology.plan, fitter)
+                    tasks.cancel_scope.cancel()
+        except* MeshError as errors:
+            error = first_error(errors)
+        was_ready, self.topology = self.state == "ready", None
+
+        failure = error.failure if isinstance(error, WorkerError) else None
+        own_crash = isinstance(error, StageError) and not isinstance(error, StuckError)
+        pipeline.disconnect(str(error) if own_crash or (failure and failure.crashed) else None)
+        self._become("loading", str(error or "its stages are moving"))
+        if isinstance(error, UsageError):
+            raise error
+        suspect = failure and failure.own_fault and not (was_ready and failure.crashed)
+        if isinstance(error, WorkerError) and suspect:
+            self._shunned[error.node] = anyio.current_time() + SHUN_SECONDS
+        if error and was_ready:
+            pipeline.scheduler.counters.failovers += 1
+            self._site.record(StageLost(model=self.id, reason=str(error)))
+        # Time for adverts to show what was freed or lost, and no tight loop over a lasting fault.
+        await anyio.sleep(0.1 if was_ready else 1)
+
+    async def _outlived(self, plan: Plan, fitter: Fitter) -> None:
+        """Returns once a worker is draining, or a split that was asked for can form again."""
+        workers = [stage.node for stage in plan.stages[1:]]
+        while True:
+            with anyio.move_on_after(0.5):
+                await self._site.changed()
+            if self.requests:
+                continue
+            members = self._site.members()
+            if any(node in members and members[node][1].draining for node in workers):
+                return
+            if self._settings.split and not workers and self._could_split(fitter):
+                return
+
+    def _could_split(self, fitter: Fitter) -> bool:
+        now = anyio.current_time()
+        return fitter.could_split([node for node, end in self._shunned.items() if end > now])
+
+    async def _expire_requests(self) -> None:
+        """With nowhere to go, a request waits a bounded time."""
+        waited = 0
+        while True:
+            await anyio.sleep(1)
+            waited = waited + 1 if self.state != "ready" and self.requests else 0
+            if self.pipeline and waited > self._site.settings.failover_seconds:
+                self.pipeline.fail_all(self.not_ready())
+
+    def not_ready(self) -> RequestError:
+        return unavailable(f"{self.id} is not ready: {self.reason or 'it is loading'}")
+
+    def _become(self, state: Literal["loading", "waiting", "ready"], reason: str = "") -> None:
+        if (state, reason) == (self.state, self.reason):
+            return
+        self.state, self.reason, self._transfer = state, reason, None
+        if state == "ready":
+            now = self.status()
+            self._log.info(
+                "model ready",
+                stages=", ".join(f"{s.node} {s.layer_start}-{s.layer_end}" for s in now.stages),
+                ctx_size=now.ctx_size,
+                parallel=now.parallel,
+                exact=now.exact,
+                strategy=now.speculative_strategy,
+            )
+        elif reason:
+            self._log.warning(f"model {state}", reason=reason)
+        self._site.announce()
+
+    def _note(self, what: str, done: int, total: int) -> None:
+        self._transfer = Transfer(what, done, total)
+        self._site.progress(what, done, total)
+
+    def status(self) -> ModelStatus:
+        site, fit, topology = self._site, self.fit, self.topology
+        status = ModelStatus(
+            id=self.id,
+            state=self.state,
+            head=site.settings.name,
+            reason=self.reason,
+            progress=self._transfer,
+            manifest_sha256=site.library.hashes.get(self.id, ""),
+        )
+        if not (fit and self.pipeline):
+            return status
+        stages = topology.plan.stages if topology else ()
+        busy = dict(enumerate(self.pipeline.busy_seconds))
+        members = site.members()
+        arithmetics = {members[s.node][1].arithmetic for s in stages if s.node in members}
+        return replace(
+            status,
+            active_requests=len(self.pipeline.scheduler.active),
+            queued_requests=len(self.pipeline.scheduler.queued),
+            stages=tuple(
+                StageStatus(
+                    node=stage.name,
+                    node_id=stage.node,
+                    layer_start=stage.start,
+                    layer_end=stage.end,
+                    memory=stage.memory,
+                    busy_seconds=busy.get(index, 0.0),
+                    progress=topology.transfers.get(stage.node) if topology else None,
+                )
+                for index, stage in enumerate(stages)
+            ),
+            generation=topology.generation if topology else "",
+            ctx_size=fit.options.context,
+            parallel=fit.parallel,
+            exact=fit.options.exact and arithmetics <= {site.offer().arithmetic},
+            speculative_strategy=self.strategy,
+            speculative_reason=fit.no_drafts,
+            counters=replace(self.pipeline.scheduler.counters),
+        )
+
+
+def unavailable(message: str) -> RequestError:
+    return RequestError(message, status=503, code="model_unavailable", retry_after=5)

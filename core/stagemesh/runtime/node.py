@@ -1,0 +1,310 @@
+"""A node: what frontends, services and the operator see of it."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+import anyio
+import msgspec
+import structlog
+from anyio.abc import TaskGroup
+from msgspec import Struct
+from msgspec.structs import replace
+
+import stagemesh
+from stagemesh.backend import Progress
+from stagemesh.config.settings import ModelSettings, NodeSettings
+from stagemesh.config.values import read_text
+from stagemesh.errors import MeshError, RequestError, UsageError
+from stagemesh.placement.lock import Lock, parse_lock
+from stagemesh.placement.planner import NoPlanError, Plan
+from stagemesh.requests import Event, Request
+from stagemesh.runtime import calls, forwarding, sourcing, transfer, worker
+from stagemesh.runtime.adverts import Advert
+from stagemesh.runtime.election import Candidacy
+from stagemesh.runtime.faults import first_error
+from stagemesh.runtime.fitting import Fitter
+from stagemesh.runtime.head import Head, unavailable
+from stagemesh.runtime.membership import Peer, open_membership
+from stagemesh.runtime.plugins import Plugins
+from stagemesh.runtime.resources import hardware_of
+from stagemesh.runtime.routing import Router
+from stagemesh.runtime.sinks import Sinks
+from stagemesh.runtime.site import Site
+from stagemesh.runtime.state import State
+from stagemesh.status import ModelStatus, NodeStatus, PeerStatus, Status
+from stagemesh.transport import Link
+
+DRAIN_SECONDS = 30.0
+
+log = structlog.get_logger()
+
+
+class Planned(Struct, frozen=True):
+    model: str
+    manifest_sha256: str
+    ctx_size: int
+    parallel: int
+    plan: Plan
+
+
+class Node:
+    _tasks: TaskGroup
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self._lock: Lock | None = None
+        if path := site.settings.split_topology_lock:
+            self._lock = parse_lock(read_text(path, "topology lock"), str(path))
+        self._models: dict[str, Candidacy] = {}
+        self._router = Router()
+        self._calls = 0
+
+    def start(self, tasks: TaskGroup) -> None:
+        self._tasks = tasks
+        tasks.start_soon(self._relay_changes)
+        for settings in self.site.settings.models:
+            tasks.start_soon(self._serve, self._enter(settings, replica=False))
+
+    def advert(self) -> Advert:
+        return replace(
+            self.site.offer(),
+            wants=tuple(self._models),
+            heads=tuple(head.status() for head in self._heads().values()),
+            replicas=tuple(key for key, model in self._models.items() if model.replica),
+            holds=self.site.library.hashes,
+        )
+
+    def status(self) -> Status:
+        site, own = self.site, self.advert()
+        adverts = {key: advert for key, (_, advert) in site.members().items()}
+        models = [status for advert in (own, *adverts.values()) for status in advert.heads]
+        listed = {status.id for status in models}
+        models += [
+            ModelStatus(id=key, state="loading", head="", reason="its head is being chosen")
+            for key in self._models.keys() - listed
+        ]
+        ready = {status.id for status in models if status.state == "ready"}
+        return Status(
+            node=NodeStatus(
+                id=site.membership.id,
+                name=site.settings.name,
+                version=stagemesh.__version__,
+                computes=own.computes,
+                memory_free=own.ram,
+                vram_free=own.vram,
+            ),
+            peers=tuple(_peer(p, adverts.get(p.id)) for p in site.membership.peers().values()),
+            models=tuple(models),
+            ready=ready >= self._models.keys() and not site.draining,
+            draining=site.draining,
+        )
+
+    @asynccontextmanager
+    async def call(self, request: Request) -> AsyncIterator[AsyncIterator[Event]]:
+        async with self._call(request, here=False) as events:
+            yield events
+
+    @asynccontextmanager
+    async def _call(self, request: Request, here: bool) -> AsyncIterator[AsyncIterator[Event]]:
+        if self.site.draining:
+            raise unavailable(f"{self.site.settings.name} is stopping.")
+        self._calls += 1
+        try:
+            model, where = await self._find(request, here)
+            if isinstance(where, Head):
+                running = calls.call(where, request, self.site.record)
+            else:
+                named = replace(request, model=model)
+                running = forwarding.forward(self.site.membership, where, named)
+            async with running as events:
+                yield events
+        finally:
+            self._calls -= 1
+
+    async def _find(self, request: Request, here: bool) -> tuple[str, Head | Peer]:
+        """Where the request's model is served. If it is on its way, that is waited for."""
+        site = self.site
+        deadline = anyio.current_time() + site.settings.failover_seconds
+        while True:
+            members = {} if here else site.members()
+            model = _named(
+                request.model, {*self._models, *(m for _, a in members.values() for m in a.wants)}
+            )
+            head = self._heads().get(model)
+            replicas = {
+                peer.id: status
+                for peer, advert in members.values()
+                for status in advert.heads
+                if status.id == model and not advert.draining
+            }
+            if replicas:
+                chosen = self._router.choose(
+                    request, ({"": head.status()} if head else {}) | replicas
+                )
+                if chosen:
+                    return model, members[chosen][0]
+            if head and head.state == "ready":
+                return model, head
+            if anyio.current_time() >= deadline:
+                raise head.not_ready() if head else unavailable(f"{model} has no head yet.")
+            with anyio.CancelScope(deadline=deadline):
+                await site.changed()
+
+    async def load(self, ref: str) -> ModelStatus:
+        """Returns once the model is ready, or is waiting for more of a mesh."""
+        if not self.site.machine:
+            raise UsageError("This node is a client. Load the model on one that computes.")
+        problems: list[MeshError] = []
+        if not (model := self._models.get(self.site.backend_for(ref)[1])):
+            model = self._enter(replace(self.site.settings.defaults, model=ref), replica=True)
+            self._tasks.start_soon(self._serve, model, problems)
+        while not model.ended.is_set():
+            for status in self.status().models:
+                own = status.head == self.site.settings.name or not model.replica
+                if status.id == model.id and own and status.state != "loading":
+                    return status
+            await self.site.changed()
+        raise UsageError(str(problems[0]) if problems else f"{model.id} was unloaded.")
+
+    async def unload(self, model: str) -> None:
+        if not (found := self._models.get(model)):
+            known = ", ".join(self._models) or "no models"
+            message = f"This node was not asked to serve {model!r}. It has {known}."
+            raise RequestError(message, status=404, code="model_not_found", param="model")
+        found.scope.cancel()
+        await found.ended.wait()
+
+    async def plan(self, ref: str) -> Planned:
+        """Where the model is, if this node heads it, or else where it would go."""
+        site, model_id = self.site, self.site.backend_for(ref)[1]
+        head = self._heads().get(model_id)
+        if head and head.fit and head.topology:
+            fit, plan = head.fit, head.topology.plan
+        elif not site.machine:
+            raise UsageError("This node is a client. Ask one that computes.")
+        else:
+            self._check_lock(model_id)
+            backend, model = await sourcing.obtain(site, ref, site.progress)
+            settings = replace(site.settings.defaults, model=ref)
+            try:
+                fit, plan = await Fitter(site, backend, model, settings, self._lock).choose()
+            except NoPlanError as error:
+                raise UsageError(str(error)) from None
+        sha256 = site.library.hashes[model_id]
+        return Planned(model_id, sha256, fit.options.context, fit.parallel, plan)
+
+    async def drain(self) -> None:
+        """Take no more work, and wait for the answers under way, here and at other heads."""
+        site = self.site
+        site.draining = True
+        site.announce()
+        with anyio.move_on_after(DRAIN_SECONDS):
+            while self._calls:  # noqa: ASYNC110
+                await anyio.sleep(0.1)
+            for model in self._models.values():
+                model.scope.cancel()
+            while site.leased:
+                await site.changed()
+
+    def _enter(self, settings: ModelSettings, replica: bool) -> Candidacy:
+        model = Candidacy(self.site, settings, self._lock, replica)
+        self._check_lock(model.id)
+        if model.id in self._models:
+            raise UsageError(f"Two models have the id {model.id}. Rename one, or name it once.")
+        self._models[model.id] = model
+        self.site.announce()
+        return model
+
+    def _check_lock(self, model_id: str) -> None:
+        if self._lock and model_id != self._lock.model:
+            backends = self.site.plugins.backends
+            if not any(backend.identify(self._lock.model) == model_id for backend in backends):
+                raise UsageError(f"The topology lock is for {self._lock.model}, not {model_id}.")
+
+    async def _serve(self, model: Candidacy, problems: list[MeshError] | None = None) -> None:
+        """A configured model that cannot be served stops the node. One loaded later does not."""
+        try:
+            with model.scope:
+                await model.run()
+        except* MeshError as errors:
+            if problems is None:
+                raise
+            log.error("model failed", model=model.id, reason=str(first_error(errors)))
+            problems.append(MeshError(first_error(errors)))
+        finally:
+            del self._models[model.id]
+            model.ended.set()
+            self.site.announce()
+
+    def _heads(self) -> dict[str, Head]:
+        return {key: model.head for key, model in self._models.items() if model.head}
+
+    async def _relay_changes(self) -> None:
+        while True:
+            await self.site.membership.changed()
+            self.site.notify()
+
+    async def give_weights(self, link: Link) -> None:
+        wanted = (model for _, advert in self.site.members().values() for model in advert.wants)
+        await transfer.give(self.site, frozenset([*self._models, *wanted]), link)
+
+
+def _named(model: str | None, known: set[str]) -> str:
+    if model is None and len(known) == 1:
+        return next(iter(known))
+    for candidate in sorted(known, key=lambda each: each != model):
+        if model is not None and candidate.casefold() == model.casefold():
+            return candidate
+    problem = "The request names no model" if model is None else f"There is no model {model!r}"
+    message = f"{problem}. The mesh serves {', '.join(sorted(known)) or 'none'}."
+    raise RequestError(message, status=404, code="model_not_found", param="model")
+
+
+def _peer(peer: Peer, advert: Advert | None) -> PeerStatus:
+    advert = advert or Advert()
+    return PeerStatus(
+        id=peer.id,
+        name=peer.name,
+        version=peer.version,
+        computes=advert.computes,
+        memory_free=advert.ram,
+        vram_free=advert.vram,
+        transport=peer.transport,
+        rtt_ms=round(peer.rtt * 1000, 2),
+        problem=peer.problem,
+    )
+
+
+@asynccontextmanager
+async def open_node(
+    settings: NodeSettings,
+    plugins: Plugins,
+    state: State,
+    progress: Progress = lambda what, done, total: None,
+) -> AsyncIterator[Node]:
+    """Join the mesh and serve the configured models until the block ends."""
+    machine = None
+    if settings.computes and plugins.backends:
+        machine = await plugins.backends[0].probe(hardware_of(settings))
+    sinks = Sinks(plugins.sinks)
+    site = Site(settings, plugins, machine, progress, sinks.record)
+    node, stages = Node(site), worker.Worker(site)
+    handlers = {
+        worker.STAGE: stages.serve_stage,
+        worker.RING: stages.serve_ring,
+        transfer.PURPOSE: node.give_weights,
+        forwarding.PURPOSE: partial(forwarding.answer, partial(node._call, here=True)),
+    }
+
+    def advert() -> bytes:
+        return msgspec.msgpack.encode(node.advert())
+
+    async with (
+        open_membership(settings, plugins.transports, state, advert, handlers) as site.membership,
+        anyio.create_task_group() as tasks,
+    ):
+        tasks.start_soon(sinks.run)
+        node.start(tasks)
+        yield node
+        tasks.cancel_scope.cancel()

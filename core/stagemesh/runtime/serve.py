@@ -1,0 +1,51 @@
+"""A node as a process: the event loop, signals, the HTTP server and services."""
+
+import gc
+import signal
+
+import anyio
+import structlog
+
+from stagemesh.config.settings import NodeSettings
+from stagemesh.runtime.http import listen, serve_http
+from stagemesh.runtime.node import Node, open_node
+from stagemesh.runtime.plugins import Plugins
+from stagemesh.runtime.progress import show_progress
+from stagemesh.runtime.state import open_state
+
+log = structlog.get_logger()
+
+
+def serve(settings: NodeSettings, plugins: Plugins) -> None:
+    anyio.run(_serve, settings, plugins)
+
+
+async def _serve(settings: NodeSettings, plugins: Plugins) -> None:
+    with (
+        listen(settings) as sock,
+        open_state(settings.state_dir) as state,
+        show_progress() as progress,
+        anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals,
+    ):
+        async with (
+            open_node(settings, plugins, state, progress) as node,
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(serve_http, node, settings, plugins.frontends, sock)
+            for service in plugins.services:
+                tasks.start_soon(service.run, node)
+            host, port = sock.getsockname()[:2]
+            url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            log.info("node started", name=settings.name, url=url)
+            gc.freeze()  # or each full collection would walk every imported module, in mid-answer
+
+            if await anext(signals) == signal.SIGTERM:
+                log.info("draining")
+                tasks.start_soon(_drain, node, tasks.cancel_scope)
+                await anext(signals)
+            tasks.cancel_scope.cancel()
+
+
+async def _drain(node: Node, scope: anyio.CancelScope) -> None:
+    await node.drain()
+    scope.cancel()

@@ -1,0 +1,66 @@
+"""Loading a stage on this node, whether for its own model or for another head's."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stagemesh.backend import Manifest, Progress, StageOptions
+from stagemesh.runtime import transfer
+from stagemesh.runtime.ring import Station
+from stagemesh.runtime.site import Site
+from stagemesh.status import Transfer
+
+
+class Assign(Struct, frozen=True, kw_only=True, tag=True):
+    """The head's first message on a stage's link. The lease lasts as long as the link."""
+
+    model: str
+    manifest: Manifest
+    options: StageOptions
+    generation: str
+    start: int
+    end: int
+    memory: int
+    after: str | None = None
+    """The worker that sends it frames. None: the head does, on this link."""
+    before: str | None = None
+    """The worker that it sends frames to. None: the head, on this link."""
+
+
+class Loading(Struct, frozen=True, tag=True):
+    transfer: Transfer
+
+
+class Loaded(Struct, frozen=True, tag=True):
+    pass
+
+
+class Failed(Struct, frozen=True, tag=True):
+    reason: str
+    crashed: bool = False
+    """A frame did it, so a request may be the cause."""
+    own_fault: bool = True
+    """False if a link to another worker has failed."""
+
+
+@asynccontextmanager
+async def open_station(
+    site: Site, assign: Assign, progress: Progress, head: str = ""
+) -> AsyncIterator[Station]:
+    manifest, layers = assign.manifest, range(assign.start, assign.end)
+    backend, blobs = site.backend_named(manifest.backend), manifest.needed(layers)
+    with site.ledger.grant(assign.memory) as vram:
+        site.leased.append(blobs)
+        try:
+            site.library.know(assign.model, manifest)
+            await transfer.fetch(site, assign.model, blobs, progress, head)
+            model = site.library.model(manifest, layers)
+            hardware = site.hardware
+            if vram < assign.memory and vram:
+                hardware = replace(hardware, max_vram=vram)
+            async with backend.stage(model, layers, assign.options, hardware) as stage:
+                yield Station(stage, manifest, layers, assign.options)
+        finally:
+            site.leased.remove(blobs)

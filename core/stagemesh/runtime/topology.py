@@ -1,0 +1,92 @@
+"""Forms a topology from a plan: every stage loaded and linked, or none."""
+
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+
+import anyio
+from anyio.streams.memory import MemoryObjectSendStream
+
+from stagemesh.backend import Manifest, Progress, StageOptions
+from stagemesh.decoding.frames import MAX_FRAMES, Frame
+from stagemesh.errors import LinkError, MeshError
+from stagemesh.placement.planner import Placement, Plan
+from stagemesh.runtime.channel import Channel
+from stagemesh.runtime.ring import Ring
+from stagemesh.runtime.site import Site
+from stagemesh.runtime.stages import Assign, Failed, Loaded, Loading, open_station
+from stagemesh.runtime.worker import STAGE
+from stagemesh.status import Transfer
+
+Report = Loading | Loaded | Failed | Frame
+
+
+class WorkerError(MeshError):
+    def __init__(self, stage: Placement, failure: Failed) -> None:
+        super().__init__(f"the stage on {stage.name} has ended: {failure.reason}")
+        self.node = stage.node
+        self.failure = failure
+
+
+class Topology:
+    def __init__(self, model: str, manifest: Manifest, options: StageOptions, plan: Plan) -> None:
+        self.plan = plan
+        self.generation = secrets.token_hex(8)
+        """Never used twice, even by a head that has restarted."""
+        self.transfers: dict[str, Transfer] = {}
+        """By node, while it fetches its weights."""
+        workers = [None, *(stage.node for stage in plan.stages[1:]), None]
+        self._assigns = [
+            Assign(
+                model=model,
+                manifest=manifest,
+                options=options,
+                generation=self.generation,
+                start=stage.start,
+                end=stage.end,
+                memory=stage.memory,
+                after=workers[index - 1] if index else None,
+                before=workers[index + 1],
+            )
+            for index, stage in enumerate(plan.stages)
+        ]
+        self._channels: dict[int, Channel[Report]] = {}
+
+    @asynccontextmanager
+    async def form(self, site: Site, progress: Progress) -> AsyncIterator[Ring]:
+        """The block is cancelled with a `WorkerError` as soon as any worker fails."""
+        loaded = [anyio.Event() for _ in self.plan.stages[1:]]
+        returning, returned = anyio.create_memory_object_stream[Frame](MAX_FRAMES)
+        with returning, returned:
+            async with anyio.create_task_group() as tasks:
+                for index, event in enumerate(loaded, 1):
+                    tasks.start_soon(self._lease, site, index, event, returning)
+                async with open_station(site, self._assigns[0], progress) as station:
+                    for event in loaded:
+                        await event.wait()
+                    names = tuple(stage.name for stage in self.plan.stages)
+                    send = self._channels[1].send if loaded else None
+                    yield Ring(names, station, send, returned.receive, self.plan.seconds)
+                tasks.cancel_scope.cancel()
+
+    async def _lease(
+        self, site: Site, index: int, loaded: anyio.Event, frames: MemoryObjectSendStream[Frame]
+    ) -> None:
+        stage = self.plan.stages[index]
+        try:
+            async with aclosing(await site.membership.connect(stage.node, STAGE)) as link:
+                channel = self._channels[index] = Channel[Report](link, Report)
+                await channel.send(self._assigns[index])
+                while True:
+                    match await channel.receive():
+                        case Frame() as frame:
+                            frames.send_nowait(frame)
+                        case Loading(transfer):
+                            self.transfers[stage.node] = transfer
+                        case Loaded():
+                            self.transfers.pop(stage.node, None)
+                            loaded.set()
+                        case Failed() as failure:
+                            raise WorkerError(stage, failure)
+        except (LinkError, anyio.WouldBlock) as error:
+            raise WorkerError(stage, Failed(str(error), own_fault=False)) from None

@@ -1,0 +1,116 @@
+"""Weights from peers: from any that has them, resumable, and checked by hash."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+from pathlib import Path
+
+import anyio
+import structlog
+from msgspec import Struct
+
+from stagemesh.backend import Blob, Manifest, Progress
+from stagemesh.errors import LinkError, MeshError
+from stagemesh.runtime.channel import Channel
+from stagemesh.runtime.site import Site
+from stagemesh.transport import Link
+
+PURPOSE = "weights"
+PIECE = 1 << 20
+
+log = structlog.get_logger()
+
+
+class Ask(Struct, frozen=True):
+    model: str
+    blobs: list[tuple[str, int]] = []
+    """Each blob's hash, and the offset to start from."""
+
+
+class Holdings(Struct, frozen=True):
+    """The first answer on a link. The blobs' bytes follow each later `Ask`."""
+
+    manifest: Manifest | None
+    blobs: frozenset[str] = frozenset()
+
+
+async def give(site: Site, served: frozenset[str], link: Link) -> None:
+    """Only the blobs of a model that the mesh is serving can be asked for."""
+    channel = Channel[Ask](link, Ask)
+    model = (await channel.receive()).model
+    manifest = site.library.manifests.get(model) if model in served else None
+    blobs = manifest.blobs if manifest else ()
+    held = {b.sha256: (b, extent) for b in blobs if (extent := site.library.locate(b))}
+    await channel.send(Holdings(manifest, frozenset(held)))
+    while True:
+        for sha256, offset in (await channel.receive()).blobs:
+            if sha256 not in held or offset < 0:
+                raise LinkError(f"node {link.peer[:8]} asked for a blob that was not offered")
+            blob, extent = held[sha256]
+            try:
+                with Path(extent.path).open("rb") as file:  # noqa: ASYNC230
+                    file.seek(extent.offset + offset)
+                    for start in range(offset, blob.size, PIECE):
+                        await link.send(file.read(min(PIECE, blob.size - start)))
+            except OSError as error:
+                log.warning("weights cannot be read", path=extent.path, reason=error.strerror)
+                return
+
+
+async def holdings(site: Site, peer: str, model: str) -> Holdings:
+    try:
+        async with aclosing(await site.membership.connect(peer, PURPOSE)) as link:
+            return await _ask(link, model)
+    except LinkError:
+        return Holdings(None)
+
+
+async def fetch(
+    site: Site, model: str, blobs: Sequence[Blob], progress: Progress, first: str = ""
+) -> None:
+    """Get those of the blobs that are not here, from the peer `first` or else the nearest."""
+    library = site.library
+    if not (missing := library.missing(blobs)):
+        return
+    in_use = {blob.sha256 for held in site.leased for blob in held}
+    library.store.make_room(missing, in_use | {blob.sha256 for blob in blobs})
+    total, cause = sum(blob.size for blob in missing), "no member has them"
+    members = sorted(site.members().values(), key=lambda m: (m[0].id != first, m[0].rtt))
+    for peer, advert in members:
+        if peer.id == first or advert.holds.get(model) == library.hashes[model]:
+            try:
+                async with aclosing(await site.membership.connect(peer.id, PURPOSE)) as link:
+                    await _receive(site, link, model, missing, total, progress)
+            except MeshError as error:
+                cause = f"from {peer.name}: {error}"
+            if not (missing := library.missing(missing)):
+                return
+    raise MeshError(f"{len(missing)} blobs of {model} did not arrive ({cause})")
+
+
+async def _ask(link: Link, model: str) -> Holdings:
+    channel = Channel[Holdings](link, Holdings)
+    await channel.send(Ask(model))
+    return await channel.receive()
+
+
+async def _receive(
+    site: Site, link: Link, model: str, missing: Sequence[Blob], total: int, progress: Progress
+) -> None:
+    store, channel = site.library.store, Channel[Ask](link, Ask)
+    done = total - sum(blob.size for blob in missing)
+    offered = (await _ask(link, model)).blobs
+    blobs = [blob for blob in missing if blob.sha256 in offered]
+    # All are asked for at once, so that a long link costs one round trip and not one for each.
+    offsets = [store.received(blob) for blob in blobs]
+    await channel.send(Ask(model, [(b.sha256, at) for b, at in zip(blobs, offsets, strict=True)]))
+    for blob, offset in zip(blobs, offsets, strict=True):
+        with store.receive(blob) as receiver:
+            if receiver.offset != offset:
+                raise MeshError(f"another process is writing {blob.name}")
+            while receiver.offset < blob.size:
+                if not (piece := await link.receive()):
+                    raise LinkError(f"its copy of {blob.name} is cut short")
+                receiver.write(piece)
+                progress(f"Fetching {model} from a peer", done + receiver.offset, total)
+                await anyio.lowlevel.checkpoint()
+        done += blob.size

@@ -1,0 +1,137 @@
+"""Runs stages for other nodes' models."""
+
+from contextlib import AsyncExitStack, aclosing
+
+import anyio
+import structlog
+
+from stagemesh.decoding.frames import Frame
+from stagemesh.errors import LinkError, MeshError, StageError
+from stagemesh.runtime.channel import Channel
+from stagemesh.runtime.faults import first_error
+from stagemesh.runtime.ring import Station, StuckError
+from stagemesh.runtime.site import Site
+from stagemesh.runtime.stages import Assign, Failed, Loaded, Loading, open_station
+from stagemesh.status import Transfer
+from stagemesh.transport import Link
+
+STAGE, RING = "stage", "ring"
+"""The purposes of a head's link to a worker, and of one worker's to the next."""
+
+log = structlog.get_logger()
+
+
+class Worker:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._expected: dict[tuple[str, str], tuple[Station, anyio.Event]] = {}
+        """By generation and the worker before: the stage, and what to set if that link ends."""
+
+    async def serve_stage(self, link: Link) -> None:
+        assign = await Channel[Assign](link, Assign).receive()
+        head = Channel[Frame](link, Frame)
+        about = log.bind(model=assign.model, layers=f"{assign.start}-{assign.end}")
+        try:
+            self._check(assign)
+            await _Lease(self._site, assign, head, self._expected).run()
+        except* MeshError as errors:
+            error = first_error(errors)
+            about.info("stage ended", reason=str(error))
+            crashed = isinstance(error, StageError) and not isinstance(error, StuckError)
+            await head.send(Failed(str(error), crashed, own_fault=not isinstance(error, LinkError)))
+
+    async def serve_ring(self, link: Link) -> None:
+        generation = await Channel[str](link, str).receive()
+        if found := self._expected.get((generation, link.peer)):
+            station, ended = found
+            frames = Channel[Frame](link, Frame)
+            try:
+                while True:
+                    station.put(await frames.receive())
+            finally:
+                ended.set()
+
+    def _check(self, assign: Assign) -> None:
+        manifest, options = assign.manifest, assign.options
+        if self._site.draining or not self._site.machine:
+            raise MeshError("it is stopping, or computes nothing")
+        ends = (*manifest.cuts, manifest.layers)
+        if (
+            assign.start not in manifest.cuts
+            or assign.end not in ends
+            or assign.end <= assign.start
+        ):
+            raise MeshError(f"layers {assign.start} to {assign.end} are not a stage of the model")
+        if not (0 < options.slots <= 256 and options.context > 0 and 0 < options.width <= 4096):
+            raise MeshError("the stage's slots, context or width are out of range")
+
+
+class _Lease:
+    def __init__(
+        self,
+        site: Site,
+        assign: Assign,
+        head: Channel[Frame],
+        expected: dict[tuple[str, str], tuple[Station, anyio.Event]],
+    ) -> None:
+        self._site = site
+        self._assign = assign
+        self._head = head
+        self._expected = expected
+        self._station: Station | None = None
+        self._transfer: Transfer | None = None
+
+    async def run(self) -> None:
+        assign = self._assign
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._listen)
+            reporting = anyio.Lock()
+            tasks.start_soon(self._report, reporting)
+            async with open_station(
+                self._site, assign, self._note, self._head.link.peer
+            ) as station:
+                key, cut = (assign.generation, assign.after or ""), anyio.Event()
+                self._station, self._expected[key] = station, (station, cut)
+                try:
+                    tasks.start_soon(self._watch, cut)
+                    async with reporting:
+                        await self._head.send(Loaded())
+                    await self._compute(station)
+                finally:
+                    del self._expected[key]
+
+    async def _compute(self, station: Station) -> None:
+        # The head sends no frame until every stage has loaded, so the next is ready for a link.
+        frame = await station.compute()
+        async with AsyncExitStack() as stack:
+            onward = self._head
+            if self._assign.before:
+                link = await self._site.membership.connect(self._assign.before, RING)
+                onward = Channel(await stack.enter_async_context(aclosing(link)), Frame)
+                await onward.send(self._assign.generation)
+            while True:
+                await onward.send(frame)
+                frame = await station.compute()
+
+    async def _listen(self) -> None:
+        """Also how a lease ends: this raises when the head closes the link, or is lost."""
+        while True:
+            frame = await self._head.receive()
+            if not self._station or self._assign.after:
+                raise LinkError("the head sent a frame that this stage was not to get from it")
+            self._station.put(frame)
+
+    async def _watch(self, cut: anyio.Event) -> None:
+        await cut.wait()
+        raise LinkError("the link from the stage before it has ended")
+
+    def _note(self, what: str, done: int, total: int) -> None:
+        self._transfer = Transfer(what, done, total)
+        self._site.progress(what, done, total)
+
+    async def _report(self, reporting: anyio.Lock) -> None:
+        while not self._station:
+            if self._transfer:
+                async with reporting:
+                    await self._head.send(Loading(self._transfer))
+            await anyio.sleep(0.25)
