@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from stagemesh import Chat, Exchange, Generate, RequestError, Sampling
 from stagemesh_openai.errors import unsupported
 
-Int = Annotated[int, Meta(ge=-(2**63), lt=2**63)]
+Int = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
