@@ -6,7 +6,11 @@ from cyclopts import App
 
 from stagemesh.cli.flags import configure
 from stagemesh.cli.output import Json, out, print_json
-from stagemesh.config.settings import Strategy
+from stagemesh.config.settings import NodeSettings, Strategy
+from stagemesh.config.values import read_text
+from stagemesh.placement.lock import parse_lock
+from stagemesh.runtime.http.access import Access
+from stagemesh.runtime.token import parse_token
 
 config = App(name="config", help="Check a config file.")
 
@@ -16,6 +20,7 @@ def check(file: Path, /, *, json: Json = False) -> None:
     """Say what is wrong with a config file, or else which strategy each model would use.
 
     It is read as `mesh serve --config FILE` would read it here, with any `MESH_*` variables.
+    The key files, token, lock and templates that it names are read too. No model is opened.
 
     Parameters
     ----------
@@ -23,6 +28,7 @@ def check(file: Path, /, *, json: Json = False) -> None:
         The TOML file.
     """
     settings, _ = configure({}, file)
+    _check_named_files(settings)
     strategies = {model.model: _summary(model.strategy) for model in settings.models}
     if json:
         models = [{"model": ref, "strategy": text} for ref, text in strategies.items()]
@@ -31,6 +37,17 @@ def check(file: Path, /, *, json: Json = False) -> None:
     out.print(f"{file} is valid.", soft_wrap=True)
     for ref, text in strategies.items():
         out.print(f"  {ref}: {text}", soft_wrap=True)
+
+
+def _check_named_files(settings: NodeSettings) -> None:
+    Access(settings)
+    if settings.join:
+        parse_token(settings.join)
+    if lock := settings.split_topology_lock:
+        parse_lock(read_text(lock, "topology lock"), str(lock))
+    for model in (settings.defaults, *settings.models):
+        if model.chat_template_file:
+            read_text(model.chat_template_file, "chat template")
 
 
 def _summary(strategy: Strategy) -> str:

@@ -87,10 +87,7 @@ def _token(layer: Layer) -> str | None:
         raise UsageError(f"{typed.origin} and {filed.origin} both give a token. Keep one.")
     if not filed or (typed and typed.rank > filed.rank):
         return typed.value if typed else None
-    words = read_text(filed.value, "join file").split()
-    if len(words) != 1:
-        found = f"holds {len(words)} words" if words else "is empty"
-        raise UsageError(
-            f"The join file {filed.value} {found}. It must hold only what `mesh invite` prints."
-        )
-    return words[0]
+    lines = read_text(filed.value, "join file").splitlines()
+    if token := "".join(line.strip() for line in lines if not line.lstrip().startswith("#")):
+        return token
+    raise UsageError(f"The join file {filed.value} holds no token. `mesh invite` prints one.")

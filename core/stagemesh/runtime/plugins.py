@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import EntryPoint, entry_points
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -17,13 +18,14 @@ from stagemesh.proposer import ProposerSpec
 from stagemesh.telemetry import SinkSpec
 from stagemesh.transport import TransportSpec
 
-HOOKS = {
-    "transport": "stagemesh_transports",
-    "proposer": "stagemesh_proposers",
-    "backend": "stagemesh_backends",
-    "sink": "stagemesh_telemetry",
-    "frontend": "stagemesh_frontends",
-    "service": "stagemesh_services",
+# Each kind's hook, and the class of what it returns. A backend is a protocol, so any class will do.
+HOOKS: dict[str, tuple[str, type]] = {
+    "transport": ("stagemesh_transports", TransportSpec),
+    "proposer": ("stagemesh_proposers", ProposerSpec),
+    "backend": ("stagemesh_backends", object),
+    "sink": ("stagemesh_telemetry", SinkSpec),
+    "frontend": ("stagemesh_frontends", FrontendSpec),
+    "service": ("stagemesh_services", ServiceSpec),
 }
 
 
@@ -52,6 +54,13 @@ class Plugins(Struct, frozen=True, kw_only=True):
             f"The {p.name} plugin was skipped: {p.problem}." for p in self.installed if p.problem
         ]
 
+    def backend_for(self, ref: str) -> Backend:
+        for backend in self.backends:
+            if backend.identify(ref) is not None:
+                return backend
+        advice = " ".join(self.skipped) or "Name a model's file, folder, repository or URL."
+        raise UsageError(f"No installed backend can read the model {ref!r}. {advice}")
+
 
 class _NoSettings(Struct):
     pass
@@ -72,7 +81,7 @@ def load_plugins(tables: Mapping[str, Mapping[str, Any]] | None = None) -> Plugi
         try:
             settings, offered = _ask(point, tables.get(point.name, {}))
             provides = tuple(f"{kind} {spec.name}" for kind, spec in offered)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             problem = f"{type(error).__name__}: {error}".rstrip(".")
             if point.name not in tables:
                 installed.append(Installed(point.name, _package(point), problem=problem))
@@ -114,8 +123,11 @@ def _ask(
     # A manager for each plugin keeps one's settings and failures from every other.
     manager = pluggy.PluginManager("stagemesh")
     manager.add_hookspecs(Hooks)
-    manager.register(point.load(), point.name)
+    plugin = point.load()
+    manager.register(plugin, point.name)
     manager.check_pending()
+    if not manager.get_hookcallers(plugin):
+        raise TypeError(f"{point.value} has no function that is marked with @hookimpl")
 
     (shape,) = manager.hook.stagemesh_settings() or [_NoSettings]
     keys = shape.__struct_encode_fields__
@@ -125,12 +137,13 @@ def _ask(
         settings = msgspec.convert(table, shape)
     except msgspec.ValidationError as error:
         raise UsageError(f"[plugins.{point.name}] is not valid: {error}.") from error
-    return keys, [
-        (kind, spec)
-        for kind, hook in HOOKS.items()
-        for specs in getattr(manager.hook, hook)(settings=settings)
-        for spec in specs
-    ]
+    offered = []
+    for kind, (hook, expected) in HOOKS.items():
+        for spec in chain.from_iterable(getattr(manager.hook, hook)(settings=settings)):
+            if not isinstance(spec, expected):
+                raise TypeError(f"{hook} gave a {type(spec).__name__}, not a {expected.__name__}")
+            offered.append((kind, spec))
+    return keys, offered
 
 
 def _package(point: EntryPoint) -> str:
