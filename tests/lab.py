@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from stagemesh.cli.local import MESH, POLL_SECONDS, LocalNode, clean_environment
+from stagemesh.cli.trial.node import MESH, POLL_SECONDS, LocalNode, clean_environment
 
 PATIENCE = 3000
 """Polls before a wait fails. They are counted, not timed, so a busy machine only gets longer."""

@@ -1,5 +1,6 @@
 """The `mesh` command. A subcommand's module is imported only when it is run."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -14,9 +15,14 @@ DIAGNOSE = Group("Diagnose", sort_key=3)
 
 # A target is `module:command` in this package: a function, or an `App` if it has subcommands.
 COMMANDS = [
+    (RUN, "demo:demo", "Split a small model over two local processes, and watch it run."),
     (RUN, "serve:serve", "Run a node."),
     (RUN, "serve:client", "Offer a mesh's models on this machine, and compute nothing."),
     (RUN, "invite:invite", "Print the token that another machine joins with."),
+    (TALK, "status:status", "Show the mesh's nodes and models."),
+    (TALK, "status:load", "Serve another model."),
+    (TALK, "status:unload", "Stop serving a model."),
+    (PREPARE, "bench:bench", "Compare strategies on workloads."),
     (DIAGNOSE, "config:config", "Check a config file."),
     (DIAGNOSE, "plugins:plugins", "List the installed plugins."),
 ]
@@ -36,7 +42,7 @@ def application(arguments: Sequence[str]) -> App:
         version=version,
         version_format="plaintext",
         default_parameter=Parameter(negative=()),
-        result_action="sys_exit",
+        result_action="return_value",
     )
     for order, (group, target, summary) in enumerate(COMMANDS):
         # With a summary, the list of commands imports nothing. The chosen one has its docstring.
@@ -51,7 +57,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exit 2 for a user's mistake, 1 for any other deliberate error and 130 for Ctrl-C."""
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        application(arguments)(arguments, print_error=False, exit_on_error=False)
+        code = application(arguments)(arguments, print_error=False, exit_on_error=False)
+        sys.stdout.flush()
+        sys.exit(code)
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would report that again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except CycloptsError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

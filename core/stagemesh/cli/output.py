@@ -1,5 +1,6 @@
 """What commands print. Results go to standard output, and everything else to standard error."""
 
+import re
 from typing import Annotated
 
 import msgspec
@@ -17,6 +18,11 @@ Json = Annotated[bool, Parameter(name="--json", help="Print JSON.", show_default
 
 def print_json(value: object) -> None:
     print(msgspec.json.format(msgspec.json.encode(value, enc_hook=str)).decode())
+
+
+def printable(text: str) -> str:
+    """Text that a peer or a model chose, with no character that could drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
 
 
 def table(*headers: str, title: str | None = None) -> Table:

@@ -1,0 +1,217 @@
+"""`mesh bench`."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Literal
+
+import httpx
+from cyclopts import Parameter, validators
+from msgspec import Struct
+from rich.text import Text
+
+from stagemesh import MeshError, ModelStatus, UsageError
+from stagemesh.cli.completion import Messages, complete
+from stagemesh.cli.flags import configured
+from stagemesh.cli.output import Json, err, out, print_json, printable, table
+from stagemesh.cli.remote import connect, read_status
+from stagemesh.cli.trial.mesh import HARDWARE, open_trials, the_model
+from stagemesh.cli.trial.scores import Sample, Score, score
+from stagemesh.cli.trial.workloads import WORKLOADS, read_prompts
+from stagemesh.config.settings import SPECULATIVE_SETTINGS, NodeSettings
+from stagemesh.config.spelling import suggest
+from stagemesh.config.strategy import resolve_strategy
+from stagemesh.runtime.plugins import Plugins
+
+USUAL_RUNS = 3
+MODEL_OPTIONS = ("ctx_size", "cache_type_k", "cache_type_v", "exact", "prefix_cache")
+WARM_UP: Messages = [{"role": "user", "content": "Copy this line twice: one, two, three, four."}]
+
+Count = Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=100_000))]
+Tell = Callable[[str], object]
+
+
+class Arm(Struct, frozen=True):
+    """A server under test."""
+
+    client: httpx.Client
+    model: str
+    has_status: bool = True
+
+    def sample(self, messages: Messages, max_tokens: int) -> Sample:
+        before = self.status()
+        answer = complete(self.client, self.model, messages, temperature=0, max_tokens=max_tokens)
+        if not answer.tokens:
+            raise UsageError(f"{self.client.base_url} reports no `usage`, so it cannot be timed.")
+        return Sample(answer, before, self.status())
+
+    def status(self) -> ModelStatus | None:
+        models = read_status(self.client).models if self.has_status else ()
+        return next((model for model in models if model.id == self.model), None)
+
+
+@configured("model", *MODEL_OPTIONS, *HARDWARE, "cache_dir")
+def bench(
+    settings: NodeSettings,
+    plugins: Plugins,
+    *,
+    strategy: list[str] | None = None,
+    workload: list[Literal["edit", "tools", "chat"]] | None = None,
+    prompts: Path | None = None,
+    rtt: Annotated[float | None, Parameter(validator=validators.Number(gte=0, lte=2000))] = None,
+    url: str | None = None,
+    runs: Count = None,
+    max_tokens: Annotated[int, Parameter(validator=validators.Number(gte=2))] = 160,
+    seed: int | None = None,
+    json: Json = False,
+) -> None:
+    """Compare strategies on workloads: alone, split over a simulated link, or against a URL.
+
+    Each strategy gets a mesh of its own on this machine. They take turns on the same prompts, so
+    that a noisy machine slows them alike.
+
+    Parameters
+    ----------
+    strategy
+        A strategy, then any `[speculative]` keys: `suffix,ngram_min=3`. Repeatable. By default
+        `disabled` and `auto`. Answers are compared with the first one's.
+    workload
+        Repeatable. By default all of them, unless `--prompts` is given.
+    prompts
+        Your own prompts, one a line: text or, in a `.jsonl` file, `{"messages": [...]}`.
+    rtt
+        Split the model in two, over a link with this round trip in milliseconds.
+    url
+        Measure this running server. `--model` then picks among its models.
+    runs
+        Prompts for each workload. By default 3, or all of your own.
+    max_tokens
+        The longest answer.
+    seed
+        Picks the prompts. By default each run of this command has new ones.
+    """
+    if url and (strategy or rtt is not None):
+        raise UsageError(
+            "A running server has its own strategy and link. "
+            "With --url, leave out --strategy and --rtt."
+        )
+    seed = random.randrange(10_000) if seed is None else seed
+    names: Sequence[str] = workload or ([] if prompts else list(WORKLOADS))
+    work = {
+        name: list(islice(WORKLOADS[name](random.Random(seed)), runs or USUAL_RUNS))
+        for name in names
+    }
+    if prompts:
+        work[prompts.name] = read_prompts(prompts)[:runs]
+    for name, listed in work.items():
+        if runs and len(listed) < runs:
+            raise UsageError(f"--runs is {runs}, but {name} has {len(listed)} prompts. Lower it.")
+
+    with ExitStack() as stack:
+        if not url:
+            tables = {
+                text: _parse_strategy(text, plugins) for text in strategy or ("disabled", "auto")
+            }
+            trials = stack.enter_context(open_trials(the_model(settings), settings, plugins))
+        spinner = stack.enter_context(err.status("", refresh_per_second=2))
+
+        def tell(doing: str) -> None:
+            spinner.update(Text(doing))
+
+        arms = {}
+        if url:
+            arms[""] = _running(stack.enter_context(connect(url)), settings)
+        else:
+            model = settings.models[0] if settings.models else settings.defaults
+            options = {name: getattr(model, name) for name in MODEL_OPTIONS}
+            options["ctx_size"] = model.ctx_size or 4096
+            for text, keys in tables.items():
+                client, ready = stack.enter_context(trials.serve(options | keys, rtt, tell))
+                arms[text] = Arm(client, ready.id)
+        scores = _race(arms, work, max_tokens, tell)
+
+    model_id = next(iter(arms.values())).model
+    if json:
+        print_json({"model": model_id, "rtt_ms": rtt, "seed": seed, "results": scores})
+    else:
+        where = f"at {url}" if url else "alone" if rtt is None else f"split at {rtt:g} ms"
+        out.print(printable(f"{model_id}, {where}, --seed {seed}\n"), soft_wrap=True)
+        _print_scores(scores)
+
+
+def _parse_strategy(text: str, plugins: Plugins) -> dict[str, object]:
+    name, *pairs = text.split(",")
+    keys: dict[str, object] = {"strategy": name}
+    for pair in pairs:
+        key, _, value = pair.strip().partition("=")
+        if key not in SPECULATIVE_SETTINGS:
+            raise UsageError(
+                f"--strategy {text} has no key {key!r}. {suggest(key, SPECULATIVE_SETTINGS)}"
+            )
+        keys[key] = value
+    resolve_strategy(keys, plugins)
+    return keys
+
+
+def _running(client: httpx.Client, settings: NodeSettings) -> Arm:
+    try:
+        served = [entry["id"] for entry in client.get("/v1/models").json()["data"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{client.base_url} does not list models as OpenAI's API does.") from error
+    model = the_model(settings) if settings.models or not served else served[0]
+    if model not in served:
+        raise UsageError(f"{client.base_url} does not serve {model}. {suggest(model, served)}")
+    try:
+        read_status(client)
+    except MeshError:
+        return Arm(client, model, has_status=False)
+    return Arm(client, model)
+
+
+def _race(
+    arms: Mapping[str, Arm], work: Mapping[str, Sequence[Messages]], max_tokens: int, tell: Tell
+) -> list[Score]:
+    tell("warming up")
+    for arm in arms.values():
+        arm.sample(WARM_UP, min(24, max_tokens))
+    scores = []
+    for workload, prompts in work.items():
+        samples: dict[str, list[Sample]] = {name: [] for name in arms}
+        for run, messages in enumerate(prompts):
+            for name in list(arms)[:: -1 if run % 2 else 1]:
+                tell(f"{workload}, run {run + 1} of {len(prompts)}  {name}")
+                samples[name].append(arms[name].sample(messages, max_tokens))
+        first = next(iter(samples.values()))
+        for name, taken in samples.items():
+            label = name or taken[0].answer.timings.speculative_strategy or "unknown"
+            scores.append(score(workload, label, taken, None if taken is first else first))
+    return scores
+
+
+_ROWS: dict[str, Callable[[Score], object]] = {
+    "decode, tok/s": lambda s: f"{s.decode_tok_s:.1f}",
+    "whole request, tok/s": lambda s: f"{s.request_tok_s:.1f}",
+    "first token, ms": lambda s: f"{s.first_token_ms:,.0f}",
+    "drafts accepted": lambda s: None if s.acceptance is None else f"{s.acceptance:.0%}",
+    "lookup, µs": lambda s: None if s.lookup_us is None else f"{s.lookup_us:,.1f}",
+    "windows": lambda s: s.windows,
+    "  refilled": lambda s: s.windows_refilled,
+    "  wasted": lambda s: s.windows_wasted,
+    "stages busy": lambda s: " ".join(f"{share:.0%}" for share in s.stage_busy) or None,
+    "same output": lambda s: None if s.matched is None else f"{s.matched} of {s.runs}",
+}
+
+
+def _print_scores(scores: Sequence[Score]) -> None:
+    for workload in dict.fromkeys(each.workload for each in scores):
+        columns = [each for each in scores if each.workload == workload]
+        rows = table(workload, *(f">{printable(each.strategy)}" for each in columns))
+        for label, read in _ROWS.items():
+            rows.add_row(
+                label, *("-" if cell is None else str(cell) for cell in map(read, columns))
+            )
+        out.print(rows)
+        out.print()
+    out.print("Speeds and first-token times are medians. Counts are over all runs.", style="dim")

@@ -1,0 +1,1 @@
+"""Throwaway meshes on this machine, and the prompts to try them with, for the demo and bench."""

@@ -1,0 +1,134 @@
+"""A model served by one or two throwaway nodes."""
+
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import anyio
+import httpx
+import psutil
+
+from stagemesh import ModelStatus, UsageError
+from stagemesh.cli.remote import connect, read_status
+from stagemesh.cli.status import doing
+from stagemesh.cli.trial.link import slow_link
+from stagemesh.cli.trial.node import LOOPBACK, POLL_SECONDS, LocalNode
+from stagemesh.config.settings import DEFAULT_MODEL, SETTINGS, NodeSettings
+from stagemesh.runtime.plugins import Plugins
+from stagemesh.runtime.progress import show_progress
+from stagemesh.runtime.store import ModelStore
+
+HARDWARE = ("threads", "device", "gpu_layers", "cpu_moe")
+WAITING_POLLS = 600
+"""Both nodes are up, so a model that waits this long lacks something that will not come."""
+
+
+class Trials:
+    """Starts meshes that serve the model `ref`. They share stores, so weights are fetched once."""
+
+    def __init__(self, ref: str, settings: NodeSettings, folder: Path) -> None:
+        self._ref = ref
+        self._settings = settings
+        self._folder = folder
+
+    @contextmanager
+    def serve(
+        self,
+        options: Mapping[str, object],
+        rtt_ms: float | None,
+        tell: Callable[[str], object],
+    ) -> Iterator[tuple[httpx.Client, ModelStatus]]:
+        """`options` are the head's, by setting. With `rtt_ms`, the model is split in two."""
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        shared = {name: getattr(self._settings, name) for name in HARDWARE}
+        split = rtt_ms is not None
+        if split:
+            shared["threads"] = shared["threads"] or max(1, _cores() // 2)
+
+        with ExitStack() as stack:
+
+            def start(
+                name: str, cache_dir: Path, own: Mapping[str, object], token: str = ""
+            ) -> LocalNode:
+                node = LocalNode(name, folder / name)
+                node.cache_dir = cache_dir
+                if rtt_ms:
+                    port = stack.enter_context(slow_link(node.bind_port, rtt_ms))
+                    limit = SETTINGS["max_rtt_ms"].default + 2 * rtt_ms
+                    own = {**own, "advertise": f"{LOOPBACK}:{port}", "max_rtt_ms": limit}
+                node.serve(*_flags({**shared, **own}), token=token)
+                stack.callback(node.kill)
+                node.wait("/health")
+                return node
+
+            tell("starting the head")
+            own = {**options, "model": self._ref, "parallel": 1, "split": split}
+            nodes = [start("head", self._settings.cache_dir, own)]
+            if split:
+                tell("starting the worker")
+                nodes.append(start("worker", self._folder / "worker-store", {}, nodes[0].token()))
+            client = stack.enter_context(connect(nodes[0].url))
+            yield client, _ready(client, nodes, tell)
+
+
+@contextmanager
+def open_trials(ref: str, settings: NodeSettings, plugins: Plugins) -> Iterator[Trials]:
+    """Fetches the model here first, where its progress can be shown."""
+    with ExitStack() as stack:
+        # Without this, `kill` would end this process and leave its nodes running.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stack.callback(signal.signal, signal.SIGTERM, previous)
+        _fetch(ref, settings, plugins)
+        folder = stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="stagemesh-", ignore_cleanup_errors=True)
+        )
+        yield Trials(ref, settings, Path(folder))
+
+
+def the_model(settings: NodeSettings) -> str:
+    if len(settings.models) > 1:
+        raise UsageError(
+            f"This runs one model, but {len(settings.models)} are named. Pass one --model."
+        )
+    return settings.models[0].model if settings.models else DEFAULT_MODEL
+
+
+def _fetch(ref: str, settings: NodeSettings, plugins: Plugins) -> None:
+    with show_progress() as progress:
+        anyio.run(plugins.backend_for(ref).resolve, ref, ModelStore(settings.cache_dir), progress)
+
+
+def _ready(
+    client: httpx.Client, nodes: list[LocalNode], tell: Callable[[str], object]
+) -> ModelStatus:
+    waited = 0
+    while True:
+        for node in nodes:
+            node.check()
+        # If the head has just exited, the next check says why.
+        with suppress(httpx.TransportError):
+            for model in read_status(client).models:
+                if model.state == "ready":
+                    return model
+                waited += model.state == "waiting"
+                if model.state == "failed" or waited > WAITING_POLLS:
+                    raise UsageError(f"{model.id} cannot be served. {model.reason}")
+                tell(doing(model))
+        time.sleep(POLL_SECONDS)
+
+
+def _flags(options: Mapping[str, object]) -> Iterator[str]:
+    for name, value in options.items():
+        setting = SETTINGS[name]
+        if isinstance(value, bool):
+            yield (setting.flags if value else setting.negative_flags)[0]
+        elif value is not None:
+            values = value if isinstance(value, tuple) else (value,)
+            yield from (f"{setting.flags[0]}={each}" for each in values)
+
+
+def _cores() -> int:
+    return psutil.cpu_count(logical=False) or 1

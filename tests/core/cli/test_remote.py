@@ -1,0 +1,113 @@
+"""Commands that talk to a node, against the real HTTP server and a scripted model."""
+
+import json
+from contextlib import ExitStack
+
+import pytest
+from anyio.from_thread import start_blocking_portal
+from msgspec.structs import replace
+
+from parrot import Parrot, serving
+from stagemesh import MeshError, PeerStatus
+from stagemesh.cli.completion import complete
+from stagemesh.cli.remote import connect
+from stagemesh.cli.trial.node import free_port
+
+
+@pytest.fixture
+def url_of():
+    with start_blocking_portal() as portal, ExitStack() as stack:
+
+        def start(node, **settings):
+            manager = portal.wrap_async_context_manager(serving(node, **settings))
+            return str(stack.enter_context(manager).base_url)
+
+        yield start
+
+
+def test_a_completion_streams_whole_text_and_marks_what_was_drafted(url_of):
+    pieces = []
+    with connect(url_of(Parrot("one\u2028two three", window=4))) as client:
+        answer = complete(
+            client, None, [{"role": "user", "content": "hi"}], lambda *p: pieces.append(p)
+        )
+    assert answer.text == "".join(text for text, _ in pieces) == "one\u2028two three"
+    assert pieces[0] == ("one", 3)
+    assert answer.timings.draft_n_accepted > 0
+
+
+def test_an_answer_that_fails_midway_is_an_error(url_of):
+    parrot = Parrot()
+    parrot.fails_after = 2
+    with connect(url_of(parrot)) as client, pytest.raises(MeshError, match="A stage was lost"):
+        complete(client, None, [{"role": "user", "content": "hi"}])
+
+
+def test_the_key_comes_from_the_environment(mesh, url_of, tmp_path, monkeypatch):
+    (tmp_path / "keys").write_text("sesame")
+    monkeypatch.setenv("MESH_URL", url_of(Parrot(), api_key_file=tmp_path / "keys") + "/v1/")
+    refused = mesh("status")
+    assert refused.code == 2
+    assert "MESH_API_KEY" in refused.err
+    monkeypatch.setenv("MESH_API_KEY", "sesame\r\n")
+    assert json.loads(mesh("status", "--json").out)["models"][0]["id"] == "parrot"
+
+
+def test_a_peers_name_stays_text(mesh, url_of):
+    parrot = Parrot()
+    peer = PeerStatus(id="1", name="[red]b\x1b[2J", version="1", transport="tcp", rtt_ms=20.44)
+    status = replace(parrot.status(), peers=(peer,))
+    parrot.status = lambda: status
+    out = mesh("status", "--url", url_of(parrot)).out
+    assert "[red]b[2J" in out
+    assert "tcp, 20.4 ms" in out
+
+
+def test_load_sends_a_local_path_whole_and_unload_any_id(mesh, url_of, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.gguf").touch()
+    url = url_of(parrot := Parrot())
+    for ref in ("m.gguf", "org/repo:Q4?#"):
+        assert mesh("load", ref, "--url", url, "--detach").code == 0
+    assert mesh("unload", "org/repo:Q4?#", "--url", url).code == 0
+    assert parrot.loaded == [str(tmp_path / "m.gguf")]
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("127.0.0.1:{}", "No node answers"),
+        ("ftp://127.0.0.1:{}", "not a URL"),
+        ("127.0.0.1:x", "not a URL"),
+    ],
+)
+def test_a_wrong_url_gets_one_message(mesh, url, message):
+    ended = mesh("status", "--url", url.format(free_port()))
+    assert ended.code == 2
+    assert message in ended.err
+
+
+def test_bench_measures_a_running_server_on_prompts_that_all_differ(mesh, url_of):
+    url = url_of(parrot := Parrot("A few words.", window=3))
+    results = json.loads(mesh("bench", "--url", url, "--runs", 2, "--json").out)["results"]
+    assert [(r["workload"], r["strategy"], r["runs"]) for r in results] == [
+        (workload, "suffix", 2) for workload in ("edit", "tools", "chat")
+    ]
+    assert len({tuple(job.prompt) for job in parrot.jobs}) == len(parrot.jobs) == 1 + 3 * 2
+    assert "drafts accepted" in mesh("bench", "--url", url, "--workload", "chat").out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--strategy", "auto,ngram_mn=3"], "Did you mean ngram_min?"),
+        (["--strategy", "nothing"], "not installed"),
+        (["--url", "127.0.0.1:1", "--rtt", "0"], "leave out"),
+        (["--workload", "chat", "--runs", "9999"], "Lower it"),
+        (["--rtt", "nan"], "--rtt"),
+    ],
+)
+def test_bench_refuses_a_mistake_before_it_starts_anything(mesh, flags, message):
+    ended = mesh("bench", "--model", "absent.gguf", *flags)
+    assert ended.code == 2
+    assert message in ended.err

@@ -1,0 +1,86 @@
+import random
+from itertools import islice
+
+import anyio
+import pytest
+from anyio.streams.stapled import StapledObjectStream
+
+from stagemesh import Counters, ModelStatus, StageStatus, UsageError
+from stagemesh.cli.completion import Answer, Drafts
+from stagemesh.cli.trial.link import delay
+from stagemesh.cli.trial.scores import Sample, score
+from stagemesh.cli.trial.workloads import WORKLOADS, read_prompts
+
+
+@pytest.mark.anyio
+@pytest.mark.virtual_clock
+async def test_the_link_delays_each_message_without_queueing_it_behind_others():
+    def pipe():
+        return StapledObjectStream(*anyio.create_memory_object_stream(9))
+
+    async with pipe() as source, pipe() as sink, anyio.create_task_group() as tasks:
+        tasks.start_soon(delay, source, sink, 10)
+        for message in (b"a", b"b", b"c"):
+            await source.send(message)
+            await anyio.sleep(1)
+        await source.send_eof()
+        arrivals = [(message, anyio.current_time()) async for message in sink]
+    assert arrivals == [(b"a", 10), (b"b", 11), (b"c", 12)]
+
+
+@pytest.mark.parametrize("workload", WORKLOADS.values())
+def test_prompts_never_repeat_and_follow_the_seed(workload):
+    def prompts(seed):
+        return [str(each) for each in islice(workload(random.Random(seed)), 20)]
+
+    first = prompts(1)
+    assert len(set(first)) == 20
+    assert first == prompts(1) != prompts(2)
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("p.txt", ["one", "twö"]),
+        (
+            "p.JSONL",
+            [f'{{"messages": [{{"role": "user", "content": "{w}"}}]}}' for w in ("one", "twö")],
+        ),
+    ],
+)
+def test_own_prompts_read_the_same_however_they_were_saved(tmp_path, name, lines):
+    (tmp_path / name).write_bytes(("\r\n" + " \r\n\r\n".join(lines)).encode("utf-8-sig"))
+    assert read_prompts(tmp_path / name) == [
+        [{"role": "user", "content": w}] for w in ("one", "twö")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("p.txt", "a\n\na", "Line 3 .* repeats line 1"),
+        ("p.jsonl", "\n{}", "Line 2"),
+        ("p", "\n", "empty"),
+    ],
+)
+def test_a_bad_prompt_is_named_by_its_line(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UsageError, match=message):
+        read_prompts(tmp_path / name)
+
+
+def test_a_score_holds_medians_and_only_what_its_own_requests_added():
+    def status(n):
+        stage = StageStatus(node="a", node_id="0", layer_start=0, layer_end=1, busy_seconds=n)
+        counters = Counters(windows=10 * n, windows_wasted=n, lookups=4 * n, lookup_seconds=n / 1e4)
+        return ModelStatus(id="m", state="ready", head="a", stages=(stage,), counters=counters)
+
+    samples = [
+        Sample(Answer(text, 21, 1, seconds, Drafts(8, 6)), status(5 * n), status(5 * n + 2))
+        for n, (text, seconds) in enumerate([("x", 2), ("y", 3), ("z", 19)])
+    ]
+    found = score("edit", "auto", samples, [samples[0], samples[1], samples[0]])
+    assert (found.decode_tok_s, found.request_tok_s, found.first_token_ms) == (10, 7, 1000)
+    assert (found.acceptance, found.lookup_us) == (0.75, pytest.approx(25))
+    assert (found.windows, found.windows_wasted, found.stage_busy) == (60, 6, (0.25,))
+    assert found.matched == 2
