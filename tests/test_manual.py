@@ -1,0 +1,84 @@
+"""The manual's settings and examples are held to the code.
+
+After changing a setting, rewrite the tables with `python tests/test_manual.py`.
+"""
+
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from stagemesh.cli.flags import describe
+from stagemesh.cli.main import application
+from stagemesh.config import sources
+from stagemesh.config.merge import merge
+from stagemesh.config.options import Topic
+from stagemesh.config.settings import SETTINGS
+from stagemesh.runtime.plugins import load_plugins
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+CONFIGURATION = ROOT / "docs/configuration.md"
+HEADING = "\n## Settings\n"
+
+
+def tables():
+    lines = []
+    for topic in Topic:
+        lines += ["", f"### {topic.value}", "", "| Flag | Key | Meaning | Default |"]
+        lines += ["|---|---|---|---|"]
+        for setting in (each for each in SETTINGS.values() if each.option.topic is topic):
+            flags = [f"{setting.flags[0]} {setting.option.metavar}".strip()]
+            flags += setting.flags[1:] + setting.negative_flags
+            names = [", ".join(f"`{name}`" for name in each) for each in (flags, setting.keys)]
+            lines.append(f"| {' | '.join([*names, describe(setting), setting.shown_default])} |")
+    return "\n".join([*lines, ""])
+
+
+def blocks(languages):
+    pattern = re.compile(rf"^ *```(?:{languages})\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+    return [(page, text) for page in PAGES for text in pattern.findall(page.read_text("utf-8"))]
+
+
+def config_examples():
+    for page, text in blocks("toml"):
+        if not tomllib.loads(text).keys() & {"project", "build-system", "tool"}:
+            yield pytest.param(text, id=page.name)
+
+
+def command_examples():
+    for page, text in blocks("sh|bash|shell|console"):
+        for line in text.replace("\\\n", " ").splitlines():
+            if found := re.match(r"\s*(?:\$ )?(?:\w+=\S+ )*mesh ([^|>&;]+)", line):
+                words = shlex.split(re.sub(r"\$\(.*?\)", "X", found[1]), comments=True)
+                yield pytest.param(words, id=f"{page.name}: {words[0]}")
+
+
+def test_the_tables_are_those_of_the_declarations():
+    assert CONFIGURATION.read_text("utf-8").partition(HEADING)[2] == tables()
+
+
+@pytest.mark.parametrize("text", list(config_examples()))
+def test_every_config_example_is_accepted(text, tmp_path, monkeypatch):
+    monkeypatch.setattr("stagemesh.config.merge.read_text", lambda *_: "a token")
+    (tmp_path / "mesh.toml").write_text(text, "utf-8")
+    file = sources.from_file(tmp_path / "mesh.toml")
+    # The tutorial's plugin is installed only by the tutorial's own test.
+    installed = {plugin.name for plugin in load_plugins().installed}
+    if file.plugins.keys() - installed == {"example"}:
+        pytest.skip("the example plugin is not installed")
+    settings = merge(file, {}, load_plugins(file.plugins), {})
+    assert len(settings.models) == text.count("[[models]]")
+
+
+@pytest.mark.parametrize("words", list(command_examples()))
+def test_every_command_example_is_understood(words):
+    command, _, _ = application(words).parse_args(words, print_error=False, exit_on_error=False)
+    assert callable(command)
+
+
+if __name__ == "__main__":
+    prose = CONFIGURATION.read_text("utf-8").partition(HEADING)[0]
+    CONFIGURATION.write_text(prose + HEADING + tables(), "utf-8")
