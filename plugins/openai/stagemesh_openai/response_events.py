@@ -118,11 +118,11 @@ class ResponseEvents:
         more = {"annotations": [], "logprobs": self._scores} if self._open == "message" else {}
         return {"type": _PART_TYPES[self._open], "text": text, **more}
 
-    def _emit_for_item(self, name: str, **fields: object) -> None:
+    def _emit_for_item(self, name: str, /, **fields: object) -> None:
         index = len(self._output) - 1
         self._emit(name, item_id=self._output[index]["id"], output_index=index, **fields)
 
-    def _emit(self, name: str, **fields: object) -> None:
+    def _emit(self, name: str, /, **fields: object) -> None:
         kind = f"response.{name}"
         event = {"type": kind, "sequence_number": self._sequence_number, **fields}
         self._unsent.append(sse(event, kind))

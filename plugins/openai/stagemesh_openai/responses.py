@@ -38,7 +38,7 @@ _UNSUPPORTED = {
     "previous_response_id": "",
     "prompt": None,
 }
-_ECHOED = {
+_ECHOED: dict[str, object] = {
     "instructions": None,
     "max_output_tokens": None,
     "metadata": {},
