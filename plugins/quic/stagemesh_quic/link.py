@@ -6,6 +6,7 @@ import anyio
 import iroh
 
 from stagemesh import MAX_MESSAGE, LinkError
+from stagemesh_quic.departure import wait_for_departure
 
 HEADER = 4
 READ_BYTES = 1 << 20
@@ -55,6 +56,7 @@ class QuicLink:
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._linger, tasks.cancel_scope)
+                tasks.start_soon(self._watch, tasks.cancel_scope)
                 await self._read()
                 tasks.cancel_scope.cancel()
         finally:
@@ -79,6 +81,11 @@ class QuicLink:
             self._reason = "the other end closed it"
         except iroh.IrohError as error:
             self._reason = error.message()
+
+    async def _watch(self, reading: anyio.CancelScope) -> None:
+        await wait_for_departure(self._connection)
+        self._reason = "its port has closed"
+        reading.cancel()
 
     async def _linger(self, reading: anyio.CancelScope) -> None:
         """Closing a connection drops what is in flight, so that is left to the end that reads."""
