@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from itertools import islice
 from urllib.parse import urlsplit
 
 import anyio
@@ -14,6 +15,8 @@ from stagemesh.runtime.state import State
 
 SERVICE = "_stagemesh._udp.local."
 MAX_ADDRESSES = 8
+MAX_NODES = 1024
+"""Anyone on the network can announce, so what is followed up has a bound."""
 LOOK_SECONDS = 0.5
 
 log = structlog.get_logger()
@@ -35,7 +38,7 @@ async def browse(state: State, bind_ip: str | None, found: Callable[[Sequence[st
                 stack.push_async_callback(beacon.aclose)
                 heard = beacon.heard
             while state.node.addresses == addresses:
-                for news in heard.copy() - seen:
+                for news in islice(heard.copy() - seen, MAX_NODES - len(seen)):
                     seen.add(news)
                     found(news)
                 await anyio.sleep(LOOK_SECONDS)
