@@ -7,12 +7,6 @@
 set(STAGEMESH_LLAMA_ARCHIVE "$ENV{STAGEMESH_LLAMA_ARCHIVE}" CACHE FILEPATH
     "A local copy of the archive that pins.json names, to build without a network")
 
-set(pins_file "${PROJECT_SOURCE_DIR}/pins.json")
-file(READ "${pins_file}" pins)
-foreach(key commit package version archive sha256 folder)
-  string(JSON pin_${key} GET "${pins}" "llama.cpp" ${key})
-endforeach()
-
 function(download_archive folder)
   message(STATUS "Downloading llama.cpp ${pin_commit}")
   find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -44,7 +38,7 @@ endfunction()
 
 set(LLAMA_SOURCE "${CMAKE_BINARY_DIR}/llama.cpp")
 file(GLOB patches CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/patches/*.patch")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${patches} "${pins_file}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${patches})
 
 set(state "${pin_sha256}")
 foreach(patch ${patches})

@@ -1,0 +1,69 @@
+"""Holds the layering of imports: import-linter, told of every plugin that is in plugins/."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+CONTRACTS = """
+[tool.importlinter]
+root_packages = {everything}
+include_external_packages = true
+
+[[tool.importlinter.contracts]]
+name = "The core imports no plugin, and knows nothing of GGUF or llama.cpp"
+type = "forbidden"
+source_modules = ["stagemesh"]
+forbidden_modules = {foreign}
+
+[[tool.importlinter.contracts]]
+name = "A plugin imports only the export list"
+type = "forbidden"
+source_modules = {plugins}
+forbidden_modules = ["stagemesh.*"]
+allow_indirect_imports = true
+
+[[tool.importlinter.contracts]]
+name = "No plugin imports another"
+type = "independence"
+modules = {plugins}
+
+[[tool.importlinter.contracts]]
+name = "The core's layers import downwards"
+type = "layers"
+containers = ["stagemesh"]
+layers = ["cli", "runtime", "decoding | placement"]
+
+[[tool.importlinter.contracts]]
+name = "Decoding and placement do no I/O"
+type = "forbidden"
+source_modules = ["stagemesh.decoding", "stagemesh.placement"]
+forbidden_modules = ["anyio", "httpx", "socket", "subprocess", "threading", "time"]
+allow_indirect_imports = true
+
+[[tool.importlinter.contracts]]
+name = "The core uses only anyio's clock and tasks"
+type = "forbidden"
+source_modules = ["stagemesh"]
+forbidden_modules = ["asyncio"]
+ignored_imports = ["stagemesh.runtime.http.** -> asyncio", "stagemesh.runtime.serve -> asyncio"]
+unmatched_ignored_imports_alerting = "none"
+"""
+
+root = Path(__file__).resolve().parents[1]
+packages = sorted(root.glob("plugins/*/stagemesh_*"))
+plugins = [package.name for package in packages]
+path = os.pathsep.join(str(package.parent) for package in [root / "core/stagemesh", *packages])
+
+with tempfile.TemporaryDirectory() as scratch:
+    config = Path(scratch, "contracts.toml")
+    config.write_text(
+        CONTRACTS.format(
+            plugins=plugins,
+            everything=["stagemesh", *plugins],
+            foreign=["cffi", "gguf", *plugins],
+        )
+    )
+    command = ["lint-imports", "--no-cache", str(config)]
+    sys.exit(subprocess.call(command, env={**os.environ, "PYTHONPATH": path}))

@@ -1,0 +1,40 @@
+# shellcheck shell=bash
+# Named, timed steps, and a summary of them when the script ends.
+
+summary=""
+summed=0
+CCACHE_STATSLOG=$(mktemp)
+export CCACHE_STATSLOG
+
+step() {
+  local name=$1 start=$SECONDS
+  shift
+  echo "== $name"
+  "$@"
+  summed=$((summed + SECONDS - start))
+  summary+="$name $((SECONDS - start)) s, "
+}
+
+summarize() {
+  local hits misses
+  hits=$(grep -c '_cache_hit$' "$CCACHE_STATSLOG") || true
+  misses=$(grep -c '^cache_miss$' "$CCACHE_STATSLOG") || true
+  rm -f "$CCACHE_STATSLOG"
+  echo "== ${summary}summed $summed s, wall $SECONDS s; ccache: $hits hits, $misses misses" |
+    tee -a "${GITHUB_STEP_SUMMARY:-/dev/null}"
+}
+trap summarize EXIT
+
+# Installs those of the Debian packages that are missing.
+install_programs() {
+  local missing=() sudo=() package
+  for package in "$@"; do
+    dpkg-query --show --showformat '${Status}' "$package" 2>/dev/null | grep -q ' installed' ||
+      missing+=("$package")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  [ "$(id -u)" = 0 ] || sudo=(sudo)
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
