@@ -50,9 +50,16 @@ INLINE __m256i broadcast4(const void * address) {
     return _mm256_castps_si256(_mm256_set1_ps(bits));
 }
 
-// Makes the compiler finish a sum here. Left alone, it gathers all the products first and spills them.
-INLINE void settle(__m256i & sum) {
-    asm volatile("" : "+x"(sum));
+// sum += the products of neighbouring pairs. From intrinsics, compilers gather all of a tile's
+// products before they add any, and spill them.
+INLINE void add_word_products(__m256i & sum, __m256i a, __m256i b) {
+    __m256i products;
+    asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+}
+
+INLINE void add_byte_products(__m256i & sum, __m256i unsigned_bytes, __m256i signed_bytes) {
+    __m256i products;
+    asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(unsigned_bytes), "x"(signed_bytes));
 }
 
 INLINE float largest(__m256 x) {

@@ -30,13 +30,16 @@ INLINE void add_block(__m256 & sum, __m256i exact, __m256 weight_step, float tok
 }
 
 template <int tokens> INLINE void multiply_tile(const WordPanel & panel, const WordActivations * x, Sums * sums) {
-    __m256i exact[tokens][2] = {};
+    __m256i exact[tokens][2];
     UNROLLED for (int i = 0; i < 16; i++) {
         UNROLLED for (int t = 0; t < tokens; t++) {
             const __m256i pair = broadcast4(x[t].q + 2 * i);
             UNROLLED for (int half = 0; half < 2; half++) {
-                exact[t][half] = _mm256_add_epi32(exact[t][half], _mm256_madd_epi16(panel.q[i][half], pair));
-                settle(exact[t][half]);
+                if (i == 0) {
+                    exact[t][half] = _mm256_madd_epi16(panel.q[i][half], pair);
+                } else {
+                    add_word_products(exact[t][half], panel.q[i][half], pair);
+                }
             }
         }
     }
@@ -51,17 +54,18 @@ template <int tokens> INLINE void multiply_tile(const WordPanel & panel, const W
 template <int tokens, typename Format>
 INLINE void multiply_group(const typename Format::Panel & panel, const ByteActivations<Format> * x, int group, __m256i (*exact)[2]) {
     constexpr int steps = Format::group / 4;
-    __m256i narrow[tokens][2] = {};
+    __m256i narrow[tokens][2];
     UNROLLED for (int step = 0; step < steps; step++) {
         const int i = group * steps + step;
         UNROLLED for (int t = 0; t < tokens; t++) {
             const __m256i four = broadcast4(x[t].q + 4 * i);
-            if (Format::zero && step == 0) {
-                narrow[t][0] = narrow[t][1] = broadcast4(x[t].sums[group]);
-            }
             UNROLLED for (int half = 0; half < 2; half++) {
-                narrow[t][half] = _mm256_add_epi16(narrow[t][half], _mm256_maddubs_epi16(panel.q[i][half], four));
-                settle(narrow[t][half]);
+                if (step == 0) {
+                    const __m256i start = Format::zero ? broadcast4(x[t].sums[group]) : _mm256_setzero_si256();
+                    narrow[t][half] = _mm256_add_epi16(start, _mm256_maddubs_epi16(panel.q[i][half], four));
+                } else {
+                    add_byte_products(narrow[t][half], panel.q[i][half], four);
+                }
             }
         }
     }
@@ -100,8 +104,10 @@ void multiply_panel(const char * weights, size_t stride, int64_t blocks, const c
     typename Format::Panel panel;
     for (int64_t block = 0; block < blocks; block++, x += tokens) {
         for (int half = 0; half < 2; half++) {
+            const char * first = weights + 8 * half * stride + block * block_bytes;
+            asm("" : "+r"(first));  // or the compiler keeps a pointer to every row, on the stack
             prefetch(next + (2 * block + half) * 8 * block_bytes, 8 * block_bytes);
-            Format::unpack({weights + 8 * half * stride + block * block_bytes, stride}, panel, half);
+            Format::unpack({first, stride}, panel, half);
         }
         int t = 0;
         for (; t + tile_tokens <= tokens; t += tile_tokens) {
