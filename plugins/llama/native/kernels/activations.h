@@ -1,4 +1,4 @@
-// One block of a token's activations, rounded to 8 bits as upstream rounds them.
+// One block of a token's activations. For quantized weights they are rounded to 8 bits, as upstream does.
 #pragma once
 
 #include "avx2.h"
@@ -77,6 +77,12 @@ struct WordActivations {
             _mm256_storeu_si256((__m256i *) (q + i), _mm256_cvtepi8_epi16(_mm_shuffle_epi8(load16(bytes + i), order)));
         }
     }
+};
+
+struct FloatActivations {
+    float values[32];
+
+    INLINE void set(const float * x) { memcpy(values, x, sizeof values); }
 };
 
 }  // namespace stagemesh::kernels

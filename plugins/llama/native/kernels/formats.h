@@ -2,7 +2,10 @@
 // where a vector's lanes are rows: no product then needs a sum across lanes.
 #pragma once
 
-#include "avx2.h"
+#include <type_traits>
+
+#include "activations.h"
+#include "ggml.h"
 
 #define GGML_COMMON_DECL_CPP
 #include "ggml-common.h"
@@ -61,17 +64,56 @@ struct WordPanel {
     __m256 step[2];
 };
 
+struct FloatPanel {
+    __m256 weights[32][2];
+};
+
 // `group` weights share a scale, and are few enough for their products to add up in two 16-bit sums.
 template <typename Stored, int size_, int group_, int zero_> struct Format {
     using Block = Stored;
     using Panel = BytePanel<size_, group_>;
+    using Activations = ByteActivations<Format>;
     static constexpr int size = size_, group = group_, zero = zero_;
     static constexpr bool has_scales = size > group, has_minimums = zero == 0;
+};
+
+template <ggml_type type> struct Floats {
+    using Block = std::conditional_t<type == GGML_TYPE_F32, float, uint16_t>[32];
+    using Panel = FloatPanel;
+    using Activations = FloatActivations;
+    static constexpr int size = 32;
+
+    static INLINE void unpack(Rows rows, Panel & panel, int half) {
+        UNROLLED for (size_t part = 0; part < sizeof(Block) / 16; part++) {
+            __m256i x[4];
+            rows.read(16 * part, x);
+            UNROLLED for (int i = 0; i < 4; i++) {
+                if constexpr (type == GGML_TYPE_F32) {
+                    panel.weights[4 * part + i][half] = _mm256_castsi256_ps(x[i]);
+                } else {
+                    widen(x[i], panel.weights[8 * part + 2 * i][half], panel.weights[8 * part + 2 * i + 1][half]);
+                }
+            }
+        }
+    }
+
+    static INLINE void widen(__m256i pairs, __m256 & first, __m256 & second) {
+        if constexpr (type == GGML_TYPE_BF16) {
+            first = _mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16));
+            second = _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(-65536)));
+        } else {
+            const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+            const __m256i apart = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(pairs, _mm256_set_m128i(order, order)), 0xd8);
+            first = _mm256_cvtph_ps(_mm256_castsi256_si128(apart));
+            second = _mm256_cvtph_ps(_mm256_extracti128_si256(apart, 1));
+        }
+    }
 };
 
 struct Q8_0 {
     using Block = block_q8_0;
     using Panel = WordPanel;
+    using Activations = WordActivations;
     static constexpr int size = 32;
 
     static INLINE void unpack(Rows rows, Panel & panel, int half) {

@@ -11,10 +11,10 @@ namespace stagemesh::kernels {
 // Makes the CPU backend, which must be loaded, try these kernels before its own. Affects the process.
 void install(bool on);
 
-// Whether this CPU has a kernel for matrices of this type.
+// Whether they are on, and this CPU has one for matrices of this type.
 bool multiplies(ggml_type weight);
 
-// Whether this CPU has the attention kernel.
+// Whether they are on, and this CPU has the one for attention.
 bool attends();
 
 }  // namespace stagemesh::kernels

@@ -6,9 +6,7 @@
 #ifdef __x86_64__
 
 #include <algorithm>
-#include <type_traits>
 
-#include "activations.h"
 #include "columns.h"
 #include "formats.h"
 #include "ops.h"
@@ -22,11 +20,24 @@ constexpr int pass_tokens = 128;  // multiplied by one reading of the weights; t
 
 using Sums = __m256[2];  // one token's, for the rows of a panel
 
-template <typename Format>
-using Activations = std::conditional_t<std::is_same_v<Format, Q8_0>, WordActivations, ByteActivations<Format>>;
-
 INLINE void add_block(__m256 & sum, __m256i exact, __m256 weight_step, float token_step) {
     sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(exact), _mm256_mul_ps(weight_step, _mm256_set1_ps(token_step)), sum);
+}
+
+template <int tokens> INLINE void multiply_tile(const FloatPanel & panel, const FloatActivations * x, Sums * sums) {
+    __m256 block[tokens][2] = {};
+    PRAGMA(GCC unroll 4) for (int i = 0; i < 32; i++) {
+        UNROLLED for (int t = 0; t < tokens; t++) {
+            UNROLLED for (int half = 0; half < 2; half++) {
+                block[t][half] = _mm256_fmadd_ps(panel.weights[i][half], _mm256_set1_ps(x[t].values[i]), block[t][half]);
+            }
+        }
+    }
+    UNROLLED for (int t = 0; t < tokens; t++) {
+        UNROLLED for (int half = 0; half < 2; half++) {
+            sums[t][half] = _mm256_add_ps(sums[t][half], block[t][half]);
+        }
+    }
 }
 
 template <int tokens> INLINE void multiply_tile(const WordPanel & panel, const WordActivations * x, Sums * sums) {
@@ -99,7 +110,7 @@ INLINE void multiply_tile(const typename Format::Panel & panel, const ByteActiva
 
 // `x` has every token's first block, then every token's second.
 template <typename Format>
-void multiply_panel(const char * weights, size_t stride, int64_t blocks, const char * next, const Activations<Format> * x, int tokens, Sums * sums) {
+void multiply_panel(const char * weights, size_t stride, int64_t blocks, const char * next, const typename Format::Activations * x, int tokens, Sums * sums) {
     constexpr size_t block_bytes = sizeof(typename Format::Block);
     typename Format::Panel panel;
     for (int64_t block = 0; block < blocks; block++, x += tokens) {
@@ -133,7 +144,7 @@ int pass_width(const Column * columns, int64_t first, int64_t count) {
 }
 
 template <typename Format>
-void multiply_pass(const ggml_tensor * matrix, const Column * columns, int tokens, const Activations<Format> * x, const ggml_cpu_team & team) {
+void multiply_pass(const ggml_tensor * matrix, const Column * columns, int tokens, const typename Format::Activations * x, const ggml_cpu_team & team) {
     const int64_t rows = matrix->ne[1], panels = (rows + panel_rows - 1) / panel_rows;
     const int64_t end = panels * (team.ith + 1) / team.nth;
     const size_t stride = matrix->nb[1];
@@ -164,13 +175,13 @@ size_t list_bytes(const ggml_tensor * op) {
 
 template <typename Format> size_t work_size(const ggml_tensor * op, int threads) {
     const int64_t blocks = op->src[0]->ne[0] / Format::size;
-    return cache_line + threads * list_bytes(op) + count_columns(op) * blocks * sizeof(Activations<Format>);
+    return cache_line + threads * list_bytes(op) + count_columns(op) * blocks * sizeof(typename Format::Activations);
 }
 
 template <typename Format> void compute(ggml_tensor * op, const ggml_cpu_team & team) {
     const int64_t count = count_columns(op), blocks = op->src[0]->ne[0] / Format::size;
     auto * columns = (Column *) (line_aligned(team.work) + team.ith * list_bytes(op));
-    auto * x = (Activations<Format> *) (line_aligned(team.work) + team.nth * list_bytes(op));
+    auto * x = (typename Format::Activations *) (line_aligned(team.work) + team.nth * list_bytes(op));
     list_columns(op, columns);
     for (int64_t first = 0, width; first < count; first += width) {
         width = pass_width(columns, first, count);
@@ -195,6 +206,9 @@ END_TARGET
 
 const stagemesh::kernels::Kernel * stagemesh::kernels::avx2_product(ggml_type weight) {
     switch (weight) {
+        case GGML_TYPE_F32: return &kernel<Floats<GGML_TYPE_F32>>;
+        case GGML_TYPE_F16: return &kernel<Floats<GGML_TYPE_F16>>;
+        case GGML_TYPE_BF16: return &kernel<Floats<GGML_TYPE_BF16>>;
         case GGML_TYPE_Q4_0: return &kernel<Q4_0>;
         case GGML_TYPE_Q5_0: return &kernel<Q5_0>;
         case GGML_TYPE_Q8_0: return &kernel<Q8_0>;

@@ -1,0 +1,106 @@
+"""What a window costs, and whether the window kernels change a model's quality or its bits."""
+
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import median
+
+import anyio
+import cyclopts
+import numpy as np
+import numpy.typing as npt
+import platformdirs
+
+from stagemesh import Hardware, Opening, Sampling, StageOptions, Window
+from stagemesh.runtime.store import ModelStore
+from stagemesh_llama.backend import LlamaBackend
+from stagemesh_llama.binding import library
+from stagemesh_llama.stage import NativeStage
+
+WIDEST = 512
+LICENSE = Path(__file__).parents[1] / "LICENSE"
+GREEDY = Opening(Sampling(temperature=0, seed=0), b"", ())
+
+app = cyclopts.App(help=__doc__)
+
+
+class Arm:
+    """The whole model as a node would run it. With no kernels, upstream may repack its weights."""
+
+    def __init__(self, ref: str, text: Path, context: int, threads: int, kernels: bool) -> None:
+        backend, store = LlamaBackend(), platformdirs.user_cache_path("stagemesh-benchmarks")
+        model = anyio.run(backend.resolve, ref, ModelStore(store), lambda *_: None)
+        tokenizer = anyio.run(backend.tokenizer, model)
+        self.tokens = anyio.run(tokenizer.encode, text.read_text(encoding="utf-8-sig"))
+        if len(self.tokens) < context:
+            raise SystemExit(f"{text} has {len(self.tokens)} tokens. This needs {context}.")
+        self.kernels = kernels
+        library().sm_use_kernels(kernels)
+        options = StageOptions(context=context, slots=1, width=WIDEST, exact=kernels)
+        layers = range(model.manifest.layers)
+        self.stage = NativeStage(model, layers, options, Hardware(threads=threads))
+
+    def run(self, position: int, tokens: Sequence[int], outputs: int) -> float:
+        library().sm_use_kernels(self.kernels)
+        window = Window(0, 0, position, tokens, outputs, GREEDY if outputs else None)
+        began = time.perf_counter()
+        self.stage.run([window], b"")
+        return time.perf_counter() - began
+
+    def logits(self, tokens: Sequence[int], width: int) -> Iterator[npt.NDArray[np.float32]]:
+        for position in range(0, len(tokens), width):
+            window = tokens[position : position + width]
+            self.run(position, window, len(window))
+            yield from (np.frombuffer(self.stage.logits(n), np.float32) for n in range(len(window)))
+
+
+@app.command
+def cost(
+    ref: str,
+    *widths: int,
+    after: int = 400,
+    threads: int = 2,
+    rounds: int = 7,
+    text: Path = LICENSE,
+) -> None:
+    """Median milliseconds for a window with logits for every token. The arms take turns."""
+    widths = widths or (1, 2, 3, 4, 8, 16, 32, 48)
+    arms = [Arm(ref, text, after + max(widths), threads, kernels) for kernels in (False, True)]
+    for arm in arms:
+        for position in range(0, after, WIDEST):
+            arm.run(position, arm.tokens[position : min(position + WIDEST, after)], 0)
+    print("width  upstream   kernels  speed-up")
+    for width in widths:
+        window = arms[0].tokens[after : after + width]
+        turns = [[arm.run(after, window, width) for arm in arms] for _ in range(rounds)]
+        theirs, ours = (1000 * median(times) for times in zip(*turns, strict=True))
+        print(f"{width:5} {theirs:9.1f} {ours:9.1f} {theirs / ours:9.2f}")
+
+
+@app.command
+def perplexity(ref: str, *, tokens: int = 2048, threads: int = 2, text: Path = LICENSE) -> None:
+    """Perplexity of a text's first tokens, read in windows of 32."""
+    results = []
+    for kernels in False, True:
+        arm = Arm(ref, text, tokens, threads, kernels)
+        rows = zip(arm.logits(arm.tokens[: tokens - 1], 32), arm.tokens[1:tokens], strict=True)
+        losses = [np.log(np.exp(row - row[token], dtype=float).sum()) for row, token in rows]
+        results.append(np.exp(np.mean(losses)))
+    theirs, ours = results
+    print(f"upstream {theirs:.4f}, kernels {ours:.4f}: {ours / theirs - 1:+.3%}")
+
+
+@app.command
+def bits(ref: str, *, threads: int = 2, text: Path = LICENSE) -> None:
+    """Compare the logits of a window of each width up to 512 with those of single tokens."""
+    arm = Arm(ref, text, WIDEST, threads, kernels=True)
+    alone = [row.tobytes() for row in arm.logits(arm.tokens[:WIDEST], 1)]
+    for width in range(1, WIDEST + 1):
+        arm.run(WIDEST - width, arm.tokens[WIDEST - width : WIDEST], width)
+        if [arm.stage.logits(n).tobytes() for n in range(width)] != alone[-width:]:
+            raise SystemExit(f"The logits differ at width {width}.")
+    print(f"The logits are identical at every width from 1 to {WIDEST}.")
+
+
+if __name__ == "__main__":
+    app()
