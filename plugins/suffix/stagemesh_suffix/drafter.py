@@ -7,7 +7,7 @@ from typing import NamedTuple
 from stagemesh import Draft
 from stagemesh_suffix.memory import Match, Memory, Passage, Writer, agreement
 
-_PROMPT_PIECE = 256  # More tokens at once than any window commits.
+_PROMPT_PIECE = 128  # More tokens at once than any window commits.
 _REACH = 24  # An edit adds or removes at most this many tokens.
 _SOLID = 6  # A copy of this many tokens is worth coming back to.
 _NOWHERE: Passage = array("I")
