@@ -1,0 +1,141 @@
+"""What the scheduler and controller achieve, in virtual time."""
+
+from contextlib import AsyncExitStack
+
+import anyio
+import pytest
+
+from fake_ring import Oracle, fake_ring, job
+from stagemesh import RequestError
+from stagemesh.decoding.controller import Bounds
+from stagemesh.decoding.scheduler import MAX_QUEUE
+from stagemesh.testing import FakeBackend
+
+pytestmark = [pytest.mark.anyio, pytest.mark.virtual_clock]
+
+STORY = job("once upon a time", 400)
+
+
+@pytest.fixture
+def backend(tmp_path):
+    return FakeBackend(tmp_path, layers=4, frame_seconds=0.03, token_seconds=0.004)
+
+
+async def seconds_for(backend, proposer, **ring):
+    async with fake_ring(backend, proposer, **ring) as running:
+        return (await running.ask(STORY)).seconds
+
+
+async def test_a_plain_token_costs_the_compute_and_one_round_trip(backend):
+    async with fake_ring(backend, delay=lambda: 0.05) as ring:
+        assert (await ring.ask(STORY)).longest_gap == pytest.approx(0.034 + 0.1)
+
+
+async def test_good_drafts_keep_both_stages_busy_across_a_slow_link(backend):
+    async with fake_ring(backend, Oracle(backend, [STORY]), delay=lambda: 0.05) as ring:
+        answer = await ring.ask(STORY)
+        assert ring.counters.windows_refilled > 0
+        assert min(ring.pipeline.busy_seconds) > 0.75 * answer.seconds
+
+
+async def test_windows_in_flight_beat_one_at_a_time(backend):
+    oracle = Oracle(backend, [STORY])
+    one_at_a_time = await seconds_for(backend, oracle, bounds=Bounds(depth=1))
+    assert await seconds_for(backend, oracle) < 0.65 * one_at_a_time
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("claim", [None, 0.3, 0.99])
+async def test_drafts_that_are_always_wrong_soon_cost_nothing(backend, stages, claim):
+    useless = Oracle(backend, [STORY], lambda _: True, claim)
+    async with fake_ring(backend, useless, stages=stages) as ring:
+        await ring.ask(STORY)
+        settled = (await ring.ask(STORY)).seconds
+    assert settled < 1.01 * await seconds_for(backend, None, stages=stages)
+
+
+async def test_a_proposer_that_undersells_itself_comes_to_be_trusted(backend):
+    modest = Oracle(backend, [STORY], claim=0.01)
+    assert await seconds_for(backend, modest, stages=1) < 0.3 * await seconds_for(
+        backend, None, stages=1
+    )
+
+
+async def test_doubtful_drafts_are_longer_on_a_slow_link(backend):
+    async def mean_width(delay):
+        doubtful = Oracle(backend, [STORY], lambda at: at % 3 == 0, claim=0.65)
+        async with fake_ring(
+            backend, doubtful, delay=lambda: delay, bounds=Bounds(depth=1)
+        ) as ring:
+            await ring.ask(STORY)
+            return sum(trace.tokens for trace in ring.traces) / len(ring.traces)
+
+    assert await mean_width(0.25) > 1.5 * await mean_width(0)
+
+
+async def test_the_bounds_hold(backend):
+    bounds = Bounds(least=3, most=5, depth=1)
+    async with fake_ring(backend, Oracle(backend, [STORY]), bounds=bounds) as ring:
+        await ring.ask(STORY)
+        assert {trace.tokens for trace in ring.traces if not trace.prompt} <= {1, 4, 5, 6}
+        assert ring.counters.accepted_tokens > 300
+        assert ring.counters.windows_refilled == 0
+
+
+async def test_a_prompt_flows_through_the_stages_in_chunks(backend):
+    async with fake_ring(backend, width=128) as ring:
+        answer = await ring.ask(job("x" * 500, 1))
+    assert answer.first_seconds < 0.7 * (0.03 + 500 * 0.004)
+
+
+async def test_a_long_prompt_does_not_stall_another_stream(backend):
+    async with fake_ring(backend, parallel=2, width=128) as ring:
+        story, long = await ring.ask_all([job("hello", 60), job("x" * 3000, 1)])
+    assert story.longest_gap < 1 < 5 < long.seconds
+
+
+async def test_requests_share_frames_and_groups_share_the_ring(backend):
+    alone = await seconds_for(backend, None)
+    async with fake_ring(backend, parallel=4) as ring:
+        answers = await ring.ask_all([job(f"story {n}", 400) for n in range(4)])
+        assert max(len(trace.requests) for trace in ring.traces) == 2
+    assert max(answer.seconds for answer in answers) < 1.15 * alone
+
+
+async def test_past_the_queue_comes_429(backend):
+    async with fake_ring(backend) as ring, AsyncExitStack() as stack:
+        for _ in range(1 + MAX_QUEUE):
+            await stack.enter_async_context(ring.pipeline.run(STORY))
+        with pytest.raises(RequestError) as refusal:
+            await ring.ask(STORY)
+    assert (refusal.value.status, refusal.value.retry_after) == (429, 1)
+
+
+@pytest.mark.parametrize("prompt", ["x" * 3000, "x"])
+async def test_a_hang_up_stops_every_stage_within_a_second(backend, prompt):
+    async with fake_ring(backend, width=128) as ring:
+        with anyio.move_on_after(2):
+            await ring.ask(job(prompt, 1000))
+        await anyio.sleep(1)
+        computed = backend.computed
+        assert backend.stages[-1].open_sequences == 0
+        await anyio.sleep(60)
+        assert backend.computed == computed
+
+
+async def test_bad_logits_fail_that_request_alone(backend):
+    backend.error_token = ord("!")
+    async with fake_ring(backend, parallel=2) as ring, ring.pipeline.run(STORY) as story:
+        with pytest.raises(RequestError, match="not finite"):
+            await ring.ask(job("oh!", 5))
+        tokens = [token async for step in story for token in step.tokens]
+    assert tokens == backend.plain(STORY.prompt, STORY.sampling, 400)
+
+
+async def test_an_n_gram_draft_extends_the_mtp_head_s(backend):
+    backend.mtp = True
+    async with fake_ring(
+        backend, Oracle(backend, [STORY]), bounds=Bounds(extension=2, depth=1)
+    ) as ring:
+        await ring.ask(STORY)
+    assert max(trace.tokens for trace in ring.traces if not trace.prompt) == 1 + 3 + 2

@@ -1,0 +1,163 @@
+"""The decode path on fake stages, joined by links with a delay. There is no node around it."""
+
+import math
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+
+import anyio
+import msgspec
+
+from stagemesh import Draft, Hardware, Sampling, StageOptions
+from stagemesh.decoding.controller import Bounds
+from stagemesh.decoding.frames import Frame
+from stagemesh.decoding.scheduler import Scheduler
+from stagemesh.decoding.steps import Job
+from stagemesh.runtime.drafting import Drafting
+from stagemesh.runtime.pipeline import Pipeline
+from stagemesh.runtime.ring import Ring, Station
+from stagemesh.testing.language import END
+
+GREEDY = Sampling(temperature=0, seed=0, ignore_eos=True)
+
+
+def job(prompt, max_tokens, sampling=GREEDY, caller=""):
+    prompt = list(prompt.encode() if isinstance(prompt, str) else prompt)
+    return Job(prompt=prompt, max_tokens=max_tokens, sampling=sampling, ends={END}, caller=caller)
+
+
+class Oracle:
+    """A proposer that knows the answers, and gets the tokens that `wrong` picks wrong."""
+
+    def __init__(self, backend, jobs, wrong=lambda position: False, claim=0.99):
+        self.texts = [[*j.prompt, *backend.plain(j.prompt, j.sampling, j.max_tokens)] for j in jobs]
+        self.wrong, self.claim = wrong, claim
+
+    def open(self, caller):
+        return _OracleDrafter(self)
+
+
+class _OracleDrafter:
+    def __init__(self, oracle):
+        self.oracle, self.committed = oracle, []
+
+    def extend(self, tokens):
+        self.committed += tokens
+
+    def propose(self, guessed, limit):
+        oracle, start = self.oracle, len(self.committed) + len(guessed)
+        known = (t for t in oracle.texts if t[: len(self.committed)] == self.committed)
+        right = next(known, [])[start : start + limit]
+        tokens = [(token + oracle.wrong(at)) % END for at, token in enumerate(right, start)]
+        return Draft(tokens, None if oracle.claim is None else [oracle.claim] * len(tokens))
+
+
+@dataclass
+class Answer:
+    tokens: list
+    cached: int
+    first_seconds: float
+    seconds: float
+    longest_gap: float
+
+
+@dataclass
+class FakeRing:
+    pipeline: Pipeline
+    traces: list
+
+    @property
+    def counters(self):
+        return self.pipeline.scheduler.counters
+
+    async def ask(self, job, hang_up_after=math.inf):
+        tokens, times, cached = [], [anyio.current_time()], 0
+        async with self.pipeline.run(job) as steps:
+            async for step in steps:
+                tokens += step.tokens
+                times.append(anyio.current_time())
+                cached = step.cached
+                if len(tokens) >= hang_up_after:
+                    break
+        gaps = [b - a for a, b in pairwise(times[1:])]
+        return Answer(
+            tokens, cached, times[1] - times[0], times[-1] - times[0], max(gaps, default=0)
+        )
+
+    async def ask_all(self, jobs):
+        answers = {}
+
+        async def ask(index, job):
+            answers[index] = await self.ask(job)
+
+        async with anyio.create_task_group() as tasks:
+            for entry in enumerate(jobs):
+                tasks.start_soon(ask, *entry)
+        return [answers[index] for index in range(len(jobs))]
+
+
+def _link(tasks, delay, deliver):
+    send, receive = anyio.create_memory_object_stream(math.inf)
+
+    async def carry():
+        with send, receive:
+            async for due, message in receive:
+                await anyio.sleep_until(due)
+                deliver(msgspec.msgpack.decode(message, type=Frame))
+
+    async def put(frame):
+        send.send_nowait((anyio.current_time() + delay(), msgspec.msgpack.encode(frame)))
+
+    tasks.start_soon(carry)
+    return put
+
+
+async def _work(station, send):
+    while True:
+        await send(await station.compute())
+
+
+@asynccontextmanager
+async def fake_ring(
+    backend,
+    proposer=None,
+    *,
+    stages=2,
+    delay=lambda: 0.01,
+    bounds=Bounds(),  # noqa: B008
+    parallel=1,
+    slots=None,
+    width=64,
+    context=4096,
+    reuse=True,
+    inline=True,
+):
+    model = backend.model()
+    options = StageOptions(
+        context=context, slots=slots or parallel, width=width, mtp_tokens=3 * backend.mtp
+    )
+    cuts = [backend.layers * n // stages for n in range(stages + 1)]
+    async with AsyncExitStack() as stack:
+        stations = []
+        for layers in (range(*ends) for ends in pairwise(cuts)):
+            opening = backend.stage(model, layers, options, Hardware(threads=1))
+            stage = await stack.enter_async_context(opening)
+            stations.append(Station(stage, model.manifest, layers, options))
+        back, returned = map(stack.enter_context, anyio.create_memory_object_stream(math.inf))
+        tasks = await stack.enter_async_context(anyio.create_task_group())
+        inlets = [*(station.put for station in stations[1:]), back.send_nowait]
+        sends = [_link(tasks, delay, inlet) for inlet in inlets]
+        for station, send in zip(stations[1:], sends[1:], strict=True):
+            tasks.start_soon(_work, station, send)
+
+        names = tuple("abcd"[:stages])
+        ring = Ring(names, stations[0], sends[0] if stages > 1 else None, returned.receive, 0.01)
+        scheduler = Scheduler(
+            options, await backend.assess(model, options), bounds, parallel, reuse
+        )
+        drafting = proposer and Drafting("test", proposer, inline, END + 1)
+        traces = []
+        pipeline = Pipeline("fake", scheduler, options, drafting, traces.append)
+        tasks.start_soon(pipeline.drive, ring, await pipeline.warm_up(ring))
+        yield FakeRing(pipeline, traces)
+        tasks.cancel_scope.cancel()
