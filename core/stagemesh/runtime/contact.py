@@ -72,6 +72,8 @@ class Contact:
         self.address = address
         """Where it was dialled. None if it dialled this node."""
         self.heard = Beat(b"")
+        self.rtt = 0.0
+        """A median, since a mean would take one stall of either process for a slow link."""
         self.settled = False
         self.links: WeakSet[Link] = WeakSet()
         """Closed when the contact ends, so that nothing waits for ever on a silent peer."""
@@ -93,11 +95,6 @@ class Contact:
     @property
     def alive(self) -> bool:
         return bool(self._samples) and not self._reason
-
-    @property
-    def rtt(self) -> float:
-        """A median, since a mean would take one stall of either process for a slow link."""
-        return median_low(self._samples)
 
     @property
     def problem(self) -> str:
@@ -158,6 +155,7 @@ class Contact:
                 self.beat_now()
             if beat.echo is not None:
                 self._samples.append(max(0.0, now - beat.echo))
+                self.rtt = median_low(self._samples)
             hear(beat)
 
     async def _watch(self) -> None:

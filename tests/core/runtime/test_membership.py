@@ -120,6 +120,12 @@ async def test_a_node_that_joins_through_any_member_meets_all_of_them(mesh):
     assert mesh.network.open_links() == 3
 
 
+async def test_a_mesh_of_the_supported_size_keeps_one_link_for_each_pair(mesh):
+    await mesh.form("abcdefghijklmnop")
+    await anyio.sleep(2)
+    assert mesh.network.open_links() == 16 * 15 / 2
+
+
 @pytest.mark.parametrize("order", ["".join(each) for each in permutations("abc")])
 @pytest.mark.parametrize("gap", [0, 30])
 async def test_nodes_with_one_config_meet_in_any_boot_order(mesh, order, gap):
