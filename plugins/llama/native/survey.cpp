@@ -141,7 +141,10 @@ json survey(const std::string & header, const json & options) {
     if (llama_model_has_encoder(model.get()) || llama_model_is_diffusion(model.get()) || !shape.causal_attn) {
         throw std::runtime_error("the " + model->arch_name() + " architecture does not generate a token at a time");
     }
-    const llama_context_ptr context = open_context(model.get(), context_params(options, false));
+    // A graph for one sequence can only be built over the cache of one.
+    json one_slot                   = options;
+    one_slot["slots"]               = 1;
+    const llama_context_ptr context = open_context(model.get(), context_params(one_slot, false));
     if (!context->get_memory()) {
         throw std::runtime_error("the " + model->arch_name() + " architecture keeps no cache to generate from");
     }
@@ -163,7 +166,7 @@ json survey(const std::string & header, const json & options) {
     }
     std::vector<size_t> cache_bytes(shape.n_layer());
     for (const auto & [tensor, layer] : found.caches) {
-        cache_bytes[layer] += ggml_nbytes(tensor);
+        cache_bytes[layer] += ggml_nbytes(tensor) * options.at("slots").get<size_t>();
     }
     return {
         { "architecture", model->arch_name() },

@@ -3,6 +3,7 @@
 It answers calls, one at a time, on its standard input, which is a socket. It ends when that does.
 """
 
+import os
 import signal
 import socket
 import struct
@@ -78,6 +79,7 @@ def main() -> None:
     # These reach the whole process group, and it is for the node to decide when this one ends.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.environ["GGML_NO_BACKTRACE"] = "1"  # or an abort waits for a debugger to print one
     child, calls = _Child(), msgspec.msgpack.Decoder(Call)
     with socket.socket(fileno=0) as parent, parent.makefile("rb") as incoming:
         while prefix := incoming.read(LENGTH.size):
