@@ -23,6 +23,7 @@ COMMANDS = [
     (TALK, "status:load", "Serve another model."),
     (TALK, "status:unload", "Stop serving a model."),
     (PREPARE, "bench:bench", "Compare strategies on workloads."),
+    (PREPARE, "replay:replay", "Score proposers on recorded conversations."),
     (DIAGNOSE, "config:config", "Check a config file."),
     (DIAGNOSE, "plugins:plugins", "List the installed plugins."),
 ]

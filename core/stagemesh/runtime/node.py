@@ -27,6 +27,7 @@ from stagemesh.runtime.fitting import Fitter
 from stagemesh.runtime.head import Head, unavailable
 from stagemesh.runtime.membership import Peer, open_membership
 from stagemesh.runtime.plugins import Plugins
+from stagemesh.runtime.recording import Recorder
 from stagemesh.runtime.resources import hardware_of
 from stagemesh.runtime.routing import Router
 from stagemesh.runtime.sinks import Sinks
@@ -58,6 +59,7 @@ class Node:
             self._lock = parse_lock(read_text(path, "topology lock"), str(path))
         self._models: dict[str, Candidacy] = {}
         self._router = Router()
+        self._recorder = Recorder(site.settings.record) if site.settings.record else None
         self._calls = 0
 
     def start(self, tasks: TaskGroup) -> None:
@@ -118,7 +120,7 @@ class Node:
                 named = replace(request, model=model)
                 running = forwarding.forward(self.site.membership, where, named)
             async with running as events:
-                yield events
+                yield self._recorder.watch(request, events) if self._recorder else events
         finally:
             self._calls -= 1
 
