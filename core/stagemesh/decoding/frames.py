@@ -21,7 +21,7 @@ class Visit(Struct, frozen=True, array_like=True):
     busy: float
 
 
-class Frame(Struct, array_like=True, tag=True):
+class Frame(Struct, tag=True):
     """One message round the ring. It always comes back, even if every window was dropped."""
 
     number: int
