@@ -94,6 +94,12 @@ class Tensor(Struct, frozen=True):
     shape: tuple[int, ...]
 
 
+class _Kind(Struct):
+    architectures: list[str] | None = None
+    model_type: str = "not named"
+    quantization_config: Any = None
+
+
 class _Entry(Struct):
     dtype: str = ""
     shape: tuple[int, ...] = ()
@@ -124,11 +130,11 @@ def read_json(checkpoint: Checkpoint, name: str, kind: type[T], progress: Progre
 
 
 def read_config(checkpoint: Checkpoint, progress: Progress) -> Config:
-    keys = read_json(checkpoint, "config.json", dict[str, Any], progress)
-    architecture = (keys.get("architectures") or [keys.get("model_type")])[0]
+    kind = read_json(checkpoint, "config.json", _Kind, progress)
+    architecture = (kind.architectures or [kind.model_type])[0]
     if architecture not in (*ARCHITECTURES, "llama"):
         raise unsupported(checkpoint, f"its architecture is {architecture}, not Llama")
-    if keys.get("quantization_config"):
+    if kind.quantization_config:
         raise unsupported(checkpoint, "its weights are already quantized")
     config = read_json(checkpoint, "config.json", Config, progress)
     if config.hidden_act != "silu":
