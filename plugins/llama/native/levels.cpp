@@ -64,7 +64,7 @@ void Levels::add_node(ggml_tensor * node) {
         own.reach = NONE;
     } else {
         for (ggml_tensor * source : node->src) {
-            if (source) {
+            if (source && source != node) {  // a cast names itself as its destination
                 own.level  = std::max(own.level, facts.at(source).hands);
                 own.weight = std::max(own.weight, facts.at(source).weight);
             }
@@ -77,7 +77,7 @@ void Levels::add_node(ggml_tensor * node) {
             own.weight            = NONE;
         }
         for (ggml_tensor * source : node->src) {
-            if (source) {
+            if (source && source != node) {
                 int & reach = facts.at(behind_views(source)).reach;
                 reach       = std::max(reach, own.level);
             }
