@@ -11,7 +11,7 @@ import pytest
 import structlog
 from trio.testing import MockClock
 
-from lab import Lab
+from lab import Lab, install_plugin
 from stagemesh.cli.main import main
 from stagemesh.runtime.plugins import load_plugins
 from stagemesh.runtime.store import ModelStore, paths_of
@@ -39,7 +39,7 @@ def smol(model_cache, tmp_path_factory):
     """The path of SmolLM2-135M-Instruct, imported by the product. Its model id is `smol`."""
     (backend,) = [each for each in load_plugins().backends if each.name == "llama"]
     model = anyio.run(backend.resolve, SMOL, ModelStore(model_cache), lambda *_: None)
-    (weights,) = paths_of(model)
+    weights = max(paths_of(model), key=lambda path: path.stat().st_size)
     path = tmp_path_factory.mktemp("models") / "smol.gguf"
     path.symlink_to(weights)
     return path
@@ -58,6 +58,17 @@ def split(smol, tmp_path_factory):
         head, _ = lab.split(smol, "--ctx-size", 2048, "--parallel", 2)
         head.lab = lab
         yield head
+
+
+@pytest.fixture(scope="session")
+def fake(tmp_path_factory):
+    """Variables under which a real process also has the fake backend, and so the REF `fake`."""
+    folder = tmp_path_factory.mktemp("fake")
+    source = "import pathlib, stagemesh.testing\n"
+    source += "plugin = stagemesh.testing.FakeBackend(pathlib.Path(__file__).parent)"
+    install_plugin(folder, "fake_backend", source, "fake = fake_backend:plugin")
+    paths = [str(folder), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 class Ended(NamedTuple):

@@ -33,8 +33,19 @@ def alive(process):
         return False
 
 
+def install_plugin(folder, package, source, entry_point):
+    """Write a one-module distribution, which is installed wherever `folder` is on the path."""
+    (folder / f"{package}.py").write_text(source)
+    info = folder / f"{package}-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[stagemesh]\n{entry_point}\n")
+
+
 class Node(LocalNode):
     """A `LocalNode` in a process group of its own."""
+
+    prefix = ()
 
     def start(self, *flags, command="serve", prefix=(), env=None):
         """A flag given here replaces the node's own. It may be started again once it has ended."""

@@ -1,5 +1,6 @@
 """The `mesh` command. A subcommand's module is imported only when it is run."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -57,6 +58,8 @@ def application(arguments: Sequence[str]) -> App:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit 2 for a user's mistake, 1 for any other deliberate error and 130 for Ctrl-C."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # for a terminal that cannot show every character
     try:
         code = application(arguments)(arguments, print_error=False, exit_on_error=False)
         sys.stdout.flush()

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from lab import install_plugin
 from stagemesh import UsageError
 from stagemesh.runtime.plugins import load_plugins
 
@@ -28,11 +29,7 @@ def install(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
     def install(package, source, name="toy"):
-        (tmp_path / f"{package}.py").write_text(source)
-        info = tmp_path / f"{package}-1.0.dist-info"
-        info.mkdir()
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text(f"[stagemesh]\n{name} = {package}\n")
+        install_plugin(tmp_path, package, source, f"{name} = {package}")
 
     yield install
     for module in tmp_path.glob("*.py"):

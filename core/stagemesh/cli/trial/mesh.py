@@ -9,7 +9,6 @@ from pathlib import Path
 
 import anyio
 import httpx
-import psutil
 
 from stagemesh import ModelStatus, UsageError
 from stagemesh.cli.remote import connect, read_status
@@ -19,6 +18,7 @@ from stagemesh.cli.trial.node import LOOPBACK, POLL_SECONDS, LocalNode
 from stagemesh.config.settings import DEFAULT_MODEL, SETTINGS, NodeSettings
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
+from stagemesh.runtime.resources import cores
 from stagemesh.runtime.store import ModelStore
 
 HARDWARE = ("threads", "device", "gpu_layers", "cpu_moe")
@@ -46,7 +46,7 @@ class Trials:
         shared = {name: getattr(self._settings, name) for name in HARDWARE}
         split = rtt_ms is not None
         if split:
-            shared["threads"] = shared["threads"] or max(1, _cores() // 2)
+            shared["threads"] = shared["threads"] or max(1, cores() // 2)
 
         with ExitStack() as stack:
 
@@ -128,7 +128,3 @@ def _flags(options: Mapping[str, object]) -> Iterator[str]:
         elif value is not None:
             values = value if isinstance(value, tuple) else (value,)
             yield from (f"{setting.flags[0]}={each}" for each in values)
-
-
-def _cores() -> int:
-    return psutil.cpu_count(logical=False) or 1

@@ -1,0 +1,62 @@
+"""The demo, the benchmark and the operator's commands, on real processes."""
+
+import json
+import re
+import signal
+
+import pytest
+
+from lab import MESH, Node, alive, until
+
+
+def test_the_demo_splits_a_real_model_and_gives_one_answer_twice(lab, smol, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    ended = lab.run("demo", "--model", smol, "--threads", 1, env={"TMPDIR": str(scratch)})
+    assert (ended.returncode, "Traceback" in ended.stderr) == (0, False), ended.stderr
+    assert re.search(r"head .* layers 0 to \d+\n  worker .* layers \d+ to 29\n", ended.stdout)
+    assert len(re.findall(r"drafts o(?:ff|n) .* \d+\.\d tok/s", ended.stdout)) == 2
+    assert re.search(r"[1-9]\d* of \d+ tokens came from drafts", ended.stdout)
+    assert "answers are identical" in ended.stdout
+    assert not any(scratch.iterdir())
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
+def test_an_interrupted_demo_leaves_nothing_behind(lab, fake, tmp_path, number):
+    (scratch := tmp_path / "scratch").mkdir()
+    demo = Node("demo", tmp_path)
+    command = [*MESH, "demo", "--model", "fake", "--cache-dir", demo.cache_dir]
+    demo.launch(command, fake | {"TMPDIR": str(scratch)}, detach=True)
+    lab.nodes.append(demo)
+    until(lambda: demo.check() or len(demo.process.children()) == 2, "both nodes")
+    family = demo.process.children(recursive=True)
+    demo.process.send_signal(number)
+    assert demo.process.wait() == 130
+    until(lambda: not any(map(alive, family)), "the nodes to end", polls=100)
+    assert "Traceback" not in demo.log()
+    assert not any(scratch.iterdir())
+
+
+def test_bench_compares_strategies_over_a_slow_link(lab, fake):
+    flags = "--rtt 10 --workload tools --runs 2 --max-tokens 40 --seed 1 --json"
+    flags += " --strategy disabled --strategy cache,verify_window_max_tokens=4"
+    ended = lab.run("bench", "--model", "fake", *flags.split(), env=fake)
+    assert ended.returncode == 0, ended.stderr
+    plain, drafted = json.loads(ended.stdout)["results"]
+    assert (plain["acceptance"], plain["matched"], drafted["matched"]) == (None, None, 2)
+    assert drafted["acceptance"] > 0
+    assert drafted["lookup_us"] > 0
+    assert [share > 0 for share in drafted["stage_busy"]] == [True, True]
+    # No machine, however fast, beats one round trip for each token.
+    assert plain["decode_tok_s"] < 1000 / 10
+
+
+def test_load_status_and_unload(lab, fake, mesh):
+    url = "--url", lab.serve("fake", env=fake).url
+    assert "second  ready" in mesh("load", "fake:second", *url).out
+    assert mesh("status", *url).out.count("layers 0 to 7 on a") == 2
+    assert mesh("unload", "second", *url).code == 0
+    assert "second" not in mesh("status", *url).out
+    for command in ("load", "unload"):
+        refused = mesh(command, "absent.gguf", *url)
+        assert refused.code == 2
+        assert "absent.gguf" in refused.err
