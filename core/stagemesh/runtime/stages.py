@@ -29,15 +29,15 @@ class Assign(Struct, frozen=True, kw_only=True, tag=True):
     """The worker that it sends frames to. None: the head, on this link."""
 
 
-class Loading(Struct, frozen=True, array_like=True, tag=True):
+class Loading(Struct, frozen=True, tag=True):
     transfer: Transfer
 
 
-class Loaded(Struct, frozen=True, array_like=True, tag=True):
+class Loaded(Struct, frozen=True, tag=True):
     pass
 
 
-class Failed(Struct, frozen=True, array_like=True, tag=True):
+class Failed(Struct, frozen=True, tag=True):
     reason: str
     crashed: bool = False
     """A frame did it, so a request may be the cause."""
