@@ -118,6 +118,19 @@ def test_a_product_has_the_same_bits_at_every_width_and_thread_count(rng, kind):
     assert_same_bits(multiply(kind, weights[5:], x), alone[:, 5:])
 
 
+@pytest.mark.parametrize("kind", STEPS, ids=lambda kind: kind.name)
+def test_vnni_gives_the_bits_of_avx2(rng, kind):
+    if not library().sm_allow_vnni(True):
+        pytest.skip("this CPU has no AVX-512 VNNI")
+    weights, x = matrix(rng, kind, 37, 768), normal(rng, 31, 768)
+    library().sm_allow_vnni(False)
+    try:
+        avx2 = multiply(kind, weights, x)
+    finally:
+        library().sm_allow_vnni(True)
+    assert_same_bits(multiply(kind, weights, x), avx2)
+
+
 def test_a_stack_of_matrices_is_broadcast(rng):
     weights, x = matrix(rng, Type.Q8_0, 2, 3, 20, 96), normal(rng, 4, 6, 5, 96)
     theirs = multiply(Type.Q8_0, weights, x, kernels=False)

@@ -8,6 +8,9 @@ typedef struct {
     void * data;
 } sm_tensor;
 
+// Returns whether this CPU has AVX-512 VNNI.
+bool sm_allow_vnni(bool allowed);
+
 // With `experts`, each token is multiplied by the matrices that it names.
 bool sm_multiply(sm_tensor weights, sm_tensor input, sm_tensor experts, int32_t threads, float * output);
 

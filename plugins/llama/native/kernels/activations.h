@@ -37,13 +37,13 @@ template <int count> INLINE void sum_pairs(const int8_t * q, int16_t (&parts)[2]
     memcpy(parts, &sums, sizeof parts);
 }
 
-// For weights of up to 6 bits.
-template <typename Format> struct ByteActivations {
+// For a BytePanel. A group's products are added up in two 16-bit sums or, with VNNI, in one of 32.
+template <typename Format, bool vnni = false> struct ByteActivations {
     static constexpr int groups = Format::size / Format::group;
 
     int8_t q[Format::size];
     float step;
-    // With a zero point, what it takes from each group's two sums. With minimums, the sum of each 32.
+    // With a zero point, what it takes from each group's sums. With minimums, the sum of each 32.
     int16_t sums[Format::has_minimums ? 4 : groups][2];
 
     INLINE void set(const float * x) {
@@ -57,8 +57,13 @@ template <typename Format> struct ByteActivations {
         } else {
             for (int i = 0; i < groups; i++) {
                 sum_pairs<Format::group>(q + Format::group * i, parts);
-                sums[i][0] = -Format::zero * parts[0];
-                sums[i][1] = -Format::zero * parts[1];
+                if constexpr (vnni) {
+                    const int32_t whole = -Format::zero * (parts[0] + parts[1]);
+                    memcpy(sums[i], &whole, sizeof whole);
+                } else {
+                    sums[i][0] = -Format::zero * parts[0];
+                    sums[i][1] = -Format::zero * parts[1];
+                }
             }
         }
     }

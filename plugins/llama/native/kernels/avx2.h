@@ -50,18 +50,6 @@ INLINE __m256i broadcast4(const void * address) {
     return _mm256_castps_si256(_mm256_set1_ps(bits));
 }
 
-// sum += the products of neighbouring pairs. From intrinsics, compilers gather all of a tile's
-// products before they add any, and spill them.
-INLINE void add_word_products(__m256i & sum, __m256i a, __m256i b) {
-    __m256i products;
-    asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
-}
-
-INLINE void add_byte_products(__m256i & sum, __m256i unsigned_bytes, __m256i signed_bytes) {
-    __m256i products;
-    asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(unsigned_bytes), "x"(signed_bytes));
-}
-
 INLINE float largest(__m256 x) {
     __m128 half = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
     half = _mm_max_ps(half, _mm_movehl_ps(half, half));

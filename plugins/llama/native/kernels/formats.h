@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "activations.h"
+#include "avx2.h"
 #include "ggml.h"
 
 #define GGML_COMMON_DECL_CPP
@@ -72,7 +72,6 @@ struct FloatPanel {
 template <typename Stored, int size_, int group_, int zero_> struct Format {
     using Block = Stored;
     using Panel = BytePanel<size_, group_>;
-    using Activations = ByteActivations<Format>;
     static constexpr int size = size_, group = group_, zero = zero_;
     static constexpr bool has_scales = size > group, has_minimums = zero == 0;
 };
@@ -80,7 +79,6 @@ template <typename Stored, int size_, int group_, int zero_> struct Format {
 template <ggml_type type> struct Floats {
     using Block = std::conditional_t<type == GGML_TYPE_F32, float, uint16_t>[32];
     using Panel = FloatPanel;
-    using Activations = FloatActivations;
     static constexpr int size = 32;
 
     static INLINE void unpack(Rows rows, Panel & panel, int half) {
@@ -110,10 +108,9 @@ template <ggml_type type> struct Floats {
     }
 };
 
-struct Q8_0 {
+struct WordQ8_0 {
     using Block = block_q8_0;
     using Panel = WordPanel;
-    using Activations = WordActivations;
     static constexpr int size = 32;
 
     static INLINE void unpack(Rows rows, Panel & panel, int half) {
@@ -124,6 +121,20 @@ struct Q8_0 {
             UNROLLED for (int i = 0; i < 4; i++) {
                 panel.q[8 * part + 2 * i][half] = _mm256_slli_epi16(x[i], 8);
                 panel.q[8 * part + 2 * i + 1][half] = _mm256_and_si256(x[i], _mm256_set1_epi16(-256));
+            }
+        }
+    }
+};
+
+// Too wide for 16-bit sums, so it needs VNNI.
+struct Q8_0 : Format<block_q8_0, 32, 32, 128> {
+    static INLINE void unpack(Rows rows, Panel & panel, int half) {
+        panel.step[half] = rows.halves(offsetof(Block, d));
+        UNROLLED for (int part = 0; part < 2; part++) {
+            __m256i x[4];
+            rows.read(offsetof(Block, qs) + 16 * part, x);
+            UNROLLED for (int i = 0; i < 4; i++) {
+                panel.q[4 * part + i][half] = _mm256_xor_si256(x[i], _mm256_set1_epi8(-128));
             }
         }
     }

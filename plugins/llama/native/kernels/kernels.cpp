@@ -5,14 +5,21 @@
 
 namespace stagemesh::kernels {
 
+static bool installed, vnni_allowed = true;
+
 #ifdef __x86_64__
 
 static bool has_avx2() {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
+static bool has_vnni() {
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni");
+}
+
 static const Kernel * product(ggml_type weight) {
-    return has_avx2() ? avx2_product(weight) : nullptr;
+    const Kernel * faster = vnni_allowed && has_vnni() ? vnni_product(weight) : nullptr;
+    return faster ? faster : has_avx2() ? avx2_product(weight) : nullptr;
 }
 
 static const Kernel * attention(const ggml_tensor * op) {
@@ -22,6 +29,7 @@ static const Kernel * attention(const ggml_tensor * op) {
 #else
 
 static bool has_avx2() { return false; }
+static bool has_vnni() { return false; }
 static const Kernel * product(ggml_type) { return nullptr; }
 static const Kernel * attention(const ggml_tensor *) { return nullptr; }
 
@@ -63,14 +71,17 @@ static bool compute(ggml_tensor * op, const ggml_cpu_team * team) {
     return kernel;
 }
 
-static bool installed;
-
 void install(bool on) {
     static const ggml_cpu_kernels hooks = {work_size, compute};
     const auto backend = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
     const auto set = (ggml_backend_cpu_set_kernels_t) ggml_backend_reg_get_proc_address(backend, "ggml_backend_cpu_set_kernels");
     set(on ? &hooks : nullptr);
     installed = on;
+}
+
+bool allow_vnni(bool allowed) {
+    vnni_allowed = allowed;
+    return has_vnni();
 }
 
 bool multiplies(ggml_type weight) {

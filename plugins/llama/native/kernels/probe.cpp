@@ -1,4 +1,5 @@
 #include "ggml-cpp.h"
+#include "kernels.h"
 #include "support.h"
 
 extern "C" {
@@ -31,6 +32,10 @@ static bool run(ggml_context * context, ggml_tensor * op, int threads, float * o
         throw std::runtime_error(with_logged_errors("the op failed"));
     }
     return true;
+}
+
+bool sm_allow_vnni(bool allowed) {
+    return kernels::allow_vnni(allowed);
 }
 
 bool sm_multiply(sm_tensor weights, sm_tensor input, sm_tensor experts, int32_t threads, float * output) {
