@@ -20,6 +20,7 @@ COMMANDS = [
     (RUN, "serve:serve", "Run a node."),
     (RUN, "serve:client", "Offer a mesh's models on this machine, and compute nothing."),
     (RUN, "invite:invite", "Print the token that another machine joins with."),
+    (TALK, "chat:chat", "Talk to a model."),
     (TALK, "status:status", "Show the mesh's nodes and models."),
     (TALK, "status:load", "Serve another model."),
     (TALK, "status:unload", "Stop serving a model."),

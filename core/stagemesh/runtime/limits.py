@@ -11,7 +11,7 @@ from stagemesh.requests import Chat, Embed, Generate, Request, Sampling
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
 MAX_MESSAGES = 20_000
-MAX_TOOLS = 512
+MAX_TOOLS = 256
 MAX_SCHEMA_BYTES = 256 << 10
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256

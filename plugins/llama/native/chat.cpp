@@ -134,7 +134,7 @@ static sm_chat * open_chat(const sm_tokenizer & tokenizer, const std::string & t
         chat->reported = common_chat_parse({}, true, chat->parser);
     }
     chat->prompt = {
-        { "tokens", tokenizer.tokenize_prompt(params.prompt.str()) },
+        { "tokens", tokenizer.tokenize_prompt(params.prompt.str(), true) },
         { "constraint", constraint },
         { "stops", params.additional_stops },
         { "preserved", sampling.preserved_tokens },

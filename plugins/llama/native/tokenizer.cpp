@@ -69,9 +69,9 @@ std::string sm_tokenizer::disguise(std::string_view text) const {
 }
 
 // One stretch between control tokens at a time: llama.cpp takes time quadratic in their number.
-llama_tokens sm_tokenizer::tokenize_prompt(std::string_view prompt) const {
+llama_tokens sm_tokenizer::tokenize_prompt(std::string_view prompt, bool add_special) const {
     llama_tokens tokens;
-    if (llama_vocab_get_add_bos(vocab)) {
+    if (add_special && llama_vocab_get_add_bos(vocab)) {
         tokens.push_back(llama_vocab_bos(vocab));
     }
     const auto append = [&](std::string_view text, bool parse_special, size_t skip) {
@@ -94,7 +94,7 @@ llama_tokens sm_tokenizer::tokenize_prompt(std::string_view prompt) const {
         start  = end + after;
         before = after;
     }
-    if (llama_vocab_get_add_eos(vocab)) {
+    if (add_special && llama_vocab_get_add_eos(vocab)) {
         tokens.push_back(llama_vocab_eos(vocab));
     }
     return tokens;
@@ -128,7 +128,8 @@ const char * sm_tokenizer_facts(const sm_tokenizer * tokenizer) {
 
 const char * sm_tokenize(const sm_tokenizer * tokenizer, const char * text, size_t size, bool add_special, bool parse_special) {
     return guarded([&] {
-        return reply_json(common_tokenize(tokenizer->vocab, std::string(text, size), add_special, parse_special));
+        return reply_json(parse_special ? tokenizer->tokenize_prompt({ text, size }, add_special) :
+                                          common_tokenize(tokenizer->vocab, { text, size }, add_special, false));
     });
 }
 

@@ -15,8 +15,8 @@ struct sm_tokenizer {
     // Puts a mark inside whatever spells a control token. The mark survives any template.
     std::string disguise(std::string_view text) const;
 
-    // Tokenizes a template's output, in which what was disguised is only text.
-    llama_tokens tokenize_prompt(std::string_view prompt) const;
+    // Reads control tokens as such, except those that were disguised.
+    llama_tokens tokenize_prompt(std::string_view prompt, bool add_special) const;
 
     llama_model_ptr           model;
     const llama_vocab *       vocab;

@@ -4,6 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from stagemesh import Chat, Message, RequestError, ToolCall
+from stagemesh_llama.schemas import compilable
 
 _CALL_INSTRUCTION = (
     'Answer only with calls to these functions, as [{"name": ..., "arguments": {...}}]:\n'
@@ -20,13 +21,28 @@ def for_template(chat: Chat, *, knows_tools: bool) -> Chat:
         else message
         for message in chat.messages
     )
-    chat = replace(chat, messages=messages)
+    if len(messages) > 1 and messages[-1] == Message("assistant"):
+        messages = messages[:-1]  # there is nothing to continue
+    tools = tuple(
+        replace(tool, parameters=compilable(tool.parameters, f"tools[{index}]", strict=False))
+        for index, tool in enumerate(chat.tools)
+    )
+    chat = replace(chat, messages=messages, tools=tools)
+
     if chat.tool_choice == "required":
         return replace(chat if knows_tools else _describe_tools(chat), schema=None)
-    if chat.schema == {}:
-        # llama.cpp reads an empty schema as none, and would allow text that is not JSON.
-        return replace(chat, schema={"description": "Any JSON value"})
-    return chat
+    if chat.schema is None:
+        return chat
+    if chat.tools and chat.tool_choice == "auto" and knows_tools:
+        raise RequestError(
+            "An answer that is held to a schema cannot call tools instead. Set tool_choice to "
+            "required or none, or leave out the schema.",
+            code="unsupported_parameter",
+            param="response_format",
+        )
+    # llama.cpp reads an empty schema as none, and would allow text that is not JSON.
+    schema = chat.schema or {"description": "Any JSON value"}
+    return replace(chat, schema=compilable(schema, "response_format", strict=True))
 
 
 def _unescaped(call: ToolCall) -> ToolCall:

@@ -100,7 +100,7 @@ class _Tokenizer:
         try:
             opened = checked(library().sm_chat_open(self._handle, given))
         except NativeError as error:
-            raise RequestError(f"The chat cannot be prepared: {error}") from None
+            raise _refusal(chat, str(error)) from None
         handle = ffi.gc(opened, library().sm_chat_free)
         rendered = _decode(library().sm_chat_prompt(handle), _Rendered)
         return _PlainPrompt(self, rendered) if rendered.plain else _Parsed(self, rendered, handle)
@@ -154,6 +154,17 @@ class _Parsed(_PlainPrompt):
             call = replace(call, id="".join(secrets.choice(letters) for _ in range(9)))
         self._ids.add(call.id)
         return call
+
+
+def _refusal(chat: Chat, cause: str) -> RequestError:
+    cause = cause.rpartition("Automatic parser generation failed: ")[2]
+    if cause.startswith(("JSON schema", "failed to parse grammar")):
+        param = "tools" if chat.schema is None else "response_format"
+        message = f"The schema of {param} cannot be compiled: {cause}."
+        return RequestError(message, code="invalid_schema", param=param)
+    # The lines before the last quote the template.
+    cause = cause.strip().rpartition("\n")[2]
+    return RequestError(f"The model's chat template refuses this: {cause}", param="messages")
 
 
 def _decode(reply: Any, kind: type[T]) -> T:
