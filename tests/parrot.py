@@ -1,11 +1,13 @@
 """A node whose model says what a test tells it to, behind the real calls and HTTP server."""
 
 from contextlib import asynccontextmanager
+from functools import cache
 from pathlib import Path
 
 import anyio
 import httpx
 
+import upstream
 from stagemesh import ModelStatus, NodeStatus, RequestError, Status
 from stagemesh.config.settings import ModelSettings, NodeSettings, Strategy
 from stagemesh.decoding.steps import Step
@@ -13,6 +15,7 @@ from stagemesh.runtime.calls import call
 from stagemesh.runtime.http import listen, serve_http
 from stagemesh.runtime.plugins import load_plugins
 from stagemesh.testing.language import FakeTokenizer
+from stagemesh_llama.tokenizer import load_tokenizer
 
 
 class Parrot:
@@ -46,6 +49,10 @@ class Parrot:
         if request.model not in (None, self.id):
             raise RequestError(f"No model {request.model}.", status=404, code="model_not_found")
         return call(self, request, self.measured.append)
+
+    def prompt(self):
+        """The text of the last job's prompt."""
+        return b"".join(map(self.tokenizer.piece, self.jobs[-1].prompt)).decode()
 
     def status(self):
         model = ModelStatus(id=self.id, state="ready", head="a", ctx_size=self.context)
@@ -107,3 +114,21 @@ async def serving(node, **fields):
         async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=120) as client:
             yield client
         tasks.cancel_scope.cancel()
+
+
+READ = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
+THINKS_AND_CALLS = (
+    "<think>\nHm.\n</think>\n\nSure."
+    '\n<tool_call>\n{"name": "read", "arguments": {"path": "a.py"}}\n</tool_call>'
+    '\n<tool_call>\n{"name": "read", "arguments": {"path": "b.py"}}\n</tool_call>'
+)
+
+
+@cache
+def _qwen_tokenizer(model):
+    return load_tokenizer(model, upstream.template("Qwen-Qwen3-0.6B").read_text("utf-8"))
+
+
+def qwen(model):
+    """A parrot with the vocabulary of `model`, and a template that knows reasoning and tools."""
+    return Parrot(THINKS_AND_CALLS, _qwen_tokenizer(model), window=3)

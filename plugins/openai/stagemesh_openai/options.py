@@ -76,7 +76,7 @@ _OTHER_SAMPLERS: Mapping[str, object] = {
     "dynatemp_range": 0,
     "top_n_sigma": -1,
     "min_tokens": 0,
-    "lora": [],
+    "lora": None,
 }
 
 
@@ -84,7 +84,7 @@ def refuse_unsupported(exchange: Exchange, harmless: Mapping[str, object]) -> No
     """Refuses these fields, and other servers' samplers, unless they ask for nothing."""
     body = exchange.parse(dict[str, Any])
     for field, value in {**_OTHER_SAMPLERS, **harmless}.items():
-        if body.get(field) not in (None, value):
+        if body.get(field) not in (None, [], value):
             raise unsupported(field)
 
 

@@ -32,7 +32,7 @@ from stagemesh_openai.response_events import ResponseEvents
 
 _UNSUPPORTED = {
     "background": False,
-    "context_management": [],
+    "context_management": None,
     "conversation": None,
     "moderation": None,
     "previous_response_id": "",

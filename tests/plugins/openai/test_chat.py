@@ -1,0 +1,143 @@
+import json
+import math
+
+import openai
+import pytest
+
+from parrot import READ
+from stagemesh import Sampling
+
+pytestmark = pytest.mark.anyio
+
+ASK = {"model": "parrot", "messages": [{"role": "user", "content": "Hello"}]}
+TOOLS = [
+    {"type": "function", "function": {"name": "read", "parameters": READ}},
+    {"type": "function", "function": {"name": "other"}},
+]
+
+
+async def test_reasoning_text_and_calls_are_the_same_streamed_and_whole(client):
+    whole = await client.chat.completions.create(**ASK, tools=TOOLS)
+    chunks = await client.chat.completions.create(**ASK, tools=TOOLS, stream=True)
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    async for chunk in chunks:
+        state.handle_chunk(chunk)
+    for (choice,) in (whole.choices, state.get_final_completion().choices):
+        message = choice.message
+        assert (message.reasoning_content.strip(), message.content.strip()) == ("Hm.", "Sure.")
+        paths = [json.loads(call.function.arguments)["path"] for call in message.tool_calls]
+        assert (paths, choice.finish_reason) == (["a.py", "b.py"], "tool_calls")
+
+
+async def test_an_answer_goes_back_as_history(client, parrot):
+    message = (await client.chat.completions.create(**ASK, tools=TOOLS)).choices[0].message
+    parts = [{"type": "text", "text": "print(1)"}]
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": parts}
+    history = [*ASK["messages"], message.model_dump(), result]
+    await client.chat.completions.create(model="parrot", messages=history, tools=TOOLS)
+    assert '"arguments": {"path": "b.py"}' in parrot.prompt()
+    assert "<tool_response>\nprint(1)\n" in parrot.prompt()
+
+
+async def test_a_call_cut_off_by_the_limit_ends_with_length(client):
+    (choice,) = (await client.chat.completions.create(**ASK, tools=TOOLS, max_tokens=32)).choices
+    assert choice.finish_reason == "length"
+    assert '{"path": "a.py"}'.startswith(choice.message.tool_calls[0].function.arguments)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"type": "function", "function": {"name": "read"}},
+        {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[:1]}},
+    ],
+)
+async def test_tool_choice_narrows_the_grammar(client, parrot, choice):
+    await client.chat.completions.create(**ASK, tools=TOOLS, tool_choice=choice)
+    constraint = json.loads(parrot.jobs[0].constraint)
+    assert not constraint["lazy"]
+    assert "read" in constraint["grammar"]
+    assert "other" not in constraint["grammar"]
+
+
+async def test_the_deprecated_functions_get_a_function_call(client, parrot):
+    parrot.says = parrot.says.rpartition("\n<tool_call>")[0]
+    answer = await client.chat.completions.create(**ASK, functions=[TOOLS[0]["function"]])
+    (choice,) = answer.choices
+    assert (choice.finish_reason, choice.message.function_call.name) == ("function_call", "read")
+
+
+async def test_sampling_settings_reach_the_job_and_each_choice_has_its_own_seed(client, parrot):
+    usual = {"temperature": 0.5, "top_p": 0.9, "frequency_penalty": 1, "presence_penalty": -1}
+    extra = {"top_k": 5, "min_p": 0.1, "repeat_penalty": 1.1}
+    answer = await client.chat.completions.create(
+        **ASK,
+        **usual,
+        n=2,
+        seed=7,
+        max_completion_tokens=4,
+        logit_bias={"5": -100, "6": False},
+        extra_body=extra,
+    )
+    assert {job.sampling for job in parrot.jobs} == {
+        Sampling(**usual, **extra, seed=seed, logit_bias=((5, -100), (6, -math.inf)))
+        for seed in (7, 8)
+    }
+    assert [choice.index for choice in answer.choices] == [0, 1]
+    assert answer.usage.prompt_tokens == len(parrot.jobs[0].prompt)
+    assert answer.usage.completion_tokens == 8
+
+
+async def test_nulls_empty_lists_and_unknown_fields_change_nothing(http, parrot):
+    nulls = dict.fromkeys(
+        openai.types.chat.completion_create_params.CompletionCreateParamsBase.__annotations__
+    )
+    empties = {
+        "tools": [],
+        "stop": [],
+        "functions": [],
+        "logit_bias": {},
+        "modalities": [],
+        "new": 1,
+    }
+    message = {**ASK["messages"][0], "name": None, "tool_calls": [], "cache_control": {}}
+    for more in ({}, nulls, empties):
+        body = more | {"messages": [message], "seed": 1}
+        (await http.post("/v1/chat/completions", json=body)).raise_for_status()
+    assert len({(tuple(job.prompt), job.sampling, job.constraint) for job in parrot.jobs}) == 1
+
+
+def saying(content):
+    return {"messages": [{"role": "user", "content": content}]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        (saying([{"type": "image_url", "image_url": {"url": ""}}]), "messages[0].content[0]"),
+        (saying(None), "messages[0].content"),
+        (saying(7), "messages[0].content"),
+        ({"messages": [{"content": "a"}]}, "messages[0].role"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"mirostat": 2}, "mirostat"),
+        ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools[0]"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "absent"}}}, "tool_choice"),
+        ({"tools": TOOLS, "response_format": {"type": "json_object"}}, "response_format"),
+        ({"tools": TOOLS, "ignore_eos": True}, "ignore_eos"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"n": 1000}, "n"),
+    ],
+)
+async def test_what_cannot_be_honoured_is_a_400_that_names_it(client, fields, param):
+    with pytest.raises(openai.BadRequestError) as refused:
+        await client.chat.completions.create(**ASK, stream=True, extra_body=fields)
+    assert (refused.value.param, refused.value.type) == (param, "invalid_request_error")
+
+
+async def test_a_failure_in_mid_stream_is_raised_by_the_sdk(client, parrot):
+    parrot.fails_after = 3
+    with pytest.raises(openai.APIError, match="A stage was lost"):
+        async for _ in await client.chat.completions.create(**ASK, stream=True):
+            pass

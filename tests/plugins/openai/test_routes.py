@@ -1,0 +1,55 @@
+import openai
+import pytest
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_models_are_listed_and_found_by_id(client):
+    assert [model.id async for model in client.models.list()] == ["parrot"]
+    assert (await client.models.retrieve("parrot")).id == "parrot"
+    with pytest.raises(openai.NotFoundError, match="org/absent"):
+        await client.models.retrieve("org/absent")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "count"), [("a", 1), ([81], 1), (["a", "a"], 2), ([[81], [81]], 2)]
+)
+async def test_a_prompt_is_text_or_tokens_or_a_list_of_either(client, parrot, prompt, count):
+    parrot.says = "Yes."
+    answer = await client.completions.create(model="parrot", prompt=prompt, n=2)
+    assert [choice.text for choice in answer.choices] == ["Yes."] * count * 2
+    assert ({tuple(job.prompt) for job in parrot.jobs}, answer.usage.prompt_tokens) == (
+        {(81,)},
+        count,
+    )
+
+
+async def test_one_bad_prompt_refuses_the_stream_before_it_starts(client, parrot):
+    with pytest.raises(openai.BadRequestError):
+        await client.completions.create(model="parrot", prompt=["a", ""], stream=True)
+    assert parrot.running == 0
+
+
+async def test_a_completion_echoes_or_scores(client, parrot):
+    parrot.says = " is here"
+    ask = {"model": "parrot", "prompt": "It"}
+    assert (await client.completions.create(**ask, echo=True)).choices[0].text == "It is here"
+    scores = (await client.completions.create(**ask, logprobs=1)).choices[0].logprobs
+    assert (scores.tokens, scores.text_offset) == ([" is", " here"], [0, 3])
+    assert scores.top_logprobs[0] == {" is": -0.5}
+
+
+async def test_embeddings_are_the_same_packed_and_plain(http):
+    async with openai.AsyncOpenAI(base_url=f"{http.base_url}/v1", api_key="none") as client:
+        for form in (openai.omit, "float"):  # left to itself, the SDK asks for base64
+            answer = await client.embeddings.create(model="parrot", input="a", encoding_format=form)
+            assert answer.data[0].embedding == pytest.approx([0.6, 0.8])
+
+
+async def test_text_comes_back_from_its_tokens(http):
+    text = "ꙮ a\0<|im_end|>"
+    found = (await http.post("/tokenize", json={"content": text, "with_pieces": True})).json()
+    assert found["tokens"][0]["piece"] == [0xEA]
+    assert found["tokens"][-1] == {"id": 2, "piece": "<|im_end|>"}
+    ids = [token["id"] for token in found["tokens"]]
+    assert (await http.post("/detokenize", json={"tokens": ids})).json() == {"content": text}
