@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:deprecated")]
 
 
 async def test_models_are_listed_and_found_by_id(client):
