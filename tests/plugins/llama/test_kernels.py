@@ -10,9 +10,8 @@ from gguf import GGMLQuantizationType as Type
 from stagemesh_llama.binding import checked, ffi, library
 
 CPU = Path("/proc/cpuinfo")
-pytestmark = pytest.mark.skipif(
-    not CPU.exists() or "avx2" not in CPU.read_text(), reason="the kernels need AVX2"
-)
+FLAGS = CPU.read_text().split() if CPU.exists() else []
+pytestmark = pytest.mark.skipif("avx2" not in FLAGS, reason="the kernels need AVX2")
 
 STEPS = {  # where a block keeps its 16-bit floats; any bytes are valid elsewhere
     Type.Q8_0: [0],
@@ -118,17 +117,17 @@ def test_a_product_has_the_same_bits_at_every_width_and_thread_count(rng, kind):
     assert_same_bits(multiply(kind, weights[5:], x), alone[:, 5:])
 
 
-@pytest.mark.parametrize("kind", STEPS, ids=lambda kind: kind.name)
-def test_vnni_gives_the_bits_of_avx2(rng, kind):
-    if not library().sm_allow_vnni(True):
-        pytest.skip("this CPU has no AVX-512 VNNI")
-    weights, x = matrix(rng, kind, 37, 768), normal(rng, 31, 768)
-    library().sm_allow_vnni(False)
-    try:
-        avx2 = multiply(kind, weights, x)
-    finally:
-        library().sm_allow_vnni(True)
-    assert_same_bits(multiply(kind, weights, x), avx2)
+if "avx512_vnni" in FLAGS:
+
+    @pytest.mark.parametrize("kind", STEPS, ids=lambda kind: kind.name)
+    def test_vnni_gives_the_bits_of_avx2(rng, kind):
+        weights, x = matrix(rng, kind, 37, 768), normal(rng, 31, 768)
+        assert library().sm_allow_vnni(False)
+        try:
+            avx2 = multiply(kind, weights, x)
+        finally:
+            library().sm_allow_vnni(True)
+        assert_same_bits(multiply(kind, weights, x), avx2)
 
 
 def test_a_stack_of_matrices_is_broadcast(rng):

@@ -54,9 +54,13 @@ def alone(model, tokens):
 
 
 def test_a_window_gives_the_bits_of_single_tokens(model, tokens, alone):
-    stage = open_stage(model, threads=2)
+    stage = open_stage(model)
     for width in LENGTH, 2, 3, 4, 5, 8, 17, 33:
         assert logits(stage, window(0, tokens, LENGTH - width, LENGTH)) == alone[-width:]
+
+
+def test_threads_change_no_bit(model, tokens, alone):
+    assert logits(open_stage(model, threads=2), window(0, tokens, 0, 13)) == alone[:13]
 
 
 def test_other_sequences_in_the_frame_change_no_bit(model, tokens, alone):
