@@ -1,0 +1,130 @@
+"""Histograms that measurements fill, and the figures that are read off the node's status."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from stagemesh import Measurement, RequestEnded, StageLost, Status
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+_TOTALS = {
+    "prompt_tokens": "Tokens in prompts.",
+    "cached_tokens": "Prompt tokens that came from the prefix cache.",
+    "generated_tokens": "Tokens in answers.",
+    "windows": "Windows sent round the ring.",
+    "windows_refilled": "Windows sent while another of their sequence was in flight.",
+    "windows_wasted": "Windows that were stale when they came back.",
+    "failovers": "Times that the model moved to a new topology after losing a stage.",
+}
+_PROPOSER_TOTALS = {
+    "drafted_tokens": "Drafted tokens that were put to the test.",
+    "accepted_tokens": "Drafted tokens that were right.",
+    "lookups": "Times that the proposer was asked for a draft.",
+    "lookup_seconds": "Time spent waiting for the proposer.",
+}
+
+Rows = Iterable[tuple[Sequence[str], float]]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+
+        def histogram(name: str, meaning: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+            return Histogram(
+                name, meaning, ["model"], "stagemesh", registry=registry, buckets=buckets
+            )
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, ["model", *labels], "stagemesh", registry=registry)
+
+        self._first_token = histogram("first_token_seconds", "From a request to its first token.")
+        self._token = histogram(
+            "token_seconds",
+            "The mean time for each later token of an answer.",
+            (0.001, 0.0025, *_SECONDS[:9]),
+        )
+        self._request = histogram("request_seconds", "From a request to its end.")
+        self._requests = counter("requests", "Requests that have ended.", "outcome")
+        self._lost = counter("stages_lost", "Topologies that have failed.")
+
+    def record(self, measurements: Sequence[Measurement]) -> None:
+        for each in measurements:
+            if isinstance(each, StageLost):
+                self._lost.labels(each.model).inc()
+            elif isinstance(each, RequestEnded):
+                self._requests.labels(each.model, each.outcome).inc()
+                self._request.labels(each.model).observe(each.seconds)
+                if each.first_token_seconds is not None:
+                    self._first_token.labels(each.model).observe(each.first_token_seconds)
+                if each.timings and each.timings.predicted_per_second:
+                    self._token.labels(each.model).observe(1 / each.timings.predicted_per_second)
+
+    def render(self, status: Status) -> bytes:
+        return generate_latest(self._registry) + generate_latest(_Snapshot(status))
+
+
+class _Snapshot:
+    def __init__(self, status: Status) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status
+        yield _gauge("ready", "Whether every configured model is ready.", [], [([], status.ready)])
+        yield _gauge(
+            "memory_free_bytes",
+            "Memory that this node would still lend.",
+            ["kind"],
+            [(["ram"], status.node.memory_free), (["vram"], status.node.vram_free)],
+        )
+        yield _gauge(
+            "peer_rtt_seconds",
+            "The round trip to a peer.",
+            ["peer", "peer_id", "transport"],
+            (([p.name, p.id, p.transport], p.rtt_ms / 1000) for p in status.peers),
+        )
+
+        # Only a model's head reports it, so that a sum over nodes counts nothing twice.
+        models = [model for model in status.models if model.head == status.node.name]
+        models = list({model.id: model for model in reversed(models)}.values())
+        for name, meaning, values in (
+            ("model_ready", "Whether the model is ready.", [m.state == "ready" for m in models]),
+            ("active_requests", "Requests being served.", [m.active_requests for m in models]),
+            ("queued_requests", "Requests that wait.", [m.queued_requests for m in models]),
+        ):
+            yield _gauge(
+                name, meaning, ["model"], zip(([m.id] for m in models), values, strict=True)
+            )
+        counted = [(m.id, m.speculative_strategy, m.counters) for m in models if m.counters]
+        for name, meaning in _TOTALS.items():
+            rows = [([model], getattr(totals, name)) for model, _, totals in counted]
+            yield _counter(name, meaning, ["model"], rows)
+        for name, meaning in _PROPOSER_TOTALS.items():
+            rows = [([model, by], getattr(totals, name)) for model, by, totals in counted]
+            yield _counter(name, meaning, ["model", "proposer"], rows)
+        yield _counter(
+            "stage_busy_seconds",
+            "Time that a stage has spent computing.",
+            ["model", "node", "layers"],
+            (
+                ([model.id, s.node, f"{s.layer_start}-{s.layer_end}"], s.busy_seconds)
+                for model in models
+                for s in model.stages
+            ),
+        )
+
+
+def _gauge(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metric:
+    return _filled(GaugeMetricFamily(f"stagemesh_{name}", meaning, labels=labels), rows)
+
+
+def _counter(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metric:
+    return _filled(CounterMetricFamily(f"stagemesh_{name}", meaning, labels=labels), rows)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, rows: Rows) -> Metric:
+    for labels, value in rows:
+        family.add_metric(labels, value)
+    return family

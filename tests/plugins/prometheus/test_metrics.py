@@ -1,0 +1,63 @@
+from prometheus_client.parser import text_string_to_metric_families
+
+from lab import until
+from stagemesh import Counters, ModelStatus, NodeStatus, RequestEnded, StageLost, Status
+from stagemesh_prometheus.metrics import Metrics
+
+
+def samples(text, name):
+    families = text_string_to_metric_families(text)
+    return [s for family in families for s in family.samples if s.name == f"stagemesh_{name}"]
+
+
+def total(text, name):
+    return sum(sample.value for sample in samples(text, name))
+
+
+def status_of(*models):
+    return Status(
+        node=NodeStatus(id="0", name="a", version="0"), peers=(), models=models, ready=True
+    )
+
+
+def test_a_request_to_a_real_split_is_counted(split):
+    def scrape():
+        return split.http("GET", "/metrics").raise_for_status().text
+
+    before = scrape()
+    answer = split.chat("Repeat this: marmalade, walnut, pepper, marmalade, walnut, pepper.")
+    count = "token_seconds_count"
+    after = until(lambda: total(text := scrape(), count) > total(before, count) and text)
+
+    def grown(name):
+        return total(after, name) - total(before, name)
+
+    assert grown("generated_tokens_total") == answer["usage"]["completion_tokens"]
+    assert grown("accepted_tokens_total") == answer["timings"]["draft_n_accepted"]
+    assert grown("first_token_seconds_sum") > 0
+    assert samples(after, "drafted_tokens_total")[0].labels["proposer"] == "suffix"
+    busy = samples(after, "stage_busy_seconds_total")
+    assert [(s.labels["node"], s.value > 0) for s in busy] == [("a", True), ("b", True)]
+    assert total(after, "peer_rtt_seconds") > 0
+    assert "marmalade" not in after + split.log()
+
+
+def test_an_awkward_name_stays_one_label():
+    name, metrics = 'a"} 1\nb\\', Metrics()
+    ended = RequestEnded(model=name, request="r", start=0, seconds=1, outcome="cancelled")
+    metrics.record([ended, StageLost(model=name, reason="gone")])
+    text = metrics.render(status_of()).decode()
+    (sample,) = samples(text, "requests_total")
+    assert sample.labels == {"model": name, "outcome": "cancelled"}
+    assert total(text, "stages_lost_total") == 1
+
+
+def test_only_a_models_head_reports_it():
+    own, other = (
+        ModelStatus(
+            id="m", state="ready", head=head, queued_requests=n, counters=Counters(failovers=n)
+        )
+        for head, n in (("a", 2), ("b", 5))
+    )
+    text = Metrics().render(status_of(own, other)).decode()
+    assert (total(text, "queued_requests"), total(text, "failovers_total")) == (2, 2)
