@@ -37,6 +37,10 @@ def invite(
         err.print("Start each node with `--join TOKEN`, and `--auto` or `--peer HOST:PORT`.")
         return
     state = read_state(settings.state_dir)
+    if not state.node.addresses:
+        raise UsageError(
+            f"The node of {settings.state_dir} is not listening yet. Try again once it has started."
+        )
     if unused := set(settings.transport) - state.node.ports.keys():
         raise UsageError(
             f"The node of {settings.state_dir} does not listen on {', '.join(sorted(unused))}. "

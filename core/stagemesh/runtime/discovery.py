@@ -55,6 +55,7 @@ class Discovery:
                 f"{' and '.join(names)}. Leave out --transport, and it will follow the token."
             )
         for place in sorted(self._hopes):
+            log.info("looking for a member", at=" ".join(place))
             self._seek(place)
         self.hear_of(self._state.node.members)
         if settings.auto:
@@ -94,7 +95,9 @@ class Discovery:
                 reason = str(error)
                 if isinstance(error, NotAdmittedError):
                     reason = self._refused(place, error)
-                if reason != complaint and found not in self._in_touch:
+                # A member that cannot be dialled is given a moment to dial this node instead.
+                early = peer is not None and pause == FIRST_PAUSE
+                if reason != complaint and not early and found not in self._in_touch:
                     complaint = reason
                     log.warning("member not reached; still trying", reason=reason)
             await anyio.sleep(pause)

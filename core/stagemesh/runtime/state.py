@@ -101,11 +101,6 @@ def node_id(key: bytes) -> str:
 
 def read_state(folder: Path) -> State:
     """The state of a node that has run in `folder`, and may be running now."""
-    if not os.path.lexists(folder / NODE_FILE):
-        raise UsageError(
-            f"No node has run with the state folder {folder}. Start `mesh serve` first, name its "
-            "--state-dir, or use `mesh invite --new` for a mesh that does not run yet."
-        )
     node = _read(folder / NODE_FILE, NodeRecord)
     state = State(node.key, _read(folder / MESH_FILE, MeshRecord).mesh)
     state.node, state.folder = node, folder
@@ -146,6 +141,11 @@ def _read(path: Path, kind: type[R]) -> R:
                 "Upgrade stagemesh, or use another --state-dir."
             )
         return msgspec.json.decode(text, type=kind)
+    except (FileNotFoundError, NotADirectoryError):
+        raise UsageError(
+            f"No node has run with the state folder {path.parent}. Start `mesh serve` first, name "
+            "its --state-dir, or use `mesh invite --new` for a mesh that does not run yet."
+        ) from None
     except OSError as error:
         raise UsageError(
             f"{path} cannot be read: {error.strerror}. Run this as the user who runs the node."

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 from typing import Self
 
 import anyio
+import structlog
 
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import LinkError, NotAdmittedError, UsageError
@@ -16,8 +17,11 @@ DEFAULT_PORT = 9338
 DEFAULT_TRANSPORT = "tcp"
 OPEN_SECONDS = 30.0
 REFUSAL_SECONDS = 3.0
+"""How long the other addresses are waited for, once one has refused this node."""
 HEAD_START = 0.25
 """How long an address is tried alone before the next one is tried as well."""
+
+log = structlog.get_logger()
 
 
 class Switchboard:
@@ -35,6 +39,7 @@ class Switchboard:
         board = cls({spec.name: await _listen(stack, spec, settings, state) for spec in specs})
         ports = {name: transport.port for name, transport in board.transports.items()}
         state.remember(ports=ports, addresses=board.addresses())
+        log.info("listening for peers", at=" ".join(state.node.addresses))
         return board
 
     def addresses(self) -> tuple[str, ...]:
@@ -51,7 +56,7 @@ class Switchboard:
             except LinkError as error:
                 errors.append(error)
                 failed.set()
-                if isinstance(error, NotAdmittedError):  # no need to wait out the silent ones
+                if isinstance(error, NotAdmittedError):
                     limit.deadline = min(limit.deadline, anyio.current_time() + REFUSAL_SECONDS)
             else:
                 opened.append((link, address))

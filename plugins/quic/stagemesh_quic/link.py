@@ -9,7 +9,7 @@ from stagemesh import MAX_MESSAGE, LinkError
 from stagemesh_quic.departure import wait_for_departure
 
 HEADER = 4
-READ_BYTES = 1 << 20
+READ_BYTES = 1 << 16
 LINGER_SECONDS = 30.0
 
 

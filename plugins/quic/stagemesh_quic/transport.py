@@ -52,6 +52,8 @@ class QuicTransport:
         secret = self._context.secret()
         try:
             target = await _resolve(address, secret)
+            if target.id().to_bytes().hex() == self._id:
+                raise LinkError(f"{address} is this node itself")
             connection = await self._endpoint.connect(target, protocol_name(secret))
             return await self._prove(connection, await connection.open_bi(), secret)
         except iroh.IrohError as error:

@@ -33,6 +33,13 @@ def test_rotate_changes_the_running_node_s_secret(mesh, running):
     assert new.secret != old.secret
 
 
+def test_a_node_that_is_still_starting_gives_no_token_that_leads_nowhere(mesh, tmp_path):
+    with open_state(tmp_path / "state"):
+        code, out, err = mesh("invite")
+    assert (code, out) == (2, "")
+    assert "not listening yet" in err
+
+
 def test_new_needs_no_node_and_writes_nothing(mesh, tmp_path):
     first, second = (parse_token(mesh("invite", "--new", "--transport", "quic").out) for _ in "12")
     assert (first.transports, first.addresses) == (("quic",), ())
