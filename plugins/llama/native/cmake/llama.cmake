@@ -15,3 +15,20 @@ get_target_property(links llama-common LINK_LIBRARIES)
 list(FILTER links EXCLUDE REGEX httplib)
 set_target_properties(llama-common PROPERTIES
   SOURCES "${sources}" LINK_LIBRARIES "${links}" INTERFACE_LINK_LIBRARIES "${links}")
+
+# Upstream compiles its models in batches, which CMake writes with absolute paths that no other
+# build folder shares in ccache. So write the same batches with relative ones.
+file(GLOB models RELATIVE "${CMAKE_BINARY_DIR}" "${LLAMA_SOURCE}/src/models/*.cpp")
+list(TRANSFORM models REPLACE ".+" "#include \"\\0\"\n")
+list(LENGTH models count)
+math(EXPR last "${count} - 1")
+get_target_property(sources llama SOURCES)
+get_target_property(size llama UNITY_BUILD_BATCH_SIZE)
+list(FILTER sources EXCLUDE REGEX "/src/models/[^/]+$")
+foreach(first RANGE 0 ${last} ${size})
+  list(SUBLIST models ${first} ${size} batch)
+  string(CONCAT batch ${batch})
+  file(CONFIGURE OUTPUT "${CMAKE_BINARY_DIR}/models-${first}.cpp" CONTENT "${batch}")
+  list(APPEND sources "${CMAKE_BINARY_DIR}/models-${first}.cpp")
+endforeach()
+set_target_properties(llama PROPERTIES SOURCES "${sources}" UNITY_BUILD OFF)
