@@ -142,7 +142,9 @@ class Scheduler:
             return None
         # After a crash, the suspects go one at a time, so that the next crash names its cause.
         sequences = [s for s in self.active if s.strikes][:1] or self.active
-        windows = self._sure_windows(sequences) or self._refill(sequences, now)
+        if not (windows := self._sure_windows(sequences)):
+            windows = self._refill(sequences, now)
+            self.counters.windows_refilled += len(windows)
         if not windows and not self._closing:
             return None
 
@@ -150,7 +152,6 @@ class Scheduler:
         due = now + self.costs.trip(width)
         for sequence, _ in windows:
             self.counters.windows += 1
-            self.counters.windows_refilled += not sequence.behind and bool(sequence.returns)
             earlier = sequence.returns[-1] + self.costs.pace(width) if sequence.returns else due
             sequence.returns.append(max(due, earlier))
             if not sequence.strikes:
