@@ -61,3 +61,36 @@ def test_host_no_auth_and_log_level(lab, fake, tmp_path):
     config.write_text(config.read_text() + "\nno_auth = true")
     node = lab.serve("fake", "--config", config, env=fake)
     assert "model ready" not in node.log()
+
+
+def test_each_model_follows_its_own_table_over_the_defaults(lab, fake, tmp_path):
+    (tmp_path / "mesh.toml").write_text("""
+        [defaults]
+        speculative = {ngram_min = 3, ngram_max = 16}
+        model_fit.prefix_cache.enabled = true
+
+        [[models]]
+        model = "fake:off"
+        speculative.strategy = "disabled"
+        model_fit.prefix_cache.enabled = false
+
+        [[models]]
+        model = "fake:on"
+        speculative.strategy = "ngram-suffix"
+    """)
+    node = lab.start("a", "--config", tmp_path / "mesh.toml", env=fake).wait()
+    for model, expected in (("off", False), ("on", True)):
+        for _ in range(2):
+            timings = node.chat("to and fro, " * 9, model=model, max_tokens=48)["timings"]
+        assert [timings[key] > 0 for key in ("draft_n_accepted", "cache_n")] == [expected] * 2
+
+
+def test_a_service_with_no_home_keeps_everything_where_systemd_says(lab, fake):
+    node = Node("service", lab.folder)
+    folders = {"STATE_DIRECTORY": str(node.state_dir), "CACHE_DIRECTORY": str(node.cache_dir)}
+    flags = ["--model", "fake", "--port", node.port, "--bind-ip", "127.0.0.1", "--bind-port", 0]
+    node.launch(["env", "-u", "HOME", *MESH, "serve", *flags], fake | folders, detach=True)
+    lab.nodes.append(node)
+    node.wait()
+    assert node.token().startswith("mesh")
+    assert any((node.cache_dir / "models").iterdir())

@@ -10,22 +10,22 @@ from typing import Annotated, Literal
 import httpx
 from cyclopts import Parameter, validators
 from msgspec import Struct
-from rich.text import Text
 
 from stagemesh import MeshError, ModelStatus, UsageError
 from stagemesh.cli.completion import Messages, complete
 from stagemesh.cli.flags import configured
-from stagemesh.cli.output import Json, err, out, print_json, printable, table
+from stagemesh.cli.output import Json, out, print_json, printable, spinner, table
 from stagemesh.cli.remote import connect, read_status
 from stagemesh.cli.trial.mesh import HARDWARE, open_trials, the_model
 from stagemesh.cli.trial.scores import Sample, Score, score
 from stagemesh.cli.trial.workloads import WORKLOADS, read_prompts
-from stagemesh.config.settings import SPECULATIVE_SETTINGS, NodeSettings
+from stagemesh.config.settings import SETTINGS, SPECULATIVE_SETTINGS, NodeSettings
 from stagemesh.config.spelling import suggest
 from stagemesh.config.strategy import resolve_strategy
 from stagemesh.runtime.plugins import Plugins
 
 USUAL_RUNS = 3
+USUAL_CONTEXT = 4096
 MODEL_OPTIONS = ("ctx_size", "cache_type_k", "cache_type_v", "exact", "prefix_cache")
 WARM_UP: Messages = [{"role": "user", "content": "Copy this line twice: one, two, three, four."}]
 
@@ -70,7 +70,7 @@ def bench(
     """Compare strategies on workloads: alone, split over a simulated link, or against a URL.
 
     Each strategy gets a mesh of its own on this machine. They take turns on the same prompts, so
-    that a noisy machine slows them alike.
+    that a noisy machine slows them alike. The context is 4,096 tokens unless it is set.
 
     Parameters
     ----------
@@ -92,45 +92,27 @@ def bench(
     seed
         Picks the prompts. By default each run of this command has new ones.
     """
-    if url and (strategy or rtt is not None):
-        raise UsageError(
-            "A running server has its own strategy and link. "
-            "With --url, leave out --strategy and --rtt."
-        )
     seed = random.randrange(10_000) if seed is None else seed
-    names: Sequence[str] = workload or ([] if prompts else list(WORKLOADS))
-    work = {
-        name: list(islice(WORKLOADS[name](random.Random(seed)), runs or USUAL_RUNS))
-        for name in names
-    }
-    if prompts:
-        work[prompts.name] = read_prompts(prompts)[:runs]
-    for name, listed in work.items():
-        if runs and len(listed) < runs:
-            raise UsageError(f"--runs is {runs}, but {name} has {len(listed)} prompts. Lower it.")
+    work = _gather(workload or (() if prompts else list(WORKLOADS)), prompts, runs, seed)
+    model = settings.models[0] if settings.models else settings.defaults
+    options = {name: getattr(model, name) for name in MODEL_OPTIONS}
 
     with ExitStack() as stack:
-        if not url:
-            tables = {
-                text: _parse_strategy(text, plugins) for text in strategy or ("disabled", "auto")
-            }
-            trials = stack.enter_context(open_trials(the_model(settings), settings, plugins))
-        spinner = stack.enter_context(err.status("", refresh_per_second=2))
-
-        def tell(doing: str) -> None:
-            spinner.update(Text(doing))
-
-        arms = {}
         if url:
-            arms[""] = _running(stack.enter_context(connect(url)), settings)
+            hardware = {name: getattr(settings, name) for name in HARDWARE}
+            _refuse_with_url({"--strategy": strategy, "--rtt": rtt}, options | hardware)
+            arms = {"": _running(stack.enter_context(connect(url)), settings)}
         else:
-            model = settings.models[0] if settings.models else settings.defaults
-            options = {name: getattr(model, name) for name in MODEL_OPTIONS}
-            options["ctx_size"] = model.ctx_size or 4096
+            options["ctx_size"] = model.ctx_size or USUAL_CONTEXT
+            texts = strategy or ("disabled", "auto")
+            tables = {text: options | _parse_strategy(text, plugins) for text in texts}
+            trials = stack.enter_context(open_trials(the_model(settings), settings, plugins))
+            arms = {}
             for text, keys in tables.items():
-                client, ready = stack.enter_context(trials.serve(options | keys, rtt, tell))
+                client, ready = stack.enter_context(trials.serve(keys, rtt))
                 arms[text] = Arm(client, ready.id)
-        scores = _race(arms, work, max_tokens, tell)
+        with spinner() as tell:
+            scores = _race(arms, work, max_tokens, tell)
 
     model_id = next(iter(arms.values())).model
     if json:
@@ -139,6 +121,30 @@ def bench(
         where = f"at {url}" if url else "alone" if rtt is None else f"split at {rtt:g} ms"
         out.print(printable(f"{model_id}, {where}, --seed {seed}\n"), soft_wrap=True)
         _print_scores(scores)
+
+
+def _gather(
+    workloads: Sequence[str], own: Path | None, runs: int | None, seed: int
+) -> dict[str, list[Messages]]:
+    work = {
+        name: list(islice(WORKLOADS[name](random.Random(seed)), runs or USUAL_RUNS))
+        for name in workloads
+    }
+    if own:
+        work[own.name] = read_prompts(own)[:runs]
+    for name, prompts in work.items():
+        if runs and len(prompts) < runs:
+            raise UsageError(f"--runs is {runs}, but {name} has {len(prompts)} prompts. Lower it.")
+    return work
+
+
+def _refuse_with_url(flags: Mapping[str, object], options: Mapping[str, object]) -> None:
+    given = [flag for flag, value in flags.items() if value is not None]
+    given += [SETTINGS[n].flags[0] for n, value in options.items() if value != SETTINGS[n].default]
+    if given:
+        raise UsageError(
+            f"A running server has its own settings. With --url, leave out {', '.join(given)}."
+        )
 
 
 def _parse_strategy(text: str, plugins: Plugins) -> dict[str, object]:

@@ -10,6 +10,8 @@ from stagemesh.config.settings import NodeSettings, Strategy
 from stagemesh.config.values import read_text
 from stagemesh.placement.lock import parse_lock
 from stagemesh.runtime.http.access import Access
+from stagemesh.runtime.plugins import Plugins
+from stagemesh.runtime.switchboard import choose_transports
 from stagemesh.runtime.token import parse_token
 
 config = App(name="config", help="Check a config file.")
@@ -27,8 +29,8 @@ def check(file: Path, /, *, json: Json = False) -> None:
     file
         The TOML file.
     """
-    settings, _ = configure({}, file)
-    _check_named_files(settings)
+    settings, plugins = configure({}, file)
+    _check_what_is_named(settings, plugins)
     strategies = {model.model: _summary(model.strategy) for model in settings.models}
     if json:
         models = [{"model": ref, "strategy": text} for ref, text in strategies.items()]
@@ -39,10 +41,10 @@ def check(file: Path, /, *, json: Json = False) -> None:
         out.print(f"  {ref}: {text}", soft_wrap=True)
 
 
-def _check_named_files(settings: NodeSettings) -> None:
+def _check_what_is_named(settings: NodeSettings, plugins: Plugins) -> None:
     Access(settings)
-    if settings.join:
-        parse_token(settings.join)
+    usual = parse_token(settings.join).transports if settings.join else ()
+    choose_transports(settings, usual, plugins.transports)
     if lock := settings.split_topology_lock:
         parse_lock(read_text(lock, "topology lock"), str(lock))
     for model in (settings.defaults, *settings.models):

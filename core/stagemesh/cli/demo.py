@@ -1,13 +1,13 @@
 """`mesh demo`."""
 
-from contextlib import ExitStack
 
 from rich.text import Text
 
 from stagemesh import ModelStatus
 from stagemesh.cli.completion import Answer, complete
 from stagemesh.cli.flags import configured
-from stagemesh.cli.output import err, out, printable
+from stagemesh.cli.output import out, printable
+from stagemesh.cli.remote import DEFAULT_URL
 from stagemesh.cli.trial.mesh import Trials, open_trials, the_model
 from stagemesh.config.settings import NodeSettings
 from stagemesh.runtime.plugins import Plugins
@@ -34,7 +34,7 @@ MAX_TOKENS = 180
 
 DRAFTED = "green"
 NEXT_STEPS = {
-    "mesh serve": "serve this model, with a console at http://127.0.0.1:9337",
+    "mesh serve": f"serve a model, with a console at {DEFAULT_URL}",
     "mesh chat": "talk to it",
     "mesh invite": "print a token, and then, on another machine:",
     "mesh serve --join TOKEN": "lend that machine to the mesh",
@@ -71,11 +71,7 @@ def demo(settings: NodeSettings, plugins: Plugins) -> None:
 
 def _run(trials: Trials, strategy: str, title: Text, *, introduce: bool = False) -> Answer:
     """Each run has new processes, so that no cache or proposer has seen the other's answer."""
-    with ExitStack() as stack:
-        with err.status("") as spinner:
-            options = {"strategy": strategy, "ctx_size": 1024}
-            serving = trials.serve(options, 0, lambda doing: spinner.update(Text(doing)))
-            client, model = stack.enter_context(serving)
+    with trials.serve({"strategy": strategy, "ctx_size": 1024}, rtt_ms=0) as (client, model):
         if introduce:
             _print_stages(model)
             out.print(
@@ -122,4 +118,4 @@ def _print_result(plain: Answer, drafted: Answer) -> None:
     if plain.text == drafted.text:
         out.print("  The two answers are identical.")
     else:
-        out.print("  The two answers differ at a near tie. `--exact` rules that out.")
+        out.print("  The two answers differ, as rounding lets them without `mesh serve --exact`.")

@@ -7,8 +7,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
 
+import rich.console
 import structlog
 from cyclopts import Group, Parameter
+from cyclopts.help import ColumnSpec, DefaultFormatter, DescriptionRenderer, HelpEntry
+from rich.padding import Padding
+from rich.text import Text
 
 from stagemesh.config import sources
 from stagemesh.config.merge import merge
@@ -19,7 +23,18 @@ from stagemesh.runtime.plugins import Plugins, load_plugins
 
 Result = TypeVar("Result")
 
-_GROUPS = {topic: Group(topic.value, sort_key=order) for order, topic in enumerate(Topic)}
+
+def _stacked(entry: HelpEntry) -> rich.console.Group:
+    """A flag with its help below it. Side by side, a long flag would be broken in mid-word."""
+    flags = Text(" ".join([*entry.all_options, entry.metavar or ""]), "cyan")
+    return rich.console.Group(flags, Padding(DescriptionRenderer()(entry), (0, 0, 0, 4)))
+
+
+_FORMATTERS = {Topic.SPECULATION: DefaultFormatter(column_specs=(ColumnSpec(_stacked),))}
+_GROUPS = {
+    topic: Group(topic.value, sort_key=order, help_formatter=_FORMATTERS.get(topic))
+    for order, topic in enumerate(Topic)
+}
 _CONFIG = Annotated[
     Path | None,
     Parameter(

@@ -1,6 +1,8 @@
 """What commands print. Results go to standard output, and everything else to standard error."""
 
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import msgspec
@@ -8,6 +10,7 @@ from cyclopts import Parameter
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 # Markup is off because names and answers are users' text. Style with `rich.text.Text`.
 out = Console(markup=False, highlight=False, emoji=False)
@@ -18,6 +21,13 @@ Json = Annotated[bool, Parameter(name="--json", help="Print JSON.", show_default
 
 def print_json(value: object) -> None:
     print(msgspec.json.format(msgspec.json.encode(value, enc_hook=str)).decode())
+
+
+@contextmanager
+def spinner() -> Iterator[Callable[[str], None]]:
+    """On a terminal, shows what was last said to be going on, until the block ends."""
+    with err.status("", refresh_per_second=5) as status:
+        yield lambda doing: status.update(Text(doing))
 
 
 def printable(text: str) -> str:

@@ -43,6 +43,6 @@ def client(settings: NodeSettings, plugins: Plugins) -> None:
 
 def _run(settings: NodeSettings, plugins: Plugins) -> None:
     # Imported late, so that `--help` and a mistake in a flag are answered at once.
-    from stagemesh.runtime import serve
+    from stagemesh.runtime.serve import serve
 
-    serve.serve(settings, plugins)
+    serve(settings, plugins)

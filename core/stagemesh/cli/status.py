@@ -8,7 +8,7 @@ import httpx
 from rich.text import Text
 
 from stagemesh import ModelStatus, Status, Transfer, UsageError
-from stagemesh.cli.output import Json, err, out, print_json, printable, table
+from stagemesh.cli.output import Json, out, print_json, printable, spinner, table
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect, read_status
 from stagemesh.config.settings import SETTINGS
 from stagemesh.config.values import convert, format_size
@@ -71,7 +71,7 @@ def doing(model: ModelStatus) -> str:
 
 
 def _wait_until_ready(client: httpx.Client, model_id: str) -> ModelStatus:
-    with err.status("") as spinner:
+    with spinner() as tell:
         while True:
             model = next((m for m in read_status(client).models if m.id == model_id), None)
             if not model or model.state == "failed":
@@ -79,7 +79,7 @@ def _wait_until_ready(client: httpx.Client, model_id: str) -> ModelStatus:
                 raise UsageError(f"{model_id} was not loaded. {reason}")
             if model.state == "ready":
                 return model
-            spinner.update(Text(f"{model_id}: {doing(model)}"))
+            tell(f"{model_id}: {doing(model)}")
             time.sleep(0.25)
 
 

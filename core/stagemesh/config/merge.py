@@ -11,7 +11,6 @@ import platformdirs
 from stagemesh.config import strategy
 from stagemesh.config.settings import MODEL_SETTINGS, NODE_SETTINGS, ModelSettings, NodeSettings
 from stagemesh.config.sources import ConfigFile, Layer
-from stagemesh.config.spelling import suggest
 from stagemesh.config.values import read_text
 from stagemesh.errors import UsageError
 from stagemesh.runtime.plugins import Plugins
@@ -32,12 +31,6 @@ def merge(
     for name in _FOLDERS.keys() - node.keys():
         node[name] = _usual_folder(name, environ)
     node["join"] = _token(layer)
-    for name in node.get("transport", ()):
-        if name not in plugins.transports:
-            advice = " ".join(plugins.skipped) or suggest(name, plugins.transports)
-            raise UsageError(
-                f"{layer['transport'].origin} is {name!r}, which is not installed. {advice}"
-            )
 
     def model(ref: str, table: Layer) -> ModelSettings:
         merged = file.common | table | overrides

@@ -126,12 +126,14 @@ def test_config_check_says_what_each_model_would_run(mesh, tmp_path, monkeypatch
     [
         ("host = '192.0.2.1'", "with no key"),
         ("api_key_file = 'absent'", "absent cannot be read"),
+        ("transport = 'quick'", "'quick' is not installed"),
+        ("relay = 'default'", "--relay has no effect"),
         ("join = 'nonsense'", "join token"),
         ("split_topology_lock = 'mesh.toml'", "topology lock"),
         ("defaults.chat_template_file = 'absent'", "chat template"),
     ],
 )
-def test_config_check_reads_the_files_that_are_named(mesh, tmp_path, text, message):
+def test_config_check_follows_what_the_file_names(mesh, tmp_path, text, message):
     (tmp_path / "mesh.toml").write_text(text)
     ended = mesh("config", "check", tmp_path / "mesh.toml")
     assert ended.code == 2

@@ -1,6 +1,6 @@
 """Proposers that declare what the shipped ones do, so that these tests need no plugin."""
 
-from stagemesh import NgramBounds, ProposerSpec, TransportSpec
+from stagemesh import NgramBounds, ProposerSpec
 from stagemesh.runtime.plugins import Plugins
 
 PLUGINS = Plugins(
@@ -14,5 +14,4 @@ PLUGINS = Plugins(
             ProposerSpec("mine", None),
         ]
     },
-    transports={name: TransportSpec(name, None) for name in ("tcp", "quic")},
 )

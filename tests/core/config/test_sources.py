@@ -109,7 +109,6 @@ def test_paths_in_a_file_start_at_its_folder(read, tmp_path):
         ("peer = ['host']", "HOST:PORT"),
         ("bind_ip = 'eth0'", "an IP address"),
         ("allow_origin = 'example.org/page'", "scheme and host"),
-        ("transport = 'quick'", "Did you mean quic?"),
         ("join = 'a'\njoin_file = 'b'", "both give a token"),
         ("join_file = 'absent'", "cannot be read: No such file"),
         ("split_topology_lock = 'l'\ndefaults.split = false", "defaults.split is off"),

@@ -11,6 +11,7 @@ import anyio
 import httpx
 
 from stagemesh import ModelStatus, UsageError
+from stagemesh.cli.output import spinner
 from stagemesh.cli.remote import connect, read_status
 from stagemesh.cli.status import doing
 from stagemesh.cli.trial.link import slow_link
@@ -36,51 +37,52 @@ class Trials:
 
     @contextmanager
     def serve(
-        self,
-        options: Mapping[str, object],
-        rtt_ms: float | None,
-        tell: Callable[[str], object],
+        self, options: Mapping[str, object], rtt_ms: float | None
     ) -> Iterator[tuple[httpx.Client, ModelStatus]]:
-        """`options` are the head's, by setting. With `rtt_ms`, the model is split in two."""
-        folder = Path(tempfile.mkdtemp(dir=self._folder))
-        shared = {name: getattr(self._settings, name) for name in HARDWARE}
+        """`options` are the head's, by setting. With `rtt_ms`, even 0, there are two stages."""
         split = rtt_ms is not None
-        if split:
-            shared["threads"] = shared["threads"] or max(1, cores() // 2)
-
+        options = {**options, "model": self._ref, "parallel": 1, "split": split}
         with ExitStack() as stack:
+            with spinner() as tell:
+                tell("starting the head")
+                nodes = [stack.enter_context(self._node("head", options, rtt_ms))]
+                if split:
+                    tell("starting the worker")
+                    worker = self._node("worker", {}, rtt_ms, nodes[0].token())
+                    nodes.append(stack.enter_context(worker))
+                client = stack.enter_context(connect(nodes[0].url))
+                model = _ready(client, nodes, tell)
+            yield client, model
 
-            def start(
-                name: str, cache_dir: Path, own: Mapping[str, object], token: str = ""
-            ) -> LocalNode:
-                node = LocalNode(name, folder / name)
-                node.cache_dir = cache_dir
-                if rtt_ms:
-                    port = stack.enter_context(slow_link(node.bind_port, rtt_ms))
-                    limit = SETTINGS["max_rtt_ms"].default + 2 * rtt_ms
-                    own = {**own, "advertise": f"{LOOPBACK}:{port}", "max_rtt_ms": limit}
-                node.serve(*_flags({**shared, **own}), token=token)
-                stack.callback(node.kill)
-                node.wait("/health")
-                return node
-
-            tell("starting the head")
-            own = {**options, "model": self._ref, "parallel": 1, "split": split}
-            nodes = [start("head", self._settings.cache_dir, own)]
-            if split:
-                tell("starting the worker")
-                nodes.append(start("worker", self._folder / "worker-store", {}, nodes[0].token()))
-            client = stack.enter_context(connect(nodes[0].url))
-            yield client, _ready(client, nodes, tell)
+    @contextmanager
+    def _node(
+        self, name: str, options: Mapping[str, object], rtt_ms: float | None, token: str = ""
+    ) -> Iterator[LocalNode]:
+        node = LocalNode(name, Path(tempfile.mkdtemp(dir=self._folder)))
+        node.cache_dir = self._folder / "worker-store" if token else self._settings.cache_dir
+        own = {setting: getattr(self._settings, setting) for setting in HARDWARE}
+        if rtt_ms is not None:
+            own["threads"] = own["threads"] or max(1, cores() // 2)
+        with ExitStack() as stack:
+            if rtt_ms:
+                port = stack.enter_context(slow_link(node.bind_port, rtt_ms))
+                own["advertise"] = f"{LOOPBACK}:{port}"
+                own["max_rtt_ms"] = SETTINGS["max_rtt_ms"].default + 2 * rtt_ms
+            node.serve(*_flags({**own, **options}), token=token)
+            stack.callback(node.kill)
+            node.wait("/health")
+            yield node
 
 
 @contextmanager
 def open_trials(ref: str, settings: NodeSettings, plugins: Plugins) -> Iterator[Trials]:
     """Fetches the model here first, where its progress can be shown."""
     with ExitStack() as stack:
-        # Without this, `kill` would end this process and leave its nodes running.
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        stack.callback(signal.signal, signal.SIGTERM, previous)
+        # Without this, `kill` or a closed terminal would leave nodes or their folders behind.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, signal.default_int_handler)
+                stack.callback(signal.signal, number, signal.SIG_DFL)
         _fetch(ref, settings, plugins)
         folder = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="stagemesh-", ignore_cleanup_errors=True)

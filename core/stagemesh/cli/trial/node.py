@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -86,6 +86,7 @@ class LocalNode:
 
     def answers(self, path: str) -> bool:
         try:
+            # There is no TLS here, and `verify` would load every root certificate for each poll.
             return httpx.get(self.url + path, trust_env=False, verify=False).is_success
         except httpx.TransportError:
             return False
@@ -99,11 +100,10 @@ class LocalNode:
         last = "\n".join(self.log().splitlines()[-15:])
         raise MeshError(f"The node {self.name} exited with status {code}. Its log ends:\n{last}")
 
-    def wait(self, path: str, watch: Callable[[], object] = lambda: None) -> None:
-        """Until `path` answers, or the node exits. `watch` may give up by raising."""
+    def wait(self, path: str) -> None:
+        """Until `path` answers, or the node exits."""
         while not self.answers(path):
             self.check()
-            watch()
             time.sleep(POLL_SECONDS)
 
     def kill(self) -> None:
