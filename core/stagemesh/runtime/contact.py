@@ -90,7 +90,8 @@ class Contact:
         self._calls: dict[int, str] = {}
         self._due = anyio.Event()
         self._silent = 0
-        self._ticked = anyio.current_time()
+        self._ticks = deque([anyio.current_time()], maxlen=2)
+        """Two, since on waking the next tick may run before the lost link is noticed."""
 
     @property
     def alive(self) -> bool:
@@ -110,7 +111,7 @@ class Contact:
     @property
     def overslept(self) -> bool:
         """This node has just been stopped or asleep, so a lost link is not the peer's fault."""
-        return anyio.current_time() - self._ticked > HEARTBEAT * SILENT_BEATS / 2
+        return anyio.current_time() - self._ticks[0] > HEARTBEAT * (SILENT_BEATS - 1)
 
     def beat_now(self) -> None:
         self._due.set()
@@ -162,6 +163,6 @@ class Contact:
         # Ticks are counted, not seconds: however long this node sleeps, that is one tick.
         while self._silent < SILENT_BEATS:
             self._silent += 1
-            self._ticked = anyio.current_time()
+            self._ticks.append(anyio.current_time())
             await anyio.sleep(HEARTBEAT)
         self.end(f"silent for {SILENT_BEATS * HEARTBEAT:g} s")

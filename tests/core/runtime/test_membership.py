@@ -222,6 +222,18 @@ async def test_a_node_that_slept_blames_nobody(mesh):
         await a.lost(b.id)
 
 
+async def test_peers_that_gave_up_on_a_sleeping_node_do_not_count_as_flapping(mesh):
+    a, b = await mesh.form("ab")
+    for _ in range(3):
+        trio.lowlevel.current_clock().jump(10)
+        await anyio.sleep(0.1)
+        await mesh.stop("b")
+        await a.lost(b.id)
+        await mesh.start("b")
+        await mesh.until_whole("ab")
+        assert a.peers()[b.id].settled
+
+
 @pytest.mark.parametrize("name", "ab")
 @pytest.mark.parametrize("host", [None, "elsewhere"])
 async def test_either_node_rejoins_ten_minutes_later_with_no_token(mesh, name, host):
