@@ -66,8 +66,8 @@ class Parrot:
     async def unload(self, model):
         self.loaded.remove(model)
 
-    async def plan(self, ref):
-        return ModelStatus(id=ref, state="waiting", head="a")
+    async def plan(self, question):
+        return ModelStatus(id=question.model, state="waiting", head="a")
 
 
 class _Steps:

@@ -26,6 +26,7 @@ COMMANDS = [
     (TALK, "status:unload", "Stop serving a model."),
     (PREPARE, "bench:bench", "Compare strategies on workloads."),
     (PREPARE, "replay:replay", "Score proposers on recorded conversations."),
+    (PREPARE, "plan:plan", "Show which node would hold which layers, and why."),
     (DIAGNOSE, "config:config", "Check a config file."),
     (DIAGNOSE, "plugins:plugins", "List the installed plugins."),
 ]

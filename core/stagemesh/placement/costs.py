@@ -96,10 +96,3 @@ def level_speeds(nodes: Sequence[Candidate]) -> list[Candidate]:
     for group in groups:
         level |= dict.fromkeys(group, statistics.median(group))
     return [structs.replace(n, speed=level[n.speed], cpu_speed=level[n.cpu_speed]) for n in nodes]
-
-
-def spell_bytes(size: int) -> str:
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size} bytes"

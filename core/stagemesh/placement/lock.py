@@ -11,8 +11,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stagemesh.backend import Manifest, Traits
+from stagemesh.config.values import format_size
 from stagemesh.errors import UsageError
-from stagemesh.placement.costs import Candidate, Sizes, rtt, spell_bytes
+from stagemesh.placement.costs import Candidate, Sizes, rtt
 from stagemesh.placement.planner import NoPlanError, Plan, lay_out
 
 VERSION = 1
@@ -72,7 +73,7 @@ def follow(
     for node, stage in zip(route, locked.stages, strict=True):
         if (missing := stage.memory - node.memory) > 0:
             raise NoPlanError(
-                f"{node.name} needs {spell_bytes(missing)} more memory for layers {stage.start} to"
+                f"{node.name} needs {format_size(missing)} more memory for layers {stage.start} to"
                 f" {stage.end}, which the topology lock gives it. Raise its --max-memory, lower"
                 " --ctx-size or --parallel, or give it fewer layers.",
                 missing,

@@ -7,6 +7,7 @@ from itertools import pairwise
 from msgspec import Struct
 
 from stagemesh.backend import Manifest, Traits
+from stagemesh.config.values import format_size
 from stagemesh.errors import MeshError
 from stagemesh.placement.costs import (
     Candidate,
@@ -14,7 +15,6 @@ from stagemesh.placement.costs import (
     level_speeds,
     ring_seconds,
     rtt,
-    spell_bytes,
 )
 from stagemesh.placement.routes import routes
 
@@ -66,7 +66,7 @@ def plan(
     sizes = Sizes(manifest, traits)
     whole = sizes.memory(0, sizes.layers)
     alone = (
-        f"The model needs {spell_bytes(whole)}, and {head.name} lends {spell_bytes(head.memory)}"
+        f"The model needs {format_size(whole)}, and {head.name} lends {format_size(head.memory)}"
     )
     if whole <= head.memory and not split:
         return lay_out(sizes, [head], [0, sizes.layers], [f"{alone}, so it stays on one node."])
@@ -88,9 +88,9 @@ def plan(
     least = min((seconds for seconds, _ in timed), default=math.inf)
     if least == math.inf:
         missing = cutter.shortfall(rings if split else [(head,), *rings])
-        lent = spell_bytes(sum(node.memory for node in (head, *peers)))
+        lent = format_size(sum(node.memory for node in (head, *peers)))
         problem = (
-            f"The model needs {spell_bytes(missing)} more memory: it takes {spell_bytes(whole)} in"
+            f"The model needs {format_size(missing)} more memory: it takes {format_size(whole)} in"
             f" one piece, and {'the nodes lend' if peers else f'{head.name} lends'} {lent}. Add a"
             " node, raise --max-memory, lower --ctx-size or --parallel, or use a smaller model."
         )

@@ -18,5 +18,7 @@ class Advert(Struct, frozen=True, kw_only=True):
     heads: tuple[ModelStatus, ...] = ()
     replicas: tuple[str, ...] = ()
     """Those of `heads` that it serves whoever else does."""
-    holds: dict[str, str] = {}
-    """For each model id, the hash of the manifest of which it has some blobs."""
+    holds: tuple[str, ...] = ()
+    """The hashes of the manifests of which it may have blobs."""
+    leases: tuple[str, ...] = ()
+    """The generations of the topologies that it lends memory to."""

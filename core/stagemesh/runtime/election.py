@@ -7,6 +7,7 @@ from stagemesh.config.settings import ModelSettings
 from stagemesh.placement.lock import Lock
 from stagemesh.runtime import transfer
 from stagemesh.runtime.head import Head
+from stagemesh.runtime.library import Shelf
 from stagemesh.runtime.site import Site
 
 JOIN_SECONDS = 5.0
@@ -40,44 +41,54 @@ class Candidacy:
                     await site.changed()
             await anyio.sleep(GATHER_SECONDS)
         while True:
+            shelf = None
             while not self._elected():
-                await self._learn_manifest()
+                shelf = await self._learn_weights() or shelf
                 with anyio.move_on_after(1):
                     await site.changed()
-            self.head = Head(site, self._settings, self._lock)
+            self.head = head = Head(site, self._settings, self._lock, shelf)
             site.announce()
             try:
                 async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(self.head.serve)
-                    while not self._outranked(self.head):
-                        with anyio.move_on_after(1):
-                            await site.changed()
-                    log.info("another node heads this model", model=self.id)
+                    tasks.start_soon(self._step_down, head, tasks.cancel_scope)
+                    await head.serve()
                     tasks.cancel_scope.cancel()
             finally:
                 self.head = None
                 site.announce()
+
+    @property
+    def awaited(self) -> str:
+        """Why no node heads the model yet."""
+        if self._lock and not self._elected():
+            return f"the topology lock leaves it to {self._lock.stages[0].node!r} to serve it"
+        return "its head is being chosen"
 
     def _elected(self) -> bool:
         site = self._site
         if self.replica:
             return True
         if self._lock:
-            rivals = [p for p, a in site.members().values() if self.id in a.wants]
             first = self._lock.stages[0].node.casefold()
-            return not any(first in (peer.id, peer.name.casefold()) for peer in rivals)
+            return first in (site.membership.id, site.settings.name.casefold())
         return not site.draining and not any(
             any(status.id == self.id for status in advert.heads)
-            or (self.id in advert.wants and peer.id < site.membership.id and not advert.draining)
+            or (self.id in advert.wants and peer.id < site.membership.id)
             for peer, advert in site.members().values()
+            if not advert.draining
         )
+
+    async def _step_down(self, head: Head, serving: anyio.CancelScope) -> None:
+        while not self._outranked(head):
+            with anyio.move_on_after(1):
+                await self._site.changed()
+        log.info("another node heads this model", model=self.id)
+        serving.cancel()
 
     def _outranked(self, head: Head) -> bool:
         """Of two heads that meet, one that is ready stays, and otherwise the lower id."""
-        if self.replica or (head.requests and head.state == "ready"):
+        if self.replica or self._lock or (head.requests and head.state == "ready"):
             return False
-        if self._lock:
-            return not self._elected()
         own = (head.state != "ready", self._site.membership.id)
         return any(
             (status.state != "ready", peer.id) < own
@@ -86,12 +97,10 @@ class Candidacy:
             if status.id == self.id and self.id not in advert.replicas and not advert.draining
         )
 
-    async def _learn_manifest(self) -> None:
+    async def _learn_weights(self) -> Shelf | None:
         """So that, on taking over, it can tell whether the survivors hold every blob."""
-        library = self._site.library
         for peer, advert in self._site.members().values():
-            heads = any(status.id == self.id for status in advert.heads)
-            if heads and advert.holds.get(self.id) not in (None, library.hashes.get(self.id)):
-                if manifest := (await transfer.holdings(self._site, peer.id, self.id)).manifest:
-                    library.know(self.id, manifest)
-                return
+            for status in advert.heads:
+                if status.id == self.id and status.manifest_sha256:
+                    return await transfer.learn(self._site, peer.id, status)
+        return None

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from stagemesh.backend import Backend, Model, StageOptions, Traits
 from stagemesh.config.settings import ModelSettings
 from stagemesh.errors import UsageError
-from stagemesh.placement.costs import Sizes
 from stagemesh.placement.fit import choices
 from stagemesh.placement.lock import Lock, follow
 from stagemesh.placement.planner import NoPlanError, Plan, plan
@@ -40,6 +39,8 @@ class Fitter:
     ) -> None:
         self.fit: Fit | None = None
         """Once it is set, it holds for every later topology: clients rely on the context size."""
+        self.has_served = False
+        """From then on, a model that was to be split carries on alone sooner than not at all."""
         self._site = site
         self._backend = backend
         self._model = model
@@ -48,46 +49,46 @@ class Fitter:
         self._alone = alone
         self._fits: dict[tuple[int, int, int], Fit] = {}
 
-    async def choose(self, shunned: Collection[str] = ()) -> tuple[Fit, Plan]:
-        """The most generous sizes that fit on this node or, failing that, on the mesh."""
-        if self.fit:
-            return self.fit, self._place(self.fit, shunned, alone=self._alone)
+    async def choose(
+        self, shunned: Collection[str] = (), freed: Plan | None = None
+    ) -> tuple[Fit, Plan]:
+        """The most generous sizes that fit on this node or, failing that, on the mesh.
+
+        The memory of `freed`, a plan that is running now, is counted as free.
+        """
         settings = self._settings
+        if self.fit:
+            try:
+                return self.fit, self._place(self.fit, shunned, freed, self._alone, settings.split)
+            except NoPlanError:
+                if not (settings.split and self.has_served):
+                    raise
+            return self.fit, self._place(self.fit, shunned, freed, self._alone, split=False)
         sizes = choices(self._model.manifest, settings.ctx_size, settings.parallel)
         spread = [False] if settings.split or self._lock else [True, False]
         for alone in [True] if self._alone else spread:
             for size in sizes:
                 if size not in self._fits:
                     self._fits[size] = await self._assess(*size)
+                fit = self._fits[size]
                 try:
-                    return self._fits[size], self._place(self._fits[size], shunned, alone)
+                    return fit, self._place(fit, shunned, freed, alone, settings.split)
                 except NoPlanError as error:
                     problem = error
                     if not error.missing:
                         break
         raise problem
 
-    def could_split(self, shunned: Collection[str]) -> bool:
-        """Whether a model that is running alone could now be split, as was asked."""
-        try:
-            return (
-                self.fit is not None and len(self._place(self.fit, shunned, False, True).stages) > 1
-            )
-        except NoPlanError:
-            return False
-
-    def _place(self, fit: Fit, shunned: Collection[str], alone: bool, moving: bool = False) -> Plan:
+    def _place(
+        self, fit: Fit, shunned: Collection[str], freed: Plan | None, alone: bool, split: bool
+    ) -> Plan:
         site, manifest = self._site, self._model.manifest
         head, others = site.candidates(site.offer().arithmetic if self._settings.exact else None)
-        if moving:  # what it holds here now would be free again
-            head = replace(
-                head, ram=head.ram + Sizes(manifest, fit.traits).memory(0, manifest.layers)
-            )
         others = [] if alone else [node for node in others if node.id not in shunned]
+        held = {stage.node: stage.memory for stage in freed.stages} if freed else {}
+        head, *others = (replace(n, ram=n.ram + held.get(n.id, 0)) for n in (head, *others))
         if self._lock:
             return follow(self._lock, manifest, fit.traits, head, others)
-        # Having split once, a model carries on alone sooner than not at all.
-        split = self._settings.split and not (self.fit and not others)
         max_rtt = site.settings.max_rtt_ms / 1000
         return plan(manifest, fit.traits, head, others, split=split, max_rtt=max_rtt)
 

@@ -1,7 +1,7 @@
 """Any node answers for any model: a request goes to its head, and the events come back."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 
 import anyio
 from msgspec import Struct
@@ -10,7 +10,7 @@ from stagemesh.errors import LinkError, RequestError
 from stagemesh.requests import Event, Request
 from stagemesh.runtime.channel import Channel
 from stagemesh.runtime.head import unavailable
-from stagemesh.runtime.membership import Membership, Peer
+from stagemesh.runtime.membership import Membership
 from stagemesh.transport import Link
 
 PURPOSE = "call"
@@ -30,33 +30,48 @@ class Done(Struct, frozen=True, tag=True):
     pass
 
 
+Reply = Event | Refused | Done
+
+
 @asynccontextmanager
 async def forward(
-    membership: Membership, peer: Peer, request: Request
-) -> AsyncIterator[AsyncIterator[Event]]:
-    async with aclosing(_events(membership, peer, request)) as events:
-        yield events
-
-
-async def _events(
-    membership: Membership, peer: Peer, request: Request
-) -> AsyncGenerator[Event, None]:
-    try:
-        async with aclosing(await membership.connect(peer.id, PURPOSE)) as link:
-            channel = Channel[Event | Refused | Done](link, Event | Refused | Done)
+    membership: Membership, head: str, request: Request
+) -> AsyncIterator[AsyncIterator[Event] | None]:
+    """None if that head has gone, or stepped down, without taking the request."""
+    name = membership.peers()[head].name
+    async with AsyncExitStack() as stack:
+        try:
+            link = await stack.enter_async_context(
+                aclosing(await membership.connect(head, PURPOSE))
+            )
+            channel = Channel[Reply](link, Reply)
             await channel.send(request)
-            while not isinstance(event := await channel.receive(), Done):
-                if isinstance(event, Refused):
-                    raise RequestError(
-                        event.message,
-                        status=event.status,
-                        code=event.code,
-                        param=event.param,
-                        retry_after=event.retry_after,
-                    )
-                yield event
-    except LinkError as error:
-        raise unavailable(f"The model's head, {peer.name}, was lost: {error}") from None
+            first = await channel.receive()
+        except LinkError:
+            first = None
+        except OverflowError:
+            raise RequestError("The request holds an integer of more than 64 bits.") from None
+        if first is None or (isinstance(first, Refused) and first.status == 503):
+            yield None
+        else:
+            yield await stack.enter_async_context(aclosing(_events(name, first, channel)))
+
+
+async def _events(name: str, reply: Reply, channel: Channel[Reply]) -> AsyncGenerator[Event, None]:
+    while not isinstance(reply, Done):
+        if isinstance(reply, Refused):
+            raise RequestError(
+                reply.message,
+                status=reply.status,
+                code=reply.code,
+                param=reply.param,
+                retry_after=reply.retry_after,
+            )
+        yield reply
+        try:
+            reply = await channel.receive()
+        except LinkError as error:
+            raise unavailable(f"The model's head, {name}, was lost: {error}") from None
 
 
 async def answer(call: Call, link: Link) -> None:

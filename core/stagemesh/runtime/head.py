@@ -1,7 +1,8 @@
 """Serves one model from this node, on one topology after another."""
 
+import random
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Literal
 
 import anyio
@@ -13,16 +14,17 @@ from stagemesh.config.settings import ModelSettings, Strategy
 from stagemesh.config.values import read_text
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.steps import Job, Step
-from stagemesh.errors import MeshError, RequestError, StageError, UsageError
+from stagemesh.errors import MeshError, RequestError, UsageError
 from stagemesh.placement.lock import Lock
 from stagemesh.placement.planner import NoPlanError, Plan
 from stagemesh.runtime import sourcing
 from stagemesh.runtime.faults import first_error
 from stagemesh.runtime.fitting import Fit, Fitter
+from stagemesh.runtime.library import Shelf
 from stagemesh.runtime.pipeline import Pipeline
-from stagemesh.runtime.ring import StuckError
 from stagemesh.runtime.site import Site
 from stagemesh.runtime.speculation import bounds_for, drafting_for, strategy_name
+from stagemesh.runtime.stages import Failed
 from stagemesh.runtime.topology import Topology, WorkerError
 from stagemesh.status import ModelStatus, StageStatus, Transfer
 from stagemesh.telemetry import StageLost
@@ -30,6 +32,8 @@ from stagemesh.tokenizer import Tokenizer
 
 SHUN_SECONDS = 30.0
 """How long a worker that has failed by its own fault is passed over, if another plan exists."""
+
+RELEASE_SECONDS = 3.0
 
 DRAFT_CONTEXT = 8192
 
@@ -40,8 +44,15 @@ class Head:
     tokenizer: Tokenizer
 
     def __init__(
-        self, site: Site, settings: ModelSettings, lock: Lock | None = None, alone: bool = False
+        self,
+        site: Site,
+        settings: ModelSettings,
+        lock: Lock | None = None,
+        shelf: Shelf | None = None,
+        alone: bool = False,
     ) -> None:
+        """`shelf` is the weights of the head that it takes over from."""
+        self.shelf = shelf
         self.id = site.backend_for(settings.model)[1]
         self.state: Literal["loading", "waiting", "ready"] = "loading"
         self.reason = ""
@@ -49,7 +60,7 @@ class Head:
         self.strategy = "disabled"
         self.pipeline: Pipeline | None = None
         self._site = site
-        self._settings = settings
+        self.settings = settings
         self._lock = lock
         self._alone = alone
         self._log = log.bind(model=self.id)
@@ -68,11 +79,13 @@ class Head:
         return len(scheduler.active) + len(scheduler.queued) if scheduler else 0
 
     async def serve(self) -> None:
-        """Runs until it is cancelled. Raises `UsageError` if the model can never be served."""
-        site, settings = self._site, self._settings
+        """Raises `UsageError` if it can never be served. Returns only if the weights change."""
+        site, settings = self._site, self.settings
         template = settings.chat_template_file
         source = read_text(template, "chat template") if template else None
-        backend, model = await sourcing.obtain(site, settings.model, self._note)
+        self.shelf = await sourcing.obtain(site, settings.model, self.shelf, self._note)
+        backend = site.backend_named(self.shelf.manifest.backend)
+        model = site.library.model(self.shelf.manifest, range(0))
         self.tokenizer = await backend.tokenizer(model, source)
         fitter = Fitter(site, backend, model, settings, self._lock, self._alone)
         try:
@@ -94,15 +107,17 @@ class Head:
                 while True:
                     topology = Topology(self.id, model.manifest, fit.options, plan)
                     await self._serve_on(topology, self.pipeline, fitter)
-                    if not await sourcing.mesh_holds(site, self.id):
-                        await sourcing.resolve(site, settings.model, self._note)
+                    shelf = await sourcing.obtain(site, settings.model, self.shelf, self._note)
+                    if shelf is not self.shelf:
+                        break
                     _, plan = await self._wait_for_plan(fitter)
+                tasks.cancel_scope.cancel()
         finally:
             if self.pipeline:
                 self.pipeline.fail_all(unavailable(f"{self.id} is no longer served here."))
 
     async def _start_draft_model(self, tasks: TaskGroup, trained: int) -> "Head | None":
-        settings, spec = self._settings, self._settings.strategy.proposer
+        settings, spec = self.settings, self.settings.strategy.proposer
         if not (spec and spec.needs_draft_model and settings.strategy.draft_model):
             return None
         own = ModelSettings(
@@ -121,9 +136,7 @@ class Head:
 
     async def _wait_for_plan(self, fitter: Fitter) -> tuple[Fit, Plan]:
         while True:
-            now = anyio.current_time()
-            self._shunned = {node: end for node, end in self._shunned.items() if end > now}
-            for shunned in dict.fromkeys([tuple(self._shunned), ()]):
+            for shunned in dict.fromkeys([self._still_shunned(), ()]):
                 try:
                     return await fitter.choose(shunned)
                 except NoPlanError as error:
@@ -136,11 +149,13 @@ class Head:
         """Returns when the topology has failed, or should give way to another."""
         self.topology, error = topology, None
         self._become("loading", self.reason if self.state == "loading" else "")
+        self._site.announce()
         try:
             async with topology.form(self._site, self._note) as ring:
                 costs = await pipeline.warm_up(ring)
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(pipeline.drive, ring, costs)
+                    fitter.has_served = True
                     self._become("ready")
                     await self._outlived(topology.plan, fitter)
                     tasks.cancel_scope.cancel()
@@ -148,50 +163,62 @@ class Head:
             error = first_error(errors)
         was_ready, self.topology = self.state == "ready", None
 
-        failure = error.failure if isinstance(error, WorkerError) else None
-        own_crash = isinstance(error, StageError) and not isinstance(error, StuckError)
-        pipeline.disconnect(str(error) if own_crash or (failure and failure.crashed) else None)
         self._become("loading", str(error or "its stages are moving"))
         if isinstance(error, UsageError):
             raise error
-        suspect = failure and failure.own_fault and not (was_ready and failure.crashed)
-        if isinstance(error, WorkerError) and suspect:
+        failure = error.failure if isinstance(error, WorkerError) else error and Failed.of(error)
+        cause = failure.cause if failure else None
+        pipeline.disconnect(str(error) if cause in ("crash", "stuck") else None)
+        # A stage that a request has crashed is best started again where its weights are.
+        blameless = cause == "link" or (was_ready and cause == "crash")
+        if isinstance(error, WorkerError) and not blameless:
             self._shunned[error.node] = anyio.current_time() + SHUN_SECONDS
         if error and was_ready:
             pipeline.scheduler.counters.failovers += 1
             self._site.record(StageLost(model=self.id, reason=str(error)))
-        # Time for adverts to show what was freed or lost, and no tight loop over a lasting fault.
-        await anyio.sleep(0.1 if was_ready else 1)
+        await self._released(topology.generation)
+        if not was_ready:  # at random, or two heads that want the same memory would collide again
+            await anyio.sleep(random.uniform(0.5, 1.5))
+
+    async def _released(self, generation: str) -> None:
+        """Wait for adverts to show the memory that a topology held as free, and who was lost."""
+        site = self._site
+        with anyio.move_on_after(RELEASE_SECONDS):
+            while any(generation in advert.leases for _, advert in site.members().values()):
+                await site.changed()
 
     async def _outlived(self, plan: Plan, fitter: Fitter) -> None:
-        """Returns once a worker is draining, or a split that was asked for can form again."""
+        """Returns once a draining worker can be spared, or a split that was asked for can form."""
         workers = [stage.node for stage in plan.stages[1:]]
         while True:
-            with anyio.move_on_after(0.5):
+            with anyio.move_on_after(1):
                 await self._site.changed()
-            if self.requests:
-                continue
             members = self._site.members()
-            if any(node in members and members[node][1].draining for node in workers):
+            leaving = any(node in members and members[node][1].draining for node in workers)
+            if leaving and not self.requests:
                 return
-            if self._settings.split and not workers and self._could_split(fitter):
-                return
+            if leaving or (self.settings.split and not workers and not self.requests):
+                with suppress(NoPlanError):
+                    _, other = await fitter.choose(self._still_shunned(), freed=plan)
+                    if leaving or len(other.stages) > 1:
+                        return
 
-    def _could_split(self, fitter: Fitter) -> bool:
-        now = anyio.current_time()
-        return fitter.could_split([node for node, end in self._shunned.items() if end > now])
+    def _still_shunned(self) -> tuple[str, ...]:
+        return tuple(node for node, end in self._shunned.items() if end > anyio.current_time())
 
     async def _expire_requests(self) -> None:
-        """With nowhere to go, a request waits a bounded time."""
-        waited = 0
+        """Requests wait a bounded time for a topology, in all, between one token and the next."""
+        waited = generated = 0
         while True:
             await anyio.sleep(1)
-            waited = waited + 1 if self.state != "ready" and self.requests else 0
-            if self.pipeline and waited > self._site.settings.failover_seconds:
-                self.pipeline.fail_all(self.not_ready())
-
-    def not_ready(self) -> RequestError:
-        return unavailable(f"{self.id} is not ready: {self.reason or 'it is loading'}")
+            if not self.pipeline:
+                continue
+            before, generated = generated, self.pipeline.scheduler.counters.generated_tokens
+            stalled = self.requests and generated == before
+            waited = waited + (self.state != "ready") if stalled else 0
+            if waited > self._site.settings.failover_seconds:
+                waited, reason = 0, self.reason or "it is loading"
+                self.pipeline.fail_all(unavailable(f"{self.id} is not ready: {reason}"))
 
     def _become(self, state: Literal["loading", "waiting", "ready"], reason: str = "") -> None:
         if (state, reason) == (self.state, self.reason):
@@ -223,7 +250,7 @@ class Head:
             head=site.settings.name,
             reason=self.reason,
             progress=self._transfer,
-            manifest_sha256=site.library.hashes.get(self.id, ""),
+            manifest_sha256=self.shelf.sha256 if self.shelf else "",
         )
         if not (fit and self.pipeline):
             return status

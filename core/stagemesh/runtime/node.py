@@ -8,7 +8,6 @@ import anyio
 import msgspec
 import structlog
 from anyio.abc import TaskGroup
-from msgspec import Struct
 from msgspec.structs import replace
 
 import stagemesh
@@ -17,21 +16,21 @@ from stagemesh.config.settings import ModelSettings, NodeSettings
 from stagemesh.config.values import read_text
 from stagemesh.errors import MeshError, RequestError, UsageError
 from stagemesh.placement.lock import Lock, parse_lock
-from stagemesh.placement.planner import NoPlanError, Plan
 from stagemesh.requests import Event, Request
-from stagemesh.runtime import calls, forwarding, sourcing, transfer, worker
+from stagemesh.runtime import forwarding, transfer, worker
 from stagemesh.runtime.adverts import Advert
 from stagemesh.runtime.election import Candidacy
 from stagemesh.runtime.faults import first_error
-from stagemesh.runtime.fitting import Fitter
-from stagemesh.runtime.head import Head, unavailable
+from stagemesh.runtime.head import Head
 from stagemesh.runtime.membership import Peer, open_membership
 from stagemesh.runtime.plugins import Plugins
+from stagemesh.runtime.preview import Preview, Question, preview
 from stagemesh.runtime.recording import Recorder
 from stagemesh.runtime.resources import hardware_of
 from stagemesh.runtime.routing import Router
 from stagemesh.runtime.sinks import Sinks
 from stagemesh.runtime.site import Site
+from stagemesh.runtime.spares import stock_up
 from stagemesh.runtime.state import State
 from stagemesh.status import ModelStatus, NodeStatus, PeerStatus, Status
 from stagemesh.transport import Link
@@ -39,14 +38,6 @@ from stagemesh.transport import Link
 DRAIN_SECONDS = 30.0
 
 log = structlog.get_logger()
-
-
-class Planned(Struct, frozen=True):
-    model: str
-    manifest_sha256: str
-    ctx_size: int
-    parallel: int
-    plan: Plan
 
 
 class Node:
@@ -58,13 +49,14 @@ class Node:
         if path := site.settings.split_topology_lock:
             self._lock = parse_lock(read_text(path, "topology lock"), str(path))
         self._models: dict[str, Candidacy] = {}
-        self._router = Router()
+        self._router = Router(site, self._models)
         self._recorder = Recorder(site.settings.record) if site.settings.record else None
-        self._calls = 0
 
     def start(self, tasks: TaskGroup) -> None:
         self._tasks = tasks
         tasks.start_soon(self._relay_changes)
+        if self.site.machine:
+            tasks.start_soon(stock_up, self.site, self._models)
         for settings in self.site.settings.models:
             tasks.start_soon(self._serve, self._enter(settings, replica=False))
 
@@ -74,7 +66,6 @@ class Node:
             wants=tuple(self._models),
             heads=tuple(head.status() for head in self._heads().values()),
             replicas=tuple(key for key, model in self._models.items() if model.replica),
-            holds=self.site.library.hashes,
         )
 
     def status(self) -> Status:
@@ -83,8 +74,9 @@ class Node:
         models = [status for advert in (own, *adverts.values()) for status in advert.heads]
         listed = {status.id for status in models}
         models += [
-            ModelStatus(id=key, state="loading", head="", reason="its head is being chosen")
-            for key in self._models.keys() - listed
+            ModelStatus(id=key, state="loading", head="", reason=model.awaited)
+            for key, model in self._models.items()
+            if key not in listed
         ]
         ready = {status.id for status in models if status.state == "ready"}
         return Status(
@@ -103,55 +95,11 @@ class Node:
         )
 
     @asynccontextmanager
-    async def call(self, request: Request) -> AsyncIterator[AsyncIterator[Event]]:
-        async with self._call(request, here=False) as events:
-            yield events
-
-    @asynccontextmanager
-    async def _call(self, request: Request, here: bool) -> AsyncIterator[AsyncIterator[Event]]:
-        if self.site.draining:
-            raise unavailable(f"{self.site.settings.name} is stopping.")
-        self._calls += 1
-        try:
-            model, where = await self._find(request, here)
-            if isinstance(where, Head):
-                running = calls.call(where, request, self.site.record)
-            else:
-                named = replace(request, model=model)
-                running = forwarding.forward(self.site.membership, where, named)
-            async with running as events:
-                yield self._recorder.watch(request, events) if self._recorder else events
-        finally:
-            self._calls -= 1
-
-    async def _find(self, request: Request, here: bool) -> tuple[str, Head | Peer]:
-        """Where the request's model is served. If it is on its way, that is waited for."""
-        site = self.site
-        deadline = anyio.current_time() + site.settings.failover_seconds
-        while True:
-            members = {} if here else site.members()
-            model = _named(
-                request.model, {*self._models, *(m for _, a in members.values() for m in a.wants)}
-            )
-            head = self._heads().get(model)
-            replicas = {
-                peer.id: status
-                for peer, advert in members.values()
-                for status in advert.heads
-                if status.id == model and not advert.draining
-            }
-            if replicas:
-                chosen = self._router.choose(
-                    request, ({"": head.status()} if head else {}) | replicas
-                )
-                if chosen:
-                    return model, members[chosen][0]
-            if head and head.state == "ready":
-                return model, head
-            if anyio.current_time() >= deadline:
-                raise head.not_ready() if head else unavailable(f"{model} has no head yet.")
-            with anyio.CancelScope(deadline=deadline):
-                await site.changed()
+    async def call(
+        self, request: Request, forwarded: bool = False
+    ) -> AsyncIterator[AsyncIterator[Event]]:
+        async with self._router.call(request, forwarded) as events:
+            yield self._recorder.watch(request, events) if self._recorder else events
 
     async def load(self, ref: str) -> ModelStatus:
         """Returns once the model is ready, or is waiting for more of a mesh."""
@@ -177,24 +125,12 @@ class Node:
         found.scope.cancel()
         await found.ended.wait()
 
-    async def plan(self, ref: str) -> Planned:
-        """Where the model is, if this node heads it, or else where it would go."""
-        site, model_id = self.site, self.site.backend_for(ref)[1]
-        head = self._heads().get(model_id)
-        if head and head.fit and head.topology:
-            fit, plan = head.fit, head.topology.plan
-        elif not site.machine:
+    async def plan(self, question: Question) -> Preview:
+        if not self.site.machine:
             raise UsageError("This node is a client. Ask one that computes.")
-        else:
-            self._check_lock(model_id)
-            backend, model = await sourcing.obtain(site, ref, site.progress)
-            settings = replace(site.settings.defaults, model=ref)
-            try:
-                fit, plan = await Fitter(site, backend, model, settings, self._lock).choose()
-            except NoPlanError as error:
-                raise UsageError(str(error)) from None
-        sha256 = site.library.hashes[model_id]
-        return Planned(model_id, sha256, fit.options.context, fit.parallel, plan)
+        _, model_id = self.site.backend_for(question.model)
+        self._check_lock(model_id)
+        return await preview(self.site, question, self._heads().get(model_id), self._lock)
 
     async def drain(self) -> None:
         """Take no more work, and wait for the answers under way, here and at other heads."""
@@ -202,7 +138,7 @@ class Node:
         site.draining = True
         site.announce()
         with anyio.move_on_after(DRAIN_SECONDS):
-            while self._calls:  # noqa: ASYNC110
+            while self._router.under_way.total():  # noqa: ASYNC110
                 await anyio.sleep(0.1)
             for model in self._models.values():
                 model.scope.cancel()
@@ -252,17 +188,6 @@ class Node:
         await transfer.give(self.site, frozenset([*self._models, *wanted]), link)
 
 
-def _named(model: str | None, known: set[str]) -> str:
-    if model is None and len(known) == 1:
-        return next(iter(known))
-    for candidate in sorted(known, key=lambda each: each != model):
-        if model is not None and candidate.casefold() == model.casefold():
-            return candidate
-    problem = "The request names no model" if model is None else f"There is no model {model!r}"
-    message = f"{problem}. The mesh serves {', '.join(sorted(known)) or 'none'}."
-    raise RequestError(message, status=404, code="model_not_found", param="model")
-
-
 def _peer(peer: Peer, advert: Advert | None) -> PeerStatus:
     advert = advert or Advert()
     return PeerStatus(
@@ -296,7 +221,7 @@ async def open_node(
         worker.STAGE: stages.serve_stage,
         worker.RING: stages.serve_ring,
         transfer.PURPOSE: node.give_weights,
-        forwarding.PURPOSE: partial(forwarding.answer, partial(node._call, here=True)),
+        forwarding.PURPOSE: partial(forwarding.answer, partial(node.call, forwarded=True)),
     }
 
     def advert() -> bytes:

@@ -1,29 +1,95 @@
-"""Chooses among a model's replicas, by load and by which is likely to hold the prompt's start."""
+"""Takes a request to one of its model's heads, chosen by load and by cached prefix."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 
-from stagemesh.requests import Chat, Generate, Request
+import anyio
+from msgspec.structs import replace
+
+from stagemesh.errors import RequestError
+from stagemesh.requests import Chat, Event, Generate, Request
+from stagemesh.runtime import calls, forwarding
+from stagemesh.runtime.election import Candidacy
+from stagemesh.runtime.head import unavailable
+from stagemesh.runtime.site import Site
 from stagemesh.status import ModelStatus
 
 REMEMBERED = 4096
 
 
 class Router:
-    def __init__(self) -> None:
+    def __init__(self, site: Site, models: Mapping[str, Candidacy]) -> None:
+        self.under_way: Counter[tuple[str, str]] = Counter()
+        """By model and head. An advert comes too late to spread a burst."""
+        self._site = site
+        self._models = models
         self._homes: dict[int, str] = {}
         """The node that each recent conversation last went to."""
 
-    def choose(self, request: Request, replicas: Mapping[str, ModelStatus]) -> str:
-        """One of the nodes in `replicas`. The first wins a tie."""
+    @asynccontextmanager
+    async def call(
+        self, request: Request, forwarded: bool = False
+    ) -> AsyncIterator[AsyncIterator[Event]]:
+        """A model that is on its way is waited for. A request is never forwarded twice."""
+        site = self._site
+        adverts = [] if forwarded else [advert for _, advert in site.members().values()]
+        model = _named(request.model, {*self._models, *(m for a in adverts for m in a.wants)})
+        request = replace(request, model=model)
+        deadline = anyio.current_time() + site.settings.failover_seconds
+        while True:
+            if site.draining:
+                raise unavailable(f"{site.settings.name} is stopping.")
+            head = self._models[model].head if model in self._models else None
+            heads = {site.membership.id: head.status()} if head else {}
+            heads |= {} if forwarded else self._elsewhere(model)
+            if forwarded and not head:
+                raise unavailable(f"{site.settings.name} no longer heads {model}.")
+            chosen = self._choose(request, heads)
+            if chosen and heads[chosen].state == "ready":
+                async with AsyncExitStack() as stack:
+                    self.under_way[model, chosen] += 1
+                    stack.callback(self.under_way.subtract, [(model, chosen)])
+                    events: AsyncIterator[Event] | None
+                    if head and chosen == site.membership.id:
+                        events = await stack.enter_async_context(
+                            calls.call(head, request, site.record)
+                        )
+                    else:
+                        events = await stack.enter_async_context(
+                            forwarding.forward(site.membership, chosen, request)
+                        )
+                    if events:
+                        yield events
+                        return
+            if (left := deadline - anyio.current_time()) <= 0:
+                reason = heads[chosen].reason or "it is loading" if chosen else "it has no head"
+                raise unavailable(f"{model} is not ready: {reason}")
+            with anyio.move_on_after(min(left, 1)):
+                await site.changed()
+
+    def _elsewhere(self, model: str) -> dict[str, ModelStatus]:
+        return {
+            peer.id: status
+            for peer, advert in self._site.members().values()
+            for status in advert.heads
+            if status.id == model and not advert.draining
+        }
+
+    def _choose(self, request: Request, heads: Mapping[str, ModelStatus]) -> str | None:
+        """The first wins a tie."""
+        if len(heads) < 2:
+            return next(iter(heads), None)
         key = _conversation(request)
         home = self._homes.pop(key, None)
 
         def cost(node: str) -> tuple[bool, bool, float]:
-            status = replicas[node]
-            load = (status.active_requests + status.queued_requests) / max(status.parallel, 1)
+            status = heads[node]
+            told = status.active_requests + status.queued_requests
+            load = max(told, self.under_way[status.id, node]) / max(status.parallel, 1)
             return status.state != "ready", node != home or load >= 1, load
 
-        self._homes[key] = chosen = min(replicas, key=cost)
+        self._homes[key] = chosen = min(heads, key=cost)
         if len(self._homes) > REMEMBERED:
             del self._homes[next(iter(self._homes))]
         return chosen
@@ -36,3 +102,14 @@ def _conversation(request: Request) -> int:
         return hash((request.caller, request.model, prompt[:256]))
     first = next((m.content for m in prompt.messages if m.role == "user"), "")
     return hash((request.caller, request.model, first))
+
+
+def _named(model: str | None, known: set[str]) -> str:
+    if model is None and len(known) == 1:
+        return next(iter(known))
+    for candidate in sorted(known, key=lambda each: each != model):
+        if model is not None and candidate.casefold() == model.casefold():
+            return candidate
+    problem = "The request names no model" if model is None else f"There is no model {model!r}"
+    message = f"{problem}. The mesh serves {', '.join(sorted(known)) or 'none'}."
+    raise RequestError(message, status=404, code="model_not_found", param="model")

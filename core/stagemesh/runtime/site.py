@@ -41,8 +41,8 @@ class Site:
         self.ledger = (
             Ledger.of(settings, machine, self.announce) if machine else Ledger(0, 0, self.announce)
         )
-        self.leased: list[list[Blob]] = []
-        """The blobs of each stage that is loading or running here."""
+        self.leased: dict[str, list[Blob]] = {}
+        """The blobs of each stage that is loading or running here, by generation."""
         self.draining = False
         self._change = anyio.Event()
 
@@ -80,6 +80,8 @@ class Site:
             speed=self.machine.speed,
             cpu_speed=self.machine.cpu_speed or self.machine.speed,
             arithmetic=self.machine.arithmetic,
+            holds=tuple(self.library.shelves),
+            leases=tuple(self.leased),
         )
 
     def candidates(self, arithmetic: str | None = None) -> tuple[Candidate, list[Candidate]]:

@@ -1,46 +1,32 @@
-"""Gets a model to its head: from the mesh if that has every blob, else from the source."""
+"""Gets a model's weights to its head: from the mesh if that has them all, else from the source."""
 
-from stagemesh.backend import Backend, Manifest, Model, Progress
+from contextlib import suppress
+
+from stagemesh.backend import Progress
 from stagemesh.errors import MeshError
 from stagemesh.runtime import transfer
+from stagemesh.runtime.library import Shelf
 from stagemesh.runtime.site import Site
 
 
-async def obtain(site: Site, ref: str, progress: Progress) -> tuple[Backend, Model]:
-    """The model, with at least its tokenizer's blobs on this node."""
-    backend, model_id = site.backend_for(ref)
-    library = site.library
-    if manifest := await _held_by_mesh(site, model_id):
-        library.know(model_id, manifest)
-        try:
-            await transfer.fetch(site, model_id, manifest.needed(range(0)), progress)
-        except MeshError:
-            pass
-        else:
-            return backend, library.model(manifest, range(0))
-    return backend, await resolve(site, ref, progress)
+async def obtain(site: Site, ref: str, served: Shelf | None, progress: Progress) -> Shelf:
+    """Afterwards the tokenizer's blobs are on this node, and all the others are in the mesh.
 
-
-async def resolve(site: Site, ref: str, progress: Progress) -> Model:
+    `served` is what the mesh has been serving under this REF, if anything.
+    """
+    if served and await _held_by_mesh(site, served):
+        with suppress(MeshError):
+            await transfer.fetch(site, served, served.manifest.needed(range(0)), progress)
+            return served
     backend, model_id = site.backend_for(ref)
     model = await backend.resolve(ref, site.library.store, progress)
     site.library.store.remember(model_id, ref, model)
-    site.library.add(model_id, model)
-    site.announce()
-    return model
+    return site.library.add(model_id, model)
 
 
-async def mesh_holds(site: Site, model_id: str) -> bool:
-    manifest = site.library.manifests[model_id]
-    return not site.library.missing(manifest.blobs) or bool(await _held_by_mesh(site, model_id))
-
-
-async def _held_by_mesh(site: Site, model_id: str) -> Manifest | None:
-    """Only a model that this node has seen served counts: an id alone may name other weights."""
-    if not (manifest := site.library.manifests.get(model_id)):
-        return None
-    missing = {blob.sha256 for blob in site.library.missing(manifest.blobs)}
+async def _held_by_mesh(site: Site, shelf: Shelf) -> bool:
+    missing = {blob.sha256 for blob in site.library.missing(shelf.manifest.blobs)}
     for peer, advert in site.members().values():
-        if missing and advert.holds.get(model_id) == site.library.hashes[model_id]:
-            missing -= (await transfer.holdings(site, peer.id, model_id)).blobs
-    return None if missing else manifest
+        if missing and shelf.sha256 in advert.holds:
+            missing -= (await transfer.holdings(site, peer.id, shelf.sha256)).blobs
+    return not missing

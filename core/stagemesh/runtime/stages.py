@@ -2,13 +2,15 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from stagemesh.backend import Manifest, Progress, StageOptions
+from stagemesh.errors import LinkError, StageError
 from stagemesh.runtime import transfer
-from stagemesh.runtime.ring import Station
+from stagemesh.runtime.ring import Station, StuckError
 from stagemesh.runtime.site import Site
 from stagemesh.status import Transfer
 
@@ -39,10 +41,14 @@ class Loaded(Struct, frozen=True, tag=True):
 
 class Failed(Struct, frozen=True, tag=True):
     reason: str
-    crashed: bool = False
-    """A frame did it, so a request may be the cause."""
-    own_fault: bool = True
-    """False if a link to another worker has failed."""
+    cause: Literal["crash", "stuck", "link", "refusal"]
+    """A request may be behind a crash or a stuck stage. Nobody is blamed for a link."""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failed":
+        if isinstance(error, StageError):
+            return cls(str(error), "stuck" if isinstance(error, StuckError) else "crash")
+        return cls(str(error), "link" if isinstance(error, LinkError) else "refusal")
 
 
 @asynccontextmanager
@@ -51,11 +57,13 @@ async def open_station(
 ) -> AsyncIterator[Station]:
     manifest, layers = assign.manifest, range(assign.start, assign.end)
     backend, blobs = site.backend_named(manifest.backend), manifest.needed(layers)
+    if assign.generation in site.leased:
+        raise LinkError("it already holds a stage of this topology")
     with site.ledger.grant(assign.memory) as vram:
-        site.leased.append(blobs)
+        site.leased[assign.generation] = blobs
         try:
-            site.library.know(assign.model, manifest)
-            await transfer.fetch(site, assign.model, blobs, progress, head)
+            shelf = site.library.know(assign.model, manifest)
+            await transfer.fetch(site, shelf, blobs, progress, head)
             model = site.library.model(manifest, layers)
             hardware = site.hardware
             if vram < assign.memory and vram:
@@ -63,4 +71,4 @@ async def open_station(
             async with backend.stage(model, layers, assign.options, hardware) as stage:
                 yield Station(stage, manifest, layers, assign.options)
         finally:
-            site.leased.remove(blobs)
+            del site.leased[assign.generation]

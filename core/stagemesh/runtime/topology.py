@@ -89,4 +89,4 @@ class Topology:
                         case Failed() as failure:
                             raise WorkerError(stage, failure)
         except (LinkError, anyio.WouldBlock) as error:
-            raise WorkerError(stage, Failed(str(error), own_fault=False)) from None
+            raise WorkerError(stage, Failed(str(error), "link")) from None

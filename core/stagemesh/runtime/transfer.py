@@ -11,7 +11,9 @@ from msgspec import Struct
 from stagemesh.backend import Blob, Manifest, Progress
 from stagemesh.errors import LinkError, MeshError
 from stagemesh.runtime.channel import Channel
+from stagemesh.runtime.library import Shelf
 from stagemesh.runtime.site import Site
+from stagemesh.status import ModelStatus
 from stagemesh.transport import Link
 
 PURPOSE = "weights"
@@ -21,7 +23,8 @@ log = structlog.get_logger()
 
 
 class Ask(Struct, frozen=True):
-    model: str
+    manifest: str
+    """Its hash."""
     blobs: list[tuple[str, int]] = []
     """Each blob's hash, and the offset to start from."""
 
@@ -36,8 +39,8 @@ class Holdings(Struct, frozen=True):
 async def give(site: Site, served: frozenset[str], link: Link) -> None:
     """Only the blobs of a model that the mesh is serving can be asked for."""
     channel = Channel[Ask](link, Ask)
-    model = (await channel.receive()).model
-    manifest = site.library.manifests.get(model) if model in served else None
+    shelf = site.library.shelves.get((await channel.receive()).manifest)
+    manifest = shelf.manifest if shelf and shelf.model in served else None
     blobs = manifest.blobs if manifest else ()
     held = {b.sha256: (b, extent) for b in blobs if (extent := site.library.locate(b))}
     await channel.send(Holdings(manifest, frozenset(held)))
@@ -56,53 +59,64 @@ async def give(site: Site, served: frozenset[str], link: Link) -> None:
                 return
 
 
-async def holdings(site: Site, peer: str, model: str) -> Holdings:
+async def holdings(site: Site, peer: str, manifest: str) -> Holdings:
     try:
         async with aclosing(await site.membership.connect(peer, PURPOSE)) as link:
-            return await _ask(link, model)
+            return await _ask(link, manifest)
     except LinkError:
         return Holdings(None)
 
 
+async def learn(site: Site, head: str, status: ModelStatus) -> Shelf | None:
+    """The weights that a peer is serving, if it can say."""
+    sha256 = status.manifest_sha256
+    if sha256 not in site.library.shelves and (got := await holdings(site, head, sha256)).manifest:
+        site.library.know(status.id, got.manifest)
+    return site.library.shelves.get(sha256)
+
+
 async def fetch(
-    site: Site, model: str, blobs: Sequence[Blob], progress: Progress, first: str = ""
+    site: Site, shelf: Shelf, blobs: Sequence[Blob], progress: Progress, first: str = ""
 ) -> None:
     """Get those of the blobs that are not here, from the peer `first` or else the nearest."""
     library = site.library
-    if not (missing := library.missing(blobs)):
+    if not library.missing(blobs):
         return
-    in_use = {blob.sha256 for held in site.leased for blob in held}
-    library.store.make_room(missing, in_use | {blob.sha256 for blob in blobs})
-    total, cause = sum(blob.size for blob in missing), "no member has them"
-    members = sorted(site.members().values(), key=lambda m: (m[0].id != first, m[0].rtt))
-    for peer, advert in members:
-        if peer.id == first or advert.holds.get(model) == library.hashes[model]:
-            try:
-                async with aclosing(await site.membership.connect(peer.id, PURPOSE)) as link:
-                    await _receive(site, link, model, missing, total, progress)
-            except MeshError as error:
-                cause = f"from {peer.name}: {error}"
-            if not (missing := library.missing(missing)):
-                return
-    raise MeshError(f"{len(missing)} blobs of {model} did not arrive ({cause})")
+    async with shelf.fetching:
+        missing = library.missing(blobs)
+        in_use = {blob.sha256 for held in (blobs, *site.leased.values()) for blob in held}
+        library.store.make_room(missing, in_use)
+        total, cause = sum(blob.size for blob in missing), "no member has them"
+        members = sorted(site.members().values(), key=lambda m: (m[0].id != first, m[0].rtt))
+        for peer, advert in members:
+            if missing and (peer.id == first or shelf.sha256 in advert.holds):
+                try:
+                    async with aclosing(await site.membership.connect(peer.id, PURPOSE)) as link:
+                        await _receive(site, link, shelf, missing, total, progress)
+                except MeshError as error:
+                    cause = f"from {peer.name}: {error}"
+                missing = library.missing(missing)
+    if missing:
+        raise MeshError(f"{len(missing)} blobs of {shelf.model} did not arrive ({cause})")
 
 
-async def _ask(link: Link, model: str) -> Holdings:
+async def _ask(link: Link, manifest: str) -> Holdings:
     channel = Channel[Holdings](link, Holdings)
-    await channel.send(Ask(model))
+    await channel.send(Ask(manifest))
     return await channel.receive()
 
 
 async def _receive(
-    site: Site, link: Link, model: str, missing: Sequence[Blob], total: int, progress: Progress
+    site: Site, link: Link, shelf: Shelf, missing: Sequence[Blob], total: int, progress: Progress
 ) -> None:
     store, channel = site.library.store, Channel[Ask](link, Ask)
     done = total - sum(blob.size for blob in missing)
-    offered = (await _ask(link, model)).blobs
+    offered = (await _ask(link, shelf.sha256)).blobs
     blobs = [blob for blob in missing if blob.sha256 in offered]
     # All are asked for at once, so that a long link costs one round trip and not one for each.
     offsets = [store.received(blob) for blob in blobs]
-    await channel.send(Ask(model, [(b.sha256, at) for b, at in zip(blobs, offsets, strict=True)]))
+    wanted = [(blob.sha256, offset) for blob, offset in zip(blobs, offsets, strict=True)]
+    await channel.send(Ask(shelf.sha256, wanted))
     for blob, offset in zip(blobs, offsets, strict=True):
         with store.receive(blob) as receiver:
             if receiver.offset != offset:
@@ -111,6 +125,6 @@ async def _receive(
                 if not (piece := await link.receive()):
                     raise LinkError(f"its copy of {blob.name} is cut short")
                 receiver.write(piece)
-                progress(f"Fetching {model} from a peer", done + receiver.offset, total)
+                progress(f"Fetching {shelf.model} from a peer", done + receiver.offset, total)
                 await anyio.lowlevel.checkpoint()
         done += blob.size

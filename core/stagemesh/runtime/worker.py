@@ -6,10 +6,10 @@ import anyio
 import structlog
 
 from stagemesh.decoding.frames import Frame
-from stagemesh.errors import LinkError, MeshError, StageError
+from stagemesh.errors import LinkError, MeshError
 from stagemesh.runtime.channel import Channel
 from stagemesh.runtime.faults import first_error
-from stagemesh.runtime.ring import Station, StuckError
+from stagemesh.runtime.ring import Station
 from stagemesh.runtime.site import Site
 from stagemesh.runtime.stages import Assign, Failed, Loaded, Loading, open_station
 from stagemesh.status import Transfer
@@ -37,8 +37,7 @@ class Worker:
         except* MeshError as errors:
             error = first_error(errors)
             about.info("stage ended", reason=str(error))
-            crashed = isinstance(error, StageError) and not isinstance(error, StuckError)
-            await head.send(Failed(str(error), crashed, own_fault=not isinstance(error, LinkError)))
+            await head.send(Failed.of(error))
 
     async def serve_ring(self, link: Link) -> None:
         generation = await Channel[str](link, str).receive()

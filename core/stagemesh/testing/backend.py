@@ -61,6 +61,8 @@ class FakeBackend:
     """The last stage raises `StageError` on seeing it, and ever after."""
     error_token: int | None = None
     """Fails the sequence that holds it, and no other."""
+    hang_token: int | None = None
+    """The last stage never finishes a frame that holds it."""
     hung: bool = False
     """A call to `run` that finds this set never returns."""
     broken: bool = False
@@ -70,7 +72,9 @@ class FakeBackend:
     """Those that are open now."""
     computed: int = field(default=0, init=False)
     """Tokens, summed over all stages."""
+    resolves: int = field(default=0, init=False)
     downloads: int = field(default=0, init=False)
+    """Models that it has had to write."""
     crashes: int = field(default=0, init=False)
     misuses: list[str] = field(default_factory=list, init=False)
     """Malformed frames that reached a stage, which the core should have refused."""
@@ -112,6 +116,7 @@ class FakeBackend:
         return Model(manifest, extents)
 
     async def resolve(self, ref: str, store: Store, progress: Progress) -> Model:
+        self.resolves += 1
         await anyio.sleep(self.download_seconds)
         model = self.model(ref)
         size = sum(blob.size for blob in model.manifest.blobs)

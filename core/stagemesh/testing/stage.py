@@ -59,7 +59,7 @@ class FakeStage:
             share = len(self.layers) / backend.layers
             cost = backend.frame_seconds + backend.token_seconds * len(tokens)
             await anyio.sleep(cost * share if tokens else 0)
-            if backend.hung:
+            if backend.hung or (self._last and backend.hang_token in tokens):
                 await anyio.sleep_forever()
         finally:
             self._running = False

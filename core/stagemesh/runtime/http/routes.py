@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from stagemesh.errors import RequestError
 from stagemesh.exchange import Endpoint, Exchange
 from stagemesh.frontend import FrontendSpec, Mesh
+from stagemesh.runtime.preview import Question
 from stagemesh.status import ModelStatus
 
 
@@ -19,7 +20,7 @@ class NodeApi(Mesh, Protocol):
 
     async def unload(self, model: str) -> None: ...
 
-    async def plan(self, ref: str) -> Struct: ...
+    async def plan(self, question: Question) -> Struct: ...
 
 
 class _Ref(Struct, forbid_unknown_fields=True):
@@ -53,7 +54,7 @@ def own_routes(node: NodeApi) -> FrontendSpec:
         await exchange.reply({"id": exchange.path_params["id"], "unloaded": True})
 
     async def plan(exchange: Exchange) -> None:
-        await exchange.reply(await node.plan(exchange.parse(_Ref).model))
+        await exchange.reply(await node.plan(exchange.parse(Question)))
 
     routes = [
         Route("/health", Endpoint(health), methods=["GET"]),

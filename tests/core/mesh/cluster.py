@@ -1,0 +1,234 @@
+"""Whole nodes on the fake backend and the network in memory, for a virtual clock."""
+
+import hashlib
+import math
+import random
+from dataclasses import dataclass, field
+
+import anyio
+import trio
+from trio.testing import MockClock
+
+from stagemesh import Delta, Draft, Finished, Generate, ProposerSpec, RequestError, Sampling
+from stagemesh.config.settings import ModelSettings, NodeSettings, Strategy
+from stagemesh.runtime.node import open_node
+from stagemesh.runtime.plugins import Plugins
+from stagemesh.runtime.state import State
+from stagemesh.runtime.token import MeshSecret, Token
+from stagemesh.testing import FakeBackend, language
+from stagemesh.testing.network import Network
+
+PROMPT = "the cat sat on the mat, and the dog sat on the log; " * 2
+SEEDED = Sampling(temperature=0.8, seed=1, presence_penalty=0.1, ignore_eos=True)
+MEMORY = 100_000
+# With these, the fake model needs two nodes, or three.
+HALF, THIRD = 5500, 4200
+
+
+class Copier:
+    """Drafts by the fake language's own rule, so it is mostly right."""
+
+    def __init__(self, _=None):
+        self.history = ""
+
+    def open(self, caller):
+        return Copier()
+
+    def extend(self, tokens):
+        self.history += "".join(map(chr, tokens))
+
+    def propose(self, guessed, limit):
+        text, tokens = self.history + "".join(map(chr, guessed)), []
+        while len(tokens) < min(limit, 12) and (token := language.copy(text)) is not None:
+            tokens.append(token)
+            text += chr(token)
+        return Draft(tokens, [0.9] * len(tokens))
+
+
+def model(ref="fake", drafts=True, **fields):
+    proposer = ProposerSpec("copier", Copier, inline=True) if drafts else None
+    sizes = {"ctx_size": 512, "parallel": 2, "exact": True}
+    return ModelSettings(model=ref, strategy=Strategy(proposer=proposer), **sizes | fields)
+
+
+async def until(probe, seconds=120):
+    with anyio.fail_after(seconds):
+        while not (value := probe()):  # noqa: ASYNC110
+            await anyio.sleep(0.05)
+    return value
+
+
+@dataclass
+class Reply:
+    """An answer, as far as it has come."""
+
+    right: str
+    text: str = ""
+    error: RequestError | None = None
+    timings: object = None
+    pause: float = 0.0
+    """The longest wait for more text."""
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    ended: anyio.Event = field(default_factory=anyio.Event)
+
+    async def end(self):
+        with anyio.fail_after(900):
+            await self.ended.wait()
+        assert self.right.startswith(self.text)
+        return self
+
+    async def is_right(self):
+        await self.end()
+        assert self.error is None
+        return self.text == self.right
+
+
+class Member:
+    """A machine. Its key and its disk outlive the node that runs on it."""
+
+    def __init__(self, cluster, name, models, backend, settings):
+        folder = cluster.folder / name
+        self.name = name
+        self.cluster = cluster
+        self.backend = FakeBackend(folder / "source", **cluster.backend | backend)
+        self.state = State(hashlib.sha256(name.encode()).digest(), cluster.secret)
+        self.settings = NodeSettings(
+            name=name,
+            state_dir=folder,
+            cache_dir=folder / "cache",
+            models=models,
+            bind_port=1,
+            threads=1,
+            join=Token(cluster.secret, ("memory",), tuple(cluster.addresses)).encode(),
+            **{"max_memory": MEMORY, "defaults": model("")} | settings,
+        )
+        self.node = None
+        self.running = False
+
+    async def start(self):
+        await self.cluster.tasks.start(self._run)
+        return self
+
+    async def _run(self, task_status):
+        transports = {"memory": self.cluster.network.spec(self.name)}
+        plugins = Plugins(transports=transports, backends=[self.backend])
+        self._scope, self._stopped = anyio.CancelScope(), anyio.Event()
+        with self._scope:
+            async with (
+                open_node(self.settings, plugins, self.state) as self.node,
+                anyio.create_task_group() as self._clients,
+            ):
+                self.running = True
+                task_status.started()
+                await anyio.sleep_forever()
+        self.node = None
+        self._stopped.set()
+
+    async def kill(self):
+        self.running = False
+        self.cluster.network.kill(self.name)
+        self._scope.cancel()
+        await self._stopped.wait()
+
+    def ask(self, prompt=PROMPT, tokens=150, sampling=SEEDED, ref="fake", read_seconds=0):
+        """Start a request, which ends with this node if not before."""
+        reply = Reply(self.backend.plain_text(prompt, sampling, tokens, ref))
+        name = self.backend.identify(ref)
+        request = Generate(model=name, prompt=prompt, sampling=sampling, max_tokens=tokens)
+        self._clients.start_soon(self._read, request, reply, read_seconds)
+        return reply
+
+    async def _read(self, request, reply, read_seconds):
+        last = anyio.current_time()
+        try:
+            with reply.scope:
+                async with self.node.call(request) as events:
+                    async for event in events:
+                        if isinstance(event, Delta):
+                            reply.text += event.text
+                            reply.pause = max(reply.pause, anyio.current_time() - last)
+                            await anyio.sleep(read_seconds)
+                            last = anyio.current_time()
+                        elif isinstance(event, Finished):
+                            reply.timings = event.timings
+        except RequestError as error:
+            reply.error = error
+        finally:
+            reply.ended.set()
+
+    def model(self, name="fake"):
+        """Its status: this node's own, if it is one of the heads."""
+        return next((m for m in self.node.status().models if m.id == name), None)
+
+    def layout(self, name="fake"):
+        """The stages' nodes in order, if the model is ready."""
+        status = self.model(name)
+        return [stage.node for stage in status.stages] if status and status.state == "ready" else []
+
+    async def ready(self, name="fake", seconds=120):
+        return await until(lambda: self.layout(name), seconds)
+
+    @property
+    def lent(self):
+        status = self.node.status().node
+        return status.computes and self.settings.max_memory - status.memory_free
+
+
+class Cluster:
+    def __init__(self, folder, network=None, **backend):
+        self.folder = folder
+        self.network = network or Network(delay=0.002)
+        self.backend = backend
+        self.secret = MeshSecret.new()
+        self.members = {}
+        self.addresses = []
+
+    def run(self, scenario, seed=0):
+        async def main():
+            async with anyio.create_task_group() as self.tasks:
+                await scenario()
+                self.tasks.cancel_scope.cancel()
+
+        # trio shuffles its tasks on purpose. This is how it lets hypothesis seed that.
+        trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING = True
+        trio._core._run._r.seed(seed)
+        random.seed(seed)
+        trio.run(main, clock=MockClock(autojump_threshold=0))
+
+    def __getitem__(self, name):
+        return self.members[name]
+
+    async def add(self, name, *models, backend=None, **settings):
+        """Start a node, with a token that names those before it."""
+        self.members[name] = Member(self, name, models, backend or {}, settings)
+        self.addresses.append(f"memory://{name}:1")
+        return await self.members[name].start()
+
+    async def serve(self, workers, served=None, seconds=120, **settings):
+        """The head `a`, once its model is ready. The workers are there first."""
+        for name in workers:
+            await self.add(name, **settings)
+        await anyio.sleep(2)
+        head = await self.add("a", served or model(split=True), **settings)
+        await head.ready(seconds=seconds)
+        return head
+
+    def leaks(self):
+        """What is held, beyond the stages that a head lists. Ask when the mesh is at rest."""
+        running = [member for member in self.members.values() if member.node]
+        heads = [s for m in running for s in m.node.status().models if s.head == m.name]
+        found = [f"{s.head} has requests" for s in heads if s.active_requests or s.queued_requests]
+        for member in self.members.values():
+            stages = [stage for s in heads for stage in s.stages if stage.node == member.name]
+            found += member.backend.misuses
+            if len(member.backend.stages) != len(stages):
+                found.append(f"{member.name} holds {len(member.backend.stages)} stages")
+            if member.node and member.lent != sum(stage.memory for stage in stages):
+                found.append(f"{member.name} has lent {member.lent} bytes")
+            if any(stage.open_sequences for stage in member.backend.stages):
+                found.append(f"{member.name} has a sequence open")
+        pairs = math.comb(len(running), 2)
+        needed = pairs + sum(max(2 * len(s.stages) - 3, 0) for s in heads)
+        if self.network.open_links() > needed:
+            found.append(f"{self.network.open_links()} links are open, not {needed}")
+        return found

@@ -1,0 +1,156 @@
+"""Any node answers for any model, and nodes that name the same model serve one copy."""
+
+from itertools import permutations
+
+import anyio
+import pytest
+
+from core.mesh.cluster import HALF, PROMPT, model, until
+from stagemesh import UsageError
+
+
+def downloads(cluster):
+    return sum(member.backend.downloads for member in cluster.members.values())
+
+
+async def appliances(cluster, order="abcd", gap=0, served=None, **settings):
+    """Each knows the others' addresses, and nothing more."""
+    peers = tuple(f"{name}:1" for name in order)
+    for name in order:
+        cluster.addresses.clear()
+        await cluster.add(name, served or model(), peer=peers, **settings)
+        await anyio.sleep(gap)
+    await until(lambda: all(m.node.status().ready for m in cluster.members.values()))
+    await anyio.sleep(5)
+    (status,) = cluster[order[0]].node.status().models
+    return cluster[status.head]
+
+
+@pytest.mark.parametrize("gap", [0, 1.1, 20])
+@pytest.mark.parametrize("order", list(permutations("abcd"))[::7], ids="".join)
+async def test_identical_nodes_download_once_and_serve_one_copy(cluster, order, gap):
+    cluster.backend = {"download_seconds": 10}
+    await appliances(cluster, order, gap, max_memory=HALF)
+    assert sum(member.backend.resolves for member in cluster.members.values()) == 1
+    assert all([await member.ask(tokens=10).is_right() for member in cluster.members.values()])
+    await anyio.sleep(1)
+    assert not cluster.leaks()
+
+
+async def test_a_new_head_needs_no_source_if_the_survivors_hold_every_blob(cluster):
+    head = await appliances(cluster, max_memory=HALF)
+    await anyio.sleep(60)
+    await head.kill()
+    survivor = next(member for member in cluster.members.values() if member.node)
+    assert await survivor.ask().is_right()
+    assert downloads(cluster) == 1
+
+
+async def test_a_new_head_goes_to_the_source_for_what_no_survivor_holds(cluster):
+    head = await appliances(cluster, max_peer_cache=1000)
+    await head.kill()
+    survivor = next(member for member in cluster.members.values() if member.node)
+    assert await survivor.ask().is_right()
+    assert downloads(cluster) == 2
+
+
+async def test_a_request_that_was_forwarded_to_a_frozen_head_goes_to_the_next(cluster):
+    head = await appliances(cluster)
+    cluster.network.freeze(head.name)
+    survivor = next(member for member in cluster.members.values() if member is not head)
+    assert await survivor.ask().is_right()
+
+
+async def test_two_heads_become_one_when_a_partition_heals(cluster):
+    await appliances(cluster, "ab")
+    cluster.network.cut("a", "b")
+    await until(lambda: all(cluster[name].model().head == name for name in "ab"))
+    assert all([await cluster[name].ask().is_right() for name in "ab"])
+    cluster.network.heal("a", "b")
+    await anyio.sleep(60)
+    assert len(cluster["a"].node.status().models) == 1
+    assert not cluster.leaks()
+
+
+async def test_a_draining_head_is_succeeded(cluster):
+    head = await appliances(cluster, "ab")
+    other = cluster["a" if head.name == "b" else "b"]
+    under_way = other.ask()
+    await until(lambda: under_way.text)
+    cluster.tasks.start_soon(head.node.drain)
+    assert await other.ask().is_right()
+    assert await under_way.is_right()
+
+
+async def test_a_client_answers_for_every_model_and_computes_nothing(cluster):
+    await cluster.add("a", model("fake:one", split=True))
+    await cluster.add("b", model("fake:two"))
+    client = await cluster.add("c", computes=False)
+    assert (await client.ready("one"), await client.ready("two")) == (["a", "b"], ["b"])
+    one, two = client.ask(ref="fake:one"), client.ask(ref="fake:two")
+    assert one.right != two.right
+    assert await one.is_right()
+    assert await two.is_right()
+    assert client.backend.computed == 0
+    missing = (await client.ask(ref="fake:three").end()).error
+    assert (missing.status, "one, two" in str(missing)) == (404, True)
+    with pytest.raises(UsageError, match="client"):
+        await client.node.load("fake")
+
+
+async def test_hanging_up_at_a_client_frees_the_slot_at_the_head(cluster):
+    head = await cluster.serve("b", model(split=True, drafts=False))
+    client = await cluster.add("c", computes=False)
+    await client.ready()
+    reply = client.ask(tokens=400)
+    await until(lambda: reply.text)
+    reply.scope.cancel()
+    await anyio.sleep(2)
+    assert head.model().counters.generated_tokens < 50
+    assert not cluster.leaks()
+
+
+async def test_a_forwarded_answer_ends_clearly_when_its_head_is_lost(cluster):
+    head = await cluster.serve("", model())
+    client = await cluster.add("c", computes=False)
+    await client.ready()
+    reply = client.ask()
+    await until(lambda: reply.text)
+    await head.kill()
+    await reply.end()
+    assert (reply.error.status, "head, a, was lost" in str(reply.error)) == (503, True)
+
+
+async def replicas(cluster):
+    for name in "ab":
+        await (await cluster.add(name)).node.load("fake")
+    client = await cluster.add("c", computes=False)
+    await until(lambda: len(client.node.status().models) == 2)
+    return client
+
+
+async def test_a_burst_is_spread_over_the_replicas(cluster):
+    client = await replicas(cluster)
+    replies = [client.ask(f"{n} {PROMPT}") for n in range(6)]
+    assert all([await reply.is_right() for reply in replies])
+    assert [cluster[name].model().counters.requests for name in "ab"] == [3, 3]
+
+
+async def test_a_conversation_returns_to_the_replica_that_has_its_prefix(cluster):
+    client = await replicas(cluster)
+    prompts = [f"{n} {PROMPT * 3}" for n in range(2)]
+    for reply in [client.ask(prompt, tokens=10) for prompt in prompts]:
+        await reply.end()
+    for prompt in reversed(prompts):
+        reply = await client.ask(prompt + "and then", tokens=10).end()
+        assert reply.timings.cache_n >= len(prompt)
+
+
+async def test_unloading_ends_its_answers_and_frees_every_stage(cluster):
+    head = await cluster.serve("b")
+    reply = head.ask()
+    await until(lambda: reply.text)
+    await head.node.unload("fake")
+    assert (await reply.end()).error.status == 503
+    await anyio.sleep(1)
+    assert (head.lent, cluster["b"].lent, cluster["b"].node.status().models) == (0, 0, ())

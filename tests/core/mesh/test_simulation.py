@@ -1,0 +1,38 @@
+"""1,000 schedules of delays, lost nodes and restarts. To replay one with its logs:
+
+STAGEMESH_SEED=17 pytest tests/core/mesh/test_simulation.py
+"""
+
+import logging
+import os
+import shutil
+from collections import Counter
+
+import pytest
+import structlog
+
+from core.mesh.schedule import Schedule
+
+BATCH = 100
+
+
+@pytest.mark.parametrize("first", range(0, 1000, BATCH))
+def test_every_request_ends_with_the_right_text_or_a_clear_error(first, tmp_path, request):
+    if seed := os.environ.get("STAGEMESH_SEED"):
+        if int(seed) // BATCH * BATCH % 1000 != first:
+            pytest.skip("another batch holds that seed")
+        Schedule(tmp_path, int(seed)).run()
+        return
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
+    request.addfinalizer(structlog.reset_defaults)
+    tally = Counter()
+    for seed in range(first, first + BATCH):
+        try:
+            tally += Schedule(tmp_path / "mesh", seed).run()
+        except Exception as error:
+            error.add_note(f"STAGEMESH_SEED={seed}")
+            raise
+        shutil.rmtree(tmp_path / "mesh")
+    print(dict(tally))
+    assert tally["right"] > BATCH
+    assert tally["right after a pause"]
