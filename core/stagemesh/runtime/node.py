@@ -22,6 +22,7 @@ from stagemesh.runtime.adverts import Advert
 from stagemesh.runtime.election import Candidacy
 from stagemesh.runtime.faults import first_error
 from stagemesh.runtime.head import Head
+from stagemesh.runtime.linker import Handler
 from stagemesh.runtime.membership import Peer, open_membership
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.preview import Preview, Question, preview
@@ -92,6 +93,7 @@ class Node:
             models=tuple(models),
             ready=ready >= self._models.keys() and not site.draining,
             draining=site.draining,
+            stalled=any(anyio.current_time() > s.deadline for s in site.stations.values()),
         )
 
     @asynccontextmanager
@@ -217,7 +219,7 @@ async def open_node(
     sinks = Sinks(plugins.sinks)
     site = Site(settings, plugins, machine, progress, sinks.record)
     node, stages = Node(site), worker.Worker(site)
-    handlers = {
+    handlers: dict[str, Handler] = {
         worker.STAGE: stages.serve_stage,
         worker.RING: stages.serve_ring,
         transfer.PURPOSE: node.give_weights,

@@ -1,5 +1,6 @@
 """A stage's place in the ring: frames in, frames out. The same at the head and at a worker."""
 
+import math
 from collections.abc import Awaitable, Callable
 
 import anyio
@@ -19,6 +20,8 @@ class Station:
         self, stage: Stage, manifest: Manifest, layers: range, options: StageOptions
     ) -> None:
         last = layers.stop == manifest.layers
+        self.deadline = math.inf
+        """When the frame that it is computing, or is stuck on, is overdue."""
         self._stage = stage
         self._inbox = Inbox(options, manifest.vocabulary, stage.row_bytes, last)
         self._arrival = anyio.Event()
@@ -37,10 +40,12 @@ class Station:
         tokens = sum(len(window.tokens) for window in frame.windows)
         output = StageOutput()
         if frame.windows:
-            with anyio.move_on_after(frame.patience) as waiting:
+            self.deadline = start + frame.patience
+            with anyio.CancelScope(deadline=self.deadline) as waiting:
                 output = await self._stage.run(frame.windows, frame.activations)
             if waiting.cancelled_caught:
                 raise StuckError(f"it made no progress in {frame.patience:.0f} s")
+            self.deadline = math.inf
         self._inbox.finish(frame, output)
         frame.visits.append(Visit(tokens, start - arrived, anyio.current_time() - start))
         return frame

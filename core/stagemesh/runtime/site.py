@@ -15,6 +15,7 @@ from stagemesh.runtime.library import Library
 from stagemesh.runtime.membership import Membership, Peer
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.resources import Ledger, hardware_of
+from stagemesh.runtime.ring import Station
 from stagemesh.runtime.store import ModelStore
 from stagemesh.telemetry import Measurement
 
@@ -43,6 +44,8 @@ class Site:
         )
         self.leased: dict[str, list[Blob]] = {}
         """The blobs of each stage that is loading or running here, by generation."""
+        self.stations: dict[str, Station] = {}
+        """Those of them that have loaded."""
         self.draining = False
         self._change = anyio.Event()
 
@@ -98,13 +101,8 @@ class Site:
 
     def backend_for(self, ref: str) -> tuple[Backend, str]:
         """The backend that reads this REF, and the model's id."""
-        for backend in self.plugins.backends:
-            if model_id := backend.identify(ref):
-                return backend, model_id
-        cause = (
-            " ".join(self.plugins.skipped) or "Name a GGUF file, a folder, a repository or a URL."
-        )
-        raise UsageError(f"No installed backend reads {ref!r}. {cause}")
+        backend = self.plugins.backend_for(ref)
+        return backend, backend.identify(ref) or ref
 
     def backend_named(self, name: str) -> Backend:
         for backend in self.plugins.backends:

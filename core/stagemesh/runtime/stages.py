@@ -69,6 +69,8 @@ async def open_station(
             if vram < assign.memory and vram:
                 hardware = replace(hardware, max_vram=vram)
             async with backend.stage(model, layers, assign.options, hardware) as stage:
-                yield Station(stage, manifest, layers, assign.options)
+                site.stations[assign.generation] = Station(stage, manifest, layers, assign.options)
+                yield site.stations[assign.generation]
         finally:
+            site.stations.pop(assign.generation, None)
             del site.leased[assign.generation]
