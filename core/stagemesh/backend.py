@@ -140,7 +140,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     rewind: int
     """How far a window may start behind the furthest position computed. Unknown means 0."""
     pipelined: bool = True
-    """False if only the last window can be rolled back, and so only one may be in flight."""
+    """False if only the last window can be rolled back, and so only one may be in flight. That
+    window's first token then stays, and it may have no more than `rewind` others."""
     inexact: str = ""
     """Why `exact` cannot hold, if it cannot."""
     exact_is_free: bool = False

@@ -134,7 +134,8 @@ class Scheduler:
         full = not sequence.behind and len(sequence.returns) >= depth
         if full or sequence.strikes or sequence.job.embed:
             return 0
-        return max(min(sequence.room, self._traits.rewind - len(sequence.guessed)), 0)
+        before = len(sequence.guessed) if self._traits.pipelined else sequence.behind - 1
+        return max(min(sequence.room, self._traits.rewind - before), 0)
 
     def next_frame(self, now: float) -> Frame | None:
         """Call it when the first stage is free, so that each choice is made as late as can be."""

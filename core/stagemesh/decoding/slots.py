@@ -48,11 +48,11 @@ class Slot:
 
     def sent(self, window: Window) -> None:
         self.confirmed = min(self.confirmed, window.position)
-        floor = window.position + len(window.tokens) - self._traits.rewind
+        end, rewind = window.position + len(window.tokens), self._traits.rewind
         if self._traits.pipelined:
-            self._floor = max(min(self._floor, window.position), floor)
+            self._floor = max(min(self._floor, window.position), end - rewind)
         else:
-            self._floor = max(window.position + 1, floor)
+            self._floor = window.position + 1 if len(window.tokens) <= rewind + 1 else end
         if self._checkpoints:
             self._checkpoints = {
                 number: at

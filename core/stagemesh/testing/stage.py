@@ -119,7 +119,8 @@ class FakeStage:
         if self._backend.rewind is not None:
             slot.floor = max(slot.floor, len(slot.states) - self._backend.rewind)
         if not self._backend.pipelined:
-            slot.floor = max(slot.floor, position)
+            short = len(window.tokens) <= (self._backend.rewind or 0) + 1
+            slot.floor = position + 1 if short else len(slot.states)
         if window.checkpoint is not None:
             slot.checkpoints[window.checkpoint] = len(slot.states)
         return [states[-1] for states in slot.states[position:]]

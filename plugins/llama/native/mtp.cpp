@@ -20,6 +20,12 @@ Mtp::Mtp(llama_model * model, llama_context * target, llama_context_params param
     if (!driver) {
         throw std::runtime_error(with_logged_errors("its MTP head does not start"));
     }
+    // The driver aborts if it is told of a rollback in a slot for which it has never drafted.
+    for (uint32_t slot = 0; slot < params.n_seq_max; slot++) {
+        if (draft_after(slot, 0, 0).empty()) {
+            throw std::runtime_error(with_logged_errors("its MTP head makes no drafts"));
+        }
+    }
 }
 
 void Mtp::rewind(llama_seq_id slot, llama_pos position) {
@@ -40,8 +46,11 @@ void Mtp::follow(const common_batch & batch) {
 
 llama_tokens Mtp::draft(llama_seq_id slot, int row, llama_token token, llama_pos position) {
     common_speculative_accept(driver.get(), slot, row);
-    rewind(slot, position);
+    return draft_after(slot, token, position);
+}
 
+llama_tokens Mtp::draft_after(llama_seq_id slot, llama_token token, llama_pos position) {
+    rewind(slot, position);
     const llama_tokens                history;
     llama_tokens                      tokens;
     common_speculative_draft_params & ask = common_speculative_get_draft_params(driver.get(), slot);

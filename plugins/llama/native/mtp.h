@@ -18,6 +18,8 @@ class Mtp {
     llama_tokens draft(llama_seq_id slot, int row, llama_token token, llama_pos position);
 
   private:
+    llama_tokens draft_after(llama_seq_id slot, llama_token token, llama_pos position);
+
     llama_context_ptr      context;
     common_speculative_ptr driver;
 };

@@ -1,4 +1,5 @@
 #include "cut.h"
+#include "lazy_ram.h"
 #include "llama-graph.h"
 #include "llama-memory.h"
 #include "llama-model.h"
@@ -26,6 +27,7 @@ struct sm_stage : llama_stage_i {
 
     const json         settings;
     const bool         exact = settings.at("options").at("exact");
+    bool               making_caches = true;  // until the first graph, whose nodes need real devices
     Cut                cut;
     Weights            weights;
     llama_model_ptr    model;
@@ -75,10 +77,12 @@ struct sm_stage : llama_stage_i {
 
     ggml_backend_dev_t device(int layer, ggml_backend_dev_t planned) const override {
         const bool own = cut.start <= layer && (layer < cut.end || cut.is_last());  // MTP layers follow the last
-        return own ? planned : nowhere();
+        const bool ram = making_caches && ggml_backend_dev_type(planned) == GGML_BACKEND_DEVICE_TYPE_CPU;
+        return !own ? nowhere() : ram ? lazy_ram() : planned;
     }
 
     void edit_graph(llm_graph_result & result, const llm_graph_params & params) override {
+        making_caches = false;
         // Upstream's shortcuts sum in an order that depends on the width.
         ggml_backend_reg_t cpu = ggml_backend_dev_backend_reg(ggml_backend_get_device(params.backend_cpu));
         reinterpret_cast<void (*)(ggml_backend_t, bool)>(

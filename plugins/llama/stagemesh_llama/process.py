@@ -45,7 +45,7 @@ async def open_child() -> AsyncIterator[Child]:
     with ours, theirs:
         command = [sys.executable, "-P", "-m", "stagemesh_llama.child"]
         process = await anyio.open_process(
-            command, stdin=theirs, stdout=sys.__stderr__, stderr=None
+            command, stdin=theirs.fileno(), stdout=sys.__stderr__, stderr=None
         )
         theirs.close()
         try:

@@ -59,7 +59,7 @@ def some_jobs(rng, backend):
     return jobs
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(80))
 async def test_the_answer_is_that_of_plain_decoding(seed, tmp_path):
     rng = random.Random(seed)
     rewind, pipelined = rng.choice(

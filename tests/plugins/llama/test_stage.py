@@ -1,0 +1,140 @@
+"""Stages of the real model, in this process."""
+
+from itertools import pairwise
+
+import anyio
+import numpy as np
+import pytest
+
+import tiny_models
+from stagemesh import Hardware, Model, Opening, Sampling, StageOptions, Window
+from stagemesh.runtime.store import ModelStore
+from stagemesh_llama.backend import LlamaBackend
+from stagemesh_llama.binding import NativeError
+from stagemesh_llama.stage import NativeStage
+
+GREEDY = Opening(Sampling(temperature=0, seed=0), b"", ())
+TOKENS = np.random.default_rng(0).integers(100, 290, 700).tolist()
+
+
+def resolve(path, store):
+    return anyio.run(LlamaBackend().resolve, str(path), ModelStore(store), lambda *_: None)
+
+
+@pytest.fixture(scope="module")
+def model(smol, model_cache):
+    return resolve(smol.resolve(), model_cache)
+
+
+class Chain:
+    """Stages that are each given their own blobs and no others."""
+
+    def __init__(self, model, cuts=(), **options):
+        manifest = model.manifest
+        options = StageOptions(**{"context": 256, "slots": 2, "width": 64} | options)
+        self.stages = []
+        for layers in (range(*ends) for ends in pairwise([0, *cuts, manifest.layers])):
+            own = {blob.sha256: model.extents[blob.sha256] for blob in manifest.needed(layers)}
+            self.stages.append(
+                NativeStage(Model(manifest, own), layers, options, Hardware(threads=1))
+            )
+
+    def run(self, *windows):
+        activations = b""
+        for stage in self.stages:
+            output = stage.run(windows, activations)
+            activations = output.activations
+        return output.outcomes
+
+    def logits(self, *windows):
+        """The bytes of the logits after the last token of each window."""
+        self.run(*windows)
+        ends = np.cumsum([len(window.tokens) for window in windows])
+        return [bytes(self.stages[-1].logits(end - 1)) for end in ends.tolist()]
+
+
+def window(start, end, slot=0, opening=GREEDY, **fields):
+    return Window(slot, 0, start, TOKENS[start:end], 1, opening, **fields)
+
+
+def through_prefill_decode_and_rewind(chain):
+    frames = [
+        [window(0, 20)],
+        [window(20, 21), window(0, 7, slot=1)],
+        [window(7, 12, slot=1), window(21, 24)],
+        [window(15, 16)],
+    ]
+    return [chain.logits(*frame) for frame in frames]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_two_and_three_stages_give_the_logits_of_the_whole_model(model, exact):
+    whole = through_prefill_decode_and_rewind(Chain(model, exact=exact))
+    assert len({logits for frame in whole for logits in frame}) == 6
+    for cuts in [(15,), (1, 29)]:
+        assert through_prefill_decode_and_rewind(Chain(model, cuts, exact=exact)) == whole
+
+
+def test_a_stage_holds_only_its_own_weights_and_cache(model):
+    (whole,), halves = Chain(model).stages, Chain(model, (15,)).stages
+    for half in halves:
+        own, every = half.report(), whole.report()
+        assert sum(own.weight_bytes.values()) < 0.65 * sum(every.weight_bytes.values())
+        assert sum(own.cache_bytes.values()) == sum(every.cache_bytes.values()) / 2
+
+
+def test_every_stage_reuses_its_graph_from_token_to_token(model):
+    chain = Chain(model, (10, 20))
+    for position in range(6):
+        chain.run(window(position, position + 1))
+    assert [stage.report().graphs_reused for stage in chain.stages] == [5, 5, 5]
+
+
+def test_a_window_past_a_gap_is_refused(model):
+    chain = Chain(model)
+    chain.run(window(0, 4))
+    with pytest.raises(NativeError, match="gap"):
+        chain.run(window(5, 6))
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [Sampling(temperature=0, seed=0), Sampling(temperature=1.5, seed=7, frequency_penalty=1.0)],
+)
+def test_a_draft_is_accepted_as_far_as_plain_decoding_goes_its_way(model, sampling):
+    chain, opening = Chain(model, exact=True), Opening(sampling, b"", ())
+    plain = [*chain.run(window(0, 8, opening=opening))[0].tokens]
+    while len(plain) < 8:
+        plain += chain.run(Window(0, 0, 7 + len(plain), plain[-1:], 1))[0].tokens
+
+    draft = [*plain[:5], plain[5] + 1, plain[6]]
+    assert chain.run(Window(1, 0, 0, TOKENS[:8] + draft, 8, opening))[0].tokens == plain[:6]
+    # After a failover, the sampler is built again from the answer so far.
+    replay = Window(1, 0, 0, TOKENS[:8] + plain[:7], 4, Opening(sampling, b"", plain[:4]))
+    assert chain.run(replay)[0].tokens == plain[4:]
+
+
+def test_a_sliding_window_goes_back_only_as_far_as_it_holds(tmp_path):
+    model = resolve(tiny_models.sliding(tmp_path / "sliding.gguf"), tmp_path)
+    chain = Chain(model, (2,), context=1024)
+    chain.run(window(0, 50, checkpoint=0))
+    (expected,) = chain.logits(window(50, 60))
+
+    def far_ahead_and_back_to(position):
+        for start in range(60, 660, 60):
+            chain.run(window(start, start + 60))
+        return np.frombuffer(*chain.logits(window(position, 60)), "f")
+
+    assert far_ahead_and_back_to(50) == pytest.approx(np.frombuffer(expected, "f"), abs=0.001)
+    with pytest.raises(NativeError, match="sliding window has moved on"):
+        far_ahead_and_back_to(55)
+
+
+def test_the_mtp_head_drafts_the_same_after_a_rejected_draft_and_on_a_split(tmp_path):
+    model = resolve(tiny_models.hybrid_with_mtp(tmp_path / "mtp.gguf"), tmp_path)
+    (plain,) = Chain(model, drafts=True, mtp_tokens=3).run(window(0, 4))
+    assert len(plain.draft) == 3
+
+    wrong = Window(1, 0, 0, [*TOKENS[:4], 5, 6], 3, GREEDY)
+    (rejected,) = Chain(model, (2,), drafts=True, mtp_tokens=3).run(wrong)
+    assert (rejected.tokens, rejected.draft) == (plain.tokens, plain.draft)

@@ -1,0 +1,108 @@
+"""Tiny random models of kinds that cannot be downloaded: sliding-window, recurrent and with MTP.
+
+Each token has a favourite successor, from which sampling strays now and then. So answers repeat
+themselves enough for drafts to be right, and depend on the cache enough to show when it is wrong.
+"""
+
+import gguf
+import numpy as np
+
+WIDTH, HEADS, LAYERS, WORDS = 64, 2, 4, 40
+TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+FIRST_WORD = len(TOKENS)
+TOKENS += [f"▁w{number}" for number in range(WORDS)]
+WINDOW = 16
+
+
+def _attention(gated):
+    head = WIDTH // HEADS
+    shapes = {f"attn_{part}.weight": (WIDTH, WIDTH) for part in ("k", "v", "output")}
+    norms = {"attn_q_norm.weight": (head,), "attn_k_norm.weight": (head,)}
+    return shapes | norms | {"attn_q.weight": (WIDTH * (1 + gated), WIDTH)}
+
+
+_BLOCK = {f"ffn_{part}.weight": (WIDTH, WIDTH) for part in ("gate", "up", "down")}
+_BLOCK |= {"attn_norm.weight": (WIDTH,), "post_attention_norm.weight": (WIDTH,)}
+_DELTA_NET = {
+    "attn_qkv.weight": (3 * WIDTH, WIDTH),
+    "attn_gate.weight": (WIDTH, WIDTH),
+    "ssm_conv1d.weight": (3 * WIDTH, 4),
+    "ssm_dt.bias": (HEADS,),
+    "ssm_a": (HEADS,),
+    "ssm_beta.weight": (HEADS, WIDTH),
+    "ssm_alpha.weight": (HEADS, WIDTH),
+    "ssm_norm.weight": (WIDTH // HEADS,),
+    "ssm_out.weight": (WIDTH, WIDTH),
+}
+
+
+def sliding(path):
+    block = _BLOCK | _attention(False) | {"ffn_norm.weight": (WIDTH,)}
+    block |= {"post_ffw_norm.weight": (WIDTH,)}
+    keys = {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": 2}
+    return _write(path, "gemma3", keys, [block] * LAYERS, embedding_scale=WIDTH**-0.5)
+
+
+def hybrid_with_mtp(path):
+    head = {f"nextn.{name}.weight": (WIDTH,) for name in ("enorm", "hnorm")}
+    head |= {"nextn.eh_proj.weight": (WIDTH, 2 * WIDTH)}
+    attention = _BLOCK | _attention(True)
+    keys = {
+        "nextn_predict_layers": 1,
+        "full_attention_interval": 2,
+        "rope.dimension_sections": [4, 4, 4, 4],
+        "ssm.conv_kernel": 4,
+        "ssm.inner_size": WIDTH,
+        "ssm.state_size": WIDTH // HEADS,
+        "ssm.time_step_rank": HEADS,
+        "ssm.group_count": HEADS,
+    }
+    return _write(path, "qwen35", keys, [_BLOCK | _DELTA_NET, attention] * 2 + [attention | head])
+
+
+def _write(path, architecture, keys, blocks, embedding_scale=1.0):
+    rng = np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, architecture)
+    keys = {
+        "block_count": len(blocks),
+        "context_length": 2048,
+        "embedding_length": WIDTH,
+        "feed_forward_length": WIDTH,
+        "attention.head_count": HEADS,
+        "attention.head_count_kv": HEADS,
+        **keys,
+    }
+    for key, value in keys.items():
+        add = writer.add_array if isinstance(value, list) else writer.add_uint32
+        add(f"{architecture}.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(TOKENS)
+    writer.add_token_scores([0.0] * len(TOKENS))
+    writer.add_token_types([2, 3, 3, *[6] * 256, *[1] * WORDS])
+
+    embeddings = rng.standard_normal((len(TOKENS), WIDTH))
+    output = np.zeros_like(embeddings)
+    output[FIRST_WORD:] = np.roll(embeddings[FIRST_WORD:], 1, axis=0) / 3.5
+    tensors = {
+        "token_embd.weight": embeddings * embedding_scale,
+        "output.weight": output,
+        "output_norm.weight": np.ones(WIDTH),
+    }
+    for layer, block in enumerate(blocks):
+        for name, shape in block.items():
+            values = rng.standard_normal(shape) / shape[-1] ** 0.5
+            if "norm" in name:
+                values = np.full(shape, 0.6 if name.startswith("post_") else 1.0)
+            elif name == "ssm_a":
+                values = np.full(shape, -0.1)
+            elif name == "nextn.eh_proj.weight":
+                values = np.eye(*shape) + 0.3 * values
+            tensors[f"blk.{layer}.{name}"] = values
+    for name, values in tensors.items():
+        writer.add_tensor(name, values.astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
