@@ -77,6 +77,7 @@ class ProposerSuite:
     def test_guesses_are_not_remembered(self, create: Callable[..., Proposer]) -> None:
         misled, untouched = (_told(create(), "a", _text(1)) for _ in range(2))
         misled.propose(_text(2), 8)
+        untouched.propose([], 8)
         assert _drafts(misled, _text(2)) == _drafts(untouched, _text(2))
 
     def test_one_callers_text_never_reaches_another(self, create: Callable[..., Proposer]) -> None:

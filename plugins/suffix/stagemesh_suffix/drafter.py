@@ -1,25 +1,17 @@
-"""One sequence's drafts: which earlier places to copy from, and how far to trust them."""
+"""One sequence's drafts: the places to copy from, and how far to trust them."""
 
-from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from copy import copy
+from operator import itemgetter
 
 from stagemesh import Draft
-from stagemesh_suffix.memory import Match, Memory, Passage, Writer, agreement
+from stagemesh_suffix.cursor import NEAR, Cursor
+from stagemesh_suffix.memory import Memory, Writer
+from stagemesh_suffix.rewrites import WITHIN_A_REWRITE, Rewrites
+from stagemesh_suffix.votes import Source, Voter, vote
 
-_PROMPT_PIECE = 128  # More tokens at once than any window commits.
-_REACH = 24  # An edit adds or removes at most this many tokens.
-_SOLID = 6  # A copy of this many tokens is worth coming back to.
-_NOWHERE: Passage = array("I")
-_CHANCES = [1 - 1.6 / (length + 2.4) for length in range(2048)]
-
-
-class Copy(NamedTuple):
-    """Where the sequence is copying from, and where it last broke off a solid copy."""
-
-    source: Match = (0, _NOWHERE, 0)
-    left: Match = (0, _NOWHERE, 0)
-    since: int = 0
+_PER_MATCHED = 8  # Tokens drafted for each one that matches.
+_OUTCLASSED = 3  # A match this many times shorter than the best has no say.
 
 
 class SuffixDrafter:
@@ -29,100 +21,82 @@ class SuffixDrafter:
         self._shortest = shortest
         self._longest = longest
         self._resume = resume
-        self._copy = Copy()
+        self._length = 0
+        self._cursor: Cursor | None = None
+        """None during the prompt, which is not a copy that anyone wants continued."""
+        self._rewrites = Rewrites()
 
     def extend(self, tokens: Sequence[int]) -> None:
-        fresh = array("I", tokens)
-        writer = self._writer
-        if len(fresh) > _PROMPT_PIECE:
-            self._copy = Copy()
-        else:
-            kept = len(writer.tail)
-            writer.tail.extend(fresh)
-            self._copy = self._follow(fresh)
-            del writer.tail[kept:]
-        writer.write(fresh)
+        tokens = list(tokens)
+        if self._cursor:
+            tail = self._writer.tail
+            kept = len(tail)
+            tail += tokens  # A repeating phrase is copied from the tokens just before it.
+            self._follow(self._cursor, tokens, committed=True)
+            del tail[kept:]
+        self._writer.write(tokens)
+        self._length += len(tokens)
 
     def propose(self, guessed: Sequence[int], limit: int) -> Draft:
-        writer = self._writer
-        if writer.length + len(guessed) < self._shortest:
+        cursor = self._cursor = self._cursor or Cursor()
+        context, tail = self._writer.context, self._writer.tail
+        kept = len(tail)
+        if guessed:
+            tail += guessed
+            if not (cursor := copy(cursor)).skip(guessed):
+                self._follow(cursor, guessed, committed=False)
+            context = self._memory.after(context, guessed)
+        sources = self._sources(cursor, context, self._length + len(guessed))
+        voters = self._voters(sources, limit) if sources else []
+        del tail[kept:]
+        if not voters:
             return Draft()
-        ahead = array("I", guessed)
-        kept = len(writer.tail)
-        writer.tail.extend(ahead)
-        copy = self._follow(ahead)
-        context = self._memory.after(writer.context, ahead)
-        sources = self._sources(context, copy, writer.length + len(ahead))
-        draft = self._vote(sources, limit) if sources else Draft()
-        del writer.tail[kept:]
-        return draft
 
-    def _follow(self, tokens: Passage) -> Copy:
-        if not tokens:
-            return self._copy
-        (run, passage, offset), left, since = self._copy
+        tokens, chances = vote(voters)
+        self._rewrites.apply(cursor.owed[-1] if cursor.owed else cursor.last, tokens, chances)
+        if cursor.owed:
+            tokens[:0], chances[:0] = cursor.owed, [WITHIN_A_REWRITE] * len(cursor.owed)
+        del tokens[limit:], chances[limit:]
+        return Draft(tokens, chances)
+
+    def _follow(self, cursor: Cursor, tokens: Sequence[int], *, committed: bool) -> None:
         context, done = self._writer.context, 0
-        while True:
-            agreed = agreement(passage, offset, tokens, done)
-            run, offset, since = run + agreed, offset + agreed, since + agreed
-            if done + agreed == len(tokens):
-                return Copy((run, passage, offset), left, since)
-            if run >= max(_SOLID, self._shortest):
-                left, since = (run, passage, offset), 0
-            context = self._memory.after(context, tokens[done : done + agreed + 1])
-            done, since = done + agreed + 1, since + 1
-            resumed = self._resumed(left, since, tokens[done - 1])
-            sources = self._sources(context, Copy(resumed), self._writer.length + done)
-            run, passage, offset = sources[0] if sources else (0, _NOWHERE, 0)
+        for at, token in enumerate(tokens, 1):
+            if cursor.step(token, self._rewrites, learn=committed):
+                continue
+            if self._resume:
+                cursor.break_off(self._shortest)
+            context, done = self._memory.after(context, tokens[done:at]), at
+            cursor.run, cursor.passage = 0, []
+            if sources := self._sources(cursor, context, self._length + at):
+                _, cursor.run, cursor.passage, cursor.offset = sources[0]
 
-    def _resumed(self, left: Match, since: int, token: int) -> Match:
-        _, passage, offset = left
-        if self._resume and since <= _REACH and passage:
-            near = passage[offset : offset + _REACH]
-            if token in near:
-                return 1, passage, offset + near.index(token) + 1
-            if since == 1:
-                return 0, passage, offset + 1
-        return 0, _NOWHERE, 0
+    def _sources(self, cursor: Cursor, context: int, length: int) -> list[Source]:
+        """The longest matches and the cursor's places, the best first, and each once."""
+        found = cursor.sources()
+        if not cursor.owed:
+            longest = min(self._longest, length)
+            shortest = max(self._shortest, min(cursor.run, longest) // _OUTCLASSED)
+            for run, passage, offset in self._memory.matches(context, shortest, longest):
+                near = cursor.gap and cursor.is_near(passage, offset)
+                found.append((run + NEAR * cursor.pull if near else run, run, passage, offset))
+        if len(found) < 2:
+            return found
+        found.sort(key=itemgetter(0), reverse=True)
+        places: dict[tuple[int, int], Source] = {}
+        for source in found:
+            places.setdefault((id(source[2]), source[3]), source)
+        return list(places.values())
 
-    def _sources(self, context: int, copy: Copy, length: int) -> list[Match]:
-        run, passage, offset = copy.source
-        found = self._memory.matches(context, self._shortest) if length >= self._shortest else []
-        longest = min(self._longest, length)
-        sources = [copy.source] if offset < len(passage) else []
-        for matched, other, at in found:
-            if at == offset and other is passage:
-                sources[0] = max(run, min(matched, longest)), passage, offset
-            else:
-                sources.append((min(matched, longest), other, at))
-        sources.sort(key=lambda source: -source[0])
-        return sources
-
-    def _vote(self, sources: list[Match], limit: int) -> Draft:
-        limit = min(limit, 8 + 8 * sources[0][0])
+    def _voters(self, sources: list[Source], limit: int) -> list[Voter]:
+        best = sources[0][0]
+        limit = min(limit, _PER_MATCHED * (1 + int(best)))
         voters = []
-        for length, passage, offset in sources:
+        for worth, _, passage, offset in sources:
+            if worth * _OUTCLASSED < min(best, self._longest):
+                break
             following = passage[offset : offset + limit]
             if len(following) < limit and passage is self._writer.tail:
                 following = (following * (limit // len(following) + 1))[:limit]
-            voters.append((min(length, 64), following))
-        tokens: list[int] = []
-        chances: list[float] = []
-        while voters:
-            length, leader = voters[0]
-            at = len(tokens)
-            agreed = min([agreement(leader, at, other, at) for _, other in voters])
-            tokens += leader[at : at + agreed]
-            chances += _CHANCES[length + at : length + at + agreed]
-            at += agreed
-            voters = [voter for voter in voters if len(voter[1]) > at]
-            votes: dict[int, float] = {}
-            for length, following in voters:
-                weight = (min(length, self._longest) + 1) ** 4
-                votes[following[at]] = votes.get(following[at], 0) + weight
-            if len(votes) > 1:
-                token = max(votes, key=votes.__getitem__)
-                voters = [voter for voter in voters if voter[1][at] == token]
-                tokens.append(token)
-                chances.append(_CHANCES[voters[0][0] + at] * votes[token] / sum(votes.values()))
-        return Draft(tokens, chances)
+            voters.append((worth, following))
+        return voters

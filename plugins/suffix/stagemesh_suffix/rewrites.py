@@ -1,0 +1,70 @@
+"""Changes that an answer has made to the text it copies, and may make again: a renamed variable."""
+
+from msgspec import Struct
+
+from stagemesh_suffix.memory import Passage
+
+WITHIN_A_REWRITE = 0.95
+"""The chance of each of its tokens after the first."""
+
+_LONGEST = 6  # Tokens taken out, or put in.
+
+
+class Rewrite(Struct):
+    old: list[int]
+    new: list[int]
+    made: int = 1
+    passed: int = 0
+    """Times that it could have been made, and was not."""
+
+    @property
+    def chance(self) -> float:
+        return (self.made + 0.2) / (self.made + self.passed + 0.9)
+
+
+class Rewrites:
+    def __init__(self) -> None:
+        self._replacing: dict[int, Rewrite] = {}
+        """By the first token that is replaced."""
+        self._following: dict[int, Rewrite] = {}
+        """Those that only insert or only delete, by the token before them."""
+        self._keys: set[int] = set()
+
+    def learn(self, before: int, old: list[int], new: list[int]) -> None:
+        if old == new or max(len(old), len(new)) > _LONGEST:
+            return
+        table, key = (self._replacing, old[0]) if old and new else (self._following, before)
+        self._keys.add(key)
+        if key not in table:
+            table[key] = Rewrite(old, new)
+        elif table[key].chance < 0.5:
+            # A value that changes each time leaves its record to the next, so that none is drafted.
+            table[key] = Rewrite(old, new, passed=table[key].passed + 1)
+
+    def at(self, before: int, passage: Passage, offset: int) -> Rewrite | None:
+        """The rewrite that could be made at `offset`, which follows the token `before`."""
+        rewrite = self._replacing.get(passage[offset]) or self._following.get(before)
+        if not rewrite or passage[offset : offset + len(rewrite.old)] != rewrite.old:
+            return None
+        inserted = not rewrite.old and passage[offset : offset + len(rewrite.new)] == rewrite.new
+        return None if inserted else rewrite
+
+    def apply(self, before: int, tokens: list[int], chances: list[float]) -> None:
+        """Make the likely rewrites in a draft, and lower its chances at the others."""
+        replacing, following = self._replacing, self._following
+        lasts = [before, *tokens]
+        if self._keys.isdisjoint(lasts):
+            return
+        sites = [n for n, token in enumerate(tokens) if token in replacing or lasts[n] in following]
+        untouched = len(tokens)
+        for at in reversed(sites):
+            rewrite = self.at(lasts[at], tokens, at)
+            if not rewrite or (end := at + len(rewrite.old)) > untouched:
+                continue
+            if rewrite.chance < 0.5:
+                chances[at] *= 1 - rewrite.chance
+                continue
+            tokens[at:end], untouched = rewrite.new, at
+            chances[at:end] = [WITHIN_A_REWRITE] * len(rewrite.new)
+            if at < len(tokens):
+                chances[at] = rewrite.chance
