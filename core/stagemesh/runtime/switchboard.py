@@ -1,6 +1,7 @@
 """A node's transports taken together: listening on each, and dialling by whichever fits."""
 
 import errno
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Self
@@ -134,7 +135,8 @@ async def _listen(
         raise UsageError(
             f"--bind-port {named} is in use. Stop what listens there, or name another port."
         )
+    cause = os.strerror(failure.errno) if failure.errno else failure
     raise UsageError(
         f"Cannot listen for peers on {settings.bind_ip or 'every interface'}, port {ports[0]}: "
-        f"{failure.strerror or failure}. Check --bind-ip and --bind-port."
+        f"{cause}. Check --bind-ip and --bind-port."
     )
