@@ -26,7 +26,7 @@ from stagemesh import (
     Window,
 )
 from stagemesh_llama import refs
-from stagemesh_llama.binding import NativeError, library, text
+from stagemesh_llama.binding import NativeError, gpu_backend, library, text
 from stagemesh_llama.child import Assess, Call, Open, Probe, ReadIndex, Run
 from stagemesh_llama.manifest import BACKEND, Index, describe
 from stagemesh_llama.process import Child, open_child
@@ -49,7 +49,8 @@ class LlamaBackend:
 
     @property
     def version(self) -> str:
-        return f"llama.cpp {text(library().sm_commit())}"
+        gpu = gpu_backend()
+        return f"llama.cpp {text(library().sm_commit())}" + (f" with {gpu}" if gpu else "")
 
     def identify(self, ref: str) -> str | None:
         return refs.identify(ref)
@@ -75,6 +76,12 @@ class LlamaBackend:
         if hardware not in self._machines:
             found = await _once(Probe(hardware), Machine, "Cannot use this machine")
             self._machines[hardware] = found
+            wanted = hardware.devices is None and hardware.gpu_layers != 0 and gpu_backend()
+            if wanted and not any(device.gpu for device in found.devices):
+                log.warning(
+                    f"This build is for {wanted}, but found no GPU, so it computes on the CPU. "
+                    f"Check that the driver and {wanted}'s libraries are installed."
+                )
         return self._machines[hardware]
 
     async def assess(self, model: Model, options: StageOptions) -> Traits:

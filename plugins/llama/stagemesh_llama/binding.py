@@ -11,6 +11,9 @@ from cffi import FFI
 
 from stagemesh import MeshError
 
+FOLDER = Path(str(files("stagemesh_llama") / "lib"))
+_GPU_BACKENDS = {"cuda": "CUDA", "hip": "ROCm", "metal": "Metal", "vulkan": "Vulkan"}
+
 ffi = FFI()
 
 
@@ -20,13 +23,18 @@ class NativeError(MeshError):
 
 @cache
 def library() -> Any:
-    folder = Path(str(files("stagemesh_llama") / "lib"))
-    for header in sorted(folder.glob("*.h")):
+    for header in sorted(FOLDER.glob("*.h")):
         ffi.cdef(re.sub(r"(?m)^#.*", "", header.read_text(encoding="utf-8")))
-    loaded: Any = ffi.dlopen(str(next(folder.glob("libstagemesh-llama.*"))))
-    if not loaded.sm_init(os.fsencode(folder)):
+    loaded: Any = ffi.dlopen(str(next(FOLDER.glob("libstagemesh-llama.*"))))
+    if not loaded.sm_init(os.fsencode(FOLDER)):
         raise NativeError(text(loaded.sm_error()))
     return loaded
+
+
+def gpu_backend() -> str | None:
+    """The kind of GPU that this build can use."""
+    built = (name for key, name in _GPU_BACKENDS.items() if any(FOLDER.glob(f"libggml-{key}.*")))
+    return next(built, None)
 
 
 def checked(result: Any) -> Any:
