@@ -1,0 +1,73 @@
+"""STAGEMESH_BACKEND, from the setting to the compile line, on a fake CUDA toolkit."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+CUDA = json.loads((ROOT / "pins.json").read_text())["backends"]["cuda"]
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("cmake") and shutil.which("make")), reason="needs cmake and make"
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One build folder for every case, so that llama.cpp is unpacked once."""
+    folder = tmp_path_factory.mktemp("toolkit")
+    for name, script in {
+        "ccache": 'echo "through ccache"; exec "$@"',
+        "nvcc": 'echo "nvcc ran: $*"',
+        "nvidia-smi": 'test -n "$CARDS" && printf "%s\\n" $CARDS',
+    }.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    return folder
+
+
+def configure(folder, backend, portable=False, cards=""):
+    return subprocess.run(
+        [
+            *("cmake", "-S", ROOT, "-B", folder / "build", "-G", "Unix Makefiles"),
+            f"-DCMAKE_MODULE_PATH={Path(__file__).parent / 'toolkit'}",
+            f"-DCMAKE_CUDA_COMPILER={folder / 'nvcc'}",
+            f"-DSTAGEMESH_BACKEND={backend}",
+            f"-DSTAGEMESH_PORTABLE={portable}",
+        ],
+        env=os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "CARDS": cards},
+        capture_output=True,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("backend", "portable", "cards", "expected"),
+    [
+        ("CUDA-sm89", False, "8.6", ["sm89"]),
+        ("cuda", False, "8.6 9.0 8.6", ["sm86", "sm90"]),
+        ("cuda", False, "", CUDA["architectures"]),
+        ("cuda", True, "8.6", CUDA["architectures"]),
+    ],
+)
+def test_nvcc_runs_behind_ccache_for_those_architectures_alone(
+    folder, backend, portable, cards, expected
+):
+    configured = configure(folder, backend, portable, cards)
+    assert configured.returncode == 0, configured.stderr
+    make = ["make", "--silent", "-C", folder / "build/ggml/src/ggml-cuda", "acc.cu.o"]
+    output = subprocess.check_output(make, text=True)
+    (line,) = re.findall("through ccache\nnvcc ran: (.*)", output)
+    assert re.findall(r"code=\[(.*?)a?]", line) == [each.replace("sm", "sm_") for each in expected]
+
+
+def test_an_unknown_backend_is_refused_with_the_known_ones(folder):
+    refused = configure(folder, "cuda-sm61")
+    assert refused.returncode != 0
+    assert "'cuda-sm61'" in refused.stderr
+    assert "cuda-sm89" in refused.stderr
