@@ -17,7 +17,7 @@ log = structlog.get_logger()
 
 
 def serve(settings: NodeSettings, plugins: Plugins) -> None:
-    anyio.run(_serve, settings, plugins)
+    anyio.run(_serve, settings, plugins, backend_options={"use_uvloop": True})
 
 
 async def _serve(settings: NodeSettings, plugins: Plugins) -> None:

@@ -38,7 +38,8 @@ class DraftModel:
         drafted: list[int] = []
         chances: list[float] = []
         if job.max_tokens > 0:
-            with suppress(RequestError):
+            # A late draft is dropped, but the prompt that made it late is then cached for the next.
+            with anyio.CancelScope(shield=True), suppress(RequestError):
                 async with self._served.run(job) as steps:
                     async for step in steps:
                         drafted += step.tokens

@@ -9,8 +9,7 @@ from typing import TypeVar
 
 import anyio
 import msgspec
-from anyio.abc import Process, UNIXSocketStream
-from anyio.streams.buffered import BufferedByteReceiveStream
+from anyio.abc import Process
 
 from stagemesh_llama.binding import NativeError
 from stagemesh_llama.child import LENGTH, Call
@@ -19,24 +18,45 @@ T = TypeVar("T")
 
 
 class Child:
-    def __init__(self, process: Process, stream: UNIXSocketStream) -> None:
+    """The socket is used directly, so that a frame is being computed before other tasks run."""
+
+    def __init__(self, process: Process, connection: socket.socket) -> None:
         self._process = process
-        self._stream = stream
-        self._incoming = BufferedByteReceiveStream(stream)
+        self._connection = connection
+        connection.setblocking(False)
 
     async def call(self, call: Call, returns: type[T]) -> T:
         message = msgspec.msgpack.encode(call)
         try:
-            await self._stream.send(LENGTH.pack(len(message), False) + message)
-            size, failed = LENGTH.unpack(await self._incoming.receive_exactly(LENGTH.size))
-            reply = await self._incoming.receive_exactly(size)
-        except (anyio.IncompleteRead, anyio.BrokenResourceError):
+            await self._send(memoryview(LENGTH.pack(len(message), False) + message))
+            await anyio.wait_readable(self._connection)
+            size, failed = LENGTH.unpack(await self._receive(LENGTH.size))
+            reply = await self._receive(size)
+        except ConnectionError:
             code = await self._process.wait()
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             raise NativeError(f"llama.cpp crashed ({cause})") from None
         if failed:
             raise NativeError(reply.decode())
         return msgspec.msgpack.decode(reply, type=returns)
+
+    async def _send(self, data: memoryview) -> None:
+        while data:
+            try:
+                data = data[self._connection.send(data) :]
+            except BlockingIOError:
+                await anyio.wait_writable(self._connection)
+
+    async def _receive(self, size: int) -> bytearray:
+        rest = memoryview(data := bytearray(size))
+        while rest:
+            try:
+                if not (count := self._connection.recv_into(rest)):
+                    raise ConnectionResetError
+                rest = rest[count:]
+            except BlockingIOError:
+                await anyio.wait_readable(self._connection)
+        return data
 
 
 @asynccontextmanager
@@ -49,7 +69,7 @@ async def open_child() -> AsyncIterator[Child]:
         )
         theirs.close()
         try:
-            yield Child(process, await UNIXSocketStream.from_socket(ours))
+            yield Child(process, ours)
         finally:
             with suppress(ProcessLookupError):
                 process.kill()
