@@ -62,12 +62,15 @@ def even_lock(ref: str, stages: int) -> str:
     store = ModelStore(platformdirs.user_cache_path("stagemesh-benchmarks"))
     layers = anyio.run(LlamaBackend().resolve, ref, store, lambda *_: None).manifest.layers
     ranges = [
-        LockedStage(f"n{n}", layers * n // stages, layers * (n + 1) // stages) for n in range(stages)
+        LockedStage(f"n{n}", layers * n // stages, layers * (n + 1) // stages)
+        for n in range(stages)
     ]
     return msgspec.json.encode(Lock(version=1, model=ref, stages=tuple(ranges))).decode()
 
 
-def main(ref: str = "HuggingFaceTB/SmolLM2-135M-Instruct", *, count: int = 100, tokens: int = 48) -> None:
+def main(
+    ref: str = "HuggingFaceTB/SmolLM2-135M-Instruct", *, count: int = 100, tokens: int = 48
+) -> None:
     """Each prompt is asked twice: greedily, and with a seed."""
     dice, makers = random.Random(0), cycle(WORKLOADS.values())
     prompts = [next(make(dice)) for make in islice(makers, count // 2)]
@@ -78,7 +81,9 @@ def main(ref: str = "HuggingFaceTB/SmolLM2-135M-Instruct", *, count: int = 100, 
         same = sum(a.text == b.text for a, b in zip(found, reference, strict=True))
         accepted = sum(answer.timings.draft_n_accepted for answer in found)
         differing += len(found) - same
-        print(f"{same} of {len(found)} equal: {stages} stages, {clients} clients, {flags} ({accepted} drafted tokens accepted)")
+        print(
+            f"{same} of {len(found)} equal: {stages} stages, {clients} clients, {flags} ({accepted} drafted tokens accepted)"
+        )
     sys.exit(bool(differing))
 
 

@@ -73,7 +73,9 @@ async def child_call(ref: str) -> float:
     token = Window(0, 0, 0, [1], 1, Opening(Sampling(temperature=0, seed=0), b"", ()))
     seconds = []
     async with open_child() as child:
-        await child.call(Open(model, 0, model.manifest.layers, options, Hardware(threads=1), []), object)
+        await child.call(
+            Open(model, 0, model.manifest.layers, options, Hardware(threads=1), []), object
+        )
         for _ in range(200):
             await child.call(Run([token], b""), StageOutput)
             start = time.perf_counter()
@@ -91,7 +93,9 @@ def main(ref: str = "HuggingFaceTB/SmolLM2-135M-Instruct", *, tokens: int = 600)
         for context in (800, 8000):
             cpu, idle = per_token(client, node, context, tokens)
             report(f"one node, {context} tokens of context: between calls", idle)
-            report(f"one node, {context} tokens of context: the node's CPU, streaming included", cpu)
+            report(
+                f"one node, {context} tokens of context: the node's CPU, streaming included", cpu
+            )
     with mesh(ref, stages=2) as (client, node):
         report("two nodes on loopback: between calls", per_token(client, node, 800, tokens)[1])
 

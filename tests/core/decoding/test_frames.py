@@ -26,7 +26,9 @@ def test_the_end_of_a_sequence_is_never_skipped():
 
 def test_the_last_stage_takes_only_the_window_that_must_come_next():
     first = Window(0, 1, 0, [1, 2, 3], 2, OPENING)
-    wrong_token, wrong_place, right = (Window(0, 1, *at, 1) for at in [(3, [9]), (4, [4]), (3, [4])])
+    wrong_token, wrong_place, right = (
+        Window(0, 1, *at, 1) for at in [(3, [9]), (4, [4]), (3, [4])]
+    )
     frames = inbox([first], [wrong_token], [wrong_place], [right], last=True)
     frames.finish(frames.take()[0], StageOutput(outcomes=[Outcome(0, [3, 4])]))
     assert [frames.take()[0].windows for _ in range(3)] == [[], [], [right]]
