@@ -1,5 +1,7 @@
-"""Fakes and conformance suites for plugin authors."""
+"""Fakes for plugin authors. The conformance suites need pytest, so each is a module of its own."""
 
 from stagemesh.testing.backend import FakeBackend
+from stagemesh.testing.language import FakeTokenizer
+from stagemesh.testing.network import Network
 
-__all__ = ["FakeBackend"]
+__all__ = ["FakeBackend", "FakeTokenizer", "Network"]

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -79,10 +80,18 @@ def test_a_split_model_is_shown_through_its_workers_death(lab, smol, tmp_path):
         photograph(page, "phone")
         page.set_viewport_size({"width": 1280, "height": 820})
 
+        worker.signal(signal.SIGSTOP)  # so that it is sure to die with the request under way
+        page.click("#clear")
+        page.click("#example")
+        expect(page.locator("#active")).to_have_text("1")
         worker.kill()
         expect(page.locator("#shape")).to_contain_text("1 node")
         expect(page.locator("#nodes")).not_to_contain_text("attic")
-        photograph(page, "bereaved")
+        expect(page.locator(".summary")).to_contain_text("from drafts")
+        expect(page.locator("#shape")).to_contain_text("1 failover")
+        expect(page.locator("#ring path")).to_have_count(1)
+        expect(page.locator("#state")).to_have_text("ready")
+        photograph(page, "failed-over")
         head.kill()
         expect(page.locator("#state")).to_have_text("offline")
 
