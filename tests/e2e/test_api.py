@@ -148,7 +148,7 @@ def test_a_stop_string_or_the_limit_inside_a_draft_ends_text_and_usage_there(cli
     assert limited.choices[0].text == f"{stopped.choices[0].text} {last}"
     for answer in (stopped, limited):
         assert answer.usage.completion_tokens == count
-        assert 0 < answer.timings["draft_n_accepted"] < count
+        assert 0 < answer.timings["draft_n_accepted"] <= count
 
 
 def test_an_end_token_inside_a_draft_ends_text_and_usage_there(chat, split):

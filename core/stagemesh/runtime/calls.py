@@ -34,6 +34,7 @@ from stagemesh.tokenizer import Tokenizer
 
 log = structlog.get_logger()
 
+_SAMPLE_CHARACTERS = 250_000
 _SEEDS = 2**32 - 1
 """Seeds are taken modulo this: llama.cpp reads the last 32-bit value as "no seed"."""
 
@@ -100,8 +101,9 @@ class _Call:
         sampling = replace(
             request.sampling, seed=secrets.randbelow(_SEEDS) if seed is None else seed % _SEEDS
         )
-        prompt = await tokenizer.prepare(request.prompt, sampling)
         param = "messages" if isinstance(request.prompt, Chat) else "prompt"
+        await self._refuse_if_huge(request.prompt, param)
+        prompt = await tokenizer.prepare(request.prompt, sampling)
         self._check_length(prompt.tokens, param, room=1)
         room = self._served.context - len(prompt.tokens)
         job = Job(
@@ -158,6 +160,7 @@ class _Call:
     async def embed(self, request: Embed, stack: AsyncExitStack) -> AsyncGenerator[Event, None]:
         inputs = []
         for given in request.inputs:
+            await self._refuse_if_huge(given, "input")
             if isinstance(given, str) and given:
                 inputs.append(await self._served.tokenizer.encode(given, add_special=True))
             else:
@@ -195,12 +198,26 @@ class _Call:
         if not tokens:
             raise RequestError(f"{param} is empty.", param=param)
         if len(tokens) + room > self._served.context:
-            raise RequestError(
-                f"This model's maximum context length is {self._served.context} tokens, and the "
-                f"prompt is too long: {len(tokens)} tokens. Shorten it, or raise --ctx-size.",
-                code="context_length_exceeded",
-                param=param,
-            )
+            raise self._too_long(str(len(tokens)), param)
+
+    async def _refuse_if_huge(self, prompt: Chat | str | Sequence[int], param: str) -> None:
+        """Megabytes take seconds to tokenize, and their start is enough to tell."""
+        if isinstance(prompt, Chat):
+            prompt = "".join(message.content for message in prompt.messages)
+        size = max(_SAMPLE_CHARACTERS, 8 * self._served.context)
+        if isinstance(prompt, str) and len(prompt) > 2 * size:
+            sample = await self._served.tokenizer.encode(prompt[:size], parse_special=True)
+            if len(sample) > self._served.context:
+                raise self._too_long(f"about {len(sample) * len(prompt) // size}", param)
+
+    def _too_long(self, tokens: str, param: str) -> RequestError:
+        # Agents look for these words of OpenAI's and Anthropic's, and then shorten the history.
+        return RequestError(
+            f"This model's maximum context length is {self._served.context} tokens, and the "
+            f"prompt is too long: {tokens} tokens. Shorten it, or raise --ctx-size.",
+            code="context_length_exceeded",
+            param=param,
+        )
 
     def end(self) -> RequestEnded:
         ended = RequestEnded(

@@ -10,12 +10,15 @@ from typing import Any, TypeVar
 
 import anyio.to_thread
 import msgspec
+import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
 from stagemesh import CallDelta, Chat, Delta, Prompt, RequestError, Sampling, Tokenizer, UsageError
 from stagemesh_llama.binding import NativeError, checked, ffi, library
 from stagemesh_llama.chat import for_template
+
+log = structlog.get_logger()
 
 T = TypeVar("T")
 
@@ -57,6 +60,7 @@ class _Tokenizer:
         self.ends: Set[int] = self._facts.ends
         self.controls = self._facts.controls
         self._piece = cache(self._spell)
+        self._warned = False
 
     async def encode(
         self, text: str, *, add_special: bool = False, parse_special: bool = False
@@ -73,6 +77,9 @@ class _Tokenizer:
             prompt = await self.encode(prompt, add_special=True, parse_special=True)
         if not isinstance(prompt, Chat):
             return _PlainPrompt(self, _Rendered(prompt))
+        if prompt.tools and not (self._facts.knows_tools or self._warned):
+            self._warned = True
+            log.warning("this model's chat template has no tools, so it makes only forced calls")
         prepared = await anyio.to_thread.run_sync(self._render, prompt, abandon_on_cancel=True)
         banned = {token for token, bias in sampling.logit_bias if bias == float("-inf")}
         if prepared.constraint and (sampling.ignore_eos or banned & self.ends):

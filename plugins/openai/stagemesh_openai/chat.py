@@ -37,7 +37,6 @@ _UNSUPPORTED = {
     "modalities": ["text"],
     "moderation": None,
     "web_search_options": None,
-    "add_generation_prompt": True,
 }
 
 
@@ -118,7 +117,9 @@ class _Body(ChoiceOptions, kw_only=True):
 
 async def complete(mesh: Mesh, exchange: Exchange) -> None:
     body = exchange.parse(_Body)
-    refuse_unsupported(exchange, _UNSUPPORTED)
+    continued = bool(body.messages) and body.messages[-1].role == "assistant"
+    implied = {"continue_final_message": continued, "add_generation_prompt": not continued}
+    refuse_unsupported(exchange, _UNSUPPORTED | implied)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     top = (body.top_logprobs or 0) if body.logprobs else None

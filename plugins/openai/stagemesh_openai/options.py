@@ -29,6 +29,7 @@ class Options(Struct, kw_only=True):
     min_p: float | None = None
     repeat_penalty: float | None = None
     repetition_penalty: float | None = None
+    n_predict: Int | None = None
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
 
@@ -54,6 +55,7 @@ class Options(Struct, kw_only=True):
             "logprobs": logprobs,
             "ignore_eos": self.ignore_eos,
         }
+        limit = max_tokens if self.n_predict is None else self.n_predict
         return Generate(
             model=self.model or None,
             # A caller that nobody has been before finds nothing in the cache.
@@ -61,7 +63,7 @@ class Options(Struct, kw_only=True):
             id=exchange.id,
             prompt=prompt,
             sampling=Sampling(**{key: value for key, value in given.items() if value is not None}),
-            max_tokens=None if max_tokens == -1 else max_tokens,
+            max_tokens=None if limit == -1 else limit,
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
         )
 

@@ -75,6 +75,13 @@ async def test_a_prompt_that_fills_the_context_is_refused_with_both_numbers():
     assert refused.value.code == parrot.measured[0].outcome == "context_length_exceeded"
 
 
+async def test_a_huge_prompt_is_refused_without_reading_all_of_it():
+    parrot = Parrot()
+    parrot.tokenizer.prepare = None
+    with pytest.raises(RequestError, match=r"4096 .* about 9000000"):
+        await events_of(parrot, chat(messages=(Message("user", "a" * 3_000_000),) * 3))
+
+
 async def test_embeddings_have_unit_length():
     first, second = await events_of(Parrot(), Embed(inputs=("a", (1, 2))))
     assert (first.vector, first.tokens, second.tokens) == ((0.6, 0.8), 1, 2)
