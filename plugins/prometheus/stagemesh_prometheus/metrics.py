@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from stagemesh import Measurement, RequestEnded, StageLost, Status
+from stagemesh import Measurement, RequestEnded, Status
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
@@ -16,7 +16,7 @@ _TOTALS = {
     "windows": "Windows sent round the ring.",
     "windows_refilled": "Windows sent while another of their sequence was in flight.",
     "windows_wasted": "Windows that were stale when they came back.",
-    "failovers": "Times that the model moved to a new topology after losing a stage.",
+    "failovers": "Times that a stage was lost while the model was ready.",
 }
 _PROPOSER_TOTALS = {
     "drafted_tokens": "Drafted tokens that were put to the test.",
@@ -37,9 +37,6 @@ class Metrics:
                 name, meaning, ["model"], "stagemesh", registry=registry, buckets=buckets
             )
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, ["model", *labels], "stagemesh", registry=registry)
-
         self._first_token = histogram("first_token_seconds", "From a request to its first token.")
         self._token = histogram(
             "token_seconds",
@@ -47,14 +44,17 @@ class Metrics:
             (0.001, 0.0025, *_SECONDS[:9]),
         )
         self._request = histogram("request_seconds", "From a request to its end.")
-        self._requests = counter("requests", "Requests that have ended.", "outcome")
-        self._lost = counter("stages_lost", "Topologies that have failed.")
+        self._requests = Counter(
+            "requests",
+            "Requests that have ended.",
+            ["model", "outcome"],
+            "stagemesh",
+            registry=registry,
+        )
 
     def record(self, measurements: Sequence[Measurement]) -> None:
         for each in measurements:
-            if isinstance(each, StageLost):
-                self._lost.labels(each.model).inc()
-            elif isinstance(each, RequestEnded):
+            if isinstance(each, RequestEnded):
                 self._requests.labels(each.model, each.outcome).inc()
                 self._request.labels(each.model).observe(each.seconds)
                 if each.first_token_seconds is not None:

@@ -1,7 +1,7 @@
 from prometheus_client.parser import text_string_to_metric_families
 
 from lab import until
-from stagemesh import Counters, ModelStatus, NodeStatus, RequestEnded, StageLost, Status
+from stagemesh import Counters, ModelStatus, NodeStatus, RequestEnded, Status
 from stagemesh_prometheus.metrics import Metrics
 
 
@@ -45,11 +45,10 @@ def test_a_request_to_a_real_split_is_counted(split):
 def test_an_awkward_name_stays_one_label():
     name, metrics = 'a"} 1\nb\\', Metrics()
     ended = RequestEnded(model=name, request="r", start=0, seconds=1, outcome="cancelled")
-    metrics.record([ended, StageLost(model=name, reason="gone")])
+    metrics.record([ended])
     text = metrics.render(status_of()).decode()
     (sample,) = samples(text, "requests_total")
     assert sample.labels == {"model": name, "outcome": "cancelled"}
-    assert total(text, "stages_lost_total") == 1
 
 
 def test_only_a_models_head_reports_it():
