@@ -56,7 +56,9 @@ def plan(
         absent = isinstance(error.__cause__, httpx.ConnectError)
         if not absent or url != DEFAULT_URL or question.split:
             raise
-        err.print(f"No node answers at {url}, so this plan is for this machine alone.")
+        err.print(
+            f"No node answers at {url}, so this plan is for this machine alone.", soft_wrap=True
+        )
         preview = anyio.run(_alone, replace(settings, defaults=wanted), plugins, question)
     if lock or json:
         print_json(preview.lock if lock else preview)

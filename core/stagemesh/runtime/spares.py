@@ -57,9 +57,12 @@ def _worth_having(site: Site, status: ModelStatus, may_head: bool) -> range:
 async def _fetch(
     site: Site, head: str, status: ModelStatus, layers: range, done: Callable[[], None]
 ) -> None:
-    if shelf := await transfer.learn(site, head, status):
+    shelf = await transfer.learn(site, head, status)
+    if shelf and site.library.missing(blobs := shelf.manifest.needed(layers)):
         try:
-            await transfer.fetch(site, shelf, shelf.manifest.needed(layers), site.progress)
+            await transfer.fetch(site, shelf, blobs, site.progress)
         except MeshError as error:
             log.info("weights not fetched ahead of need", model=status.id, reason=str(error))
+        else:
+            log.info("weights fetched ahead of need", model=status.id)
     done()

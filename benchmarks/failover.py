@@ -1,0 +1,180 @@
+"""Breaks a stage in mid-answer in each way, and checks the answer and its pause.
+
+    python benchmarks/failover.py MODEL [CASE...]
+
+MODEL (the targets are for 135M) runs in three stages with one spare, each node in a network
+namespace with no route out (Linux, with iproute2, nftables and the test dependencies). A case is
+FAULT-STAGE-PHASE, such as kill-1-decode. The default is every case.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise, product
+from pathlib import Path
+
+import anyio
+import httpx
+
+from stagemesh import StageOptions
+from stagemesh.cli.completion import complete
+from stagemesh.placement.costs import Sizes
+from stagemesh.runtime.fitting import CPU_WIDTH
+from stagemesh.runtime.membership import SETTLE_SECONDS
+from stagemesh.runtime.plugins import load_plugins
+from stagemesh.runtime.store import ModelStore
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from lab import Lab, until
+from namespaces import Lan
+
+ISOLATED = "STAGEMESH_ISOLATED"
+HEAD_IP = "10.77.0.254"
+PHASES = ("prefill", "decode")
+CASES = [
+    *map("-".join, product(("kill", "freeze", "partition"), "12", PHASES)),
+    *(f"cut-1-{phase}" for phase in PHASES),  # only the link from stage 1 to stage 2
+]
+LIMITS = {"kill": 5, "freeze": 15, "partition": 15, "cut": 15}
+OPTIONS = StageOptions(context=512, slots=1, width=CPU_WIDTH, exact=True, drafts=True)
+SERVED = ("--exact", "--ctx-size", OPTIONS.context, "--parallel", 1, "--no-prefix-cache")
+ROWS = "".join(f"Row {n}: the shelf holds {n * 7} boxes.\n" for n in range(14))
+MESSAGES = [{"role": "user", "content": f"Repeat this list exactly.\n{ROWS}"}]
+
+
+async def too_little_for_two_stages(ref: str, store: ModelStore) -> int:
+    backend = load_plugins().backend_for(ref)
+    model = await backend.resolve(ref, store, lambda *_: None)
+    sizes = Sizes(model.manifest, await backend.assess(model, OPTIONS))
+    halves = (
+        (sizes.memory(0, cut), sizes.memory(cut, sizes.layers)) for cut in model.manifest.cuts
+    )
+    return min(map(max, halves)) - 2**20
+
+
+class Mesh:
+    def __init__(self, lab: Lab, lan: Lan, model: str) -> None:
+        memory = (
+            "--max-memory",
+            anyio.run(too_little_for_two_stages, model, ModelStore(lab.folder)),
+        )
+        self.hosts = {name: lan.host() for name in "bcd"}
+        self.head = lab.node("a", "--model", model, *SERVED, *memory, "--bind-ip", HEAD_IP)
+        self.flags = (*memory, "--join", self.head.token())
+        self.workers = {}
+        for name, host in self.hosts.items():
+            if name == "d":  # the spare comes late, or the planner might give it a stage
+                self.head.wait()
+            flags = (*self.flags, "--bind-ip", host.ip)
+            self.workers[name] = lab.start(name, *flags, prefix=host.prefix)
+
+    def model(self) -> dict:
+        return self.head.status()["models"][0]
+
+    def at_rest(self) -> list[str]:
+        """The stages' nodes, once every node is back and the spare has fetched its weights."""
+        until(lambda: len(self.head.status()["peers"]) == 3, "every node")
+        self.head.wait()
+        time.sleep(3)
+        return [stage["node"] for stage in self.model()["stages"]]
+
+    @contextmanager
+    def broken(self, fault: str, name: str, after: str) -> Iterator[None]:
+        node, host = self.workers[name], self.hosts[name]
+        if fault in ("kill", "freeze"):
+            node.signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+        else:
+            source = f"saddr {self.hosts[after].ip}" if fault == "cut" else "saddr 0.0.0.0/0"
+            host.run(
+                "nft 'add table ip cut; add chain cut in { type filter hook input priority 0; }; "
+                "add chain cut out { type filter hook output priority 0; }; "
+                f"add rule cut in ip {source} drop; add rule cut out ip d{source[1:]} drop'"
+            )
+        yield
+        if fault == "kill":
+            node.kill()
+            node.start(*self.flags, "--bind-ip", host.ip, prefix=host.prefix)
+        elif fault == "freeze":
+            node.signal(signal.SIGCONT)
+        else:
+            host.run("nft delete table ip cut")
+
+
+def plug_in(lan: Lan) -> None:
+    """The head runs in this process's own namespace, so that its API is on loopback."""
+    script = (
+        f"ip link add eth0 type veth peer name head netns {lan.switch.keeper.pid}\n"
+        f"ip addr add {HEAD_IP}/24 dev eth0; ip link set eth0 up; ip link set lo up"
+    )
+    subprocess.run(["sh", "-ec", script], check=True)
+    lan.switch.run("ip link set dev head master lan up")
+
+
+def ask(mesh: Mesh, on_start=lambda response: None, on_text=lambda text, drafted: None):
+    hooks = {"response": [on_start]}
+    with httpx.Client(base_url=mesh.head.url, timeout=300, event_hooks=hooks, trust_env=False) as c:
+        return complete(c, None, MESSAGES, on_text, temperature=0, max_tokens=64, ignore_eos=True)
+
+
+def run(mesh: Mesh, case: str, right: str) -> bool:
+    fault, stage, phase = case.split("-")
+    names, failovers = mesh.at_rest(), mesh.model()["counters"]["failovers"]
+    breaking = mesh.broken(fault, names[int(stage)], names[2])
+    times = []
+
+    def strike(_: object = None) -> None:
+        times.append(time.monotonic())
+        breaking.__enter__()
+
+    def on_text(text: str, drafted: int) -> None:
+        if times:
+            times.append(time.monotonic())
+        elif phase == "decode" and drafted:
+            strike()
+
+    answer = ask(mesh, strike if phase == "prefill" else lambda _: None, on_text)
+    after = mesh.model()
+    breaking.__exit__(None, None, None)
+    pause = max(later - earlier for earlier, later in pairwise(times))
+    same, failovers = answer.text == right, after["counters"]["failovers"] - failovers
+    print(
+        f"{case:20} {'same' if same else 'ANOTHER'} answer, {failovers} failover,"
+        f" {answer.timings.draft_n_accepted} drafted tokens kept,"
+        f" {'>'.join(names)} to {'>'.join(stage['node'] for stage in after['stages'])},"
+        f" pause {pause:.1f} s (target {LIMITS[fault]} s)",
+        flush=True,
+    )
+    return same and failovers > 0
+
+
+def main(model: str, *cases: str) -> int:
+    if unknown := set(cases) - set(CASES):
+        sys.exit(f"No such case: {', '.join(unknown)}. There are: {', '.join(CASES)}.")
+    with tempfile.TemporaryDirectory() as folder, Lan() as lan, Lab(Path(folder)) as lab:
+        plug_in(lan)
+        mesh = Mesh(lab, lan, model)
+        mesh.at_rest()
+        right, passed = ask(mesh).text, []
+        for number, case in enumerate(cases or CASES):
+            if number > 1:  # a node that was lost twice is not used again at once
+                mesh.at_rest()
+                time.sleep(SETTLE_SECONDS)
+            passed.append(run(mesh, case, right))
+        if not all(passed):
+            print(mesh.head.log())
+    return not all(passed)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    if not os.environ.get(ISOLATED):
+        os.execvpe(
+            "unshare", ["unshare", "-rn", sys.executable, *sys.argv], os.environ | {ISOLATED: "1"}
+        )
+    sys.exit(main(*sys.argv[1:]))

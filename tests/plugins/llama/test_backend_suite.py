@@ -1,0 +1,14 @@
+import pytest
+
+from stagemesh.runtime.plugins import load_plugins
+from stagemesh.testing.backend_suite import BackendSuite
+
+
+class TestLlama(BackendSuite):
+    @pytest.fixture
+    def backend(self, ref):
+        return load_plugins().backend_for(ref)
+
+    @pytest.fixture
+    def ref(self, smol):
+        return str(smol)
