@@ -2,6 +2,8 @@
 #include "support.h"
 
 #include <algorithm>
+#include <cmath>
+#include <ctime>
 
 extern "C" {
 #include "include/model.h"
@@ -33,13 +35,16 @@ static double speed(ggml_backend_dev_t device, int threads) {
     }
     ggml_backend_buffer_clear(buffer.get(), 0);
 
-    int64_t best = INT64_MAX;
-    for (int run = 0; run < 5; run++) {
-        const int64_t start = ggml_time_us();
+    // A CPU is timed by this process's own use of it, or a moment's load would skew every plan.
+    const bool cpu = ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU;
+    const auto now = [&] { return cpu ? double(std::clock()) / CLOCKS_PER_SEC / threads : ggml_time_us() / 1e6; };
+    double     best = INFINITY;
+    for (int run = 0; run < 8; run++) {
+        const double start = now();
         ggml_backend_graph_compute(backend.get(), graph);
-        best = std::min(best, ggml_time_us() - start + 1);
+        best = std::min(best, now() - start + 1e-6);
     }
-    return 1e6 * ggml_nbytes(matrix) / best;
+    return ggml_nbytes(matrix) / best;
 }
 
 static std::string vector_instructions(ggml_backend_dev_t cpu) {
