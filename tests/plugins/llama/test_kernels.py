@@ -82,13 +82,13 @@ def multiply(kind, weights, x, experts=None, threads=1, kernels=True):
 
 
 def tolerance(kind):
-    """Upstream rounds activations to the type of float weights, and the kernels do not."""
-    return {Type.F16: 1e-3, Type.BF16: 1e-2}.get(kind, 2e-5)
+    """Upstream rounds activations to the type of float weights, and differently for Q8_0."""
+    return {Type.F16: 1e-3, Type.BF16: 1e-2, Type.Q8_0: 2e-2}.get(kind, 2e-5)
 
 
 @every_type
 @pytest.mark.parametrize(
-    ("rows", "length", "width"), [(16, 256, 1), (17, 768, 2), (47, 1280, 7), (99, 512, 131)]
+    ("rows", "length", "width"), [(16, 256, 1), (17, 768, 2), (47, 1280, 7), (199, 512, 131)]
 )
 def test_products_agree_with_upstream(rng, kind, rows, length, width):
     weights, x = matrix(rng, kind, rows, length), normal(rng, width, length)
@@ -98,7 +98,25 @@ def test_products_agree_with_upstream(rng, kind, rows, length, width):
     assert ours.tobytes() != theirs.tobytes(), "the kernel did not run"
 
 
-@pytest.mark.parametrize("kind", STEPS, ids=lambda kind: kind.name)
+def test_q8_0_rounds_as_upstream_where_a_block_has_an_outlier(rng):
+    weights, x = matrix(rng, Type.Q8_0, 21, 96), normal(rng, 5, 96)
+    x[:, 6::32], x[:, 7::32] = 20, 0
+    theirs = multiply(Type.Q8_0, weights, x, kernels=False)
+    assert_close(multiply(Type.Q8_0, weights, x), theirs, 2e-5)
+
+
+@pytest.mark.parametrize("fill", [0x7F, 0x80, None])
+def test_q8_0_is_within_half_a_step_whatever_the_activations(rng, fill):
+    weights = matrix(rng, Type.Q8_0, 16, 32, fill=fill)
+    sparse = rng.random((5000, 32)) < rng.random((5000, 1))
+    x = np.float32(sparse * (rng.choice([-1, 1], (5000, 1)) + normal(rng, 5000, 1) * sparse[::-1]))
+    exact = dequantize(weights, Type.Q8_0)
+    steps = np.abs(x).max(axis=1, keepdims=True) / 31
+    errors = np.abs(multiply(Type.Q8_0, weights, x) - x @ exact.T)
+    assert (errors <= 0.51 * steps * ((x != 0) @ np.abs(exact.T))).all()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in STEPS if kind != Type.Q8_0], ids=lambda kind: kind.name)
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 def test_the_largest_values_do_not_overflow(rng, kind, fill):
     weights = matrix(rng, kind, 16, 256, fill=fill)
@@ -131,9 +149,9 @@ if "avx512_vnni" in FLAGS:
 
 
 def test_a_stack_of_matrices_is_broadcast(rng):
-    weights, x = matrix(rng, Type.Q8_0, 2, 3, 20, 96), normal(rng, 4, 6, 5, 96)
-    theirs = multiply(Type.Q8_0, weights, x, kernels=False)
-    assert_close(multiply(Type.Q8_0, weights, x, threads=2), theirs, 2e-5)
+    weights, x = matrix(rng, Type.Q5_0, 2, 3, 20, 96), normal(rng, 4, 6, 5, 96)
+    theirs = multiply(Type.Q5_0, weights, x, kernels=False)
+    assert_close(multiply(Type.Q5_0, weights, x, threads=2), theirs, 2e-5)
 
 
 @pytest.mark.parametrize("inputs", [1, 3], ids=["shared input", "an input for each expert"])

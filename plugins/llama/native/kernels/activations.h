@@ -1,4 +1,4 @@
-// One block of a token's activations. For quantized weights they are rounded to 8 bits, as upstream does.
+// One block of a token's activations. For quantized weights they are rounded to 8 bits.
 #pragma once
 
 #include "avx2.h"
@@ -6,13 +6,41 @@
 BEGIN_TARGET("avx2,fma,f16c")
 namespace stagemesh::kernels {
 
-// Rounds `size` values to multiples of the returned step, from -127 to 127 of it.
-template <int size> INLINE float quantize(const float * x, int8_t * q) {
+INLINE __m256 magnitude(__m256 x) {
+    return _mm256_andnot_ps(_mm256_set1_ps(-0.0f), x);
+}
+
+// Each value plus its neighbour.
+INLINE __m256 paired(__m256 x) {
+    return _mm256_add_ps(x, _mm256_permute_ps(x, 0xb1));
+}
+
+template <int size> INLINE float peak_of(const float * x) {
     __m256 peaks = _mm256_setzero_ps();
     for (int i = 0; i < size; i += 8) {
-        peaks = _mm256_max_ps(peaks, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), _mm256_loadu_ps(x + i)));
+        peaks = _mm256_max_ps(peaks, magnitude(_mm256_loadu_ps(x + i)));
     }
-    const float peak = largest(peaks);
+    return largest(peaks);
+}
+
+// The least peak at which no 16-bit sum can overflow, whatever the 8-bit weights. After rounding, a
+// pair adds up to at most 128, and the magnitudes of the eight values that share a sum to at most 255.
+// Blocks with an outlier, which cause most of the rounding error, are seldom made coarser by this.
+INLINE float safe_peak_of(const float * x) {
+    __m256 peaks = _mm256_setzero_ps();
+    for (int i = 0; i < 32; i += 16) {
+        const __m256 a = _mm256_loadu_ps(x + i), b = _mm256_loadu_ps(x + i + 8);
+        const __m256 fours = paired(_mm256_add_ps(magnitude(a), magnitude(b)));
+        const __m256 eights = _mm256_add_ps(fours, _mm256_permute2f128_ps(fours, fours, 1));
+        peaks = _mm256_max_ps(peaks, _mm256_mul_ps(eights, _mm256_set1_ps(127.0f / 251)));
+        peaks = _mm256_max_ps(peaks, _mm256_max_ps(magnitude(a), magnitude(paired(a))));
+        peaks = _mm256_max_ps(peaks, _mm256_max_ps(magnitude(b), magnitude(paired(b))));
+    }
+    return largest(peaks);
+}
+
+// Rounds `size` values to multiples of the returned step, with `peak` at 127 of it.
+template <int size> INLINE float quantize(const float * x, float peak, int8_t * q) {
     const __m256 factor = _mm256_set1_ps(peak > 1e-30f ? 127 / peak : 0);
     for (int i = 0; i < size; i += 32) {
         __m256i n[4];
@@ -47,7 +75,7 @@ template <typename Format, bool vnni = false> struct ByteActivations {
     int16_t sums[Format::has_minimums ? 4 : groups][2];
 
     INLINE void set(const float * x) {
-        step = quantize<Format::size>(x, q);
+        step = quantize<Format::size>(x, Format::zero == 128 ? safe_peak_of(x) : peak_of<Format::size>(x), q);
         int16_t parts[2];
         if constexpr (Format::has_minimums) {
             for (int i = 0; i < 8; i++) {
@@ -65,21 +93,6 @@ template <typename Format, bool vnni = false> struct ByteActivations {
                     sums[i][1] = -Format::zero * parts[1];
                 }
             }
-        }
-    }
-};
-
-// For 8-bit weights, whose products AVX2 can only add up exactly from 16-bit operands.
-struct WordActivations {
-    int16_t q[32];  // every four in the order 0, 2, 1, 3, as WordPanel has them
-    float step;     // over 256, since WordPanel holds each weight in a high byte
-
-    INLINE void set(const float * x) {
-        int8_t bytes[32];
-        step = quantize<32>(x, bytes) / 256;
-        const __m128i order = _mm_setr_epi8(0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
-        for (int i = 0; i < 32; i += 16) {
-            _mm256_storeu_si256((__m256i *) (q + i), _mm256_cvtepi8_epi16(_mm_shuffle_epi8(load16(bytes + i), order)));
         }
     }
 };

@@ -29,9 +29,9 @@ INLINE char * line_aligned(void * address) {
     return (char *) address + -(uintptr_t) address % cache_line;
 }
 
-INLINE void prefetch(const char * address, size_t bytes) {
-    UNROLLED for (size_t at = 0; at < bytes; at += cache_line) {
-        _mm_prefetch(address + at, _MM_HINT_T1);
+INLINE void prefetch(const char * address, ptrdiff_t bytes) {
+    for (ptrdiff_t at = 0; at < bytes; at += cache_line) {
+        _mm_prefetch(address + at, _MM_HINT_T0);
     }
 }
 

@@ -13,13 +13,27 @@
 BEGIN_TARGET("avx2,fma,f16c")
 namespace stagemesh::kernels {
 
+// Prefetches a range a little at a time. In bursts, the core would stall and then leave memory idle.
+struct Lookahead {
+    const char * address;
+    size_t step;
+
+    INLINE void advance() {
+        _mm_prefetch(address, _MM_HINT_T0);
+        address += step;
+    }
+};
+
 // The same block of eight consecutive rows.
 struct Rows {
     const char * first;
     size_t stride;
+    Lookahead & ahead;
 
     // Sixteen bytes of each row, as four vectors with four bytes of each row.
     INLINE void read(size_t offset, __m256i (&x)[4]) const {
+        ahead.advance();
+        ahead.advance();
         UNROLLED for (int i = 0; i < 4; i++) {
             const char * row = first + offset + i * stride;
             x[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(load16(row)), load16(row + 4 * stride), 1);
@@ -59,27 +73,22 @@ template <int size, int group> struct BytePanel {
     __m256 step[2], floor[2];
 };
 
-struct WordPanel {
-    __m256i q[16][2];  // two weights of each row, times 256
-    __m256 step[2];
-};
-
 struct FloatPanel {
     __m256 weights[32][2];
 };
 
-// `group` weights share a scale, and are few enough for their products to add up in two 16-bit sums.
+// A `group` of weights shares a scale, and is short enough for its products to fit two 16-bit sums.
 template <typename Stored, int size_, int group_, int zero_> struct Format {
     using Block = Stored;
     using Panel = BytePanel<size_, group_>;
     static constexpr int size = size_, group = group_, zero = zero_;
-    static constexpr bool has_scales = size > group, has_minimums = zero == 0;
+    static constexpr bool has_scales = size == 256, has_minimums = zero == 0;
 };
 
 template <ggml_type type> struct Floats {
     using Block = std::conditional_t<type == GGML_TYPE_F32, float, uint16_t>[32];
     using Panel = FloatPanel;
-    static constexpr int size = 32;
+    static constexpr int size = 32, group = 32;
 
     static INLINE void unpack(Rows rows, Panel & panel, int half) {
         UNROLLED for (size_t part = 0; part < sizeof(Block) / 16; part++) {
@@ -108,26 +117,7 @@ template <ggml_type type> struct Floats {
     }
 };
 
-struct WordQ8_0 {
-    using Block = block_q8_0;
-    using Panel = WordPanel;
-    static constexpr int size = 32;
-
-    static INLINE void unpack(Rows rows, Panel & panel, int half) {
-        panel.step[half] = rows.halves(offsetof(Block, d));
-        UNROLLED for (int part = 0; part < 2; part++) {
-            __m256i x[4];
-            rows.read(offsetof(Block, qs) + 16 * part, x);
-            UNROLLED for (int i = 0; i < 4; i++) {
-                panel.q[8 * part + 2 * i][half] = _mm256_slli_epi16(x[i], 8);
-                panel.q[8 * part + 2 * i + 1][half] = _mm256_and_si256(x[i], _mm256_set1_epi16(-256));
-            }
-        }
-    }
-};
-
-// Too wide for 16-bit sums, so it needs VNNI.
-struct Q8_0 : Format<block_q8_0, 32, 32, 128> {
+struct Q8_0 : Format<block_q8_0, 32, 16, 128> {
     static INLINE void unpack(Rows rows, Panel & panel, int half) {
         panel.step[half] = rows.halves(offsetof(Block, d));
         UNROLLED for (int part = 0; part < 2; part++) {

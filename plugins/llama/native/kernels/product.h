@@ -1,4 +1,4 @@
-// Matrix products. A thread walks its rows in panels of 16. It unpacks one block of the panel,
+// Matrix products. A thread takes rows in panels of 16. It unpacks one block of the panel,
 // multiplies it by every token, and meanwhile prefetches as much of the next panel, so that memory
 // and arithmetic are busy together.
 //
@@ -10,6 +10,7 @@
 #include "columns.h"
 #include "formats.h"
 #include "ops.h"
+#include "schedule.h"
 
 BEGIN_TARGET("avx2,fma,f16c")
 namespace stagemesh::kernels {
@@ -25,17 +26,22 @@ using Sums = __m256[2];
 template <typename Tiles>
 void multiply_panel(const char * weights, size_t stride, int64_t blocks, const char * next, const typename Tiles::Activations * x, int tokens, Sums * sums) {
     constexpr size_t block_bytes = sizeof(typename Tiles::Block);
+    // The lookahead advances twice for every 16 bytes of eight rows, and once for each group of a tile.
+    const size_t advances = 4 * (block_bytes / 16) + (tokens + Tiles::tile - 1) / Tiles::tile * (Tiles::size / Tiles::group);
+    const size_t step = (panel_rows * block_bytes + advances - 1) / advances;
     // Unpacking runs a block ahead, so that no load waits for a store.
     alignas(cache_line) typename Tiles::Panel panels[2];
     for (int64_t block = 0; block <= blocks; block++) {
+        Lookahead ahead = {next + block * panel_rows * block_bytes, step};
         for (int half = 0; half < 2 && block < blocks; half++) {
             const char * first = weights + 8 * half * stride + block * block_bytes;
             asm("" : "+r"(first));  // or the compiler keeps a pointer to every row, on the stack
-            prefetch(next + (2 * block + half) * 8 * block_bytes, 8 * block_bytes);
-            Tiles::unpack({first, stride}, panels[block & 1], half);
+            Tiles::unpack({first, stride, ahead}, panels[block & 1], half);
         }
-        if (block > 0) {
-            Tiles::multiply(panels[~block & 1], x + (block - 1) * tokens, tokens, sums);
+        if (block == 0) {
+            prefetch(ahead.address, next + panel_rows * block_bytes - ahead.address);
+        } else {
+            Tiles::multiply(panels[~block & 1], x + (block - 1) * tokens, tokens, sums, ahead);
         }
     }
 }
@@ -50,19 +56,18 @@ inline int pass_width(const Column * columns, int64_t first, int64_t count) {
 }
 
 template <typename Tiles>
-void multiply_pass(const ggml_tensor * matrix, const Column * columns, int tokens, const typename Tiles::Activations * x, const ggml_cpu_team & team) {
-    const int64_t rows = matrix->ne[1], panels = (rows + panel_rows - 1) / panel_rows;
-    const int64_t end = panels * (team.ith + 1) / team.nth;
+void multiply_pass(const ggml_tensor * matrix, const Column * columns, int tokens, const typename Tiles::Activations * x, Schedule & schedule) {
+    // A last, short panel starts early, and drops the rows that it repeats.
+    const auto first_row = [&](int64_t panel) { return std::min(panel * panel_rows, matrix->ne[1] - panel_rows); };
     const size_t stride = matrix->nb[1];
     alignas(cache_line) Sums sums[pass_tokens];
-    for (int64_t panel = panels * team.ith / team.nth; panel < end; panel++) {
-        // A last, short panel starts early, and drops the rows that it repeats.
-        const int64_t row = std::min(panel * panel_rows, rows - panel_rows), repeated = panel * panel_rows - row;
+    for (int64_t panel = schedule.take(), next; panel != Schedule::done; panel = next) {
+        next = schedule.take();
+        const int64_t row = first_row(panel), repeated = panel * panel_rows - row;
         memset(sums, 0, tokens * sizeof(Sums));
-        if (columns->weights) {
-            const char * weights = columns->weights + row * stride;
-            const char * next = panel + 1 < end ? weights + panel_rows * stride : weights;
-            multiply_panel<Tiles>(weights, stride, matrix->ne[0] / Tiles::size, next, x, tokens, sums);
+        if (const char * weights = columns->weights) {
+            const int64_t next_row = next == Schedule::done ? row : first_row(next);
+            multiply_panel<Tiles>(weights + row * stride, stride, matrix->ne[0] / Tiles::size, weights + next_row * stride, x, tokens, sums);
         }
         for (int t = 0; t < tokens; t++) {
             if (repeated) {
@@ -97,10 +102,11 @@ template <typename Tiles> void compute_product(ggml_tensor * op, const ggml_cpu_
             }
         }
     }
+    Schedule schedule((op->ne[0] + panel_rows - 1) / panel_rows, team);
     team.barrier(team.pool);
     for (int64_t first = 0, width; first < count; first += width) {
         width = pass_width(columns, first, count);
-        multiply_pass<Tiles>(op->src[0], columns + first, width, x + first * blocks, team);
+        multiply_pass<Tiles>(op->src[0], columns + first, width, x + first * blocks, schedule);
     }
 }
 

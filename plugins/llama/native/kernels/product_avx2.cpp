@@ -10,11 +10,6 @@ namespace {
 
 // sum += the products of neighbouring pairs. From intrinsics, compilers gather all of a tile's
 // products before they add any, and spill them.
-INLINE void add_word_products(__m256i & sum, __m256i a, __m256i b) {
-    __m256i products;
-    asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
-}
-
 INLINE void add_byte_products(__m256i & sum, __m256i unsigned_bytes, __m256i signed_bytes) {
     __m256i products;
     asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(unsigned_bytes), "x"(signed_bytes));
@@ -24,7 +19,8 @@ INLINE void add_block(__m256 & sum, __m256i exact, __m256 weight_step, float tok
     sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(exact), _mm256_mul_ps(weight_step, _mm256_set1_ps(token_step)), sum);
 }
 
-template <int tokens> INLINE void multiply_tile(const FloatPanel & panel, const FloatActivations * x, Sums * sums) {
+template <int tokens> INLINE void multiply_tile(const FloatPanel & panel, const FloatActivations * x, Sums * sums, Lookahead & ahead) {
+    ahead.advance();
     __m256 block[tokens][2] = {};
     PRAGMA(GCC unroll 4) for (int i = 0; i < 32; i++) {
         UNROLLED for (int t = 0; t < tokens; t++) {
@@ -36,27 +32,6 @@ template <int tokens> INLINE void multiply_tile(const FloatPanel & panel, const 
     UNROLLED for (int t = 0; t < tokens; t++) {
         UNROLLED for (int half = 0; half < 2; half++) {
             sums[t][half] = _mm256_add_ps(sums[t][half], block[t][half]);
-        }
-    }
-}
-
-template <int tokens> INLINE void multiply_tile(const WordPanel & panel, const WordActivations * x, Sums * sums) {
-    __m256i exact[tokens][2];
-    UNROLLED for (int i = 0; i < 16; i++) {
-        UNROLLED for (int t = 0; t < tokens; t++) {
-            const __m256i pair = broadcast4(x[t].q + 2 * i);
-            UNROLLED for (int half = 0; half < 2; half++) {
-                if (i == 0) {
-                    exact[t][half] = _mm256_madd_epi16(panel.q[i][half], pair);
-                } else {
-                    add_word_products(exact[t][half], panel.q[i][half], pair);
-                }
-            }
-        }
-    }
-    UNROLLED for (int t = 0; t < tokens; t++) {
-        UNROLLED for (int half = 0; half < 2; half++) {
-            add_block(sums[t][half], exact[t][half], panel.step[half], x[t].step);
         }
     }
 }
@@ -89,9 +64,10 @@ INLINE void multiply_group(const typename Format::Panel & panel, const ByteActiv
 }
 
 template <int tokens, typename Format>
-INLINE void multiply_tile(const typename Format::Panel & panel, const ByteActivations<Format> * x, Sums * sums) {
+INLINE void multiply_tile(const typename Format::Panel & panel, const ByteActivations<Format> * x, Sums * sums, Lookahead & ahead) {
     __m256i exact[tokens][2] = {};
-    PRAGMA(GCC unroll 1) for (int group = 0; group < Format::size / Format::group; group++) {
+    PRAGMA(GCC unroll 2) for (int group = 0; group < Format::size / Format::group; group++) {
+        ahead.advance();
         multiply_group<tokens>(panel, x, group, exact);
     }
     UNROLLED for (int t = 0; t < tokens; t++) {
@@ -110,16 +86,17 @@ INLINE void multiply_tile(const typename Format::Panel & panel, const ByteActiva
 
 template <typename Format, typename Input> struct Tiles : Format {
     using Activations = Input;
+    static constexpr int tile = 4;  // tokens in registers at once
 
     // Inlined, it would have the compiler copy the panel in order to hoist its loads.
-    __attribute__((noinline)) static void multiply(const typename Format::Panel & panel, const Input * x, int tokens, Sums * sums) {
-        for (; tokens >= 4; tokens -= 4, x += 4, sums += 4) {
-            multiply_tile<4>(panel, x, sums);
+    __attribute__((noinline)) static void multiply(const typename Format::Panel & panel, const Input * x, int tokens, Sums * sums, Lookahead ahead) {
+        for (; tokens >= tile; tokens -= tile, x += tile, sums += tile) {
+            multiply_tile<tile>(panel, x, sums, ahead);
         }
         switch (tokens) {
-            case 1: return multiply_tile<1>(panel, x, sums);
-            case 2: return multiply_tile<2>(panel, x, sums);
-            case 3: return multiply_tile<3>(panel, x, sums);
+            case 1: return multiply_tile<1>(panel, x, sums, ahead);
+            case 2: return multiply_tile<2>(panel, x, sums, ahead);
+            case 3: return multiply_tile<3>(panel, x, sums, ahead);
         }
     }
 };
@@ -137,7 +114,7 @@ const stagemesh::kernels::Kernel * stagemesh::kernels::avx2_product(ggml_type we
         case GGML_TYPE_BF16: return &kernel<Floats<GGML_TYPE_BF16>, FloatActivations>;
         case GGML_TYPE_Q4_0: return &kernel<Q4_0>;
         case GGML_TYPE_Q5_0: return &kernel<Q5_0>;
-        case GGML_TYPE_Q8_0: return &kernel<WordQ8_0, WordActivations>;
+        case GGML_TYPE_Q8_0: return &kernel<Q8_0>;
         case GGML_TYPE_Q4_K: return &kernel<Q4_K>;
         case GGML_TYPE_Q5_K: return &kernel<Q5_K>;
         case GGML_TYPE_Q6_K: return &kernel<Q6_K>;

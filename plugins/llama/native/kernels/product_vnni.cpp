@@ -27,6 +27,7 @@ INLINE __m512 add_block(__m512 sum, __m512i exact, const __m256 * weight_step, f
 template <typename Format> struct Tiles : Format {
     using Panel = typename Format::Panel;
     using Activations = ByteActivations<Format, true>;
+    static constexpr int tile = 8;  // tokens in registers at once
 
     template <int tokens> static INLINE void multiply_group(const Panel & panel, const Activations * x, int group, __m512i * exact) {
         constexpr int steps = Format::group / 4;
@@ -48,9 +49,10 @@ template <typename Format> struct Tiles : Format {
         }
     }
 
-    template <int tokens> static INLINE void multiply_tile(const Panel & panel, const Activations * x, Sums * sums) {
+    template <int tokens> static INLINE void multiply_tile(const Panel & panel, const Activations * x, Sums * sums, Lookahead & ahead) {
         __m512i exact[tokens] = {};
-        PRAGMA(GCC unroll 1) for (int group = 0; group < Format::size / Format::group; group++) {
+        PRAGMA(GCC unroll 2) for (int group = 0; group < Format::size / Format::group; group++) {
+            ahead.advance();
             multiply_group<tokens>(panel, x, group, exact);
         }
         UNROLLED for (int t = 0; t < tokens; t++) {
@@ -66,12 +68,12 @@ template <typename Format> struct Tiles : Format {
         }
     }
 
-    template <int tile = 8> static inline void multiply(const Panel & panel, const Activations * x, int tokens, Sums * sums) {
-        for (; tokens >= tile; tokens -= tile, x += tile, sums += tile) {
-            multiply_tile<tile>(panel, x, sums);
+    template <int width = tile> static void multiply(const Panel & panel, const Activations * x, int tokens, Sums * sums, Lookahead ahead) {
+        for (; tokens >= width; tokens -= width, x += width, sums += width) {
+            multiply_tile<width>(panel, x, sums, ahead);
         }
-        if constexpr (tile > 1) {
-            multiply<tile / 2>(panel, x, tokens, sums);
+        if constexpr (width > 1) {
+            multiply<width / 2>(panel, x, tokens, sums, ahead);
         }
     }
 };
