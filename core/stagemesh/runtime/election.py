@@ -35,7 +35,10 @@ class Candidacy:
 
     async def run(self) -> None:
         site = self._site
-        if not self.replica and (site.settings.join or not site.membership.joined):
+        if self._lock:
+            if not self._elected():
+                log.info("standing by", model=self.id, reason=self.awaited)
+        elif not self.replica and (site.settings.join or not site.membership.joined):
             with anyio.move_on_after(JOIN_SECONDS):
                 while not site.members():
                     await site.changed()

@@ -68,6 +68,7 @@ class Head:
         self.topology: Topology | None = None
         self._transfer: Transfer | None = None
         self._shunned: dict[str, float] = {}
+        self._false_starts = 0
 
     def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
         assert self.pipeline
@@ -177,8 +178,9 @@ class Head:
             pipeline.scheduler.counters.failovers += 1
             self._site.record(StageLost(model=self.id, reason=str(error)))
         await self._released(topology.generation)
-        if not was_ready:  # at random, or two heads that want the same memory would collide again
-            await anyio.sleep(random.uniform(0.5, 1.5))
+        self._false_starts = 0 if was_ready else min(self._false_starts + 1, 10)
+        # At random, or two heads that want the same memory would collide again.
+        await anyio.sleep(random.uniform(0.5, 1.5) * self._false_starts)
 
     async def _released(self, generation: str) -> None:
         """Wait for adverts to show the memory that a topology held as free, and who was lost."""

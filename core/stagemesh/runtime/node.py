@@ -57,7 +57,7 @@ class Node:
         self._tasks = tasks
         tasks.start_soon(self._relay_changes)
         if self.site.machine:
-            tasks.start_soon(stock_up, self.site, self._models)
+            tasks.start_soon(stock_up, self.site, () if self._lock else self._models)
         for settings in self.site.settings.models:
             tasks.start_soon(self._serve, self._enter(settings, replica=False))
 
@@ -104,7 +104,7 @@ class Node:
             yield self._recorder.watch(request, events) if self._recorder else events
 
     async def load(self, ref: str) -> ModelStatus:
-        """Returns once the model is ready, or is waiting for more of a mesh."""
+        """Returns once the model is ready, or has met something that it must wait out."""
         if not self.site.machine:
             raise UsageError("This node is a client. Load the model on one that computes.")
         problems: list[MeshError] = []
@@ -114,7 +114,7 @@ class Node:
         while not model.ended.is_set():
             for status in self.status().models:
                 own = status.head == self.site.settings.name or not model.replica
-                if status.id == model.id and own and status.state != "loading":
+                if status.id == model.id and own and (status.state != "loading" or status.reason):
                     return status
             await self.site.changed()
         raise UsageError(str(problems[0]) if problems else f"{model.id} was unloaded.")
@@ -122,7 +122,9 @@ class Node:
     async def unload(self, model: str) -> None:
         if not (found := self._models.get(model)):
             known = ", ".join(self._models) or "no models"
-            message = f"This node was not asked to serve {model!r}. It has {known}."
+            heads = " and ".join(s.head for s in self.status().models if s.id == model)
+            advice = f"Unload it on {heads}." if heads else f"It has {known}."
+            message = f"This node was not asked to serve {model!r}. {advice}"
             raise RequestError(message, status=404, code="model_not_found", param="model")
         found.scope.cancel()
         await found.ended.wait()
@@ -183,6 +185,7 @@ class Node:
     async def _relay_changes(self) -> None:
         while True:
             await self.site.membership.changed()
+            self._router.observe()
             self.site.notify()
 
     async def give_weights(self, link: Link) -> None:

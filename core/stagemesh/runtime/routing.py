@@ -1,5 +1,6 @@
 """Takes a request to one of its model's heads, chosen by load and by cached prefix."""
 
+import math
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -24,8 +25,22 @@ class Router:
         """By model and head. An advert comes too late to spread a burst."""
         self._site = site
         self._models = models
+        self._wanted: dict[str, tuple[tuple[str, ...], float]] = {}
+        """Each peer's models, and when it was lost. A head that restarts is worth waiting for."""
         self._homes: dict[int, str] = {}
         """The node that each recent conversation last went to."""
+
+    def observe(self) -> None:
+        """Call it whenever the mesh has changed."""
+        now, kept = anyio.current_time(), self._site.settings.failover_seconds
+        self._wanted = {
+            peer: (models, min(lost, now))
+            for peer, (models, lost) in self._wanted.items()
+            if now < lost + kept
+        }
+        for peer, advert in self._site.members().values():
+            if not advert.draining:
+                self._wanted[peer.id] = advert.wants, math.inf
 
     @asynccontextmanager
     async def call(
@@ -33,8 +48,9 @@ class Router:
     ) -> AsyncIterator[AsyncIterator[Event]]:
         """A model that is on its way is waited for. A request is never forwarded twice."""
         site = self._site
-        adverts = [] if forwarded else [advert for _, advert in site.members().values()]
-        model = _named(request.model, {*self._models, *(m for a in adverts for m in a.wants)})
+        self.observe()
+        known = {*self._models, *(m for models, _ in self._wanted.values() for m in models)}
+        model = request.model if forwarded and request.model else _named(request.model, known)
         request = replace(request, model=model)
         deadline = anyio.current_time() + site.settings.failover_seconds
         while True:

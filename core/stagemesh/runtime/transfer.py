@@ -18,6 +18,7 @@ from stagemesh.transport import Link
 
 PURPOSE = "weights"
 PIECE = 1 << 20
+PIECE_SECONDS = 60.0
 
 log = structlog.get_logger()
 
@@ -93,7 +94,7 @@ async def fetch(
                 try:
                     async with aclosing(await site.membership.connect(peer.id, PURPOSE)) as link:
                         await _receive(site, link, shelf, missing, total, progress)
-                except MeshError as error:
+                except (MeshError, OSError) as error:
                     cause = f"from {peer.name}: {error}"
                 missing = library.missing(missing)
     if missing:
@@ -122,8 +123,11 @@ async def _receive(
             if receiver.offset != offset:
                 raise MeshError(f"another process is writing {blob.name}")
             while receiver.offset < blob.size:
-                if not (piece := await link.receive()):
-                    raise LinkError(f"its copy of {blob.name} is cut short")
+                piece = b""
+                with anyio.move_on_after(PIECE_SECONDS):
+                    piece = await link.receive()
+                if not piece:
+                    raise LinkError(f"the rest of {blob.name} did not come")
                 receiver.write(piece)
                 progress(f"Fetching {shelf.model} from a peer", done + receiver.offset, total)
                 await anyio.lowlevel.checkpoint()

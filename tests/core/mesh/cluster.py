@@ -1,6 +1,7 @@
 """Whole nodes on the fake backend and the network in memory, for a virtual clock."""
 
 import hashlib
+import json
 import math
 import random
 from dataclasses import dataclass, field
@@ -49,6 +50,16 @@ def model(ref="fake", drafts=True, **fields):
     proposer = ProposerSpec("copier", Copier, inline=True) if drafts else None
     sizes = {"ctx_size": 512, "parallel": 2, "exact": True}
     return ModelSettings(model=ref, strategy=Strategy(proposer=proposer), **sizes | fields)
+
+
+def locked(folder, *names):
+    bounds = [(0, 2), (2, 8)]
+    stages = [
+        {"node": node, "layer_start": start, "layer_end": end}
+        for node, (start, end) in zip(names, bounds, strict=True)
+    ]
+    (folder / "lock.json").write_text(json.dumps({"version": 1, "model": "fake", "stages": stages}))
+    return {"split_topology_lock": folder / "lock.json"}
 
 
 async def until(probe, seconds=120):

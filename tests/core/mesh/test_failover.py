@@ -194,3 +194,25 @@ async def test_a_draining_head_finishes_its_answers_and_refuses_new_ones(cluster
     assert not head.node.status().ready
     assert await reply.is_right()
     await until(lambda: not cluster["b"].lent)
+
+
+async def test_a_node_is_stalled_while_a_stuck_stage_cannot_be_stopped(cluster):
+    head = await cluster.serve("b")
+    worker, freed = cluster["b"], anyio.Event()
+
+    async def run(windows, activations):
+        with anyio.CancelScope(shield=True):
+            await freed.wait()
+        await anyio.sleep_forever()
+
+    worker.backend.stages[0].run = run
+    reply = head.ask()
+    await anyio.sleep(9)
+    early = worker.node.status().stalled
+    await anyio.sleep(2)
+    late = worker.node.status().stalled
+    await anyio.sleep(60)
+    text = reply.text
+    freed.set()
+    assert (early, late, text) == (False, True, reply.right)
+    await until(lambda: not worker.node.status().stalled)

@@ -1,9 +1,7 @@
-import json
-
 import anyio
 import pytest
 
-from core.mesh.cluster import HALF, THIRD, model, until
+from core.mesh.cluster import HALF, THIRD, locked, model, until
 from stagemesh import UsageError
 
 
@@ -92,16 +90,6 @@ async def test_two_heads_that_want_the_same_workers_do_not_starve_each_other(clu
     for name in "ab":
         await cluster.add(name, model(f"fake:{name}"), max_memory=THIRD)
     await until(lambda: cluster["a"].layout("a") or cluster["b"].layout("b"))
-
-
-def locked(folder, *names):
-    bounds = [(0, 2), (2, 8)]
-    stages = [
-        {"node": node, "layer_start": start, "layer_end": end}
-        for node, (start, end) in zip(names, bounds, strict=True)
-    ]
-    (folder / "lock.json").write_text(json.dumps({"version": 1, "model": "fake", "stages": stages}))
-    return {"split_topology_lock": folder / "lock.json"}
 
 
 async def test_under_a_lock_a_lost_stage_is_waited_for_and_not_replaced(cluster, tmp_path):

@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from core.mesh.cluster import HALF, PROMPT, model, until
-from stagemesh import UsageError
+from stagemesh import RequestError, UsageError
 
 
 def downloads(cluster):
@@ -154,3 +154,40 @@ async def test_unloading_ends_its_answers_and_frees_every_stage(cluster):
     assert (await reply.end()).error.status == 503
     await anyio.sleep(1)
     assert (head.lent, cluster["b"].lent, cluster["b"].node.status().models) == (0, 0, ())
+
+
+async def test_a_client_waits_for_a_head_that_is_restarting(cluster):
+    head = await cluster.serve("", model())
+    client = await cluster.add("c", computes=False)
+    await client.ready()
+    await head.kill()
+    await anyio.sleep(5)
+    reply = client.ask()
+    await anyio.sleep(20)
+    await head.start()
+    assert await reply.is_right()
+    await head.kill()
+    await anyio.sleep(1)
+    assert (await client.ask().end()).error.status == 503
+    assert (await client.ask().end()).error.status == 404
+
+
+async def test_unloading_at_another_node_names_the_head(cluster):
+    await cluster.serve("b")
+    await cluster["b"].ready()
+    with pytest.raises(RequestError, match="Unload it on a"):
+        await cluster["b"].node.unload("fake")
+
+
+async def test_loading_a_model_that_cannot_run_returns_with_the_reason(cluster):
+    member = await cluster.add("a", backend={"broken": True})
+    with anyio.fail_after(60):
+        assert "crashed" in (await member.node.load("fake")).reason
+
+
+async def test_two_models_with_one_id_do_not_share_weights(cluster):
+    await cluster.serve("b")
+    cluster["b"].backend.layer_bytes = 512
+    await cluster["b"].node.load("fake")
+    assert len({status.manifest_sha256 for status in cluster["b"].node.status().models}) == 2
+    assert await cluster["b"].ask().is_right()

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from core.mesh.cluster import HALF, model, until
+from core.mesh.cluster import HALF, locked, model, until
 from stagemesh import LinkError
 from stagemesh.runtime import transfer
 from stagemesh.runtime.channel import Channel
@@ -110,3 +110,10 @@ async def test_only_the_blobs_of_a_served_model_can_be_asked_for(cluster):
             await channel.send(transfer.Ask(served.sha256, [(wanted, 0)]))
             with pytest.raises(LinkError):
                 await link.receive()
+
+
+async def test_a_worker_that_names_the_model_under_a_lock_keeps_only_its_layers(cluster, tmp_path):
+    for name in "ab":
+        await cluster.add(name, model(split=True), **locked(tmp_path, "a", "b"))
+    await anyio.sleep(30)
+    assert held(cluster["b"]) == hashes(cluster["a"], range(2, 8))
