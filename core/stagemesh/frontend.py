@@ -1,6 +1,6 @@
 """Frontends add HTTP routes, and services add tasks. Both see the node as a `Mesh`."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Protocol
 
@@ -36,5 +36,5 @@ class FrontendSpec(Struct, frozen=True):
 
 class ServiceSpec(Struct, frozen=True):
     name: str
-    run: Callable[[Mesh], Awaitable[None]]
+    run: Callable[[Mesh], Coroutine[None, None, None]]
     """Starts once the node listens, and is cancelled when it stops."""
