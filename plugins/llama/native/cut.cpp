@@ -3,6 +3,8 @@
 #include "ggml-impl.h"
 #include "levels.h"
 #include "llama-graph.h"
+#include "llama-model.h"
+#include "weights.h"
 
 #include <algorithm>
 #include <cstring>
@@ -66,12 +68,27 @@ class Exchange : public llm_graph_input_i {
     std::vector<float>         staging;
 };
 
+// Whether the tensor is [inner, tokens, outer]. Each of the three may span several axes.
+bool has_shape(const ggml_tensor * tensor, const Crossing & expected, int64_t n_tokens) {
+    int64_t spanned = 1;
+    int     axis    = 0;
+    for (const int64_t size : { expected.inner, n_tokens, expected.outer }) {
+        const int64_t wanted = spanned * size;
+        while (spanned < wanted && axis < GGML_MAX_DIMS) {
+            spanned *= tensor->ne[axis++];
+        }
+        if (spanned != wanted) {
+            return false;
+        }
+    }
+    return spanned == ggml_nelements(tensor);
+}
+
 void check_shapes(const Boundary & side, const std::vector<ggml_tensor *> & tensors, int64_t n_tokens) {
     const bool same = std::equal(
         tensors.begin(), tensors.end(), side.tensors.begin(), side.tensors.end(),
         [&](const ggml_tensor * tensor, const Crossing & expected) {
-            return tensor->type == GGML_TYPE_F32 && ggml_is_contiguous(tensor) &&
-                   ggml_nelements(tensor) == expected.inner * n_tokens * expected.outer;
+            return tensor->type == GGML_TYPE_F32 && ggml_is_contiguous(tensor) && has_shape(tensor, expected, n_tokens);
         });
     if (!same) {
         throw std::runtime_error("the tensors that cross the cut are not those that the survey found");
@@ -95,9 +112,26 @@ void turn_into_input(ggml_tensor * tensor, const std::vector<ggml_tensor *> & ke
     std::fill(std::begin(tensor->src), std::end(tensor->src), nullptr);
 }
 
+// llama.cpp takes the logits' first rows for the outputs', even from a graph that kept every row.
+void select_outputs(llm_graph_result & result, const llm_graph_params & params) {
+    if (!result.t_logits || ggml_nrows(result.t_logits) == params.n_outputs) {
+        return;
+    }
+    auto input     = std::make_unique<llm_graph_input_out_ids>(params.model->hparams, params.cparams, params.n_outputs);
+    input->out_ids = ggml_set_name(ggml_new_tensor_1d(result.get_ctx(), GGML_TYPE_I32, params.n_outputs), "out_ids");
+    ggml_set_input(input->out_ids);
+    result.t_logits = ggml_get_rows(result.get_ctx(), result.t_logits, input->out_ids);
+    ggml_set_output(result.t_logits);
+    ggml_build_forward_expand(result.get_gf(), result.t_logits);
+    result.add_input(std::move(input));
+}
+
 }  // namespace
 
-void Cut::apply(llm_graph_result & result) const {
+void Cut::apply(llm_graph_result & result, const llm_graph_params & params) const {
+    if (is_last()) {
+        select_outputs(result, params);
+    }
     if (start == 0 && is_last()) {
         return;
     }
@@ -108,15 +142,15 @@ void Cut::apply(llm_graph_result & result) const {
     check_shapes(in, inputs, result.t_inp_tokens->ne[0]);
     check_shapes(out, outputs, result.t_inp_tokens->ne[0]);
 
-    // llama.cpp sets every input, so even those of other stages must stay, to be allocated.
-    std::vector<ggml_tensor *> kept = inputs;
-    std::copy_if(graph->leafs, graph->leafs + graph->n_leafs, std::back_inserter(kept),
+    std::vector<ggml_tensor *> written = inputs;
+    std::copy_if(graph->leafs, graph->leafs + graph->n_leafs, std::back_inserter(written),
                  [](const ggml_tensor * leaf) { return leaf->flags & GGML_TENSOR_FLAG_INPUT; });
-    for (ggml_tensor * tensor : levels.needed(start, end)) {
-        if (Levels::is_weight(tensor) && !tensor->data) {
+    const auto kept = levels.needed(start, end);
+    for (const ggml_tensor * tensor : kept) {
+        const bool elsewhere = tensor->buffer && ggml_backend_buffer_get_type(tensor->buffer) == ggml_backend_dev_buffer_type(nowhere());
+        if (elsewhere || (Levels::is_weight(tensor) && !tensor->data)) {
             throw std::runtime_error(std::string("this stage needs ") + tensor->name + ", and was not given it");
         }
-        kept.push_back(tensor);
     }
 
     auto & fused = result.fused_nodes;
@@ -135,6 +169,13 @@ void Cut::apply(llm_graph_result & result) const {
     ggml_graph_clear(graph);
     for (ggml_tensor * tensor : kept) {
         ggml_build_forward_order(graph, tensor);
+    }
+    // llama.cpp sets every input, even those that only other stages read. Each needs a consumer, as
+    // the allocator does not notice when a tensor that has none outgrows its place.
+    for (ggml_tensor * tensor : written) {
+        if (!ggml_hash_contains(&graph->visited_hash_set, tensor)) {
+            ggml_build_forward_order(graph, ggml_reshape(result.get_ctx(), tensor, tensor));
+        }
     }
     result.add_input(std::make_unique<Exchange>(*this, inputs, outputs));
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 class llm_graph_result;
+struct llm_graph_params;
 
 namespace stagemesh {
 
@@ -30,7 +31,7 @@ struct Cut {
 
     bool is_last() const { return end == n_layer; }
 
-    void apply(llm_graph_result & result) const;
+    void apply(llm_graph_result & result, const llm_graph_params & params) const;
 };
 
 }  // namespace stagemesh

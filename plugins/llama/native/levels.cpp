@@ -32,15 +32,23 @@ bool Levels::is_weight(const ggml_tensor * tensor) {
 }
 
 int Levels::cache_layer(const ggml_tensor * tensor) {
-    const char * suffix = strrchr(tensor->name, '_');
-    const bool   stored = tensor->op == GGML_OP_NONE && tensor->buffer && !is_weight(tensor);
-    return stored && suffix ? number_after(suffix, "_l") : NONE;
+    if (tensor->op != GGML_OP_NONE || !tensor->buffer || is_weight(tensor)) {
+        return NONE;
+    }
+    // A cache is named NAME_lL, unless a graph builder has renamed it to NAME-L like any node.
+    const char * renamed = strrchr(tensor->name, '-');
+    const char * suffix  = strrchr(tensor->name, '_');
+    return renamed ? number_after(renamed, "-") : suffix ? number_after(suffix, "_l") : NONE;
 }
 
 Levels::Levels(ggml_cgraph * graph, int n_layer) : last(n_layer - 1) {
     facts.reserve(graph->n_leafs + graph->n_nodes);
     std::for_each_n(graph->leafs, graph->n_leafs, [&](ggml_tensor * leaf) { add_leaf(leaf); });
     std::for_each_n(graph->nodes, graph->n_nodes, [&](ggml_tensor * node) { add_node(node); });
+    std::for_each(order.rbegin(), order.rend(), [&](ggml_tensor * tensor) { put_off(tensor); });
+    for (ggml_tensor * tensor : order) {
+        facts.at(tensor).level = of(behind_views(tensor));
+    }
 }
 
 void Levels::add_leaf(ggml_tensor * leaf) {
@@ -88,6 +96,41 @@ void Levels::add_node(ggml_tensor * node) {
     }
     facts[node] = own;
     order.push_back(node);
+}
+
+// Called for consumers before their sources.
+void Levels::put_off(ggml_tensor * node) {
+    Facts & own = facts.at(node);
+    if (own.level == NONE || is_view(node)) {
+        return;
+    }
+    if (own.due > own.level && can_wait(node)) {
+        own.level = own.due;
+    }
+    for (ggml_tensor * source : node->src) {
+        if (source && source != node) {
+            Facts & made = facts.at(behind_views(source));
+            made.reach   = std::max(made.reach, own.level);
+            made.due     = made.due == NONE ? own.level : std::min(made.due, own.level);
+        }
+    }
+}
+
+// True if its sources travel that far anyway, or if it picks rows, whose number no cut could know.
+bool Levels::can_wait(const ggml_tensor * node) const {
+    bool follows = false;
+    for (ggml_tensor * source : node->src) {
+        if (!source || source == node || of(source) == NONE) {
+            continue;
+        }
+        const bool travels = facts.at(behind_views(source)).reach >= facts.at(node).due;
+        const bool picked  = node->op == GGML_OP_GET_ROWS && of(node->src[1]) == NONE;
+        if (!(travels || picked) || cache_layer(source->view_src ? source->view_src : source) != NONE) {
+            return false;
+        }
+        follows = true;
+    }
+    return follows && !node->view_src;  // what writes in place must keep its turn
 }
 
 std::vector<ggml_tensor *> Levels::crossing(int layer) const {

@@ -3,7 +3,8 @@
 // A node's level is the highest among its sources. Levels start at the embedding lookup (0), at a
 // layer's cache, and at `l_out-L`, which hands L+1 to its consumers. A weight `blk.L.*` raises a
 // node that already has a level. A node made only of inputs and weights has none, and every stage
-// that needs it computes it again.
+// that needs it computes it again. Last, a node is put off until its first consumer's layer if that
+// spares a cut from carrying it.
 #pragma once
 
 #include "ggml.h"
@@ -39,10 +40,13 @@ class Levels {
         int hands  = NONE;  // the least level of a consumer
         int weight = NONE;  // the highest layer among the weights that a level-less tensor is made of
         int reach  = NONE;  // the highest level of a consumer
+        int due    = NONE;  // the lowest level of a consumer
     };
 
     void add_leaf(ggml_tensor * leaf);
     void add_node(ggml_tensor * node);
+    void put_off(ggml_tensor * node);
+    bool can_wait(const ggml_tensor * node) const;
 
     int                                            last;
     std::vector<ggml_tensor *>                     order;

@@ -88,7 +88,7 @@ struct sm_stage : llama_stage_i {
         reinterpret_cast<void (*)(ggml_backend_t, bool)>(
             ggml_backend_reg_get_proc_address(cpu, "ggml_backend_cpu_set_use_ref"))(params.backend_cpu, exact);
         if (params.cparams.ctx_type == LLAMA_CONTEXT_TYPE_DEFAULT) {
-            cut.apply(result);
+            cut.apply(result, params);
         }
     }
 

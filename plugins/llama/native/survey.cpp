@@ -3,7 +3,9 @@
 #include "kernels/kernels.h"
 #include "levels.h"
 #include "llama-context.h"
+#include "llama-kv-cache-dsa.h"
 #include "llama-kv-cache-iswa.h"
+#include "llama-kv-cache-msa.h"
 #include "llama-model.h"
 #include "llama-stage.h"
 #include "options.h"
@@ -125,7 +127,18 @@ const char * memory_kind(const llama_model & model, llama_memory_t memory) {
     if (typeid(*memory) == typeid(llama_kv_cache) || typeid(*memory) == typeid(llama_kv_cache_iswa)) {
         return sliding ? "sliding" : "attention";
     }
-    return "state";
+    const bool indexed = typeid(*memory) == typeid(llama_kv_cache_dsa) || typeid(*memory) == typeid(llama_kv_cache_msa);
+    return indexed && !sliding ? "indexed" : "state";
+}
+
+// The working memory of a stage, which grows with the slots that a frame can reach.
+size_t scratch_bytes(llama_model & model, const json & options, bool pooled) {
+    const llama_context_ptr context = open_context(&model, context_params(options, pooled));
+    size_t                  bytes   = options.at("width").get<size_t>() * model.vocab.n_tokens() * sizeof(float);
+    for (const auto & [type, use] : context->memory_breakdown()) {
+        bytes += use.compute;
+    }
+    return bytes;
 }
 
 json survey(const std::string & header, const json & options) {
@@ -148,10 +161,10 @@ json survey(const std::string & header, const json & options) {
     if (!context->get_memory()) {
         throw std::runtime_error("the " + model->arch_name() + " architecture keeps no cache to generate from");
     }
-    size_t scratch = options.at("width").get<size_t>() * model->vocab.n_tokens() * sizeof(float);
-    for (const auto & [type, use] : context->memory_breakdown()) {
-        scratch += use.compute;
-    }
+    const std::string memory = memory_kind(*model, context->get_memory());
+    // llama.cpp reserves these two's graph for one sequence, and aborts if each slot has its own cache.
+    const bool   pooled  = memory == "attention" || model->arch == LLM_ARCH_KIMI_LINEAR || model->arch == LLM_ARCH_MINIMAX_01;
+    const size_t scratch = scratch_bytes(*model, options, pooled);
 
     found.reading = true;
     for (const int64_t width : WIDTHS) {
@@ -171,6 +184,7 @@ json survey(const std::string & header, const json & options) {
     return {
         { "architecture", model->arch_name() },
         { "layers", shape.n_layer() },
+        { "mtp_layers", shape.n_layer_all - shape.n_layer() },
         { "context", shape.n_ctx_train },
         { "vocabulary", model->vocab.n_tokens() },
         { "mtp", shape.n_layer_nextn > 0 && shape.router_layer < 0 },
@@ -179,7 +193,8 @@ json survey(const std::string & header, const json & options) {
         { "work_bytes", std::vector<size_t>(found.work.begin(), found.work.end()) },
         { "cache_bytes", cache_bytes },
         { "scratch_bytes", scratch },
-        { "memory", memory_kind(*model, context->get_memory()) },
+        { "memory", memory },
+        { "pooled", pooled },
         { "state_rewind", llama_n_rs_seq(context.get()) },
         { "flash_attention", context->get_cparams().flash_attn && kernels::attends() },
         { "window_kernels", found.window_kernels },

@@ -37,7 +37,7 @@ from stagemesh_llama.tokenizer import load_tokenizer
 T = TypeVar("T")
 log = structlog.get_logger()
 
-_MANIFEST_VERSION = 1
+_MANIFEST_VERSION = 2
 """Raise it when a survey would find something else. Stored manifests are then made again."""
 
 

@@ -52,7 +52,9 @@ def offload(
 ) -> Offload:
     """Fill the GPUs from the stage's last layer backwards. The rest stays on the CPU."""
     room = sum(gpu.free for gpu in gpus)
-    room = min(room, hardware.max_vram or room) - found.scratch_bytes * len(gpus)
+    if hardware.max_vram is not None:
+        room = min(room, hardware.max_vram)
+    room -= found.scratch_bytes * len(gpus)
 
     def fits(own: range) -> bool:
         blobs = model.manifest.needed(own)
@@ -66,7 +68,7 @@ def offload(
     if not gpus or not count:
         return Offload()
     shares = [count * gpu.free // sum(each.free for each in gpus) for gpu in gpus]
-    # Later stages' layers and the output layer count too, though they may hold nothing here.
-    total = count + found.layers - layers.stop + 1
+    # Every later layer counts too, up to the output layer, though it may hold nothing here.
+    total = count + found.layers + found.mtp_layers - layers.stop + 1
     shares[-1] += total - sum(shares)
     return Offload([gpu.name for gpu in gpus], shares, total)

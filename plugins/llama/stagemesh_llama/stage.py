@@ -45,7 +45,7 @@ class NativeStage:
                 "layers": found.layers,
                 "inputs": found.cuts[layers.start] if layers.start else [],
                 "outputs": found.cuts[layers.stop] if layers.stop < found.layers else [],
-                "pooled": found.memory == "attention",
+                "pooled": found.pooled,
                 "repack": not (options.exact or found.window_kernels),
                 "threads": hardware.threads,
                 "cpu_moe": hardware.cpu_moe,

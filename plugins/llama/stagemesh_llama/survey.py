@@ -24,9 +24,11 @@ class Crossing(Struct, frozen=True):
     outer: int
 
 
-class Survey(Struct, frozen=True):
+class Survey(Struct, frozen=True, kw_only=True):
     architecture: str
     layers: int
+    mtp_layers: int = 0
+    """Those that follow the last, in llama.cpp's count."""
     context: int
     vocabulary: int
     mtp: bool
@@ -36,8 +38,11 @@ class Survey(Struct, frozen=True):
     work_bytes: tuple[int, ...]
     cache_bytes: tuple[int, ...]
     scratch_bytes: int
-    memory: Literal["attention", "sliding", "state"]
-    """`state` is recurrent or hybrid, or any other cache that is not known to rewind."""
+    memory: Literal["attention", "indexed", "sliding", "state"]
+    """`indexed` attends to a chosen few positions. `state` is recurrent or hybrid, or any other
+    cache that is not known to rewind."""
+    pooled: bool = True
+    """Whether the slots share one cache."""
     state_rewind: int
     flash_attention: bool
     window_kernels: bool
@@ -77,10 +82,12 @@ def assess(model: Model, options: StageOptions) -> Traits:
     inexact = ""
     if found.memory == "state":
         inexact = "its state is summed in one order for a token, and in another for a window"
+    elif found.memory == "indexed":
+        inexact = "the positions that it attends to are chosen by sums that depend on the window"
     elif not found.flash_attention:
         inexact = "that needs flash attention on an x86-64 CPU with AVX2"
 
-    whole_cache = found.memory == "attention" or (found.memory == "sliding" and options.exact)
+    whole_cache = found.memory != "state" and (found.memory != "sliding" or options.exact)
     # Only the window just computed is sure to have left a sliding window's older cells alone.
     last_window = options.width if found.memory == "sliding" else found.state_rewind
     # A checkpoint is at most a copy of the cache, less the snapshots that it keeps for rollback.

@@ -1,0 +1,147 @@
+"""Compares a tiny model in stages with the same model whole.
+
+    python -m architectures.compare HEADER.xz
+
+This is a program because llama.cpp may abort; it prints its findings as JSON.
+"""
+
+import itertools
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from architectures import write_model
+from stagemesh import Hardware, MeshError, Model, StageOptions, Window
+from stagemesh_llama.manifest import describe, read_index
+from stagemesh_llama.stage import NativeStage
+from stagemesh_llama.survey import assess
+
+OPTIONS = StageOptions(context=512, slots=3, width=64, drafts=True)
+TEXTS = np.random.default_rng(0).integers(0, 128, (OPTIONS.slots + 1, OPTIONS.context)).tolist()
+JUNK = TEXTS[-1]
+LONG_PROMPT = 288
+"""More tokens than a sliding window's cache has cells, so that it wraps round."""
+TOLERANCE = 0.05
+"""For logits that were summed in another order, as a share of their spread."""
+
+
+def window(slot, start, stop, outputs=1, **more):
+    return Window(slot, 0, start, TEXTS[slot][start:stop], outputs, **more)
+
+
+def wrong_draft(slot, start, right, wrong):
+    return Window(slot, 0, start, TEXTS[slot][start : start + right] + JUNK[:wrong], right + wrong)
+
+
+def prefill(slot, stop):
+    starts = range(0, stop, 48)
+    return [[window(slot, at, min(at + 48, stop), int(at + 48 >= stop))] for at in starts]
+
+
+def script(traits):
+    """Frames that take every path of a stage: chunks, one token, several slots, going back."""
+    n = 56 if traits.pipelined else LONG_PROMPT
+    frames = prefill(0, n)
+    frames += [[window(0, at, at + 1)] for at in range(n, n + 3)]
+    frames += [[window(2, 0, 9), window(0, n + 3, n + 8, 5), window(1, 0, 20)]]
+    frames += [[window(1, 20, 23, 3), window(2, 9, 12, 3)]]
+    frames += [[window(0, n + 8, n + 9), window(2, 12, 13), window(1, 23, 24)]]
+    if traits.rewind:
+        frames += [[wrong_draft(0, n + 9, 2, 3), wrong_draft(1, 24, 1, 2)]]
+    else:
+        frames += [[window(0, n + 9, n + 11), window(1, 24, 25)]]
+    saved = None if traits.pipelined else 0
+    frames += [[window(0, n + 11, n + 13, 2, checkpoint=saved), window(1, 25, 26)]]
+    frames += [[Window(0, 0, at, JUNK[:40])] for at in (n + 13, n + 53)]
+    frames += [[window(0, n + 13, n + 16, 3)]]
+    return [*frames, [window(2, 0, 4, 4)]]
+
+
+def run(model, cuts, frames):
+    """Each output's logits by (slot, position), and what each stage reports."""
+    bounds = itertools.pairwise([0, *cuts, model.manifest.layers])
+    stages = [open_stage(model, range(*pair)) for pair in bounds]
+    logits = {}
+    for frame in frames:
+        activations = b""
+        for stage in stages:
+            activations = stage.run(frame, activations).activations
+        first = 0
+        for each in frame:
+            for row in range(len(each.tokens) - each.outputs, len(each.tokens)):
+                if each.tokens[: row + 1] == TEXTS[each.slot][each.position :][: row + 1]:
+                    values = np.frombuffer(stages[-1].logits(first + row), np.float32)
+                    logits[each.slot, each.position + row] = values
+            first += len(each.tokens)
+    reports = [stage.report() for stage in stages]
+    for stage in stages:
+        stage.close()
+    return logits, reports
+
+
+def open_stage(model, layers):
+    extents = {blob.sha256: model.extents[blob.sha256] for blob in model.manifest.needed(layers)}
+    return NativeStage(Model(model.manifest, extents), layers, OPTIONS, Hardware(threads=1))
+
+
+def straight(model, wanted):
+    """The same logits from one sequence at a time, with nothing ever taken back."""
+    frames = []
+    for slot in range(OPTIONS.slots):
+        positions = [position for own, position in wanted if own == slot]
+        frames += prefill(slot, min(positions) + 1)
+        frames += [[window(slot, at + 1, at + 2)] for at in range(min(positions), max(positions))]
+    return run(model, [], frames)[0]
+
+
+def faults_of(model, cuts, frames, whole, report):
+    logits, reports = run(model, cuts, frames)
+    if any(logits[key].tobytes() != whole[key].tobytes() for key in whole):
+        yield "its logits differ"
+    if any(each.graphs_reused < report.graphs_reused for each in reports):
+        yield "a stage does not reuse its graph"
+    if sum(size(each.cache_bytes) for each in reports) > size(report.cache_bytes):
+        yield "a stage holds another's cache"
+    if all(size(each.weight_bytes) >= size(report.weight_bytes) for each in reports):
+        yield "every stage holds all the weights"
+
+
+def size(by_memory):
+    return sum(by_memory.values())
+
+
+def compare(path):
+    header = path.with_name("header")
+    try:
+        model = describe(read_index([str(path)], str(header)), header, lambda *_: None)
+    except MeshError as error:
+        return {"refused": str(error)}
+    traits, legal = assess(model, OPTIONS), model.manifest.cuts
+    frames = script(traits)
+    whole, (report,) = run(model, [], frames)
+
+    faults = []
+    expected = straight(model, whole)
+    errors = [np.std(whole[key] - expected[key]) / np.std(expected[key]) for key in whole]
+    if not np.max(errors) < TOLERANCE:
+        faults.append(f"whole: batching or going back moves its logits by {np.max(errors):.2f}")
+    count = len(legal)
+    splits = [legal[count // 2 :][:1], legal[count // 4 :][:1] + legal[-1:], legal]
+    for cuts in dict.fromkeys(tuple(sorted(set(cuts))) for cuts in splits if cuts):
+        faults += [f"cut at {cuts}: {f}" for f in faults_of(model, cuts, frames, whole, report)]
+    return {
+        "layers": model.manifest.layers,
+        "cuts": legal,
+        "rewind": "any" if traits.pipelined else "window" if traits.rewind else "checkpoint",
+        "reuses_graph": report.graphs_reused > 0,
+        "error": float(np.max(errors)),
+        "faults": faults,
+    }
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        print(json.dumps(compare(write_model(Path(sys.argv[1]), Path(folder, "model.gguf")))))
