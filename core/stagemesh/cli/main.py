@@ -24,9 +24,11 @@ COMMANDS = [
     (TALK, "status:status", "Show the mesh's nodes and models."),
     (TALK, "status:load", "Serve another model."),
     (TALK, "status:unload", "Stop serving a model."),
+    (PREPARE, "models:models", "Download, list, inspect and remove models."),
     (PREPARE, "bench:bench", "Compare strategies on workloads."),
     (PREPARE, "replay:replay", "Score proposers on recorded conversations."),
     (PREPARE, "plan:plan", "Show which node would hold which layers, and why."),
+    (DIAGNOSE, "doctor:doctor", "Check this machine, and say what to fix."),
     (DIAGNOSE, "config:config", "Check a config file."),
     (DIAGNOSE, "plugins:plugins", "List the installed plugins."),
 ]

@@ -139,9 +139,11 @@ class ModelStore:
     def peer_bytes(self) -> int:
         return sum(stat.st_size for _, stat in self._held())
 
-    def remember(self, model_id: str, ref: str, model: Model) -> None:
+    def remember(self, model_id: str, ref: str, model: Model) -> Record:
+        record = Record(model_id, ref, model)
         with self._writing(self._models / _file_name(model_id), wait=False) as (_, file):
-            file.write(msgspec.json.encode(Record(model_id, ref, model)))
+            file.write(msgspec.json.encode(record))
+        return record
 
     def records(self) -> list[Record]:
         found = []

@@ -1,0 +1,51 @@
+import json
+import socket
+
+import pytest
+
+from stagemesh.cli import doctor
+from stagemesh.cli.trial.node import free_port
+from stagemesh.runtime.token import MeshSecret, Token, parse_token
+
+
+@pytest.fixture
+def examine(mesh):
+    def examine(*flags, port=None):
+        ports = "--port", port or free_port(), "--bind-port", free_port()
+        ended = mesh("doctor", "--json", "--bind-ip", "127.0.0.1", *ports, *flags)
+        findings = {(each["topic"], each["state"]): each["text"] for each in json.loads(ended.out)}
+        return ended.code, findings
+
+    return examine
+
+
+def test_it_shows_the_machine_and_warns_of_what_would_be_slow(examine, monkeypatch, tmp_path):
+    monkeypatch.setattr(doctor, "GPU_DRIVERS", {str(tmp_path): "cuda"})
+    code, findings = examine("--max-memory", "900T")
+    assert code == 0
+    assert "CPU" in findings["device", "ok"]
+    assert "STAGEMESH_BACKEND=cuda" in findings["device", "warning"]
+    assert "--max-memory" in findings["memory", "warning"]
+    assert "--advertise" in findings["address", "warning"]
+
+
+def test_each_problem_is_reported_with_its_fix(examine, tmp_path):
+    (tmp_path / "file").touch()
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        flags = "--device", "CUDA7", "--cache-dir", tmp_path / "file"
+        code, findings = examine(
+            *flags, "--peer", f"127.0.0.1:{free_port()}", port=busy.getsockname()[1]
+        )
+    assert code == 1
+    assert "CUDA7" in findings["devices", "problem"]
+    assert "--cache-dir" in findings["store", "problem"]
+    assert "--port" in findings["API port", "problem"]
+    assert "firewall" in findings["peers", "problem"]
+
+
+def test_it_tells_a_good_token_from_another_meshs(examine, split):
+    token = parse_token(split.token())
+    assert "admits this node" in examine("--join", token.encode())[1]["peers", "ok"]
+    code, findings = examine("--join", Token(MeshSecret.new(), (), token.addresses).encode())
+    assert code == 1
+    assert "another secret" in findings["peers", "warning"]
