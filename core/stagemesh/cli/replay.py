@@ -130,10 +130,8 @@ def _strategies(names: Sequence[str], given: Strategy, plugins: Plugins) -> list
 
 def _show(report: Report) -> None:
     ring = f"{report.stages} stages, {report.rtt_ms:g} ms apart" if report.stages > 1 else "1 stage"
-    out.print(
-        f"{report.answers:,} answers, {report.tokens:,} tokens. "
-        f"Expected on {ring}, where a plain token computes in {report.token_ms:.3g} ms:\n"
-    )
+    out.print(f"Answers: {report.answers:,}. Tokens: {report.tokens:,}.")
+    out.print(f"Ring: {ring}, computing a plain token in {report.token_ms:,.1f} ms.\n")
     rows = table("proposer", ">drafted", ">accepted", ">tokens a trip", ">lookup", ">speed-up")
     for each in report.proposers:
         rows.add_row(

@@ -103,17 +103,21 @@ class Cursor(Struct):
             found.append((_SAME_LENGTH * self.pull / len(gap), 0, left, start + 1))
         near = left[start : min(start + _REACH, len(left) - 1)]
         if self.last in near:
-            ways = (self._way_back(near, at) for at, t in enumerate(near) if t == self.last)
-            found.append(max(ways, key=lambda way: way[0]))
+            found.append(self._way_back(near))
         return found
 
-    def _way_back(self, near: list[int], at: int) -> Source:
-        run, most = 1, min(len(self.gap), at + 1)
-        while run < most and near[at - run] == self.gap[-1 - run]:
-            run += 1
-        skipped = at + 1 - run
-        worth = run + (NEAR if skipped <= _SLIGHT else _FAR)
-        return worth * self.pull, run, self.left, self.left_at + at + 1
+    def _way_back(self, near: list[int]) -> Source:
+        """The place just past the break that ends most like the gap."""
+        gap, end, best = self.gap, 0, (0, 0, 0)
+        for _ in range(near.count(self.last)):
+            run, end = 1, near.index(self.last, end) + 1
+            while run < end and run < len(gap) and near[end - 1 - run] == gap[-1 - run]:
+                run += 1
+            worth = run + (NEAR if end - run <= _SLIGHT else _FAR)
+            if worth > best[0]:
+                best = worth, run, end
+        worth, run, end = best
+        return worth * self.pull, run, self.left, self.left_at + end
 
     def _lengthen_gap(self) -> None:
         self.gap = [*self.gap, self.last] if len(self.gap) < _PATIENCE else []

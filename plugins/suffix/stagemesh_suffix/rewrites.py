@@ -1,5 +1,8 @@
 """Changes that an answer has made to the text it copies, and may make again: a renamed variable."""
 
+from collections.abc import Iterable
+from itertools import compress, count
+
 from msgspec import Struct
 
 from stagemesh_suffix.memory import Passage
@@ -28,13 +31,11 @@ class Rewrites:
         """By the first token that is replaced."""
         self._following: dict[int, Rewrite] = {}
         """Those that only insert or only delete, by the token before them."""
-        self._keys: set[int] = set()
 
     def learn(self, before: int, old: list[int], new: list[int]) -> None:
         if old == new or max(len(old), len(new)) > _LONGEST:
             return
         table, key = (self._replacing, old[0]) if old and new else (self._following, before)
-        self._keys.add(key)
         if key not in table:
             table[key] = Rewrite(old, new)
         elif table[key].chance < 0.5:
@@ -51,13 +52,12 @@ class Rewrites:
 
     def apply(self, before: int, tokens: list[int], chances: list[float]) -> None:
         """Make the likely rewrites in a draft, and lower its chances at the others."""
-        replacing, following = self._replacing, self._following
-        lasts = [before, *tokens]
-        if self._keys.isdisjoint(lasts):
+        if not (self._replacing or self._following):
             return
-        sites = [n for n, token in enumerate(tokens) if token in replacing or lasts[n] in following]
+        lasts = [before, *tokens[:-1]]
+        sites = {*_places(tokens, self._replacing), *_places(lasts, self._following)}
         untouched = len(tokens)
-        for at in reversed(sites):
+        for at in sorted(sites, reverse=True):
             rewrite = self.at(lasts[at], tokens, at)
             if not rewrite or (end := at + len(rewrite.old)) > untouched:
                 continue
@@ -68,3 +68,7 @@ class Rewrites:
             chances[at:end] = [WITHIN_A_REWRITE] * len(rewrite.new)
             if at < len(tokens):
                 chances[at] = rewrite.chance
+
+
+def _places(tokens: list[int], table: dict[int, Rewrite]) -> Iterable[int]:
+    return compress(count(), map(table.__contains__, tokens)) if table else ()

@@ -2,7 +2,7 @@
 
 import { byId, call, counted, html, write } from "./page.js";
 
-const EXAMPLE = `Rename total to price in this code, and print all of it.
+const EXAMPLE = `Add type hints to this function. Reply with only the code.
 
 def checkout(basket, discount):
     total = 0

@@ -50,7 +50,7 @@ export function showFigures(now, model, frames) {
   const { drafted_tokens: drafted = 0, prompt_tokens: prompted = 0, requests = 0 } = totals;
   write("acceptance", percent(totals.accepted_tokens, drafted));
   const strategy = model?.speculative_strategy ?? "disabled";
-  const off = model?.speculative_reason || "drafts are off";
+  const off = model?.state === "ready" ? model.speculative_reason || "drafts are off" : "";
   write("drafts", strategy === "disabled" ? off : `of ${counted(drafted, "token")}, by ${strategy}`);
   write("active", String(model?.active_requests ?? 0));
   write("queue", `${model?.queued_requests ?? 0} queued, ${requests.toLocaleString("en")} in all`);

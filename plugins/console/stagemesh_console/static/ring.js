@@ -51,7 +51,7 @@ function progressBar({ what, done, total }) {
 function nodeRow(node, status, model) {
   const index = model?.stages.findIndex((stage) => stage.node_id === node.id) ?? -1;
   const stage = model?.stages[index];
-  const idle = node.computes ? "spare" : "client";
+  const idle = node.computes ? "no layers" : "client";
   const role = stage ? `layers ${stage.layer_start}–${stage.layer_end - 1}` : idle;
   const link = node.transport ? `${node.rtt_ms.toFixed(1)} ms over ${node.transport}` : "";
   const facts = [
