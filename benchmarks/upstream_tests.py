@@ -34,7 +34,7 @@ ONLY = {
 }
 """The rest of these files is for llama.cpp's own /completion route, router, tools and proxy."""
 DOWNLOADS = ("vision", "with_image")
-UNVERSIONED = ("/chat/completions", "/completions", "/embeddings")
+UNVERSIONED = ("/chat/completions", "/completions", "/embeddings", "/responses")
 
 
 class Adapter:
@@ -77,10 +77,9 @@ class Adapter:
         server.server_port, self._server = self._port, server
 
     def _translating(self, send: Any) -> Any:
-        def translated(server: Any, method: str, path: str, data: Any = None, **more: Any) -> Any:
-            return send(
-                server, method, "/v1" * (path in UNVERSIONED) + path, self._body(data), **more
-            )
+        def translated(server: Any, method: str, path: str, data: Any = None, *more, **named):
+            path = f"/v1{path}" if path in UNVERSIONED else path
+            return send(server, method, path, self._body(data), *more, **named)
 
         return translated
 

@@ -74,8 +74,8 @@ async def call(
             else:
                 events = running.tokenize(request)
             yield await stack.enter_async_context(aclosing(events))
-    except RequestError as error:
-        running.outcome = error.code
+    except Exception as error:
+        running.outcome = error.code if isinstance(error, RequestError) else "internal_error"
         raise
     finally:
         record(running.end())

@@ -125,9 +125,11 @@ class _Writer:
             "cache_read_input_tokens": timings.cache_n,
             "output_tokens": timings.predicted_n,
         }
-        self._message |= {**ending, "usage": usage, "timings": timings}
+        self._message |= {**ending, "usage": usage}
+        if not self._blocks:  # clients read the first block without looking
+            yield from self._begin({"type": "text", "text": ""})
         yield from self._end_block()
-        yield {"type": "message_delta", "delta": ending, "usage": usage, "timings": timings}
+        yield {"type": "message_delta", "delta": ending, "usage": usage}
         yield {"type": "message_stop"}
 
     def whole(self) -> Json:

@@ -31,6 +31,7 @@ class _Block(Struct):
     name: str | None = None
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
+    tool_name: str | None = None
     content: "str | list[_Block] | None" = None
     is_error: bool | None = None
     title: str | None = None
@@ -40,6 +41,8 @@ class _Block(Struct):
         match self.type, self.source:
             case "text", _ if self.text is not None:
                 return self.text
+            case "tool_reference", _ if self.tool_name:
+                return f"The tool {self.tool_name} is available."
             case "text", _:
                 raise RequestError(f"{param} has no text.", param=param)
             case "document", _Source(type="text" | "content") as source:

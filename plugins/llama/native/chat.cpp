@@ -57,7 +57,7 @@ static common_chat_templates_inputs inputs_from(const sm_tokenizer & tokenizer, 
 
     Json kwargs             = chat.at("template_kwargs");
     inputs.reasoning_format = COMMON_REASONING_FORMAT_DEEPSEEK;
-    inputs.enable_thinking  = kwargs.value("enable_thinking", true);
+    inputs.enable_thinking  = kwargs.value("enable_thinking", tokenizer.thinks);
     if (kwargs.value("reasoning_effort", Json()) == "none") {
         inputs.enable_thinking = false;
         const auto levels      = tokenizer.abilities.at("reasoning_effort_levels").get<std::vector<std::string>>();

@@ -27,6 +27,8 @@ sm_tokenizer::sm_tokenizer(const char * path, const char * chat_template) {
         throw std::runtime_error("the chat template is not valid Jinja");
     }
     abilities = common_chat_templates_get_caps(templates.get());
+    // A template that refuses this probe's one message may still take a real conversation.
+    thinks = guarded([&] { return common_chat_templates_support_enable_thinking(templates.get()); });
 
     for (llama_token token = 0; token < llama_vocab_n_tokens(vocab); token++) {
         if (llama_vocab_get_attr(vocab, token) & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN)) {

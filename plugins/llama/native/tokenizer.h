@@ -22,6 +22,7 @@ struct sm_tokenizer {
     const llama_vocab *       vocab;
     common_chat_templates_ptr templates;
     common_json               abilities;
+    bool                      thinks = false;
     llama_tokens              controls;
 
   private:

@@ -49,8 +49,9 @@ async def test_the_blocks_are_the_same_streamed_and_whole(client, parrot):
 async def test_an_answer_goes_back_as_history(client, parrot):
     answer = await client.messages.create(**AGENT, max_tokens=200)
     first, second = ({"type": "tool_result", "tool_use_id": each.id} for each in answer.content[2:])
+    found = {"type": "tool_reference", "tool_name": "read"}
     results = [
-        first | {"content": [{"type": "text", "text": "print(1)"}]},
+        first | {"content": [{"type": "text", "text": "print(1)"}, found]},
         second | {"content": "no such file", "is_error": True},
         {"type": "text", "text": "Go on."},
     ]
@@ -71,6 +72,7 @@ async def test_an_answer_goes_back_as_history(client, parrot):
     [
         ({}, ("One, two.", "end_turn", None)),
         ({"max_tokens": 1}, ("One", "max_tokens", None)),
+        ({"stop_sequences": ["One"]}, ("", "stop_sequence", "One")),
         ({"stop_sequences": [","]}, ("One", "stop_sequence", ",")),
     ],
 )

@@ -1,5 +1,12 @@
+import re
+from pathlib import Path
+
 import openai
 import pytest
+
+from stagemesh.runtime import limits
+from stagemesh_llama.schemas import MAX_OPTIONAL_PROPERTIES
+from stagemesh_openai.choices import MAX_CHOICES
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:deprecated")]
 
@@ -53,3 +60,21 @@ async def test_text_comes_back_from_its_tokens(http):
     assert found["tokens"][-1] == {"id": 2, "piece": "<|im_end|>"}
     ids = [token["id"] for token in found["tokens"]]
     assert (await http.post("/detokenize", json={"tokens": ids})).json() == {"content": text}
+
+
+def test_the_manual_states_every_limit():
+    manual = (Path(__file__).parents[3] / "docs" / "api.md").read_text(encoding="utf-8")
+    stated = re.findall(r"\d[\d,]*\b", manual.partition("## Limits")[2])
+    assert [int(number.replace(",", "")) for number in stated] == [
+        limits.MAX_BODY_BYTES >> 20,
+        limits.MAX_NESTING,
+        limits.MAX_MESSAGES,
+        limits.MAX_TOOLS,
+        limits.MAX_SCHEMA_BYTES >> 10,
+        MAX_OPTIONAL_PROPERTIES,
+        limits.MAX_STOPS,
+        limits.MAX_STOP_CHARACTERS,
+        MAX_CHOICES,
+        limits.MAX_LOGPROBS,
+        limits.MAX_INPUTS,
+    ]

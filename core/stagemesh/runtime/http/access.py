@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from stagemesh.config.settings import NodeSettings
+from stagemesh.config.values import read_text
 from stagemesh.errors import RequestError, UsageError
 
 
@@ -69,17 +70,12 @@ class Access:
     def _read_keys(self, path: Path | None, flag: str) -> list[bytes]:
         if path is None:
             return []
-        try:
-            lines = path.read_text(encoding="utf-8-sig").splitlines()
-        except OSError as error:
-            raise UsageError(f"{flag} {path} cannot be read: {error.strerror}.") from None
-        except UnicodeDecodeError:
-            raise UsageError(f"{flag} {path} is not UTF-8 text. Save it as UTF-8.") from None
+        lines = read_text(path, flag).splitlines()
         keys = [key for line in lines if (key := line.strip()) and not key.startswith("#")]
         if not keys:
-            raise UsageError(f"{flag} {path} holds no key. Write one key on each line.")
+            raise UsageError(f"The {flag} {path} holds no key. Write one key on each line.")
         if not all(key.isascii() and key.isprintable() for key in keys):
-            raise UsageError(f"{flag} {path} has a key that is not ASCII, which HTTP cannot carry.")
+            raise UsageError(f"The {flag} {path} holds a key that is not plain ASCII text.")
         return [self._digest(key.encode()) for key in keys]
 
 
