@@ -29,6 +29,8 @@ from stagemesh.errors import MeshError, UsageError
 VERSION = 1
 RESUME_SECONDS = 7 * 24 * 3600
 """How long an interrupted download or transfer is kept, to be continued."""
+IDLE_PEER_BYTES = 32 << 30
+"""With no limit given, how much is kept of the peers' blobs that no stage is using."""
 
 
 class Record(Struct, frozen=True):
@@ -122,7 +124,9 @@ class ModelStore:
                 f"The disk of {self.folder} is {_megabytes(excess - evictable)} short for these "
                 "layers. Free some space, or name another folder with --cache-dir."
             )
-        if self._peer_limit is not None:
+        if self._peer_limit is None:
+            excess = max(excess, evictable - IDLE_PEER_BYTES)
+        else:
             total = coming + sum(stat.st_size for _, stat in held)
             if total - evictable > self._peer_limit:
                 raise MeshError(

@@ -135,6 +135,13 @@ def test_the_least_recently_used_blob_that_is_not_in_use_is_evicted(store):
     assert [bool(store.locate(blob)) for blob in (in_use, old, recent)] == [True, False, True]
 
 
+def test_with_no_limit_only_idle_blobs_are_bounded(store, monkeypatch):
+    monkeypatch.setattr("stagemesh.runtime.store.IDLE_PEER_BYTES", 100)
+    old, recent = (keep(store, bytes([n]) * 100, used_at=n) for n in (1, 2))
+    ModelStore(store.folder).make_room([blob_of(b"x" * 1000)], keep=())
+    assert [bool(store.locate(blob)) for blob in (old, recent)] == [False, True]
+
+
 def test_nothing_is_evicted_for_blobs_that_cannot_fit(store):
     old = keep(store, b"o" * 100)
     with pytest.raises(MeshError, match="--max-peer-cache"):
