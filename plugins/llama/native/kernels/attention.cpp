@@ -7,9 +7,8 @@
 #ifdef __x86_64__
 
 #include <algorithm>
-#include <cmath>
 
-#include "avx2.h"
+#include "cells.h"
 #include "ops.h"
 #include "softmax.h"
 
@@ -17,19 +16,20 @@ BEGIN_TARGET("avx2,fma,f16c")
 namespace stagemesh::kernels {
 namespace {
 
-constexpr int tile_cells = 32;
 constexpr int group_rows = 3;  // in registers at once
 constexpr int batch_rows = 96;
-constexpr int largest_head = 576;
 
 // c += a b, for `rows` rows of c and 8 * `vectors` columns. With `fresh`, c starts from zero.
 template <int rows, int vectors, bool fresh>
-INLINE void multiply(const float * a, size_t a_stride, const float * b, size_t b_stride, int depth, float * c, size_t c_stride) {
+INLINE void multiply(const float * a, size_t a_stride, const float * b, size_t b_stride, int depth, float * c,
+                     size_t c_stride) {
     __m256 sums[rows][vectors];
     UNROLLED for (int i = 0; i < rows * vectors; i++) {
-        sums[i / vectors][i % vectors] = fresh ? _mm256_setzero_ps() : _mm256_load_ps(c + i / vectors * c_stride + i % vectors * 8);
+        sums[i / vectors][i % vectors] =
+            fresh ? _mm256_setzero_ps() : _mm256_load_ps(c + i / vectors * c_stride + i % vectors * 8);
     }
-    PRAGMA(GCC unroll 4) for (int k = 0; k < depth; k++) {
+#pragma GCC unroll 4
+    for (int k = 0; k < depth; k++) {
         UNROLLED for (int v = 0; v < vectors; v++) {
             const __m256 column = _mm256_load_ps(b + k * b_stride + 8 * v);
             UNROLLED for (int r = 0; r < rows; r++) {
@@ -50,75 +50,23 @@ template <int vectors, bool fresh, typename... Operands> INLINE void multiply_ro
     }
 }
 
-// One head of keys or values, addressed by the mask's columns.
-struct Cells {
-    const ggml_tensor * tensor;
-    const char * head;
-    const int32_t * list;  // the cell of each column; NULL when they are the same
-    int64_t columns;
-
-    // Padding stands for any cell: it is masked.
-    INLINE const char * at(int64_t column) const {
-        column = std::min(column, columns - 1);
-        return head + (list ? std::max(list[column], 0) : column) * tensor->nb[1];
-    }
-
-    INLINE void read(int64_t column, float * row) const {
-        const char * cell = at(column);
-        const int size = tensor->ne[0];
-        if (tensor->type == GGML_TYPE_F16) {
-            for (int i = 0; i < size; i += 16) {
-                _mm256_store_ps(row + i, _mm256_cvtph_ps(load16(cell + 2 * i)));
-                _mm256_store_ps(row + i + 8, _mm256_cvtph_ps(load16(cell + 2 * i + 16)));
-            }
-        } else if (tensor->type == GGML_TYPE_F32) {
-            memcpy(row, cell, size * sizeof(float));
-        } else {
-            ggml_get_type_traits(tensor->type)->to_float(cell, row, size);
-        }
-    }
-
-    // tile[cell][i], while the next tile is fetched.
-    INLINE void read_tile(int64_t first, int count, float * tile) const {
-        const size_t bytes = ggml_row_size(tensor->type, tensor->ne[0]);
-        for (int i = 0; i < count; i++) {
-            prefetch(at(first + i + tile_cells), bytes);
-            read(first + i, tile + i * tensor->ne[0]);
-        }
-    }
-
-    // tile[i][cell]
-    INLINE void read_transposed(int64_t first, float * tile) const {
-        const int size = tensor->ne[0];
-        alignas(32) float rows[8 * largest_head];
-        for (int cell = 0; cell < tile_cells; cell += 8) {
-            read_tile(first + cell, 8, rows);
-            for (int i = 0; i < size; i += 4) {
-                __m256i x[4];
-                UNROLLED for (int j = 0; j < 4; j++) {
-                    x[j] = _mm256_inserti128_si256(_mm256_castsi128_si256(load16(rows + j * size + i)), load16(rows + (j + 4) * size + i), 1);
-                }
-                transpose4(x);
-                UNROLLED for (int j = 0; j < 4; j++) {
-                    _mm256_store_si256((__m256i *) (tile + (i + j) * tile_cells + cell), x[j]);
-                }
-            }
-        }
-    }
-};
-
-int64_t count_columns(const ggml_tensor * op) {
+int64_t mask_columns(const ggml_tensor * op) {
     return op->src[5] ? op->src[5]->ne[0] : op->src[1]->ne[1];
 }
 
 // The extra line keeps rows out of each other's cache sets.
 size_t score_stride(const ggml_tensor * op) {
-    return GGML_PAD(count_columns(op), tile_cells) + cache_line / sizeof(float);
+    return GGML_PAD(mask_columns(op), tile_cells) + cache_line / sizeof(float);
+}
+
+// Fewer at long contexts, to keep a thread's scores near 8 MiB.
+int64_t rows_at_once(const ggml_tensor * op) {
+    return std::clamp<int64_t>((1 << 21) / score_stride(op) / group_rows, 4, batch_rows / group_rows) * group_rows;
 }
 
 size_t thread_floats(const ggml_tensor * op) {
     const size_t key_size = op->src[1]->ne[0], value_size = op->src[2]->ne[0];
-    const size_t rows = std::min<int64_t>(batch_rows, ggml_nrows(op));
+    const size_t rows = std::min(rows_at_once(op), ggml_nrows(op));
     return rows * (key_size + value_size + score_stride(op)) + tile_cells * std::max(key_size, value_size);
 }
 
@@ -126,8 +74,16 @@ size_t thread_floats(const ggml_tensor * op) {
 class Batch {
   public:
     Batch(const ggml_tensor * op, float * work, int64_t slice, int64_t first, int count) :
-        op(op), slice(slice), count(count), key_size(op->src[1]->ne[0]), value_size(op->src[2]->ne[0]), stride(score_stride(op)),
-        queries(work), outputs(queries + count * key_size), scores(outputs + count * value_size), tile(scores + count * stride) {
+        op(op),
+        slice(slice),
+        count(count),
+        key_size(op->src[1]->ne[0]),
+        value_size(op->src[2]->ne[0]),
+        stride(score_stride(op)),
+        queries(work),
+        outputs(queries + count * key_size),
+        scores(outputs + count * value_size),
+        tile(scores + count * stride) {
         const ggml_tensor * q = op->src[0];
         const int64_t sharing = q->ne[2] / op->src[1]->ne[2];
         for (int r = 0; r < count; r++) {
@@ -176,65 +132,80 @@ class Batch {
         return op->src[5] ? (const int32_t *) ((const char *) op->src[5]->data + slice * op->src[5]->nb[1]) : nullptr;
     }
 
-    Cells cells(const ggml_tensor * tensor, int64_t kv_head) const {
-        const size_t offset = kv_head * tensor->nb[2] + slice * tensor->ne[3] / op->ne[3] * tensor->nb[3];
-        return {tensor, (const char *) tensor->data + offset, list(), count_columns(op)};
+    Cells cells(const ggml_tensor * cache) const {
+        const char * data = (const char *) cache->data + slice * cache->ne[3] / op->ne[3] * cache->nb[3];
+        const int size = cache->ne[0], bytes = ggml_row_size(cache->type, size);
+        return { data,  cache->nb[1], cache->nb[2],     cache->type,     size,
+                 bytes, list(),       mask_columns(op), rows[0].kv_head, rows[count - 1].kv_head };
     }
 
     void add_row(int r, int64_t kv_head, int64_t head, int64_t token) {
         const ggml_tensor *q = op->src[0], *masks = op->src[3];
-        memcpy(queries + r * key_size, (const char *) q->data + token * q->nb[1] + head * q->nb[2] + slice * q->nb[3], key_size * sizeof(float));
-        const char * values = masks ? (const char *) masks->data + token * masks->nb[1] + head % masks->ne[2] * masks->nb[2] + slice % masks->ne[3] * masks->nb[3] : nullptr;
+        memcpy(queries + r * key_size, (const char *) q->data + token * q->nb[1] + head * q->nb[2] + slice * q->nb[3],
+               key_size * sizeof(float));
+        const char * values = masks ? (const char *) masks->data + token * masks->nb[1] +
+                                          head % masks->ne[2] * masks->nb[2] + slice % masks->ne[3] * masks->nb[3]
+                                    : nullptr;
         const bool same = r > 0 && (const char *) rows[r - 1].mask.values == values;
-        rows[r] = {kv_head, head, token, same ? rows[r - 1].mask : Mask::of((const ggml_fp16_t *) values, list(), count_columns(op)), 0};
+        rows[r] = { kv_head, head, token,
+                    same ? rows[r - 1].mask : Mask::of((const ggml_fp16_t *) values, list(), mask_columns(op)), 0 };
 
         const Span seen = rows[r].mask.span;
         span.cover(seen);
-        if (Group * last = r > 0 ? groups_end - 1 : nullptr; last && last->count < group_rows && last->kv_head == kv_head && last->span.meets(seen)) {
+        if (Group * last = r > 0 ? groups_end - 1 : nullptr;
+            last && last->count < group_rows && last->kv_head == kv_head && last->span.meets(seen)) {
             last->count++;
             last->span.cover(seen);
         } else {
-            *groups_end++ = {r, 1, kv_head, seen};
+            *groups_end++ = { r, 1, kv_head, seen };
         }
     }
 
     // Tiles are the outer loop, because a cell's heads are neighbours in memory.
     void score() {
+        Cells keys = cells(op->src[1]);
         for (int64_t first = span.begin / tile_cells * tile_cells; first < span.end; first += tile_cells) {
+            keys.prefetch_from(first + tile_cells);
             int64_t loaded = -1;
             for (const Group * group = groups; group < groups_end; group++) {
-                if (!group->span.meets({first, first + tile_cells})) {
+                if (!group->span.meets({ first, first + tile_cells })) {
                     continue;
                 }
                 if (loaded != group->kv_head) {
-                    cells(op->src[1], loaded = group->kv_head).read_transposed(first, tile);
+                    keys.read_transposed(first, loaded = group->kv_head, tile);
                 }
-                multiply_rows<4, true>(group->count, queries + group->first * key_size, key_size, tile, tile_cells, key_size,
-                                       scores + group->first * stride + first, stride);
+                multiply_rows<4, true>(group->count, queries + group->first * key_size, key_size, tile, tile_cells,
+                                       key_size, scores + group->first * stride + first, stride);
             }
         }
     }
 
     void gather() {
+        Cells cached = cells(op->src[2]);
         std::fill_n(outputs, count * value_size, 0.0f);
         for (int64_t first = span.begin / tile_cells * tile_cells; first < span.end; first += tile_cells) {
+            cached.prefetch_from(first + tile_cells);
             int64_t loaded = -1;
             for (const Group * group = groups; group < groups_end; group++) {
-                const int64_t begin = std::max(first, group->span.begin), end = std::min(first + tile_cells, group->span.end);
+                const int64_t begin = std::max(first, group->span.begin),
+                              end = std::min(first + tile_cells, group->span.end);
                 if (begin >= end) {
                     continue;
                 }
                 if (loaded != group->kv_head) {
-                    cells(op->src[2], loaded = group->kv_head).read_tile(first, tile_cells, tile);
+                    cached.read_tile(first, loaded = group->kv_head, tile);
                 }
-                const float *weights = scores + group->first * stride + begin, *values = tile + (begin - first) * value_size;
+                const float *weights = scores + group->first * stride + begin,
+                            *values = tile + (begin - first) * value_size;
                 float * output = outputs + group->first * value_size;
                 int i = 0;
                 for (; i + 32 <= value_size; i += 32) {
-                    multiply_rows<4, false>(group->count, weights, stride, values + i, value_size, end - begin, output + i, value_size);
+                    multiply_rows<4, false>(group->count, weights, stride, values + i, value_size, end - begin,
+                                            output + i, value_size);
                 }
                 if (i < value_size) {
-                    multiply_rows<2, false>(group->count, weights, stride, values + i, value_size, end - begin, output + i, value_size);
+                    multiply_rows<2, false>(group->count, weights, stride, values + i, value_size, end - begin,
+                                            output + i, value_size);
                 }
             }
         }
@@ -246,7 +217,7 @@ class Batch {
         std::fill_n(output, value_size, 0.0f);
         for (int64_t column = rows[r].mask.span.begin; column < rows[r].mask.span.end; column++) {
             if (const float * weight = scores + r * stride + column; *weight != 0) {
-                cells(op->src[2], rows[r].kv_head).read(column, tile);
+                cells(op->src[2]).read(column, rows[r].kv_head, tile);
                 for (int i = 0; i < value_size; i += 16) {
                     multiply<1, 2, false>(weight, 0, tile + i, 0, 1, output + i, 0);
                 }
@@ -258,12 +229,14 @@ class Batch {
         const float * output = outputs + r * value_size;
         int unordered = 0;
         for (int i = 0; i < value_size; i += 8) {
-            unordered |= _mm256_movemask_ps(_mm256_cmp_ps(_mm256_load_ps(output + i), _mm256_setzero_ps(), _CMP_UNORD_Q));
+            unordered |=
+                _mm256_movemask_ps(_mm256_cmp_ps(_mm256_load_ps(output + i), _mm256_setzero_ps(), _CMP_UNORD_Q));
         }
         if (unordered) {
             gather_visible(r);
         }
-        auto * result = (float *) ((char *) op->data + rows[r].head * op->nb[1] + rows[r].token * op->nb[2] + slice * op->nb[3]);
+        auto * result =
+            (float *) ((char *) op->data + rows[r].head * op->nb[1] + rows[r].token * op->nb[2] + slice * op->nb[3]);
         const __m256 factor = _mm256_set1_ps(rows[r].total == 0 ? 0 : 1 / rows[r].total);
         for (int i = 0; i < value_size; i += 8) {
             _mm256_storeu_ps(result + i, _mm256_mul_ps(_mm256_load_ps(output + i), factor));
@@ -280,7 +253,7 @@ void compute(ggml_tensor * op, const ggml_cpu_team & team) {
     float * work = (float *) line_aligned(team.work) + team.ith * thread_floats(op);
     const int64_t slice_rows = op->ne[1] * op->ne[2], end = ggml_nrows(op) * (team.ith + 1) / team.nth;
     for (int64_t row = ggml_nrows(op) * team.ith / team.nth, count; row < end; row += count) {
-        count = std::min<int64_t>({batch_rows, end - row, slice_rows - row % slice_rows});
+        count = std::min({ rows_at_once(op), end - row, slice_rows - row % slice_rows });
         Batch(op, work, row / slice_rows, row % slice_rows, count).attend();
     }
 }
@@ -290,7 +263,7 @@ void compute(ggml_tensor * op, const ggml_cpu_team & team) {
 END_TARGET
 
 const stagemesh::kernels::Kernel * stagemesh::kernels::avx2_attention(const ggml_tensor * op) {
-    static constexpr Kernel kernel = {work_size, compute};
+    static constexpr Kernel kernel = { work_size, compute };
     const auto readable = [](const ggml_tensor * cells) {
         return cells->ne[0] % 16 == 0 && cells->ne[0] <= largest_head &&
                (cells->type == GGML_TYPE_F32 || ggml_get_type_traits(cells->type)->to_float);

@@ -56,8 +56,12 @@ INLINE float largest(__m256 x) {
     return _mm_cvtss_f32(_mm_max_ss(half, _mm_movehdup_ps(half)));
 }
 
-// Transposes the 4 by 4 matrix of 32-bit values in each half of these vectors.
-INLINE void transpose4(__m256i (&x)[4]) {
+// Sixteen bytes of each of eight rows, as four vectors with four bytes of each row.
+INLINE void read_eight(const char * first, size_t stride, __m256i (&x)[4]) {
+    UNROLLED for (int i = 0; i < 4; i++) {
+        x[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(load16(first + i * stride)),
+                                       load16(first + (i + 4) * stride), 1);
+    }
     const __m256i a = _mm256_unpacklo_epi32(x[0], x[1]), b = _mm256_unpackhi_epi32(x[0], x[1]);
     const __m256i c = _mm256_unpacklo_epi32(x[2], x[3]), d = _mm256_unpackhi_epi32(x[2], x[3]);
     x[0] = _mm256_unpacklo_epi64(a, c);

@@ -30,15 +30,10 @@ struct Rows {
     size_t stride;
     Lookahead & ahead;
 
-    // Sixteen bytes of each row, as four vectors with four bytes of each row.
     INLINE void read(size_t offset, __m256i (&x)[4]) const {
         ahead.advance();
         ahead.advance();
-        UNROLLED for (int i = 0; i < 4; i++) {
-            const char * row = first + offset + i * stride;
-            x[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(load16(row)), load16(row + 4 * stride), 1);
-        }
-        transpose4(x);
+        read_eight(first + offset, stride, x);
     }
 
     INLINE int16_t word(int row, size_t offset) const {
@@ -48,20 +43,23 @@ struct Rows {
     }
 
     INLINE __m256 halves(size_t at) const {
-        return _mm256_cvtph_ps(_mm_setr_epi16(
-            word(0, at), word(1, at), word(2, at), word(3, at), word(4, at), word(5, at), word(6, at), word(7, at)));
+        return _mm256_cvtph_ps(_mm_setr_epi16(word(0, at), word(1, at), word(2, at), word(3, at), word(4, at),
+                                              word(5, at), word(6, at), word(7, at)));
     }
 };
 
 // `count` bits of every byte, from bit `from`, moved to bit `to`.
 INLINE __m256i bits(__m256i x, int from, int count, int to = 0) {
-    const __m256i moved = from == to ? x : from > to ? _mm256_srli_epi16(x, from - to) : _mm256_slli_epi16(x, to - from);
+    const __m256i moved = from == to  ? x
+                          : from > to ? _mm256_srli_epi16(x, from - to)
+                                      : _mm256_slli_epi16(x, to - from);
     return _mm256_and_si256(moved, _mm256_set1_epi8(((1 << count) - 1) << to));
 }
 
 // Two bytes of every lane, each as the high byte of 16 bits.
 INLINE __m256i pick(__m256i x, int first, int second) {
-    const __m256i lanes = _mm256_setr_epi32(0, 0x04000400, 0x08000800, 0x0c000c00, 0, 0x04000400, 0x08000800, 0x0c000c00);
+    const __m256i lanes =
+        _mm256_setr_epi32(0, 0x04000400, 0x08000800, 0x0c000c00, 0, 0x04000400, 0x08000800, 0x0c000c00);
     return _mm256_shuffle_epi8(x, _mm256_add_epi32(lanes, _mm256_set1_epi32(0x00800080 | first << 8 | second << 24)));
 }
 
@@ -110,13 +108,15 @@ template <ggml_type type> struct Floats {
             second = _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(-65536)));
         } else {
             const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
-            const __m256i apart = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(pairs, _mm256_set_m128i(order, order)), 0xd8);
+            const __m256i apart =
+                _mm256_permute4x64_epi64(_mm256_shuffle_epi8(pairs, _mm256_set_m128i(order, order)), 0xd8);
             first = _mm256_cvtph_ps(_mm256_castsi256_si128(apart));
             second = _mm256_cvtph_ps(_mm256_extracti128_si256(apart, 1));
         }
     }
 };
 
+// Its groups fit only because its activations are bounded: see safe_peak_of.
 struct Q8_0 : Format<block_q8_0, 32, 16, 128> {
     static INLINE void unpack(Rows rows, Panel & panel, int half) {
         panel.step[half] = rows.halves(offsetof(Block, d));
@@ -162,8 +162,8 @@ template <int group> INLINE void unpack_scales(Rows rows, BytePanel<256, group> 
     panel.floor[half] = rows.halves(2);
     __m256i x[4];
     rows.read(0, x);
-    const __m256i scales[] = {bits(x[1], 0, 6), _mm256_or_si256(bits(x[3], 0, 4), bits(x[1], 6, 2, 4))};
-    const __m256i minimums[] = {bits(x[2], 0, 6), _mm256_or_si256(bits(x[3], 4, 4), bits(x[2], 6, 2, 4))};
+    const __m256i scales[] = { bits(x[1], 0, 6), _mm256_or_si256(bits(x[3], 0, 4), bits(x[1], 6, 2, 4)) };
+    const __m256i minimums[] = { bits(x[2], 0, 6), _mm256_or_si256(bits(x[3], 4, 4), bits(x[2], 6, 2, 4)) };
     UNROLLED for (int i = 0; i < 256 / group; i++) {
         const int run = i * group / 32;
         panel.scales[i][half] = _mm256_srli_epi16(pick(scales[run / 4], run % 4, run % 4), 8);
@@ -197,7 +197,8 @@ struct Q5_K : Format<block_q5_K, 256, 16, 0> {
                     rows.read(offsetof(Block, qs) + 16 * (run + side), x);
                 }
                 UNROLLED for (int i = 0; i < 4; i++) {
-                    panel.q[8 * run + 4 * side + i][half] = _mm256_or_si256(bits(x[i], run % 2 * 4, 4), bits(high[i], run, 1, 4));
+                    panel.q[8 * run + 4 * side + i][half] =
+                        _mm256_or_si256(bits(x[i], run % 2 * 4, 4), bits(high[i], run, 1, 4));
                 }
             }
         }

@@ -40,18 +40,16 @@ static bool is_plain_product(const ggml_tensor * op) {
     const bool repacked = weights->extra || (weights->view_src && weights->view_src->extra);
     const bool hinted = op->op == GGML_OP_MUL_MAT && op->op_params[1] != GGML_HINT_NONE;
     return !repacked && !hinted && weights->ne[1] >= panel_rows && weights->ne[0] % 32 == 0 &&
-           weights->nb[0] == ggml_type_size(weights->type) && input->type == GGML_TYPE_F32 && input->nb[0] == sizeof(float);
+           weights->nb[0] == ggml_type_size(weights->type) && input->type == GGML_TYPE_F32 &&
+           input->nb[0] == sizeof(float);
 }
 
 static const Kernel * kernel_for(const ggml_tensor * op) {
     switch (op->op) {
         case GGML_OP_MUL_MAT:
-        case GGML_OP_MUL_MAT_ID:
-            return is_plain_product(op) ? product(op->src[0]->type) : nullptr;
-        case GGML_OP_FLASH_ATTN_EXT:
-            return attention(op);
-        default:
-            return nullptr;
+        case GGML_OP_MUL_MAT_ID: return is_plain_product(op) ? product(op->src[0]->type) : nullptr;
+        case GGML_OP_FLASH_ATTN_EXT: return attention(op);
+        default: return nullptr;
     }
 }
 
@@ -72,9 +70,10 @@ static bool compute(ggml_tensor * op, const ggml_cpu_team * team) {
 }
 
 void install(bool on) {
-    static const ggml_cpu_kernels hooks = {work_size, compute};
+    static const ggml_cpu_kernels hooks = { work_size, compute };
     const auto backend = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
-    const auto set = (ggml_backend_cpu_set_kernels_t) ggml_backend_reg_get_proc_address(backend, "ggml_backend_cpu_set_kernels");
+    const auto set =
+        (ggml_backend_cpu_set_kernels_t) ggml_backend_reg_get_proc_address(backend, "ggml_backend_cpu_set_kernels");
     set(on ? &hooks : nullptr);
     installed = on;
 }

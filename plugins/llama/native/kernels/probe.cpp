@@ -9,7 +9,7 @@ extern "C" {
 using namespace stagemesh;
 
 static ggml_context_ptr small_context() {
-    return ggml_context_ptr(ggml_init({16 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true}));
+    return ggml_context_ptr(ggml_init({ 16 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true }));
 }
 
 static ggml_tensor * wrap(ggml_context * context, const sm_tensor & given) {
@@ -27,7 +27,8 @@ static bool run(ggml_context * context, ggml_tensor * op, int threads, float * o
     ggml_build_forward_expand(graph, op);
     const ggml_backend_ptr cpu(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
     const auto backend = ggml_backend_dev_backend_reg(ggml_backend_get_device(cpu.get()));
-    ((ggml_backend_set_n_threads_t) ggml_backend_reg_get_proc_address(backend, "ggml_backend_set_n_threads"))(cpu.get(), threads);
+    ((ggml_backend_set_n_threads_t) ggml_backend_reg_get_proc_address(backend, "ggml_backend_set_n_threads"))(cpu.get(),
+                                                                                                              threads);
     if (ggml_backend_graph_compute(cpu.get(), graph) != GGML_STATUS_SUCCESS) {
         throw std::runtime_error(with_logged_errors("the op failed"));
     }
@@ -47,13 +48,14 @@ bool sm_multiply(sm_tensor weights, sm_tensor input, sm_tensor experts, int32_t 
     });
 }
 
-bool sm_attend(sm_tensor q, sm_tensor k, sm_tensor v, sm_tensor mask, sm_tensor cells, sm_tensor sinks,
-               float scale, float max_bias, float softcap, int32_t threads, float * output) {
+bool sm_attend(sm_tensor q, sm_tensor k, sm_tensor v, sm_tensor mask, sm_tensor cells, sm_tensor sinks, float scale,
+               float max_bias, float softcap, int32_t threads, float * output) {
     return guarded([&] {
         const auto owner = small_context();
         ggml_context * c = owner.get();
         const auto by_head = [&](const sm_tensor & given) { return ggml_permute(c, wrap(c, given), 0, 2, 1, 3); };
-        ggml_tensor * op = ggml_flash_attn_ext_rows(c, by_head(q), by_head(k), by_head(v), wrap(c, mask), wrap(c, cells), scale, max_bias, softcap);
+        ggml_tensor * op = ggml_flash_attn_ext_rows(c, by_head(q), by_head(k), by_head(v), wrap(c, mask),
+                                                    wrap(c, cells), scale, max_bias, softcap);
         ggml_flash_attn_ext_add_sinks(op, wrap(c, sinks));
         return run(c, op, threads, output);
     });

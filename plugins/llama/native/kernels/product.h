@@ -2,7 +2,7 @@
 // multiplies it by every token, and meanwhile prefetches as much of the next panel, so that memory
 // and arithmetic are busy together.
 //
-// Within a block the sum is of integers, so it is exact. Blocks are added in order, by one FMA each.
+// A quantized block's sum is of integers, so it is exact. Blocks are added in order.
 #pragma once
 
 #include <algorithm>
@@ -24,19 +24,21 @@ using Sums = __m256[2];
 // `Tiles` is a format, with `Activations` and `multiply` for one instruction set.
 // `x` has every token's first block, then every token's second.
 template <typename Tiles>
-void multiply_panel(const char * weights, size_t stride, int64_t blocks, const char * next, const typename Tiles::Activations * x, int tokens, Sums * sums) {
+void multiply_panel(const char * weights, size_t stride, int64_t blocks, const char * next,
+                    const typename Tiles::Activations * x, int tokens, Sums * sums) {
     constexpr size_t block_bytes = sizeof(typename Tiles::Block);
     // The lookahead advances twice for every 16 bytes of eight rows, and once for each group of a tile.
-    const size_t advances = 4 * (block_bytes / 16) + (tokens + Tiles::tile - 1) / Tiles::tile * (Tiles::size / Tiles::group);
+    const size_t advances =
+        4 * (block_bytes / 16) + (tokens + Tiles::tile - 1) / Tiles::tile * (Tiles::size / Tiles::group);
     const size_t step = (panel_rows * block_bytes + advances - 1) / advances;
     // Unpacking runs a block ahead, so that no load waits for a store.
     alignas(cache_line) typename Tiles::Panel panels[2];
     for (int64_t block = 0; block <= blocks; block++) {
-        Lookahead ahead = {next + block * panel_rows * block_bytes, step};
+        Lookahead ahead = { next + block * panel_rows * block_bytes, step };
         for (int half = 0; half < 2 && block < blocks; half++) {
             const char * first = weights + 8 * half * stride + block * block_bytes;
             asm("" : "+r"(first));  // or the compiler keeps a pointer to every row, on the stack
-            Tiles::unpack({first, stride, ahead}, panels[block & 1], half);
+            Tiles::unpack({ first, stride, ahead }, panels[block & 1], half);
         }
         if (block == 0) {
             prefetch(ahead.address, next + panel_rows * block_bytes - ahead.address);
@@ -56,7 +58,8 @@ inline int pass_width(const Column * columns, int64_t first, int64_t count) {
 }
 
 template <typename Tiles>
-void multiply_pass(const ggml_tensor * matrix, const Column * columns, int tokens, const typename Tiles::Activations * x, Schedule & schedule) {
+void multiply_pass(const ggml_tensor * matrix, const Column * columns, int tokens,
+                   const typename Tiles::Activations * x, Schedule & schedule) {
     // A last, short panel starts early, and drops the rows that it repeats.
     const auto first_row = [&](int64_t panel) { return std::min(panel * panel_rows, matrix->ne[1] - panel_rows); };
     const size_t stride = matrix->nb[1];
@@ -67,11 +70,13 @@ void multiply_pass(const ggml_tensor * matrix, const Column * columns, int token
         memset(sums, 0, tokens * sizeof(Sums));
         if (const char * weights = columns->weights) {
             const int64_t next_row = next == Schedule::done ? row : first_row(next);
-            multiply_panel<Tiles>(weights + row * stride, stride, matrix->ne[0] / Tiles::size, weights + next_row * stride, x, tokens, sums);
+            multiply_panel<Tiles>(weights + row * stride, stride, matrix->ne[0] / Tiles::size,
+                                  weights + next_row * stride, x, tokens, sums);
         }
         for (int t = 0; t < tokens; t++) {
             if (repeated) {
-                memcpy(columns[t].output + row + repeated, (float *) sums[t] + repeated, (panel_rows - repeated) * sizeof(float));
+                memcpy(columns[t].output + row + repeated, (float *) sums[t] + repeated,
+                       (panel_rows - repeated) * sizeof(float));
             } else {
                 memcpy(columns[t].output + row, sums[t], sizeof(Sums));
             }
@@ -110,7 +115,7 @@ template <typename Tiles> void compute_product(ggml_tensor * op, const ggml_cpu_
     }
 }
 
-template <typename Tiles> constexpr Kernel product_kernel = {product_work_size<Tiles>, compute_product<Tiles>};
+template <typename Tiles> constexpr Kernel product_kernel = { product_work_size<Tiles>, compute_product<Tiles> };
 
 }  // namespace stagemesh::kernels
 END_TARGET

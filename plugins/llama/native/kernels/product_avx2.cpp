@@ -12,20 +12,25 @@ namespace {
 // products before they add any, and spill them.
 INLINE void add_byte_products(__m256i & sum, __m256i unsigned_bytes, __m256i signed_bytes) {
     __m256i products;
-    asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(unsigned_bytes), "x"(signed_bytes));
+    asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+                 : "+x"(sum), "=&x"(products)
+                 : "x"(unsigned_bytes), "x"(signed_bytes));
 }
 
 INLINE void add_block(__m256 & sum, __m256i exact, __m256 weight_step, float token_step) {
     sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(exact), _mm256_mul_ps(weight_step, _mm256_set1_ps(token_step)), sum);
 }
 
-template <int tokens> INLINE void multiply_tile(const FloatPanel & panel, const FloatActivations * x, Sums * sums, Lookahead & ahead) {
+template <int tokens>
+INLINE void multiply_tile(const FloatPanel & panel, const FloatActivations * x, Sums * sums, Lookahead & ahead) {
     ahead.advance();
     __m256 block[tokens][2] = {};
-    PRAGMA(GCC unroll 4) for (int i = 0; i < 32; i++) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 32; i++) {
         UNROLLED for (int t = 0; t < tokens; t++) {
             UNROLLED for (int half = 0; half < 2; half++) {
-                block[t][half] = _mm256_fmadd_ps(panel.weights[i][half], _mm256_set1_ps(x[t].values[i]), block[t][half]);
+                block[t][half] =
+                    _mm256_fmadd_ps(panel.weights[i][half], _mm256_set1_ps(x[t].values[i]), block[t][half]);
             }
         }
     }
@@ -38,7 +43,8 @@ template <int tokens> INLINE void multiply_tile(const FloatPanel & panel, const 
 
 // The 16-bit sums may wrap on the way: they start from the zero point's share, and end in range.
 template <int tokens, typename Format>
-INLINE void multiply_group(const typename Format::Panel & panel, const ByteActivations<Format> * x, int group, __m256i (*exact)[2]) {
+INLINE void multiply_group(const typename Format::Panel & panel, const ByteActivations<Format> * x, int group,
+                           __m256i (*exact)[2]) {
     constexpr int steps = Format::group / 4;
     __m256i narrow[tokens][2];
     UNROLLED for (int step = 0; step < steps; step++) {
@@ -64,9 +70,11 @@ INLINE void multiply_group(const typename Format::Panel & panel, const ByteActiv
 }
 
 template <int tokens, typename Format>
-INLINE void multiply_tile(const typename Format::Panel & panel, const ByteActivations<Format> * x, Sums * sums, Lookahead & ahead) {
+INLINE void multiply_tile(const typename Format::Panel & panel, const ByteActivations<Format> * x, Sums * sums,
+                          Lookahead & ahead) {
     __m256i exact[tokens][2] = {};
-    PRAGMA(GCC unroll 2) for (int group = 0; group < Format::size / Format::group; group++) {
+#pragma GCC unroll 2
+    for (int group = 0; group < Format::size / Format::group; group++) {
         ahead.advance();
         multiply_group<tokens>(panel, x, group, exact);
     }
@@ -76,7 +84,8 @@ INLINE void multiply_tile(const typename Format::Panel & panel, const ByteActiva
             if constexpr (Format::has_minimums) {
                 __m256i lowered = _mm256_setzero_si256();
                 UNROLLED for (int i = 0; i < 4; i++) {
-                    lowered = _mm256_add_epi32(lowered, _mm256_madd_epi16(panel.minimums[i][half], broadcast4(x[t].sums[i])));
+                    lowered =
+                        _mm256_add_epi32(lowered, _mm256_madd_epi16(panel.minimums[i][half], broadcast4(x[t].sums[i])));
                 }
                 add_block(sums[t][half], lowered, panel.floor[half], -x[t].step);
             }
@@ -89,7 +98,8 @@ template <typename Format, typename Input> struct Tiles : Format {
     static constexpr int tile = 4;  // tokens in registers at once
 
     // Inlined, it would have the compiler copy the panel in order to hoist its loads.
-    __attribute__((noinline)) static void multiply(const typename Format::Panel & panel, const Input * x, int tokens, Sums * sums, Lookahead ahead) {
+    __attribute__((noinline)) static void multiply(const typename Format::Panel & panel, const Input * x, int tokens,
+                                                   Sums * sums, Lookahead ahead) {
         for (; tokens >= tile; tokens -= tile, x += tile, sums += tile) {
             multiply_tile<tile>(panel, x, sums, ahead);
         }
@@ -101,7 +111,8 @@ template <typename Format, typename Input> struct Tiles : Format {
     }
 };
 
-template <typename Format, typename Input = ByteActivations<Format>> constexpr Kernel kernel = product_kernel<Tiles<Format, Input>>;
+template <typename Format, typename Input = ByteActivations<Format>>
+constexpr Kernel kernel = product_kernel<Tiles<Format, Input>>;
 
 }  // namespace
 }  // namespace stagemesh::kernels

@@ -21,7 +21,8 @@ INLINE __m512i in_every_lane(const void * address) {
 }
 
 INLINE __m512 add_block(__m512 sum, __m512i exact, const __m256 * weight_step, float token_step) {
-    return _mm512_fmadd_ps(_mm512_cvtepi32_ps(exact), _mm512_mul_ps(_mm512_loadu_ps(weight_step), _mm512_set1_ps(token_step)), sum);
+    return _mm512_fmadd_ps(_mm512_cvtepi32_ps(exact),
+                           _mm512_mul_ps(_mm512_loadu_ps(weight_step), _mm512_set1_ps(token_step)), sum);
 }
 
 template <typename Format> struct Tiles : Format {
@@ -29,7 +30,8 @@ template <typename Format> struct Tiles : Format {
     using Activations = ByteActivations<Format, true>;
     static constexpr int tile = 8;  // tokens in registers at once
 
-    template <int tokens> static INLINE void multiply_group(const Panel & panel, const Activations * x, int group, __m512i * exact) {
+    template <int tokens>
+    static INLINE void multiply_group(const Panel & panel, const Activations * x, int group, __m512i * exact) {
         constexpr int steps = Format::group / 4;
         __m512i dots[tokens];
         UNROLLED for (int t = 0; t < tokens; t++) {
@@ -49,9 +51,11 @@ template <typename Format> struct Tiles : Format {
         }
     }
 
-    template <int tokens> static INLINE void multiply_tile(const Panel & panel, const Activations * x, Sums * sums, Lookahead & ahead) {
+    template <int tokens>
+    static INLINE void multiply_tile(const Panel & panel, const Activations * x, Sums * sums, Lookahead & ahead) {
         __m512i exact[tokens] = {};
-        PRAGMA(GCC unroll 2) for (int group = 0; group < Format::size / Format::group; group++) {
+#pragma GCC unroll 2
+        for (int group = 0; group < Format::size / Format::group; group++) {
             ahead.advance();
             multiply_group<tokens>(panel, x, group, exact);
         }
@@ -60,7 +64,8 @@ template <typename Format> struct Tiles : Format {
             if constexpr (Format::has_minimums) {
                 __m512i lowered = _mm512_setzero_si512();
                 UNROLLED for (int i = 0; i < 4; i++) {
-                    lowered = _mm512_dpwssd_epi32(lowered, _mm512_loadu_si512(panel.minimums[i]), in_every_lane(x[t].sums[i]));
+                    lowered = _mm512_dpwssd_epi32(lowered, _mm512_loadu_si512(panel.minimums[i]),
+                                                  in_every_lane(x[t].sums[i]));
                 }
                 sum = add_block(sum, lowered, panel.floor, -x[t].step);
             }
@@ -68,7 +73,8 @@ template <typename Format> struct Tiles : Format {
         }
     }
 
-    template <int width = tile> static void multiply(const Panel & panel, const Activations * x, int tokens, Sums * sums, Lookahead ahead) {
+    template <int width = tile>
+    static void multiply(const Panel & panel, const Activations * x, int tokens, Sums * sums, Lookahead ahead) {
         for (; tokens >= width; tokens -= width, x += width, sums += width) {
             multiply_tile<width>(panel, x, sums, ahead);
         }

@@ -13,7 +13,8 @@ class Schedule {
     static constexpr int64_t done = -1;
 
     // The team must meet at a barrier before it takes any.
-    Schedule(int64_t panels, const ggml_cpu_team & team) : team(team), owned(panels * 3 / 4 / team.nth), shared(panels - owned * team.nth) {
+    Schedule(int64_t panels, const ggml_cpu_team & team) :
+        team(team), owned(panels * 3 / 4 / team.nth), shared(panels - owned * team.nth) {
         if (team.ith == 0) {
             team.chunk_set(team.pool, 0);
         }

@@ -29,7 +29,7 @@ struct Mask {
     Span span;  // of the visible columns, widened to multiples of 8
 
     static Mask of(const ggml_fp16_t * values, const int32_t * list, int64_t columns) {
-        Mask mask = {values, list, columns, {}};
+        Mask mask = { values, list, columns, {} };
         int64_t begin = 0, end = GGML_PAD(columns, 8);
         while (begin < end && mask.hides(end - 8)) {
             end -= 8;
@@ -37,7 +37,7 @@ struct Mask {
         while (begin < end && mask.hides(begin)) {
             begin += 8;
         }
-        mask.span = begin < end ? Span{begin, end} : Span{};
+        mask.span = begin < end ? Span{ begin, end } : Span{};
         return mask;
     }
 
@@ -50,7 +50,8 @@ struct Mask {
             return last(first);
         }
         const __m256 added = values ? _mm256_cvtph_ps(load16(values + first)) : _mm256_setzero_ps();
-        return list ? _mm256_blendv_ps(added, _mm256_set1_ps(-INFINITY), _mm256_castsi256_ps(load32(list + first))) : added;
+        return list ? _mm256_blendv_ps(added, _mm256_set1_ps(-INFINITY), _mm256_castsi256_ps(load32(list + first)))
+                    : added;
     }
 
     INLINE __m256 last(int64_t first) const {
@@ -71,7 +72,8 @@ INLINE __m256 exponential(__m256 x) {
     UNROLLED for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
         series = _mm256_fmadd_ps(series, rest, _mm256_set1_ps(term));
     }
-    const __m256i scaled = _mm256_add_epi32(_mm256_castps_si256(series), _mm256_slli_epi32(_mm256_castps_si256(shifted), 23));
+    const __m256i scaled =
+        _mm256_add_epi32(_mm256_castps_si256(series), _mm256_slli_epi32(_mm256_castps_si256(shifted), 23));
     return _mm256_and_ps(_mm256_castsi256_ps(scaled), _mm256_cmp_ps(x, _mm256_set1_ps(-60), _CMP_NLT_UQ));
 }
 
@@ -91,7 +93,9 @@ inline float slope(float max_bias, int64_t head, int64_t heads) {
 
 // Replaces the scores in `span`, which covers the mask's, by weights. Returns what to divide them by.
 inline float softmax(const ggml_tensor * op, int64_t head, const Mask mask, Span span, float * scores) {
-    struct { float scale, max_bias, cap; } options;
+    struct {
+        float scale, max_bias, cap;
+    } options;
     memcpy(&options, op->op_params, sizeof options);
     const __m256 scale = _mm256_set1_ps(options.cap ? options.scale / options.cap : options.scale);
     const __m256 bias = _mm256_set1_ps(slope(options.max_bias, head, op->ne[1])), hidden = _mm256_set1_ps(-INFINITY);
