@@ -18,7 +18,8 @@ from stagemesh_llama.binding import library
 from stagemesh_llama.stage import NativeStage
 
 WIDEST = 512
-LICENSE = Path(__file__).parents[1] / "LICENSE"
+PAGES = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+"""The text to read: no model has learnt it by heart."""
 GREEDY = Opening(Sampling(temperature=0, seed=0), b"", ())
 
 app = cyclopts.App(help=__doc__)
@@ -27,13 +28,14 @@ app = cyclopts.App(help=__doc__)
 class Arm:
     """The whole model as a node would run it. With no kernels, upstream may repack its weights."""
 
-    def __init__(self, ref: str, text: Path, context: int, threads: int, kernels: bool) -> None:
+    def __init__(self, ref: str, context: int, threads: int, kernels: bool) -> None:
         backend, store = LlamaBackend(), platformdirs.user_cache_path("stagemesh-benchmarks")
         model = anyio.run(backend.resolve, ref, ModelStore(store), lambda *_: None)
         tokenizer = anyio.run(backend.tokenizer, model)
-        self.tokens = anyio.run(tokenizer.encode, text.read_text(encoding="utf-8-sig"))
+        text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+        self.tokens = anyio.run(tokenizer.encode, text)
         if len(self.tokens) < context:
-            raise SystemExit(f"{text} has {len(self.tokens)} tokens. This needs {context}.")
+            raise SystemExit(f"The docs have {len(self.tokens)} tokens, and this needs {context}.")
         self.kernels = kernels
         library().sm_use_kernels(kernels)
         options = StageOptions(context=context, slots=1, width=WIDEST, exact=kernels)
@@ -55,17 +57,10 @@ class Arm:
 
 
 @app.command
-def cost(
-    ref: str,
-    *widths: int,
-    after: int = 400,
-    threads: int = 2,
-    rounds: int = 7,
-    text: Path = LICENSE,
-) -> None:
+def cost(ref: str, *widths: int, after: int = 400, threads: int = 2, rounds: int = 7) -> None:
     """Median milliseconds for a window with logits for every token. The arms take turns."""
     widths = widths or (1, 2, 3, 4, 8, 16, 32, 48)
-    arms = [Arm(ref, text, after + max(widths), threads, kernels) for kernels in (False, True)]
+    arms = [Arm(ref, after + max(widths), threads, kernels) for kernels in (False, True)]
     for arm in arms:
         for position in range(0, after, WIDEST):
             arm.run(position, arm.tokens[position : min(position + WIDEST, after)], 0)
@@ -78,11 +73,11 @@ def cost(
 
 
 @app.command
-def perplexity(ref: str, *, tokens: int = 2048, threads: int = 2, text: Path = LICENSE) -> None:
-    """Perplexity of a text's first tokens, read in windows of 32."""
+def perplexity(ref: str, *, tokens: int = 2048, threads: int = 2) -> None:
+    """Perplexity of the text's first tokens, read in windows of 32."""
     results = []
     for kernels in False, True:
-        arm = Arm(ref, text, tokens, threads, kernels)
+        arm = Arm(ref, tokens, threads, kernels)
         rows = zip(arm.logits(arm.tokens[: tokens - 1], 32), arm.tokens[1:tokens], strict=True)
         losses = [np.log(np.exp(row - row[token], dtype=float).sum()) for row, token in rows]
         results.append(np.exp(np.mean(losses)))
@@ -91,9 +86,9 @@ def perplexity(ref: str, *, tokens: int = 2048, threads: int = 2, text: Path = L
 
 
 @app.command
-def bits(ref: str, *, threads: int = 2, text: Path = LICENSE) -> None:
+def bits(ref: str, *, threads: int = 2) -> None:
     """Compare the logits of a window of each width up to 512 with those of single tokens."""
-    arm = Arm(ref, text, WIDEST, threads, kernels=True)
+    arm = Arm(ref, WIDEST, threads, kernels=True)
     alone = [row.tobytes() for row in arm.logits(arm.tokens[:WIDEST], 1)]
     for width in range(1, WIDEST + 1):
         arm.run(WIDEST - width, arm.tokens[WIDEST - width : WIDEST], width)

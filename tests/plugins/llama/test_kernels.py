@@ -116,7 +116,9 @@ def test_q8_0_is_within_half_a_step_whatever_the_activations(rng, fill):
     assert (errors <= 0.51 * steps * ((x != 0) @ np.abs(exact.T))).all()
 
 
-@pytest.mark.parametrize("kind", [kind for kind in STEPS if kind != Type.Q8_0], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "kind", [kind for kind in STEPS if kind != Type.Q8_0], ids=lambda kind: kind.name
+)
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 def test_the_largest_values_do_not_overflow(rng, kind, fill):
     weights = matrix(rng, kind, 16, 256, fill=fill)
@@ -203,6 +205,7 @@ def causal(width, cells):
         (96, 96, 7, 1, 17, 100),
         (128, 128, 8, 2, 70, 77),
         (256, 256, 2, 1, 2, 9),
+        (16, 16, 5, 1, 40, 40_001),
         (576, 512, 3, 1, 3, 40),
     ],
 )
