@@ -1,0 +1,38 @@
+"""The real model on two nodes, against the same model on one with everything turned off."""
+
+import inspect
+import shlex
+
+import psutil
+
+PROMPT = f"```python\n{inspect.getsource(shlex.join)}```\n\nRepeat the code above exactly. "
+
+
+def test_drafts_and_the_prefix_cache_leave_the_text_as_it_is(lab, smol, split):
+    plain = lab.serve(smol, "--speculative-strategy", "disabled", "--no-prefix-cache")
+    long = PROMPT + "Change nothing at all. " * 10
+    timings = []
+    for prompt, temperature in [(long, 0), (long, 0.8), (PROMPT, 0)]:
+        fields = {"max_tokens": 40, "temperature": temperature, "seed": 3}
+        ours, theirs = split.chat(prompt, **fields), plain.chat(prompt, **fields)
+        assert ours["choices"] == theirs["choices"]
+        assert theirs["timings"]["draft_n"] == theirs["timings"]["cache_n"] == 0
+        timings.append(ours["timings"])
+    assert sum(each["draft_n_accepted"] for each in timings) > 0
+    assert timings[1]["prompt_n"] == 1
+    assert timings[2]["cache_n"] > 50
+
+
+def test_a_worker_with_half_the_layers_stores_and_maps_little_more_than_half(lab, smol, tmp_path):
+    lock = tmp_path / "lock.json"
+    lock.write_text(
+        '{"version": 1, "model": "smol", "stages": ['
+        '{"node": "a", "layer_start": 0, "layer_end": 15},'
+        '{"node": "b", "layer_start": 15, "layer_end": 30}]}'
+    )
+    _, worker = lab.split(smol, "--split-topology-lock", lock, "--ctx-size", 256)
+    stored = sum(path.stat().st_size for path in worker.cache_dir.rglob("*") if path.is_file())
+    (stage,) = psutil.Process(worker.process.pid).children()
+    mapped = sum(m.size for m in stage.memory_maps() if m.path.startswith(str(worker.cache_dir)))
+    assert 0.5 < stored / smol.stat().st_size < 0.65
+    assert 0.5 < mapped / smol.stat().st_size < 0.65
