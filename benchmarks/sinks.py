@@ -1,6 +1,6 @@
 """Decoding speed with every sink on and watched, over that of a node with none.
 
-python benchmarks/sinks.py [REF] [ROUNDS]
+python benchmarks/sinks.py [REF [ROUNDS [FLAGS FOR MESH SERVE]]]
 """
 
 import statistics
@@ -57,17 +57,21 @@ def watched(client: httpx.Client, node: LocalNode) -> Iterator[None]:
 
 def speed(client: httpx.Client, node: LocalNode) -> float:
     body = {"prompt": "Once upon a time", "max_tokens": 96, "temperature": 0, "ignore_eos": True}
-    answer = client.post(f"{node.url}/v1/completions", json=body).raise_for_status().json()
-    return float(answer["timings"]["predicted_per_second"])
+    response = client.post(f"{node.url}/v1/completions", json=body)
+    if response.is_error:
+        sys.exit(f"{response.text}\n{node.log()}")
+    return float(response.json()["timings"]["predicted_per_second"])
 
 
-def compare(model: str, rounds: int, folder: Path, stack: ExitStack) -> list[tuple[float, float]]:
+def compare(
+    flags: list[str], rounds: int, folder: Path, stack: ExitStack
+) -> list[tuple[float, float]]:
     collector = HTTPServer((LOOPBACK, 0), Collector)
     threading.Thread(target=collector.serve_forever, daemon=True).start()
     config = folder / "mesh.toml"
     config.write_text(f'[plugins.otel]\nendpoint = "http://{LOOPBACK}:{collector.server_port}"')
     # No drafts, because a frame for each token is the most that sinks ever have to do.
-    flags = ["--model", model, "--ctx-size", 256, "--speculative-strategy", "disabled"]
+    flags = [*flags, "--ctx-size", "256", "--speculative-strategy", "disabled"]
     on, off = LocalNode("on", folder / "on"), LocalNode("off", folder / "off")
     off.cache_dir = on.cache_dir
     for node, command in (
@@ -86,9 +90,9 @@ def compare(model: str, rounds: int, folder: Path, stack: ExitStack) -> list[tup
     return pairs[1:]
 
 
-def main(model: str = DEFAULT_MODEL, rounds: str = "9") -> None:
+def main(model: str = DEFAULT_MODEL, rounds: str = "9", *flags: str) -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        pairs = compare(model, int(rounds), Path(folder), stack)
+        pairs = compare(["--model", model, *flags], int(rounds), Path(folder), stack)
     on, off = map(statistics.median, zip(*pairs, strict=True))
     ratio = statistics.median(on / off for on, off in pairs)
     print(f"every sink {on:.1f} tokens/s, none {off:.1f}; the median ratio is {ratio:.3f}")

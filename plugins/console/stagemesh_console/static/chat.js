@@ -2,14 +2,14 @@
 
 import { byId, call, counted, html, write } from "./page.js";
 
-const EXAMPLE = `Add type hints to this function. Reply with only the code.
+const EXAMPLE = `Fix the typo in this function. Reply with only the code.
 
 def checkout(basket, discount):
     total = 0
     for item in basket:
         total += item.cost * item.count
     if total > FREE_DELIVERY:
-        return total * (1 - discount)
+        retrun total * (1 - discount)
     return total + DELIVERY`;
 
 const transcript = byId("transcript");
