@@ -2,7 +2,7 @@
 
     python benchmarks/failover.py MODEL [CASE...]
 
-MODEL (the targets are for 135M) runs in three stages with one spare, each node in a network
+MODEL runs in three stages with one spare, each node in a network
 namespace with no route out (Linux, with iproute2, nftables and the test dependencies). A case is
 FAULT-STAGE-PHASE, such as kill-1-decode. The default is every case.
 """
@@ -39,8 +39,11 @@ PHASES = ("prefill", "decode")
 CASES = [
     *map("-".join, product(("kill", "freeze", "partition"), "12", PHASES)),
     *(f"cut-1-{phase}" for phase in PHASES),  # only the link from stage 1 to stage 2
+    "crash-2-decode",  # only the stage's own process is killed
+    "stuck-1-decode",  # or stopped
+    "drain-2-decode",
 ]
-LIMITS = {"kill": 5, "freeze": 15, "partition": 15, "cut": 15}
+SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 OPTIONS = StageOptions(context=512, slots=1, width=CPU_WIDTH, exact=True, drafts=True)
 SERVED = ("--exact", "--ctx-size", OPTIONS.context, "--parallel", 1, "--no-prefix-cache")
 ROWS = "".join(f"Row {n}: the shelf holds {n * 7} boxes.\n" for n in range(14))
@@ -86,8 +89,13 @@ class Mesh:
     @contextmanager
     def broken(self, fault: str, name: str, after: str) -> Iterator[None]:
         node, host = self.workers[name], self.hosts[name]
-        if fault in ("kill", "freeze"):
-            node.signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+        if fault in SIGNALS:
+            node.signal(SIGNALS[fault])
+        elif fault == "drain":
+            node.process.terminate()
+        elif fault in ("crash", "stuck"):
+            for stage in node.process.children():
+                stage.send_signal(SIGNALS["kill" if fault == "crash" else "freeze"])
         else:
             source = f"saddr {self.hosts[after].ip}" if fault == "cut" else "saddr 0.0.0.0/0"
             host.run(
@@ -96,12 +104,12 @@ class Mesh:
                 f"add rule cut in ip {source} drop; add rule cut out ip d{source[1:]} drop'"
             )
         yield
-        if fault == "kill":
+        if fault in ("kill", "drain"):
             node.kill()
             node.start(*self.flags, "--bind-ip", host.ip, prefix=host.prefix)
         elif fault == "freeze":
             node.signal(signal.SIGCONT)
-        else:
+        elif fault in ("partition", "cut"):
             host.run("nft delete table ip cut")
 
 
@@ -123,7 +131,7 @@ def ask(mesh: Mesh, on_start=lambda response: None, on_text=lambda text, drafted
 
 def run(mesh: Mesh, case: str, right: str) -> bool:
     fault, stage, phase = case.split("-")
-    names, failovers = mesh.at_rest(), mesh.model()["counters"]["failovers"]
+    names, generation = mesh.at_rest(), mesh.model()["generation"]
     breaking = mesh.broken(fault, names[int(stage)], names[2])
     times = []
 
@@ -141,15 +149,16 @@ def run(mesh: Mesh, case: str, right: str) -> bool:
     after = mesh.model()
     breaking.__exit__(None, None, None)
     pause = max(later - earlier for earlier, later in pairwise(times))
-    same, failovers = answer.text == right, after["counters"]["failovers"] - failovers
+    same, moved = answer.text == right, after["generation"] != generation
     print(
-        f"{case:20} {'same' if same else 'ANOTHER'} answer, {failovers} failover,"
+        f"{case:20} {'same' if same else 'ANOTHER'} answer,"
+        f" {'new' if moved else 'THE SAME'} topology,"
         f" {answer.timings.draft_n_accepted} drafted tokens kept,"
         f" {'>'.join(names)} to {'>'.join(stage['node'] for stage in after['stages'])},"
-        f" pause {pause:.1f} s (target {LIMITS[fault]} s)",
+        f" pause {pause:.1f} s",
         flush=True,
     )
-    return same and failovers > 0
+    return same and moved
 
 
 def main(model: str, *cases: str) -> int:

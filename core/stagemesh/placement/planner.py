@@ -58,10 +58,12 @@ def plan(
     *,
     split: bool,
     max_rtt: float,
+    previous: Sequence[str] = (),
 ) -> Plan:
     """Of the plans within `SLACK` of the least time a token, that with the fastest slowest stage.
 
-    The head holds the first stage, and the whole model if it can and `split` is false.
+    The head holds the first stage, and the whole model if it can and `split` is false. Ties
+    keep nodes in their places in `previous`, the last topology, where they have the weights.
     """
     sizes = Sizes(manifest, traits)
     whole = sizes.memory(0, sizes.layers)
@@ -96,12 +98,14 @@ def plan(
         )
         raise NoPlanError(" ".join([problem, *left_out]), missing)
 
-    slowest = math.inf
-    for seconds, ring in sorted(timed, key=lambda pair: pair[0]):
-        if seconds > least * (1 + SLACK):
-            break
-        budget = least * (1 + SLACK) - ring_seconds(ring)
-        # A ring that is slower for one token has to be clearly better balanced.
+    def moved(ring: Sequence[Candidate]) -> int:
+        return len({*enumerate(previous)} - {*enumerate(node.id for node in ring)})
+
+    slowest, limit = math.inf, least * (1 + SLACK)
+    near = [(moved(ring), seconds, ring) for seconds, ring in timed if seconds <= limit]
+    for *_, ring in sorted(near, key=lambda entry: entry[:2]):
+        budget = limit - ring_seconds(ring)
+        # A later ring has to be clearly better balanced.
         if cutter.fastest(ring, slowest * 0.99)[0] <= budget:
             route = ring
             slowest, bounds = cutter.balanced(ring, budget)

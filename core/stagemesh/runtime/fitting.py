@@ -39,8 +39,8 @@ class Fitter:
     ) -> None:
         self.fit: Fit | None = None
         """Once it is set, it holds for every later topology: clients rely on the context size."""
-        self.has_served = False
-        """From then on, a model that was to be split carries on alone sooner than not at all."""
+        self.served: tuple[str, ...] = ()
+        """The nodes of the last topology that was ready."""
         self._site = site
         self._backend = backend
         self._model = model
@@ -61,7 +61,8 @@ class Fitter:
             try:
                 return self.fit, self._place(self.fit, shunned, freed, self._alone, settings.split)
             except NoPlanError:
-                if not (settings.split and self.has_served):
+                # Having split once, a model carries on alone sooner than not at all.
+                if not (settings.split and self.served):
                     raise
             return self.fit, self._place(self.fit, shunned, freed, self._alone, split=False)
         sizes = choices(self._model.manifest, settings.ctx_size, settings.parallel)
@@ -90,7 +91,9 @@ class Fitter:
         if self._lock:
             return follow(self._lock, manifest, fit.traits, head, others)
         max_rtt = site.settings.max_rtt_ms / 1000
-        return plan(manifest, fit.traits, head, others, split=split, max_rtt=max_rtt)
+        return plan(
+            manifest, fit.traits, head, others, split=split, max_rtt=max_rtt, previous=self.served
+        )
 
     async def _assess(self, context: int, parallel: int, slots: int) -> Fit:
         settings, strategy, offer = self._settings, self._settings.strategy, self._site.offer()

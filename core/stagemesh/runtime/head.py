@@ -156,7 +156,7 @@ class Head:
                 costs = await pipeline.warm_up(ring)
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(pipeline.drive, ring, costs)
-                    fitter.has_served = True
+                    fitter.served = tuple(stage.node for stage in topology.plan.stages)
                     self._become("ready")
                     await self._outlived(topology.plan, fitter)
                     tasks.cancel_scope.cancel()

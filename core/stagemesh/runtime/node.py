@@ -159,10 +159,12 @@ class Node:
         return model
 
     def _check_lock(self, model_id: str) -> None:
-        if self._lock and model_id != self._lock.model:
-            backends = self.site.plugins.backends
-            if not any(backend.identify(self._lock.model) == model_id for backend in backends):
-                raise UsageError(f"The topology lock is for {self._lock.model}, not {model_id}.")
+        if not self._lock:
+            return
+        locked = self._lock.model
+        ids = [locked, *(backend.identify(locked) or "" for backend in self.site.plugins.backends)]
+        if model_id.casefold() not in map(str.casefold, ids):
+            raise UsageError(f"The topology lock is for {locked!r}, so {model_id!r} is not served.")
 
     async def _serve(self, model: Candidacy, problems: list[MeshError] | None = None) -> None:
         """A configured model that cannot be served stops the node. One loaded later does not."""

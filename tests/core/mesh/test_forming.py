@@ -107,7 +107,7 @@ async def test_under_a_lock_a_lost_stage_is_waited_for_and_not_replaced(cluster,
 
 async def test_a_lock_holds_for_models_that_are_loaded_later(cluster, tmp_path):
     node = await cluster.add("a", **locked(tmp_path, "a", "b"))
-    with pytest.raises(UsageError, match="lock is for fake, not other"):
+    with pytest.raises(UsageError, match="lock is for 'fake', so 'other'"):
         await node.node.load("fake:other")
     assert (await node.node.load("fake")).state == "waiting"
     await cluster.add("b")

@@ -62,6 +62,13 @@ def test_the_nearer_of_two_equal_peers_is_used_and_the_other_is_a_spare():
     assert "b is a spare." in chosen.reasons
 
 
+@pytest.mark.parametrize("previous", ["abx", "axb"])
+def test_survivors_keep_their_places_and_so_their_weights(previous):
+    head, *others = mesh(a=180, b=180, c=180)
+    chosen = plan(*model(cuts=(11, 23)), head, others, split=True, max_rtt=1, previous=previous)
+    assert "".join(stage.name for stage in chosen.stages) == previous.replace("x", "c")
+
+
 def test_workers_with_no_link_between_them_are_not_neighbours():
     nodes = mesh(a=160, b=160, c=160, d=160, rtts={"bc": None, "bd": None})
     assert {stage.name for stage in planned(model(), nodes).stages} == {"a", "c", "d"}
