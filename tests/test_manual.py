@@ -51,7 +51,7 @@ def config_examples():
 def command_examples():
     for page, text in blocks("sh|bash|shell|console"):
         for line in text.replace("\\\n", " ").splitlines():
-            if found := re.match(r"\s*(?:\$ )?(?:\w+=\S+ )*mesh ([^|>&;]+)", line):
+            if found := re.match(r"\s*(?:\$ )?(?:\w+=\S+ )*mesh ([^|<>&;]+)", line):
                 words = shlex.split(re.sub(r"\$\(.*?\)", "X", found[1]), comments=True)
                 yield pytest.param(words, id=f"{page.name}: {words[0]}")
 
