@@ -1,0 +1,109 @@
+"""A wheel is four actions, so that a change repeats only the one that reads it.
+
+llama.cpp for the CPU, a GPU backend, our own library, and packing with the Python sources.
+"""
+
+load("@pins//:pins.bzl", "PINS")
+
+def _step(ctx):
+    output = ctx.actions.declare_directory(ctx.label.name)
+    ctx.actions.run(
+        executable = "/bin/bash",
+        arguments = ["-euo", "pipefail", ctx.file.script.path] + ctx.attr.arguments,
+        env = {
+            "OUT": output.path,
+            "PARTS": " ".join([part.path for part in ctx.files.parts]),
+            "TOOLCHAINS": " ".join([tar.path for tar in ctx.files.compilers]),
+        },
+        use_default_shell_env = True,
+        inputs = ctx.files.srcs + ctx.files.parts + ctx.files.compilers +
+                 [ctx.file.script, ctx.file._enter],
+        outputs = [output],
+        progress_message = "Building %{label}",
+    )
+    return DefaultInfo(files = depset([output]))
+
+step = rule(_step, attrs = {
+    "arguments": attr.string_list(),
+    "compilers": attr.label_list(allow_files = True),
+    "parts": attr.label_list(doc = "Earlier steps, whose outputs are copied to /tmp/build."),
+    "script": attr.label(allow_single_file = True),
+    "srcs": attr.label_list(allow_files = True),
+    "_enter": attr.label(default = ":enter.sh", allow_single_file = True),
+})
+
+def _smoke_test(ctx):
+    script = ctx.actions.declare_file(ctx.label.name)
+    ctx.actions.write(script, "exec packaging/smoke %s/*.whl" % ctx.file.wheel.short_path, True)
+    return [
+        DefaultInfo(executable = script, runfiles = ctx.runfiles(ctx.files.wheel + ctx.files.srcs)),
+        RunEnvironmentInfo(inherited_environment = [
+            "HF_ENDPOINT",
+            "HF_HOME",
+            "HF_HUB_DISABLE_XET",
+            "HOME",
+            "PATH",
+            "PIP_CERT",
+            "PIP_INDEX_URL",
+            "SSL_CERT_FILE",
+        ]),
+    ]
+
+smoke_test = rule(_smoke_test, test = True, attrs = {
+    "srcs": attr.label_list(allow_files = True),
+    "wheel": attr.label(allow_single_file = True),
+})
+
+def _add_step(name, script, toolchain = None, **attributes):
+    step(
+        name = name,
+        script = "//packaging/bazel:%s.sh" % script,
+        compilers = ["@%s_toolchain//:toolchain.tar" % t for t in ["base", toolchain] if t],
+        **attributes
+    )
+
+def wheels(native_sources, python_sources):
+    """Declares a wheel and its test for each backend that has a toolchain, and each architecture."""
+    cmake = ["//packaging/bazel:CMakeLists.txt"] + [
+        "plugins/llama/native/cmake/%s.cmake" % name
+        for name in ["settings", "ggml"]
+    ]
+    commit = "-Dpin_commit=" + PINS["llama.cpp"]["commit"]
+    _add_step(
+        "llama.cpp",
+        "upstream",
+        srcs = cmake + ["plugins/llama/native/cmake/llama.cmake", "@llama//:all"],
+        arguments = [commit],
+    )
+    _add_step("library", "library", srcs = native_sources + ["@llama//:all"], parts = [":llama.cpp"])
+
+    gpu_parts = {"cpu": []}
+    for backend, row in PINS["backends"].items():
+        if backend not in PINS["toolchains"]:
+            continue
+        narrow = {"%s-%s" % (backend, each): [each] for each in row["architectures"]}
+        for name, architectures in ({backend: row["architectures"]} | narrow).items():
+            real = ";".join([each.removeprefix("sm") + "-real" for each in architectures])
+            _add_step(
+                "ggml-" + name,
+                "upstream",
+                toolchain = backend,
+                srcs = cmake + ["@llama//:gpu"],
+                arguments = [commit, "-DGPU=" + row["ggml"]] +
+                            (["-DCMAKE_CUDA_ARCHITECTURES=" + real] if real else []),
+            )
+            gpu_parts[name] = [":ggml-" + name]
+
+    for name, parts in gpu_parts.items():
+        _add_step(
+            "mesh-" + name,
+            "wheel",
+            srcs = python_sources,
+            parts = [":llama.cpp", ":library"] + parts,
+        )
+        smoke_test(
+            name = "mesh-%s-smoke" % name,
+            srcs = ["packaging/prerequisites.sh", "packaging/smoke", "requirements.lock"],
+            wheel = ":mesh-" + name,
+            timeout = "long",
+        )
