@@ -1,0 +1,41 @@
+# What each GPU backend adds to the build, and to the start of `mesh`.
+pkgs: pins:
+let
+  inherit (pkgs) lib;
+  wanted = lib.head pins.toolchains.cuda.wanted; # cuda-version=MAJOR.MINOR
+  cuda = pkgs."cudaPackages_${lib.replaceStrings [ "cuda-version=" "." ] [ "" "_" ] wanted}";
+  rocm = pkgs.rocmPackages;
+
+  # Where NixOS, Debian, Fedora, Arch and WSL keep NVIDIA's driver. The folders themselves cannot
+  # go on the library path: their libc would replace ours. So link to the driver alone, in each;
+  # the loader passes over the links that lead nowhere.
+  driverFolders = [
+    "/run/opengl-driver/lib"
+    "/usr/lib/${pkgs.stdenv.hostPlatform.system}-gnu"
+    "/usr/lib64"
+    "/usr/lib"
+    "/usr/lib/wsl/lib"
+  ];
+  driver = pkgs.runCommand "nvidia-driver-links" { } ''
+    for folder in ${toString driverFolders}; do
+      mkdir -p $out$folder
+      ln -s $folder/{libcuda.so.1,libnvidia-ptxjitcompiler.so.1,libnvidia-nvvm.so.4} $out$folder
+    done
+  '';
+  driverPath = lib.concatMapStringsSep ":" (folder: "${driver}${folder}") driverFolders;
+in
+{
+  cuda = {
+    tools = [ cuda.cuda_nvcc pkgs.autoAddDriverRunpath ];
+    libraries = [ (cuda.cccl or cuda.cuda_cccl) cuda.cuda_cudart cuda.libcublas ];
+    launch = "export LD_LIBRARY_PATH=\${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${driverPath}";
+  };
+  rocm = {
+    libraries = [ rocm.clr rocm.hipblas rocm.rocblas ];
+    env.HIPCXX = "${rocm.clr.hipClangPath}/clang++";
+  };
+  vulkan = {
+    tools = [ pkgs.shaderc ];
+    libraries = [ pkgs.spirv-headers pkgs.vulkan-headers pkgs.vulkan-loader ];
+  };
+}

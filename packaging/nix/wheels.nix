@@ -1,0 +1,44 @@
+# The Python packages that nixpkgs lacks, or has too old, from the wheels in pins.json.
+pkgs: pins: ps:
+let
+  inherit (pkgs) lib;
+  host = pkgs.stdenv.hostPlatform;
+  platform =
+    {
+      x86_64-linux = "manylinux.*x86_64";
+      aarch64-linux = "manylinux.*aarch64";
+      aarch64-darwin = "macosx.*arm64";
+    }
+    .${host.system};
+
+  wheel =
+    pname: attributes:
+    let
+      parse = builtins.match "${pname}-([^-]+)-py3-none-(any|${platform})\\.whl";
+      file = lib.head (lib.filter (name: parse name != null) (lib.attrNames pins.wheels));
+      version = lib.head (parse file);
+    in
+    ps.buildPythonPackage (
+      {
+        inherit pname version;
+        format = "wheel";
+        src = pkgs.fetchPypi {
+          inherit pname version;
+          format = "wheel";
+          dist = "py3";
+          python = "py3";
+          platform = lib.elemAt (parse file) 1;
+          sha256 = pins.wheels.${file};
+        };
+      }
+      // attributes
+    );
+in
+{
+  cyclopts = wheel "cyclopts" { dependencies = [ ps.attrs ps.docstring-parser ps.rich ps.rich-rst ]; };
+  rich-rst = wheel "rich_rst" { dependencies = [ ps.pygments ps.rich ]; };
+  iroh = wheel "iroh" {
+    nativeBuildInputs = lib.optionals host.isLinux [ pkgs.autoPatchelfHook ];
+    buildInputs = lib.optionals host.isLinux [ pkgs.stdenv.cc.cc ];
+  };
+}

@@ -1,0 +1,101 @@
+# As much of nixpkgs as the flake uses. The builders really build, with the host's compiler and the
+# Python of host.json; every other package is an empty folder. A name that is not here fails.
+{ system, config }:
+let
+  lib = import ./lib.nix;
+  host = lib.importJSON ./host.json;
+
+  runCommand =
+    name: attributes: script:
+    derivation (
+      removeAttrs attributes [ "meta" "passthru" ]
+      // {
+        inherit name system;
+        builder = "/bin/bash";
+        args = [ "-ec" script ];
+        PATH = "/usr/bin:/bin";
+      }
+    )
+    // attributes.passthru or { };
+  write = name: text: runCommand name { inherit text; } ''printf %s "$text" >$out; chmod +x $out'';
+  empty = names: lib.genAttrs names (name: runCommand name { } "mkdir $out");
+  unfree = packages: if config.allowUnfree or false then packages else throw "CUDA is unfree";
+
+  buildPythonPackage =
+    package:
+    let
+      inputs = lib.concatMap (key: package.${key} or [ ]) [ "build-system" "buildInputs" "nativeBuildInputs" ];
+      # One CPU variant, and the host's ccache: this tests the flake, and Bazel tests the variants.
+      build = ''
+        cp -R --no-preserve=mode $src source && cd source
+        test $STAGEMESH_PORTABLE = ON
+        STAGEMESH_PORTABLE=OFF CCACHE_DIR=${host.ccache} SKBUILD_BUILD_DIR=build/native \
+          ${host.python} -m pip wheel --no-deps --no-build-isolation --wheel-dir .. . && cd ..
+      '';
+    in
+    runCommand "${package.pname}-${package.version}"
+      (package.env or { } // { inherit (package) src; inherit inputs; passthru.needs = package.dependencies or [ ]; })
+      ''
+        ${if package.pyproject or false then build else "cp $src ${package.src.name}"}
+        ${host.python} -m pip install --no-deps --no-compile --target $out *.whl
+      '';
+
+  python =
+    overrides:
+    let
+      ps = { inherit buildPythonPackage; } // empty (import ./python-packages.nix) // overrides ps { };
+      closure = lib.concatMap (package: [ package ] ++ closure (package.needs or [ ]));
+    in
+    runCommand "python3" { } "mkdir $out"
+    // {
+      override = arguments: python arguments.packageOverrides;
+      withPackages =
+        choose:
+        let
+          path = "export PYTHONPATH=${lib.concatStringsSep ":" (closure (choose ps))}";
+        in
+        runCommand "python3-env" { } ''
+          install -D ${pkgs.writeShellScript "python" ''${path}; exec ${host.python} "$@"''} $out/bin/python
+        '';
+    };
+
+  pkgs = {
+    inherit lib pkgs runCommand;
+    callPackage =
+      file: arguments:
+      import file (lib.intersectAttrs (lib.functionArgs (import file)) pkgs // arguments)
+      // { override = more: pkgs.callPackage file (arguments // more); };
+    writeShellScript = name: text: write name "#!/bin/bash\n${text}";
+    mkShell = attributes: runCommand "shell" attributes "mkdir $out";
+    formats.toml = _: { type = "toml"; generate = name: value: write name (lib.toJSON value); };
+    fetchPypi =
+      { pname, version, sha256, format ? "setuptools", dist ? "", python ? "", platform ? "" }:
+      let
+        name = "${pname}-${version}" + (if format == "wheel" then "-${python}-none-${platform}.whl" else ".tar.gz");
+      in
+      runCommand name { outputHashAlgo = "sha256"; outputHash = sha256; } "cp ${host.downloads}/${name} $out";
+
+    python3 = python (_: _: { });
+    stdenv = {
+      cc = empty [ "cc" ];
+      hostPlatform = { inherit system; isLinux = lib.match ".*-linux" system != null; };
+    };
+    cudaPackages_13_0 = unfree (empty [ "cuda_cccl" "cuda_cudart" "cuda_nvcc" "libcublas" ]);
+    rocmPackages = empty [ "hipblas" "rocblas" ] // {
+      clr = runCommand "clr" { passthru.hipClangPath = "/clang"; } "mkdir $out";
+    };
+  }
+  // empty [
+    "autoAddDriverRunpath"
+    "autoPatchelfHook"
+    "ccache"
+    "cmake"
+    "ninja"
+    "shaderc"
+    "spirv-headers"
+    "vulkan-headers"
+    "vulkan-loader"
+    "zlib"
+  ];
+in
+pkgs
