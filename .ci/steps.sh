@@ -20,8 +20,8 @@ summarize() {
   hits=$(grep -c '_cache_hit$' "$CCACHE_STATSLOG") || true
   misses=$(grep -c '^cache_miss$' "$CCACHE_STATSLOG") || true
   rm -f "$CCACHE_STATSLOG"
-  echo "== ${summary}summed $summed s, wall $SECONDS s; ccache: $hits hits, $misses misses" |
-    tee -a "${GITHUB_STEP_SUMMARY:-/dev/null}"
+  echo "== ${summary}summed $summed s, wall $SECONDS s"
+  echo "${GITHUB_ACTIONS:+::notice title=ccache::}ccache: $hits hits, $misses misses"
 }
 trap summarize EXIT
 

@@ -1,0 +1,68 @@
+"""A GPU build on its GPU. Not part of ./test: benchmarks/gpu-check and .ci/long name this file."""
+
+import re
+
+import pytest
+
+from lab import Lab
+
+SMALL = ("--ctx-size", 256, "--parallel", 1)
+PLAIN = (*SMALL, "--speculative-strategy", "disabled")
+VERBOSE = {"STAGEMESH_LLAMA_LOG": "1"}
+# A GPU rounds differently at each width, so the prompt is one whose answer has no near ties.
+PROMPT = "red green blue black white pink " * 3 + "red"
+EXPECTED = " green blue black white pink red" * 2
+
+
+def complete(node):
+    body = {"prompt": PROMPT, "max_tokens": 12, "temperature": 0}
+    return node.http("POST", "/v1/completions", json=body).raise_for_status().json()
+
+
+def on_gpus(node, what):
+    """The mebibytes of `model` or `KV` that llama.cpp last put on each GPU, added up."""
+    sizes = dict(re.findall(rf"([A-Za-z]+\d+) +{what} buffer size = +([\d.]+)", node.log()))
+    return sum(map(float, sizes.values()))
+
+
+@pytest.fixture(scope="module")
+def whole(smol, tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("whole")) as lab:
+        node = lab.serve(smol, *PLAIN, env=VERBOSE)
+        text = complete(node)["choices"][0]["text"]
+    return node, text
+
+
+def test_the_whole_model_answers_from_the_gpu(whole, smol):
+    node, text = whole
+    assert text == EXPECTED
+    assert on_gpus(node, "model") > 0.9 * smol.stat().st_size / 2**20
+    assert on_gpus(node, "KV") > 0
+
+
+@pytest.mark.parametrize("gpu_stage", ["first", "last"])
+def test_a_gpu_stage_beside_a_cpu_stage_answers_as_the_whole_does(whole, smol, lab, gpu_stage):
+    lock = lab.folder.parent / "lock.json"
+    lock.write_text(
+        '{"version": 1, "model": "smol", "stages": ['
+        '{"node": "a", "layer_start": 0, "layer_end": 15},'
+        '{"node": "b", "layer_start": 15, "layer_end": 30}]}'
+    )
+    order = 1 if gpu_stage == "first" else -1
+    head_flags, worker_flags = [(), ("--gpu-layers", 0)][::order]
+    flags = ("--model", smol, "--split-topology-lock", lock, *PLAIN, *head_flags)
+    head = lab.node("a", *flags, env=VERBOSE)
+    worker = lab.node("b", "--join", head.token(), *worker_flags, env=VERBOSE)
+    assert complete(head.wait())["choices"][0]["text"] == whole[1]
+
+    gpu, cpu = [head, worker][::order]
+    assert 0.3 < on_gpus(gpu, "model") / on_gpus(whole[0], "model") < 0.7
+    assert on_gpus(gpu, "KV") == pytest.approx(on_gpus(whole[0], "KV") / 2, rel=0.01)
+    assert on_gpus(cpu, "model") == 0
+
+
+def test_drafts_do_not_change_the_answer(whole, smol, lab):
+    fixed = ("--speculative-verify-window-min-tokens", 3)
+    answer = complete(lab.serve(smol, *SMALL, "--speculative-strategy", "suffix", *fixed))
+    assert answer["choices"][0]["text"] == whole[1]
+    assert answer["timings"]["draft_n_accepted"] > 0
