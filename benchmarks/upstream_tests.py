@@ -37,6 +37,14 @@ DOWNLOADS = ("vision", "with_image")
 UNVERSIONED = ("/chat/completions", "/completions", "/embeddings", "/responses")
 
 
+def opened(chunk: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI opens an answer with empty content, and llama-server with null."""
+    for choice in chunk.get("choices", ()):
+        if "role" in choice.get("delta", ()):
+            choice["delta"]["content"] = None
+    return chunk
+
+
 class Adapter:
     """A pytest plugin that stands `mesh` in for `llama-server`."""
 
@@ -58,8 +66,9 @@ class Adapter:
         process = sys.modules["utils"].ServerProcess
         process.start = lambda server, *_, **__: self._start(server)
         process.stop = lambda server: None
-        for name in ("make_request", "make_stream_request"):
-            setattr(process, name, self._translating(getattr(process, name)))
+        process.make_request = self._translating(process.make_request)
+        stream = self._translating(process.make_stream_request)
+        process.make_stream_request = lambda *args, **named: map(opened, stream(*args, **named))
         openai.OpenAI._prepare_options = lambda client, options: self._for_sdk(client, options)
 
     def _start(self, server: Any) -> None:

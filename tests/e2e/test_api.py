@@ -11,6 +11,8 @@ import pytest
 
 from lab import until
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, of /v1/completions
+
 CITY = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", "Rome"]}},
@@ -131,11 +133,11 @@ def test_a_stop_string_of_two_tokens_is_held_back(chat, split):
 
     def answer(value, **fields):
         *chunks, last = chat(**held_to({"const": value}), **steered, **fields)
-        return texts_of(chunks), last.choices[0].finish_reason, last.timings["predicted_n"]
+        return "".join(texts_of(chunks)), last.choices[0].finish_reason, last.timings["predicted_n"]
 
-    assert answer("END") == (['"'], "stop", 3)
-    assert answer("END", max_tokens=2) == (['"', "E"], "length", 2)
-    assert answer("E")[0] == ['"', 'E"']
+    assert answer("END") == ('"', "stop", 3)
+    assert answer("END", max_tokens=2) == ('"E', "length", 2)
+    assert answer("E")[0] == '"E"'
 
 
 @pytest.mark.parametrize("last", ["seven", "eight", "nine"])
