@@ -9,6 +9,7 @@ import argparse
 import re
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -43,10 +44,12 @@ def main() -> None:
     arguments = parser.parse_args()
     peaks: dict[LocalNode, int] = {}
 
-    def watch() -> None:
-        for node in peaks:
-            node.check()
-            peaks[node] = max(peaks[node], peak(node))
+    def watch_until(done: Callable[[], bool]) -> None:
+        while not done():
+            time.sleep(0.5)
+            for node in peaks:
+                node.check()
+                peaks[node] = max(peaks[node], peak(node))
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         head, *workers = (LocalNode(name, Path(folder, name)) for name in "abc")
@@ -54,19 +57,17 @@ def main() -> None:
         head.serve("--model", arguments.ref, "--ctx-size", 2048, "--parallel", 1, *LENDS)
         stack.callback(head.kill)
         peaks[head] = 0
-        head.wait("/health", watch)
+        watch_until(lambda: head.answers("/health"))
         for worker in workers:
             worker.serve(*LENDS, token=head.token())
             stack.callback(worker.kill)
             peaks[worker] = 0
-        head.wait("/readyz", watch)
+        watch_until(lambda: head.answers("/readyz"))
 
         client = stack.enter_context(httpx.Client(base_url=head.url, timeout=None, trust_env=False))
         pool = stack.enter_context(ThreadPoolExecutor())
         reply = pool.submit(client.post, "/v1/chat/completions", json=REQUEST)
-        while not reply.done():
-            time.sleep(0.1)
-            watch()
+        watch_until(reply.done)
         print(reply.result().raise_for_status().json()["choices"][0]["message"]["content"])
         stages = client.get("/api/status").json()["models"][0]["stages"]
         layers = {each["node"]: f"{each['layer_start']}-{each['layer_end']}" for each in stages}
