@@ -66,9 +66,7 @@ def test_every_config_example_is_accepted(text, tmp_path, monkeypatch):
     (tmp_path / "mesh.toml").write_text(text, "utf-8")
     file = sources.from_file(tmp_path / "mesh.toml")
     # The tutorial's plugin is installed only by the tutorial's own test.
-    installed = {plugin.name for plugin in load_plugins().installed}
-    if file.plugins.keys() - installed == {"example"}:
-        pytest.skip("the example plugin is not installed")
+    file.plugins.pop("example", None)
     settings = merge(file, {}, load_plugins(file.plugins), {})
     assert len(settings.models) == text.count("[[models]]")
 
