@@ -41,10 +41,13 @@ def _smoke_test(ctx):
             "HF_ENDPOINT",
             "HF_HOME",
             "HF_HUB_DISABLE_XET",
+            "HF_HUB_DOWNLOAD_TIMEOUT",
+            "HF_HUB_ETAG_TIMEOUT",
             "HOME",
             "PATH",
             "PIP_CERT",
             "PIP_INDEX_URL",
+            "REQUESTS_CA_BUNDLE",
             "SSL_CERT_FILE",
         ]),
     ]

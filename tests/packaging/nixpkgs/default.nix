@@ -30,6 +30,7 @@ let
         cp -R --no-preserve=mode $src source && cd source
         test $STAGEMESH_PORTABLE = ON
         STAGEMESH_PORTABLE=OFF CCACHE_DIR=${host.ccache} SKBUILD_BUILD_DIR=build/native \
+          PYTHONPATH=${host.downloads}/build-system \
           ${host.python} -m pip wheel --no-deps --no-build-isolation --wheel-dir .. . && cd ..
       '';
     in
