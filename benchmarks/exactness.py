@@ -81,9 +81,8 @@ def main(
         same = sum(a.text == b.text for a, b in zip(found, reference, strict=True))
         accepted = sum(answer.timings.draft_n_accepted for answer in found)
         differing += len(found) - same
-        print(
-            f"{same} of {len(found)} equal: {stages} stages, {clients} clients, {flags} ({accepted} drafted tokens accepted)"
-        )
+        setup = f"{stages} stages, {clients} clients, {flags}"
+        print(f"{same} of {len(found)} equal, {accepted} drafted tokens accepted: {setup}")
     sys.exit(bool(differing))
 
 

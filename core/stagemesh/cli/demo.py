@@ -1,6 +1,5 @@
 """`mesh demo`."""
 
-
 from rich.text import Text
 
 from stagemesh import ModelStatus
