@@ -213,7 +213,7 @@ def test_a_sentencepiece_model_gives_pieces_and_scores(imported):
 def test_a_checkpoint_that_cannot_be_imported_is_refused(imported, tmp_path, files, message):
     with pytest.raises(UsageError, match=f"mon modèle.*{message}"):
         imported(files)
-    assert not [path for path in (tmp_path / "store").glob("*/*")]
+    assert not list((tmp_path / "store").glob("*/*"))
 
 
 def test_a_repository_is_refused_before_its_weights_are_downloaded(tmp_path, monkeypatch):
