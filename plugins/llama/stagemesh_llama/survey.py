@@ -24,10 +24,10 @@ class Crossing(Struct, frozen=True):
     outer: int
 
 
-class Survey(Struct, frozen=True, kw_only=True):
+class Survey(Struct, frozen=True):
     architecture: str
     layers: int
-    mtp_layers: int = 0
+    mtp_layers: int
     """Those that follow the last, in llama.cpp's count."""
     context: int
     vocabulary: int
@@ -41,7 +41,7 @@ class Survey(Struct, frozen=True, kw_only=True):
     memory: Literal["attention", "indexed", "sliding", "state"]
     """`indexed` attends to a chosen few positions. `state` is recurrent or hybrid, or any other
     cache that is not known to rewind."""
-    pooled: bool = True
+    pooled: bool
     """Whether the slots share one cache."""
     state_rewind: int
     flash_attention: bool
