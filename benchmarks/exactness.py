@@ -18,7 +18,7 @@ from stagemesh.cli.remote import connect
 from stagemesh.cli.trial.node import LocalNode
 from stagemesh.cli.trial.workloads import WORKLOADS
 from stagemesh.placement.lock import Lock, LockedStage
-from stagemesh.runtime.store import ModelStore
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama.backend import LlamaBackend
 
 # Stages, clients at once, and the head's flags. The first is the reference.

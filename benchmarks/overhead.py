@@ -18,7 +18,7 @@ from stagemesh import Hardware, Opening, Sampling, StageOptions, StageOutput, Wi
 from stagemesh.cli.completion import complete
 from stagemesh.cli.remote import connect, read_status
 from stagemesh.cli.trial.node import LocalNode
-from stagemesh.runtime.store import ModelStore
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.child import Open, Run
 from stagemesh_llama.process import open_child

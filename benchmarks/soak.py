@@ -26,7 +26,7 @@ from stagemesh import MeshError
 from stagemesh.cli.completion import complete
 from stagemesh.placement.lock import Lock, LockedStage
 from stagemesh.runtime.plugins import load_plugins
-from stagemesh.runtime.store import ModelStore
+from stagemesh.runtime.weights.store import ModelStore
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from lab import Lab, Node, until

@@ -12,7 +12,7 @@ import numpy.typing as npt
 import platformdirs
 
 from stagemesh import Hardware, Opening, Sampling, StageOptions, Window
-from stagemesh.runtime.store import ModelStore
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.binding import library
 from stagemesh_llama.stage import NativeStage

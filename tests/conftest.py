@@ -14,7 +14,7 @@ from trio.testing import MockClock
 from lab import Lab, install_plugin
 from stagemesh.cli.main import main
 from stagemesh.runtime.plugins import load_plugins
-from stagemesh.runtime.store import ModelStore, paths_of
+from stagemesh.runtime.weights.store import ModelStore, paths_of
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

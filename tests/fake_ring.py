@@ -13,9 +13,9 @@ from stagemesh.decoding.controller import Bounds
 from stagemesh.decoding.frames import Frame
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.steps import Job
-from stagemesh.runtime.drafting import Drafting
-from stagemesh.runtime.pipeline import Pipeline
-from stagemesh.runtime.ring import Ring, Station
+from stagemesh.runtime.serving.drafting import Drafting
+from stagemesh.runtime.serving.pipeline import Pipeline
+from stagemesh.runtime.serving.ring import Ring, Station
 from stagemesh.testing.language import END
 
 GREEDY = Sampling(temperature=0, seed=0, ignore_eos=True)

@@ -11,7 +11,7 @@ import upstream
 from stagemesh import ModelStatus, NodeStatus, RequestError, Status
 from stagemesh.config.settings import ModelSettings, NodeSettings, Strategy
 from stagemesh.decoding.steps import Step
-from stagemesh.runtime.calls import call
+from stagemesh.runtime.answering.calls import call
 from stagemesh.runtime.http import listen, serve_http
 from stagemesh.runtime.plugins import load_plugins
 from stagemesh.testing.language import FakeTokenizer

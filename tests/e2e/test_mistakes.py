@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from lab import alive, until
-from stagemesh.runtime.token import MeshSecret, Token, parse_token
+from stagemesh.runtime.peers.token import MeshSecret, Token, parse_token
 
 
 def refusal(node):

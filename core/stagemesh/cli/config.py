@@ -10,9 +10,9 @@ from stagemesh.config.settings import NodeSettings, Strategy
 from stagemesh.config.values import read_text
 from stagemesh.placement.lock import parse_lock
 from stagemesh.runtime.http.access import Access
+from stagemesh.runtime.peers.switchboard import choose_transports
+from stagemesh.runtime.peers.token import parse_token
 from stagemesh.runtime.plugins import Plugins
-from stagemesh.runtime.switchboard import choose_transports
-from stagemesh.runtime.token import parse_token
 
 config = App(name="config", help="Check a config file.")
 

@@ -23,12 +23,12 @@ from stagemesh.config.settings import NodeSettings
 from stagemesh.config.values import format_size
 from stagemesh.errors import LinkError, MeshError, NotAdmittedError, UsageError
 from stagemesh.runtime.http.server import listen
+from stagemesh.runtime.peers.state import State, read_state
+from stagemesh.runtime.peers.switchboard import DEFAULT_PORT, choose_transports, transport_of
+from stagemesh.runtime.peers.token import Token, parse_token
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.resources import cores, free_memory, hardware_of
-from stagemesh.runtime.state import State, read_state
-from stagemesh.runtime.store import ModelStore
-from stagemesh.runtime.switchboard import DEFAULT_PORT, choose_transports, transport_of
-from stagemesh.runtime.token import Token, parse_token
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.transport import Transport, TransportContext
 
 ENOUGH_MEMORY = 1 << 30

@@ -8,9 +8,9 @@ from stagemesh.cli.flags import configured
 from stagemesh.cli.output import err
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import UsageError
+from stagemesh.runtime.peers.state import read_state
+from stagemesh.runtime.peers.token import MeshSecret, Token
 from stagemesh.runtime.plugins import Plugins
-from stagemesh.runtime.state import read_state
-from stagemesh.runtime.token import MeshSecret, Token
 
 Switch = Annotated[bool, Parameter(show_default=False)]
 

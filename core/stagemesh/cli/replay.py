@@ -14,11 +14,11 @@ from stagemesh.config.settings import DEFAULT_MODEL, NodeSettings, Strategy
 from stagemesh.config.strategy import resolve_strategy
 from stagemesh.config.values import read_text
 from stagemesh.errors import UsageError
+from stagemesh.runtime.answering.scoring import Score, score, turns_of
+from stagemesh.runtime.answering.traces import read_trace
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
-from stagemesh.runtime.scoring import Score, score, turns_of
-from stagemesh.runtime.store import ModelStore
-from stagemesh.runtime.traces import read_trace
+from stagemesh.runtime.weights.store import ModelStore
 
 MEMORY_SPEED = 12e9
 """Bytes a second that a small machine reads. A plain token reads every weight once."""

@@ -17,22 +17,24 @@ from stagemesh.config.values import read_text
 from stagemesh.errors import MeshError, RequestError, UsageError
 from stagemesh.placement.lock import Lock, parse_lock
 from stagemesh.requests import Event, Request
-from stagemesh.runtime import forwarding, transfer, worker
 from stagemesh.runtime.adverts import Advert
-from stagemesh.runtime.election import Candidacy
+from stagemesh.runtime.answering import forwarding
+from stagemesh.runtime.answering.recording import Recorder
+from stagemesh.runtime.answering.routing import Router
 from stagemesh.runtime.faults import first_error
-from stagemesh.runtime.head import Head
-from stagemesh.runtime.linker import Handler
-from stagemesh.runtime.membership import Peer, open_membership
+from stagemesh.runtime.peers.linker import Handler
+from stagemesh.runtime.peers.membership import Peer, open_membership
+from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.plugins import Plugins
-from stagemesh.runtime.preview import Preview, Question, preview
-from stagemesh.runtime.recording import Recorder
 from stagemesh.runtime.resources import hardware_of
-from stagemesh.runtime.routing import Router
+from stagemesh.runtime.serving import worker
+from stagemesh.runtime.serving.election import Candidacy
+from stagemesh.runtime.serving.head import Head
+from stagemesh.runtime.serving.preview import Preview, Question, preview
 from stagemesh.runtime.sinks import Sinks
 from stagemesh.runtime.site import Site
-from stagemesh.runtime.spares import stock_up
-from stagemesh.runtime.state import State
+from stagemesh.runtime.weights import transfer
+from stagemesh.runtime.weights.spares import stock_up
 from stagemesh.status import ModelStatus, NodeStatus, PeerStatus, Status
 from stagemesh.transport import Link
 

@@ -9,9 +9,9 @@ import structlog
 from stagemesh.config.settings import NodeSettings
 from stagemesh.runtime.http import listen, serve_http
 from stagemesh.runtime.node import Node, open_node
+from stagemesh.runtime.peers.state import open_state
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
-from stagemesh.runtime.state import open_state
 
 log = structlog.get_logger()
 

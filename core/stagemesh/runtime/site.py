@@ -11,12 +11,12 @@ from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import UsageError
 from stagemesh.placement.planner import Candidate
 from stagemesh.runtime.adverts import Advert
-from stagemesh.runtime.library import Library
-from stagemesh.runtime.membership import Membership, Peer
+from stagemesh.runtime.peers.membership import Membership, Peer
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.resources import Ledger, hardware_of
-from stagemesh.runtime.ring import Station
-from stagemesh.runtime.store import ModelStore
+from stagemesh.runtime.serving.ring import Station
+from stagemesh.runtime.weights.library import Library
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.telemetry import Measurement
 
 

@@ -12,7 +12,7 @@ import pytest
 from stagemesh.backend import Backend, Hardware, Model, StageOptions
 from stagemesh.errors import StageError
 from stagemesh.requests import Sampling
-from stagemesh.runtime.store import ModelStore
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.windows import Opening, Outcome, Window
 
 OPTIONS = StageOptions(context=256, slots=2, width=64, exact=True, drafts=True)

@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 from stagemesh.errors import LinkError, NotAdmittedError
-from stagemesh.runtime.state import node_id
+from stagemesh.runtime.peers.state import node_id
 from stagemesh.transport import MAX_MESSAGE, Link, Transport, TransportContext, TransportSpec
 
 SECRET = b"s" * 32

@@ -5,7 +5,7 @@ import pytest
 
 from stagemesh.cli import doctor
 from stagemesh.cli.trial.node import free_port
-from stagemesh.runtime.token import MeshSecret, Token, parse_token
+from stagemesh.runtime.peers.token import MeshSecret, Token, parse_token
 
 
 @pytest.fixture

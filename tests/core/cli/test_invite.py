@@ -1,7 +1,7 @@
 import pytest
 
-from stagemesh.runtime.state import open_state
-from stagemesh.runtime.token import parse_token
+from stagemesh.runtime.peers.state import open_state
+from stagemesh.runtime.peers.token import parse_token
 
 
 @pytest.fixture

@@ -29,9 +29,9 @@ from stagemesh import (
 )
 from stagemesh.config.settings import NODE_SETTINGS, SETTINGS
 from stagemesh.runtime.node import open_node
+from stagemesh.runtime.peers.state import State
+from stagemesh.runtime.peers.token import MeshSecret, Token
 from stagemesh.runtime.plugins import Plugins
-from stagemesh.runtime.state import State
-from stagemesh.runtime.token import MeshSecret, Token
 from stagemesh.testing import FakeBackend
 from stagemesh.testing.network import Network
 
@@ -243,7 +243,7 @@ async def test_a_key_has_its_effect(name, read, tmp_path, monkeypatch):
     async def browse(state, bind_ip, found):
         found(("memory://b:7000",))
 
-    monkeypatch.setattr("stagemesh.runtime.mdns.browse", browse)  # real mDNS would multicast
+    monkeypatch.setattr("stagemesh.runtime.peers.mdns.browse", browse)  # real mDNS would multicast
     for file, text in FILES.items():
         (tmp_path / file).write_text(text)
     value, look, expected, given = CASES[name]

@@ -13,9 +13,9 @@ from trio.testing import MockClock
 from stagemesh import Delta, Draft, Finished, Generate, ProposerSpec, RequestError, Sampling
 from stagemesh.config.settings import ModelSettings, NodeSettings, Strategy
 from stagemesh.runtime.node import open_node
+from stagemesh.runtime.peers.state import State
+from stagemesh.runtime.peers.token import MeshSecret, Token
 from stagemesh.runtime.plugins import Plugins
-from stagemesh.runtime.state import State
-from stagemesh.runtime.token import MeshSecret, Token
 from stagemesh.testing import FakeBackend, language
 from stagemesh.testing.network import Network
 

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from core.mesh.cluster import Cluster, model, until
 from stagemesh import LinkError, Opening, Sampling, StageOptions, Window
 from stagemesh.decoding.frames import Frame
-from stagemesh.runtime.channel import Channel
-from stagemesh.runtime.stages import Assign, Failed, Loaded
-from stagemesh.runtime.topology import Report
-from stagemesh.runtime.worker import STAGE
+from stagemesh.runtime.peers.channel import Channel
+from stagemesh.runtime.serving.stages import Assign, Failed, Loaded
+from stagemesh.runtime.serving.topology import Report
+from stagemesh.runtime.serving.worker import STAGE
 
 OPTIONS = StageOptions(context=32, slots=2, width=8)
 ROW_BYTES = 8

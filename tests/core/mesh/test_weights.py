@@ -6,8 +6,8 @@ import pytest
 
 from core.mesh.cluster import HALF, locked, model, until
 from stagemesh import LinkError
-from stagemesh.runtime import transfer
-from stagemesh.runtime.channel import Channel
+from stagemesh.runtime.peers.channel import Channel
+from stagemesh.runtime.weights import transfer
 
 
 def held(member):

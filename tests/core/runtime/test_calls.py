@@ -15,7 +15,7 @@ from stagemesh import (
     Tool,
     ToolCall,
 )
-from stagemesh.runtime import limits
+from stagemesh.runtime.answering import limits
 
 pytestmark = [pytest.mark.anyio, pytest.mark.virtual_clock]
 

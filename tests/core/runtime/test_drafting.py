@@ -6,7 +6,7 @@ import pytest
 
 from fake_ring import Oracle, fake_ring, job
 from stagemesh import Draft
-from stagemesh.runtime.drafting import PIECE
+from stagemesh.runtime.serving.drafting import PIECE
 from stagemesh.testing import FakeBackend
 
 pytestmark = pytest.mark.anyio

@@ -8,9 +8,9 @@ import pytest
 from parrot import Parrot, serving, settings_with
 from stagemesh import UsageError
 from stagemesh.exchange import KEEP_ALIVE_SECONDS
+from stagemesh.runtime.answering.limits import MAX_BODY_BYTES
 from stagemesh.runtime.http import listen
 from stagemesh.runtime.http.server import application
-from stagemesh.runtime.limits import MAX_BODY_BYTES
 from stagemesh.runtime.plugins import load_plugins
 
 pytestmark = pytest.mark.anyio

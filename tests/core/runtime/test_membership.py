@@ -14,12 +14,12 @@ from structlog.testing import capture_logs
 
 from stagemesh import LinkError, UsageError
 from stagemesh.config.settings import NodeSettings
-from stagemesh.runtime import membership
-from stagemesh.runtime.channel import PROTOCOL, Channel
-from stagemesh.runtime.contact import Beat, Gossip, Greeting, Hello
-from stagemesh.runtime.membership import SETTLE_SECONDS, open_membership
-from stagemesh.runtime.state import State
-from stagemesh.runtime.token import MeshSecret, Token
+from stagemesh.runtime.peers import membership
+from stagemesh.runtime.peers.channel import PROTOCOL, Channel
+from stagemesh.runtime.peers.contact import Beat, Gossip, Greeting, Hello
+from stagemesh.runtime.peers.membership import SETTLE_SECONDS, open_membership
+from stagemesh.runtime.peers.state import State
+from stagemesh.runtime.peers.token import MeshSecret, Token
 from stagemesh.testing.network import Network
 from stagemesh.testing.transport_suite import listen
 

@@ -12,8 +12,8 @@ from stagemesh import (
     ToolCall,
     UsageError,
 )
-from stagemesh.runtime.recording import Recorder
-from stagemesh.runtime.traces import Conversation, read_trace
+from stagemesh.runtime.answering.recording import Recorder
+from stagemesh.runtime.answering.traces import Conversation, read_trace
 
 pytestmark = pytest.mark.anyio
 

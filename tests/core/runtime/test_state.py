@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from stagemesh import UsageError
-from stagemesh.runtime.state import open_state, read_state
+from stagemesh.runtime.peers.state import open_state, read_state
 
 
 def test_the_key_the_secret_and_the_members_outlast_a_restart(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from stagemesh import Blob, Extent, LinkError, Manifest, MeshError, Model, UsageError
-from stagemesh.runtime.store import ModelStore
+from stagemesh.runtime.weights.store import ModelStore
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_makers_of_one_key_take_turns(store):
 
 def test_a_killed_maker_leaves_nothing(store):
     script = (
-        "import os, pathlib, sys; from stagemesh.runtime.store import ModelStore\n"
+        "import os, pathlib, sys; from stagemesh.runtime.weights.store import ModelStore\n"
         "with ModelStore(pathlib.Path(sys.argv[1])).make('key') as path:\n"
         "    path.write_text('half'); os.kill(os.getpid(), 9)"
     )
@@ -136,7 +136,7 @@ def test_the_least_recently_used_blob_that_is_not_in_use_is_evicted(store):
 
 
 def test_with_no_limit_only_idle_blobs_are_bounded(store, monkeypatch):
-    monkeypatch.setattr("stagemesh.runtime.store.IDLE_PEER_BYTES", 100)
+    monkeypatch.setattr("stagemesh.runtime.weights.store.IDLE_PEER_BYTES", 100)
     old, recent = (keep(store, bytes([n]) * 100, used_at=n) for n in (1, 2))
     ModelStore(store.folder).make_room([blob_of(b"x" * 1000)], keep=())
     assert [bool(store.locate(blob)) for blob in (old, recent)] == [False, True]

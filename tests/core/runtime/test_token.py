@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stagemesh import UsageError
-from stagemesh.runtime.token import MAX_LENGTH, MeshSecret, Token, parse_token
+from stagemesh.runtime.peers.token import MAX_LENGTH, MeshSecret, Token, parse_token
 
 TOKEN = Token(MeshSecret(b"mesh-id1", 3, bytes(range(32))), ("tcp",), ("tcp://10.0.0.2:9338",))
 TEXT = TOKEN.encode()

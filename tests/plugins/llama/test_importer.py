@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stagemesh import UsageError
-from stagemesh.runtime.store import ModelStore
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama import refs
 from stagemesh_llama.importer import conversion
 from stand_in_hub import StandInHub

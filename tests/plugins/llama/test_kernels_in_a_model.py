@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stagemesh import Hardware, Opening, Sampling, StageOptions, Window
-from stagemesh.runtime.store import ModelStore
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.binding import library
 from stagemesh_llama.stage import NativeStage

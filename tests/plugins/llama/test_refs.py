@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from stagemesh import UsageError
-from stagemesh.runtime.store import ModelStore
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama import download, refs
 from stand_in_hub import TOKEN, StandInHub, commit_of
 

@@ -8,7 +8,7 @@ import pytest
 
 import tiny_models
 from stagemesh import Hardware, Model, Opening, Sampling, StageOptions, Window
-from stagemesh.runtime.store import ModelStore
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.binding import NativeError
 from stagemesh_llama.stage import NativeStage

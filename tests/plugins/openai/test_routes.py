@@ -4,7 +4,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from stagemesh.runtime import limits
+from stagemesh.runtime.answering import limits
 from stagemesh_llama.schemas import MAX_OPTIONAL_PROPERTIES
 from stagemesh_openai.choices import MAX_CHOICES
 

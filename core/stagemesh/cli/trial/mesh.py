@@ -20,7 +20,7 @@ from stagemesh.config.settings import DEFAULT_MODEL, SETTINGS, NodeSettings
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
 from stagemesh.runtime.resources import cores
-from stagemesh.runtime.store import ModelStore
+from stagemesh.runtime.weights.store import ModelStore
 
 HARDWARE = ("threads", "device", "gpu_layers", "cpu_moe")
 WAITING_POLLS = 600

@@ -14,7 +14,7 @@ import httpx
 import psutil
 
 from stagemesh import MeshError, UsageError
-from stagemesh.runtime.state import read_state
+from stagemesh.runtime.peers.state import read_state
 
 LOOPBACK = "127.0.0.1"
 MESH = (sys.executable, "-P", "-m", "stagemesh")

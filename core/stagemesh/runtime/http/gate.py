@@ -13,8 +13,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from stagemesh.errors import RequestError, UsageError
 from stagemesh.frontend import FrontendSpec
+from stagemesh.runtime.answering.limits import MAX_BODY_BYTES, check_nesting
 from stagemesh.runtime.http.access import Access
-from stagemesh.runtime.limits import MAX_BODY_BYTES, check_nesting
 
 log = structlog.get_logger()
 

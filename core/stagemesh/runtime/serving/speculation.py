@@ -12,8 +12,8 @@ from stagemesh.decoding.steps import Job
 from stagemesh.errors import RequestError
 from stagemesh.proposer import Draft, ProposerContext
 from stagemesh.requests import Sampling
-from stagemesh.runtime.calls import Served
-from stagemesh.runtime.drafting import Drafting
+from stagemesh.runtime.answering.calls import Served
+from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.tokenizer import Tokenizer
 
 

@@ -13,9 +13,9 @@ import msgspec
 import structlog
 
 from stagemesh.errors import LinkError, NotAdmittedError
-from stagemesh.runtime.channel import Channel
-from stagemesh.runtime.contact import HEARTBEAT, Contact, Greeting
-from stagemesh.runtime.switchboard import OPEN_SECONDS, Switchboard
+from stagemesh.runtime.peers.channel import Channel
+from stagemesh.runtime.peers.contact import HEARTBEAT, Contact, Greeting
+from stagemesh.runtime.peers.switchboard import OPEN_SECONDS, Switchboard
 from stagemesh.transport import Link
 
 Handler = Callable[[Link], Awaitable[None]]

@@ -10,9 +10,9 @@ from anyio.abc import TaskGroup
 
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import LinkError, NotAdmittedError, UsageError
-from stagemesh.runtime.state import State
-from stagemesh.runtime.switchboard import Switchboard, transport_of
-from stagemesh.runtime.token import Token
+from stagemesh.runtime.peers.state import State
+from stagemesh.runtime.peers.switchboard import Switchboard, transport_of
+from stagemesh.runtime.peers.token import Token
 from stagemesh.transport import Link
 
 REMEMBERED_MEMBERS = 128
@@ -59,7 +59,7 @@ class Discovery:
             self._seek(place)
         self.hear_of(self._state.node.members)
         if settings.auto:
-            from stagemesh.runtime.mdns import browse  # zeroconf is slow to import
+            from stagemesh.runtime.peers.mdns import browse  # zeroconf is slow to import
 
             self._tasks.start_soon(browse, self._state, settings.bind_ip, self._seek)
         return bool(self._hopes or (settings.auto and settings.join))

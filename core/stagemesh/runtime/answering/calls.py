@@ -28,7 +28,7 @@ from stagemesh.requests import (
     Tokenize,
     Tokens,
 )
-from stagemesh.runtime.limits import check_request
+from stagemesh.runtime.answering.limits import check_request
 from stagemesh.telemetry import Measurement, RequestEnded
 from stagemesh.tokenizer import Tokenizer
 

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from stagemesh.errors import UsageError
 from stagemesh.requests import Chat, Message, Tool, ToolCall
-from stagemesh.runtime.limits import MAX_BODY_BYTES
+from stagemesh.runtime.answering.limits import MAX_BODY_BYTES
 
 VERSION = 1
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from stagemesh.errors import RequestError
 from stagemesh.requests import Chat, Event, Generate, Request
-from stagemesh.runtime import calls, forwarding
-from stagemesh.runtime.election import Candidacy
-from stagemesh.runtime.head import unavailable
+from stagemesh.runtime.answering import calls, forwarding
+from stagemesh.runtime.serving.election import Candidacy
+from stagemesh.runtime.serving.head import unavailable
 from stagemesh.runtime.site import Site
 from stagemesh.status import ModelStatus
 

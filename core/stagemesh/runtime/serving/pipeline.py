@@ -18,8 +18,8 @@ from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import LinkError, RequestError, StageError
 from stagemesh.proposer import Draft
 from stagemesh.requests import Sampling
-from stagemesh.runtime.drafting import Drafting, Follower
-from stagemesh.runtime.ring import Ring
+from stagemesh.runtime.serving.drafting import Drafting, Follower
+from stagemesh.runtime.serving.ring import Ring
 from stagemesh.telemetry import FrameTraced, Measurement, StageSpan
 from stagemesh.windows import Opening, Window
 

@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from stagemesh.errors import LinkError, RequestError
 from stagemesh.requests import Event, Request
-from stagemesh.runtime.channel import Channel
-from stagemesh.runtime.head import unavailable
-from stagemesh.runtime.membership import Membership
+from stagemesh.runtime.peers.channel import Channel
+from stagemesh.runtime.peers.membership import Membership
+from stagemesh.runtime.serving.head import unavailable
 from stagemesh.transport import Link
 
 PURPOSE = "call"

@@ -15,8 +15,8 @@ from stagemesh.decoding.steps import Job
 from stagemesh.errors import RequestError, UsageError
 from stagemesh.proposer import Draft, Drafter, ProposerContext
 from stagemesh.requests import Chat, Message, Sampling
-from stagemesh.runtime.speculation import bounds_for
-from stagemesh.runtime.traces import Conversation
+from stagemesh.runtime.answering.traces import Conversation
+from stagemesh.runtime.serving.speculation import bounds_for
 from stagemesh.tokenizer import Tokenizer
 
 _ROOM = 1 << 16  # Drafts may run on past an end token, as they do live.

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 from stagemesh.backend import Progress
 from stagemesh.errors import MeshError
-from stagemesh.runtime import transfer
-from stagemesh.runtime.library import Shelf
 from stagemesh.runtime.site import Site
+from stagemesh.runtime.weights import transfer
+from stagemesh.runtime.weights.library import Shelf
 
 
 async def obtain(site: Site, ref: str, served: Shelf | None, progress: Progress) -> Shelf:

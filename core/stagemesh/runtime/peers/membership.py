@@ -14,18 +14,18 @@ from msgspec import Struct
 from stagemesh import __version__
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import LinkError, UsageError
-from stagemesh.runtime.channel import PROTOCOL, Channel
-from stagemesh.runtime.contact import Beat, Contact, Gossip, Greeting, Hello
-from stagemesh.runtime.discovery import Discovery, following
-from stagemesh.runtime.linker import Handler, Linker
-from stagemesh.runtime.state import State
-from stagemesh.runtime.switchboard import (
+from stagemesh.runtime.peers.channel import PROTOCOL, Channel
+from stagemesh.runtime.peers.contact import Beat, Contact, Gossip, Greeting, Hello
+from stagemesh.runtime.peers.discovery import Discovery, following
+from stagemesh.runtime.peers.linker import Handler, Linker
+from stagemesh.runtime.peers.state import State
+from stagemesh.runtime.peers.switchboard import (
     OPEN_SECONDS,
     Switchboard,
     choose_transports,
     transport_of,
 )
-from stagemesh.runtime.token import Token, parse_token
+from stagemesh.runtime.peers.token import Token, parse_token
 from stagemesh.transport import Link, TransportSpec
 
 FLAP_SECONDS = 60.0

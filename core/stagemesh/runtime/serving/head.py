@@ -17,15 +17,15 @@ from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import MeshError, RequestError, UsageError
 from stagemesh.placement.lock import Lock
 from stagemesh.placement.planner import NoPlanError, Plan
-from stagemesh.runtime import sourcing
 from stagemesh.runtime.faults import first_error
-from stagemesh.runtime.fitting import Fit, Fitter
-from stagemesh.runtime.library import Shelf
-from stagemesh.runtime.pipeline import Pipeline
+from stagemesh.runtime.serving.fitting import Fit, Fitter
+from stagemesh.runtime.serving.pipeline import Pipeline
+from stagemesh.runtime.serving.speculation import bounds_for, drafting_for, strategy_name
+from stagemesh.runtime.serving.stages import Failed
+from stagemesh.runtime.serving.topology import Topology, WorkerError
 from stagemesh.runtime.site import Site
-from stagemesh.runtime.speculation import bounds_for, drafting_for, strategy_name
-from stagemesh.runtime.stages import Failed
-from stagemesh.runtime.topology import Topology, WorkerError
+from stagemesh.runtime.weights import sourcing
+from stagemesh.runtime.weights.library import Shelf
 from stagemesh.status import ModelStatus, StageStatus, Transfer
 from stagemesh.telemetry import StageLost
 from stagemesh.tokenizer import Tokenizer

@@ -11,11 +11,11 @@ from stagemesh.backend import Manifest, Progress, StageOptions
 from stagemesh.decoding.frames import MAX_FRAMES, Frame
 from stagemesh.errors import LinkError, MeshError
 from stagemesh.placement.planner import Placement, Plan
-from stagemesh.runtime.channel import Channel
-from stagemesh.runtime.ring import Ring
+from stagemesh.runtime.peers.channel import Channel
+from stagemesh.runtime.serving.ring import Ring
+from stagemesh.runtime.serving.stages import Assign, Failed, Loaded, Loading, open_station
+from stagemesh.runtime.serving.worker import STAGE
 from stagemesh.runtime.site import Site
-from stagemesh.runtime.stages import Assign, Failed, Loaded, Loading, open_station
-from stagemesh.runtime.worker import STAGE
 from stagemesh.status import Transfer
 
 Report = Loading | Loaded | Failed | Frame

@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from stagemesh.backend import Blob, Manifest, Progress
 from stagemesh.errors import LinkError, MeshError
-from stagemesh.runtime.channel import Channel
-from stagemesh.runtime.library import Shelf
+from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.site import Site
+from stagemesh.runtime.weights.library import Shelf
 from stagemesh.status import ModelStatus
 from stagemesh.transport import Link
 

@@ -11,7 +11,7 @@ import structlog
 
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import LinkError, NotAdmittedError, UsageError
-from stagemesh.runtime.state import State
+from stagemesh.runtime.peers.state import State
 from stagemesh.transport import Link, Transport, TransportContext, TransportSpec
 
 DEFAULT_PORT = 9338

@@ -6,8 +6,8 @@ import anyio
 import structlog
 
 from stagemesh.errors import MeshError
-from stagemesh.runtime import transfer
 from stagemesh.runtime.site import Site
+from stagemesh.runtime.weights import transfer
 from stagemesh.status import ModelStatus
 
 log = structlog.get_logger()

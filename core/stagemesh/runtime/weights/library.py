@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import anyio
 
 from stagemesh.backend import Blob, Extent, Manifest, Model
-from stagemesh.runtime.store import ModelStore
+from stagemesh.runtime.weights.store import ModelStore
 
 
 class Shelf:

@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec import Meta, Struct
 
 from stagemesh.errors import UsageError
-from stagemesh.runtime.token import MeshSecret, Token
+from stagemesh.runtime.peers.token import MeshSecret, Token
 
 VERSION = 1
 NODE_FILE = "node.json"

@@ -11,7 +11,7 @@ import anyio
 import structlog
 from zeroconf import ServiceBrowser, ServiceInfo, Zeroconf
 
-from stagemesh.runtime.state import State
+from stagemesh.runtime.peers.state import State
 
 SERVICE = "_stagemesh._udp.local."
 MAX_ADDRESSES = 8

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from stagemesh.backend import Manifest, Progress, StageOptions
 from stagemesh.errors import LinkError, StageError
-from stagemesh.runtime import transfer
-from stagemesh.runtime.ring import Station, StuckError
+from stagemesh.runtime.serving.ring import Station, StuckError
 from stagemesh.runtime.site import Site
+from stagemesh.runtime.weights import transfer
 from stagemesh.status import Transfer
 
 

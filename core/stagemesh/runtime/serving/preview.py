@@ -8,8 +8,8 @@ from msgspec.structs import asdict, replace
 from stagemesh.errors import UsageError
 from stagemesh.placement.lock import Lock, lock_for
 from stagemesh.placement.planner import NoPlanError, Plan
-from stagemesh.runtime.fitting import Fitter
-from stagemesh.runtime.head import Head
+from stagemesh.runtime.serving.fitting import Fitter
+from stagemesh.runtime.serving.head import Head
 from stagemesh.runtime.site import Site
 
 

@@ -7,11 +7,11 @@ import structlog
 
 from stagemesh.decoding.frames import Frame
 from stagemesh.errors import LinkError, MeshError
-from stagemesh.runtime.channel import Channel
 from stagemesh.runtime.faults import first_error
-from stagemesh.runtime.ring import Station
+from stagemesh.runtime.peers.channel import Channel
+from stagemesh.runtime.serving.ring import Station
+from stagemesh.runtime.serving.stages import Assign, Failed, Loaded, Loading, open_station
 from stagemesh.runtime.site import Site
-from stagemesh.runtime.stages import Assign, Failed, Loaded, Loading, open_station
 from stagemesh.status import Transfer
 from stagemesh.transport import Link
 

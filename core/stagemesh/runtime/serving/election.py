@@ -5,10 +5,10 @@ import structlog
 
 from stagemesh.config.settings import ModelSettings
 from stagemesh.placement.lock import Lock
-from stagemesh.runtime import transfer
-from stagemesh.runtime.head import Head
-from stagemesh.runtime.library import Shelf
+from stagemesh.runtime.serving.head import Head
 from stagemesh.runtime.site import Site
+from stagemesh.runtime.weights import transfer
+from stagemesh.runtime.weights.library import Shelf
 
 JOIN_SECONDS = 5.0
 """How long a node that was told of other members looks for them before it serves alone."""

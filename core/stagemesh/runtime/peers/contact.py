@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from stagemesh import __version__
 from stagemesh.errors import LinkError
-from stagemesh.runtime.channel import PROTOCOL, Channel
-from stagemesh.runtime.token import MeshSecret
+from stagemesh.runtime.peers.channel import PROTOCOL, Channel
+from stagemesh.runtime.peers.token import MeshSecret
 from stagemesh.transport import Link
 
 HEARTBEAT = 1.0

@@ -1,0 +1,1 @@
+"""A request, from a frontend to its model's head and back."""

@@ -1,0 +1,1 @@
+"""Other nodes: finding them, admitting them, and links to them."""

@@ -1,0 +1,1 @@
+"""Running a model: its head, its workers, and the ring between them."""

@@ -1,0 +1,1 @@
+"""Models' blobs: the store, and getting them from a source or a peer."""
