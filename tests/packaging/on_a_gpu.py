@@ -6,7 +6,7 @@ import pytest
 
 from lab import Lab
 
-SMALL = ("--ctx-size", 256, "--parallel", 1)
+SMALL = ("--ctx-size", 40, "--parallel", 1)  # a software driver is slow to warm up a wide frame
 PLAIN = (*SMALL, "--speculative-strategy", "disabled")
 VERBOSE = {"STAGEMESH_LLAMA_LOG": "1"}
 # A GPU rounds differently at each width, so the prompt is one whose answer has no near ties.
