@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,6 +99,8 @@ def mesh(capsys, monkeypatch, tmp_path):
 
 
 def pytest_configure(config):
+    # A shell starts a background job with Ctrl-C ignored, and the nodes would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "virtual_clock: run this anyio test on a virtual clock")
 
 
