@@ -150,8 +150,9 @@ class Pipeline:
 
     async def _collect(self, ring: Ring) -> None:
         while True:
-            self._settle(ring, await ring.receive())
-            self._wake.set()
+            frame = await ring.receive()
+            self._wake.set()  # before the readers, so that the next frame starts ahead of them
+            self._settle(ring, frame)
 
     async def _watch(self) -> None:
         """Stages watch themselves, and membership watches nodes. This is for what both miss."""
