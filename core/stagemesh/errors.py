@@ -42,3 +42,10 @@ class RequestError(MeshError):
         self.code = code
         self.param = param
         self.retry_after = retry_after
+
+
+def first_error(error: BaseException) -> BaseException:
+    """Of the errors that come out of task groups, the one that set the others off."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 import anyio
 import msgspec
 
-from stagemesh.errors import RequestError
+from stagemesh.errors import RequestError, first_error
 
 if TYPE_CHECKING:
     from starlette.types import Receive, Scope, Send
@@ -104,9 +104,7 @@ class Endpoint:
                 await self._handler(exchange)
                 tasks.cancel_scope.cancel()
         except ExceptionGroup as group:
-            error: Exception = group
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
+            error = first_error(group)
             if exchange._on_error is None or not isinstance(error, RequestError):
                 raise error from error.__cause__
             await exchange.send(exchange._on_error(error))

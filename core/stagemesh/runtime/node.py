@@ -14,14 +14,13 @@ import stagemesh
 from stagemesh.backend import Progress
 from stagemesh.config.settings import ModelSettings, NodeSettings
 from stagemesh.config.values import read_text
-from stagemesh.errors import MeshError, RequestError, UsageError
+from stagemesh.errors import MeshError, RequestError, UsageError, first_error
 from stagemesh.placement.lock import Lock, parse_lock
 from stagemesh.requests import Event, Request
 from stagemesh.runtime.adverts import Advert
 from stagemesh.runtime.answering import forwarding
 from stagemesh.runtime.answering.recording import Recorder
 from stagemesh.runtime.answering.routing import Router
-from stagemesh.runtime.faults import first_error
 from stagemesh.runtime.peers.linker import Handler
 from stagemesh.runtime.peers.membership import Peer, open_membership
 from stagemesh.runtime.peers.state import State

@@ -14,10 +14,9 @@ from stagemesh.config.settings import ModelSettings, Strategy
 from stagemesh.config.values import read_text
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.steps import Job, Step
-from stagemesh.errors import MeshError, RequestError, UsageError
+from stagemesh.errors import MeshError, RequestError, UsageError, first_error
 from stagemesh.placement.lock import Lock
 from stagemesh.placement.planner import NoPlanError, Plan
-from stagemesh.runtime.faults import first_error
 from stagemesh.runtime.serving.fitting import Fit, Fitter
 from stagemesh.runtime.serving.pipeline import Pipeline
 from stagemesh.runtime.serving.speculation import bounds_for, drafting_for, strategy_name

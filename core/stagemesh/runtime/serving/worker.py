@@ -6,8 +6,7 @@ import anyio
 import structlog
 
 from stagemesh.decoding.frames import Frame
-from stagemesh.errors import LinkError, MeshError
-from stagemesh.runtime.faults import first_error
+from stagemesh.errors import LinkError, MeshError, first_error
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.serving.ring import Station
 from stagemesh.runtime.serving.stages import Assign, Failed, Loaded, Loading, open_station
