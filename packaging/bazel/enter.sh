@@ -21,7 +21,8 @@ export LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL"
 export CMAKE_GENERATOR=Ninja CMAKE_BUILD_TYPE=Release CMAKE_PREFIX_PATH=/tmp/toolchain
 export SOURCE_DATE_EPOCH=315532800 # the first moment that a zip file can hold
 
-if [ -n "${CCACHE_DIR-}" ]; then
+export CCACHE_DIR=/var/tmp/stagemesh-ccache
+if [ -w "$CCACHE_DIR" ]; then # only under --config=ccache
   export CMAKE_{C,CXX,CUDA}_COMPILER_LAUNCHER=ccache CCACHE_COMPILERCHECK=content
   export CCACHE_SLOPPINESS=include_file_ctime,include_file_mtime CCACHE_MAXSIZE=10G
 fi
