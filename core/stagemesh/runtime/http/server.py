@@ -79,6 +79,11 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # signals are the node's
 
+    async def main_loop(self) -> None:
+        """A tick only renews the Date header, and uvicorn's ten a second would slow decoding."""
+        while not await self.on_tick(0):  # noqa: ASYNC110
+            await anyio.sleep(1)
+
     async def stop(self) -> None:
         for listener in self.servers if self.started else ():
             listener.close()
