@@ -1,11 +1,14 @@
 """Weights from peers: from any that has them, resumable, and checked by hash."""
 
-from collections.abc import Sequence
-from contextlib import aclosing
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, aclosing
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import anyio
 import structlog
+from anyio import to_thread
 from msgspec import Struct
 
 from stagemesh.backend import Blob, Manifest, Progress
@@ -20,6 +23,7 @@ PURPOSE = "weights"
 PIECE = 1 << 20
 PIECE_SECONDS = 60.0
 
+T = TypeVar("T")
 log = structlog.get_logger()
 
 
@@ -119,7 +123,8 @@ async def _receive(
     wanted = [(blob.sha256, offset) for blob, offset in zip(blobs, offsets, strict=True)]
     await channel.send(Ask(shelf.sha256, wanted))
     for blob, offset in zip(blobs, offsets, strict=True):
-        with store.receive(blob) as receiver:
+        with ExitStack() as stack:
+            receiver = await _on_disk(offset, partial(stack.enter_context, store.receive(blob)))
             if receiver.offset != offset:
                 raise MeshError(f"another process is writing {blob.name}")
             while receiver.offset < blob.size:
@@ -131,4 +136,10 @@ async def _receive(
                 receiver.write(piece)
                 progress(f"Fetching {shelf.model} from a peer", done + receiver.offset, total)
                 await anyio.lowlevel.checkpoint()
+            await _on_disk(blob.size, stack.close)
         done += blob.size
+
+
+async def _on_disk(size: int, work: Callable[[], T]) -> T:
+    """Hashing or syncing a large blob takes seconds, in which heartbeats must go on."""
+    return await to_thread.run_sync(work) if size > 16 * PIECE else work()
