@@ -16,6 +16,8 @@ from stagemesh.decoding.steps import Job
 from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.runtime.serving.pipeline import Pipeline
 from stagemesh.runtime.serving.ring import Ring, Station
+from stagemesh.runtime.serving.warm_up import warm_up
+from stagemesh.runtime.serving.watchdog import Watchdog
 from stagemesh.testing.language import END
 
 GREEDY = Sampling(temperature=0, seed=0, ignore_eos=True)
@@ -142,7 +144,7 @@ async def fake_ring(
         for layers in (range(*ends) for ends in pairwise(cuts)):
             opening = backend.stage(model, layers, options, Hardware(threads=1))
             stage = await stack.enter_async_context(opening)
-            stations.append(Station(stage, model.manifest, layers, options))
+            stations.append(Station(stage, model.manifest, layers, options, Watchdog()))
         back, returned = map(stack.enter_context, anyio.create_memory_object_stream(math.inf))
         tasks = await stack.enter_async_context(anyio.create_task_group())
         inlets = [*(station.put for station in stations[1:]), back.send_nowait]
@@ -157,7 +159,7 @@ async def fake_ring(
         )
         drafting = proposer and Drafting("test", proposer, inline, END + 1)
         traces = []
-        pipeline = Pipeline("fake", scheduler, options, drafting, traces.append)
-        tasks.start_soon(pipeline.drive, ring, await pipeline.warm_up(ring))
+        pipeline = Pipeline("fake", scheduler, drafting, traces.append)
+        tasks.start_soon(pipeline.drive, ring, await warm_up(ring, options))
         yield FakeRing(pipeline, traces)
         tasks.cancel_scope.cancel()

@@ -94,7 +94,7 @@ class Node:
             models=tuple(models),
             ready=ready >= self._models.keys() and not site.draining,
             draining=site.draining,
-            stalled=any(anyio.current_time() > s.deadline for s in site.stations.values()),
+            stalled=any(anyio.current_time() > w.deadline for w in site.watchdogs.values()),
         )
 
     @asynccontextmanager

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-import anyio
 import msgspec
 
 from stagemesh.backend import Backend, Blob, Machine, Progress
@@ -14,7 +13,8 @@ from stagemesh.runtime.adverts import Advert
 from stagemesh.runtime.peers.membership import Membership, Peer
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.resources import Ledger, hardware_of
-from stagemesh.runtime.serving.ring import Station
+from stagemesh.runtime.serving.watchdog import Watchdog
+from stagemesh.runtime.wakeup import Wakeup
 from stagemesh.runtime.weights.library import Library
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.telemetry import Measurement
@@ -44,10 +44,10 @@ class Site:
         )
         self.leased: dict[str, list[Blob]] = {}
         """The blobs of each stage that is loading or running here, by generation."""
-        self.stations: dict[str, Station] = {}
-        """Those of them that have loaded."""
+        self.watchdogs: dict[str, Watchdog] = {}
+        """For those of them that have their weights."""
         self.draining = False
-        self._change = anyio.Event()
+        self._change = Wakeup()
 
     def announce(self) -> None:
         """Something about this node has changed."""
@@ -55,8 +55,7 @@ class Site:
         self.notify()
 
     def notify(self) -> None:
-        self._change.set()
-        self._change = anyio.Event()
+        self._change.notify()
 
     async def changed(self) -> None:
         """Wait for a change here or at a peer."""

@@ -1,7 +1,10 @@
+from contextlib import asynccontextmanager
+
 import anyio
 import pytest
 
 from core.mesh.cluster import HALF, PROMPT, THIRD, model, until
+from stagemesh.runtime.serving.stages import LOAD_SECONDS
 
 POISON = ord("#")
 
@@ -35,6 +38,23 @@ async def test_the_answer_goes_on_with_a_spare(cluster, fault, limit, stage, pha
     assert victim.name not in head.layout()
     assert head.model().counters.failovers == 1
     assert not await settled(cluster)
+
+
+async def test_a_stage_that_never_loads_is_given_up(cluster, monkeypatch):
+    @asynccontextmanager
+    async def stuck(*_):
+        yield await anyio.sleep_forever()
+
+    head = await cluster.serve("bc", max_memory=HALF)
+    (worker,) = head.layout()[1:]
+    (spare,) = {"b", "c"} - {worker}
+    monkeypatch.setattr(cluster[spare].backend, "stage", stuck)
+    await cluster[worker].kill()
+    await until(lambda: cluster[spare].lent)
+    await cluster[worker].start()
+    await head.ready(seconds=LOAD_SECONDS + 10)
+    assert worker in head.layout()
+    assert await head.ask().is_right()
 
 
 async def test_a_link_between_two_workers_is_routed_around(cluster):

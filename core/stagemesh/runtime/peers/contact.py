@@ -18,6 +18,7 @@ from stagemesh import __version__
 from stagemesh.errors import LinkError
 from stagemesh.runtime.peers.channel import PROTOCOL, Channel
 from stagemesh.runtime.peers.token import MeshSecret
+from stagemesh.runtime.wakeup import Wakeup
 from stagemesh.transport import Link
 
 HEARTBEAT = 1.0
@@ -88,7 +89,7 @@ class Contact:
         self._samples: deque[float] = deque(maxlen=RTT_SAMPLES)
         self._offset: float | None = None
         self._calls: dict[int, str] = {}
-        self._due = anyio.Event()
+        self._due = Wakeup()
         self._silent = 0
         self._ticks = deque([anyio.current_time()], maxlen=2)
         """Two, since on waking the next tick may run before the lost link is noticed."""
@@ -114,7 +115,7 @@ class Contact:
         return anyio.current_time() - self._ticks[0] > HEARTBEAT * (SILENT_BEATS - 1)
 
     def beat_now(self) -> None:
-        self._due.set()
+        self._due.notify()
 
     def call(self, number: int, purpose: str) -> None:
         self._calls[number] = purpose
@@ -139,14 +140,14 @@ class Contact:
     async def _speak(self, compose: Callable[[], Beat]) -> None:
         told = None
         while True:
-            self._due = anyio.Event()
-            beat, now = compose(), anyio.current_time()
+            beat, now, asked = compose(), anyio.current_time(), self._due.count
             news, told = beat.gossip if beat.gossip != told else None, beat.gossip
             echo, self._offset = None if self._offset is None else now + self._offset, None
             calls, self._calls = self._calls, {}
             await self._channel.send(replace(beat, gossip=news, calls=calls, clock=now, echo=echo))
-            with anyio.move_on_after(HEARTBEAT):
-                await self._due.wait()
+            if self._due.count == asked:
+                with anyio.move_on_after(HEARTBEAT):
+                    await self._due.wait()
 
     async def _listen(self, hear: Callable[[Beat], None]) -> None:
         while True:

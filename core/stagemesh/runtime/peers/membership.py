@@ -26,6 +26,7 @@ from stagemesh.runtime.peers.switchboard import (
     transport_of,
 )
 from stagemesh.runtime.peers.token import Token, parse_token
+from stagemesh.runtime.wakeup import Wakeup
 from stagemesh.transport import Link, TransportSpec
 
 FLAP_SECONDS = 60.0
@@ -74,7 +75,7 @@ class Membership:
         self._linker = Linker(board, handlers)
         self._contacts: dict[str, Contact] = {}
         self._losses: defaultdict[str, list[float]] = defaultdict(list)
-        self._change = anyio.Event()
+        self._change = Wakeup()
         self.discovery = Discovery(board, state, tasks, self._contacts, self._meet)
         for transport in board.transports:
             tasks.start_soon(self._accept, transport)
@@ -167,7 +168,7 @@ class Membership:
         contact.ended.set()
         for opening in contact.openings:
             opening.cancel()
-        self._notify()
+        self._change.notify()
 
     def _compose(self) -> Beat:
         alive = [each for each in self._contacts.values() if each.alive]
@@ -194,7 +195,7 @@ class Membership:
         if contact.alive and not contact.measured.is_set():
             self._welcome(contact)
         elif contact.alive and beat.advert != before.advert:
-            self._notify()
+            self._change.notify()
 
     def _welcome(self, contact: Contact) -> None:
         log.info("peer joined", peer=contact.hello.name, transport=contact.transport)
@@ -206,23 +207,19 @@ class Membership:
             self._tasks.start_soon(self._settle, contact)
         contact.measured.set()
         self.joined = True
-        self._notify()
+        self._change.notify()
         self.announce()
 
     async def _settle(self, contact: Contact) -> None:
         await anyio.sleep(SETTLE_SECONDS)
         if contact.alive:
             contact.settled = True
-            self._notify()
+            self._change.notify()
 
     async def _watch_addresses(self) -> None:
         while True:
             await anyio.sleep(ADDRESS_SECONDS)
             self._state.remember(addresses=self._board.addresses())
-
-    def _notify(self) -> None:
-        self._change.set()
-        self._change = anyio.Event()
 
 
 def _describe(contact: Contact) -> Peer:

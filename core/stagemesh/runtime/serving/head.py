@@ -22,6 +22,7 @@ from stagemesh.runtime.serving.pipeline import Pipeline
 from stagemesh.runtime.serving.speculation import bounds_for, drafting_for, strategy_name
 from stagemesh.runtime.serving.stages import Failed
 from stagemesh.runtime.serving.topology import Topology, WorkerError
+from stagemesh.runtime.serving.warm_up import warm_up
 from stagemesh.runtime.site import Site
 from stagemesh.runtime.weights import sourcing
 from stagemesh.runtime.weights.library import Shelf
@@ -103,7 +104,7 @@ class Head:
                 bounds, reuse = bounds_for(settings.strategy), settings.prefix_cache
                 scheduler = Scheduler(fit.options, fit.traits, bounds, fit.parallel, reuse)
                 drafting = None if fit.no_drafts else drafting
-                self.pipeline = Pipeline(self.id, scheduler, fit.options, drafting, site.record)
+                self.pipeline = Pipeline(self.id, scheduler, drafting, site.record)
                 while True:
                     topology = Topology(self.id, model.manifest, fit.options, plan)
                     await self._serve_on(topology, self.pipeline, fitter)
@@ -152,7 +153,7 @@ class Head:
         self._site.announce()
         try:
             async with topology.form(self._site, self._note) as ring:
-                costs = await pipeline.warm_up(ring)
+                costs = await warm_up(ring, topology.options)
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(pipeline.drive, ring, costs)
                     fitter.served = tuple(stage.node for stage in topology.plan.stages)

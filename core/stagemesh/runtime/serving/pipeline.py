@@ -1,30 +1,24 @@
 """The one decode path, for one stage or many: the scheduler, joined to a ring and to requests."""
 
-import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import anyio
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 from msgspec.structs import replace
 
-from stagemesh.backend import StageOptions
 from stagemesh.decoding.costs import Costs
-from stagemesh.decoding.frames import Frame, Visit
+from stagemesh.decoding.frames import Frame
 from stagemesh.decoding.scheduler import Flight, Scheduler
 from stagemesh.decoding.sequence import Sequence
 from stagemesh.decoding.steps import Job, Step
-from stagemesh.errors import LinkError, RequestError, StageError
+from stagemesh.errors import LinkError, RequestError
 from stagemesh.proposer import Draft
-from stagemesh.requests import Sampling
 from stagemesh.runtime.serving.drafting import Drafting, Follower
-from stagemesh.runtime.serving.ring import Ring
+from stagemesh.runtime.serving.outbox import Outbox
+from stagemesh.runtime.serving.ring import LINK_PATIENCE, Ring
+from stagemesh.runtime.wakeup import Wakeup
 from stagemesh.telemetry import FrameTraced, Measurement, StageSpan
-from stagemesh.windows import Opening, Window
-
-LINK_PATIENCE = 30.0
-"""Seconds that a frame may spend on links, beyond what its stages may spend on it."""
 
 
 class Pipeline:
@@ -32,7 +26,6 @@ class Pipeline:
         self,
         model: str,
         scheduler: Scheduler,
-        options: StageOptions,
         drafting: Drafting | None,
         record: Callable[[Measurement], None],
     ) -> None:
@@ -40,70 +33,42 @@ class Pipeline:
         self.busy_seconds: list[float] = []
         """For each stage of this topology."""
         self._model = model
-        self._options = options
         self._drafting = drafting
         self._record = record
-        self._readers: dict[Sequence, MemoryObjectSendStream[Step | RequestError]] = {}
+        self._outboxes: dict[Sequence, Outbox] = {}
         self._followers: dict[Sequence, Follower] = {}
-        self._wake = anyio.Event()
+        self._wake = Wakeup()
         self._patience = 0.0
 
     @asynccontextmanager
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
-        """A job's steps. They are kept until read, so a slow reader holds up nobody."""
         if job.sampling.seed is None:
             job = replace(job, sampling=replace(job.sampling, seed=0))
         sequence = self.scheduler.add(job)
-        send, receive = anyio.create_memory_object_stream[Step | RequestError](math.inf)
-        self._readers[sequence] = send
+        self._outboxes[sequence] = Outbox()
         drafting = None if job.embed else self._drafting
-        self._wake.set()
+        self._wake.notify()
         try:
             if drafting:
                 self._followers[sequence] = drafting.follow(sequence)
                 await drafting.catch_up(self._followers[sequence])
-            yield _Steps(receive)
+            yield self._outboxes[sequence]
             if drafting:
                 self.scheduler.remove(sequence)
                 await drafting.catch_up(self._followers[sequence])
         finally:
             self.scheduler.remove(sequence)
             self._followers.pop(sequence, None)
-            self._readers.pop(sequence).close()
-            receive.close()
-            self._wake.set()
+            del self._outboxes[sequence]
+            self._wake.notify()
 
     def fail(self, sequence: Sequence, error: RequestError) -> None:
         self.scheduler.remove(sequence)
-        self._readers[sequence].send_nowait(error)
+        self._outboxes[sequence].put(error)
 
     def fail_all(self, error: RequestError) -> None:
         for sequence in [*self.scheduler.queued, *self.scheduler.active]:
             self.fail(sequence, error)
-
-    async def warm_up(self, ring: Ring) -> Costs:
-        """Send the widest frame through every stage, and time it and some narrower ones."""
-        widest = min(self._options.width, self._options.context)
-        trips: dict[int, tuple[list[Visit], float]] = {}
-        # The first brings the weights into memory. Of equal widths, the quickest counts.
-        for width in (1, widest, 16, 4, 1, 4, 1):
-            patience = max(60, 10 * width * ring.token_seconds)
-            opening = Opening(Sampling(temperature=0, seed=0), b"", ())
-            window = Window(0, 0, 0, [0] * min(width, widest), min(width, widest), opening)
-            start = anyio.current_time()
-            ring.first.put(Frame(-1, [window], patience))
-            frame = await ring.first.compute()
-            if ring.send:
-                await ring.send(frame)
-                frame = await _within(patience * len(ring.names), ring)
-            if len(frame.outcomes) != 1 or len(frame.visits) != len(ring.names):
-                raise LinkError("the first frame did not come back whole")
-            if error := frame.outcomes[0].error:
-                raise StageError(error)
-            seconds = anyio.current_time() - start
-            if width not in trips or seconds < trips[width][1]:
-                trips[width] = frame.visits, seconds
-        return Costs.measured(list(trips.values()))
 
     async def drive(self, ring: Ring, costs: Costs) -> None:
         """Decode on this topology until it fails. The caller then calls `disconnect`."""
@@ -114,7 +79,7 @@ class Pipeline:
                 tasks.start_soon(self._collect, ring)
                 tasks.start_soon(self._watch)
             while True:
-                self._wake = anyio.Event()
+                woken = self._wake.count
                 await self._draft()
                 if frame := self.scheduler.next_frame(anyio.current_time()):
                     self._patience = frame.patience * len(ring.names) + LINK_PATIENCE
@@ -124,7 +89,7 @@ class Pipeline:
                         await ring.send(frame)
                     else:
                         self._settle(ring, frame)
-                else:
+                elif self._wake.count == woken:
                     await self._wake.wait()
 
     def disconnect(self, crash: str | None) -> None:
@@ -151,7 +116,7 @@ class Pipeline:
     async def _collect(self, ring: Ring) -> None:
         while True:
             frame = await ring.receive()
-            self._wake.set()  # before the readers, so that the next frame starts ahead of them
+            self._wake.notify()  # before the readers, so that the next frame starts ahead of them
             self._settle(ring, frame)
 
     async def _watch(self) -> None:
@@ -169,7 +134,7 @@ class Pipeline:
         flight = self.scheduler.flights[0] if self.scheduler.flights else None
         committed = 0
         for sequence, result in self.scheduler.settle(frame, now):
-            self._readers[sequence].send_nowait(result)
+            self._outboxes[sequence].put(result)
             if isinstance(result, Step):
                 committed += len(result.tokens)
                 if self._drafting:
@@ -199,27 +164,3 @@ class Pipeline:
             wasted=not committed and not prompt,
             spans=tuple(spans),
         )
-
-
-class _Steps:
-    def __init__(self, results: MemoryObjectReceiveStream[Step | RequestError]) -> None:
-        self._results = results
-        self._finished = False
-
-    def __aiter__(self) -> "_Steps":
-        return self
-
-    async def __anext__(self) -> Step:
-        if self._finished:
-            raise StopAsyncIteration
-        result = await self._results.receive()
-        if isinstance(result, RequestError):
-            raise result
-        self._finished = result.finish is not None
-        return result
-
-
-async def _within(seconds: float, ring: Ring) -> Frame:
-    with anyio.move_on_after(seconds + LINK_PATIENCE):
-        return await ring.receive()
-    raise LinkError("the first frame did not come back")

@@ -4,15 +4,20 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Literal
 
+import anyio
 from msgspec import Struct
 from msgspec.structs import replace
 
 from stagemesh.backend import Manifest, Progress, StageOptions
 from stagemesh.errors import LinkError, StageError
-from stagemesh.runtime.serving.ring import Station, StuckError
+from stagemesh.runtime.serving.ring import Station
+from stagemesh.runtime.serving.watchdog import StuckError, Watchdog
 from stagemesh.runtime.site import Site
 from stagemesh.runtime.weights import transfer
 from stagemesh.status import Transfer
+
+LOAD_SECONDS, SLOWEST_DISK = 120.0, 5e6
+"""A stage may take this long to load, plus the time to read its weights at these bytes a second."""
 
 
 class Assign(Struct, frozen=True, kw_only=True, tag=True):
@@ -68,9 +73,15 @@ async def open_station(
             hardware = site.hardware
             if vram < assign.memory and vram:
                 hardware = replace(hardware, max_vram=vram)
-            async with backend.stage(model, layers, assign.options, hardware) as stage:
-                site.stations[assign.generation] = Station(stage, manifest, layers, assign.options)
-                yield site.stations[assign.generation]
+            site.watchdogs[assign.generation] = watchdog = Watchdog()
+            reading = sum(blob.size for blob in blobs) / SLOWEST_DISK
+            watchdog.arm(anyio.current_time(), LOAD_SECONDS + reading)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(watchdog.run)
+                async with backend.stage(model, layers, assign.options, hardware) as stage:
+                    watchdog.disarm()
+                    yield Station(stage, manifest, layers, assign.options, watchdog)
+                tasks.cancel_scope.cancel()
         finally:
-            site.stations.pop(assign.generation, None)
+            site.watchdogs.pop(assign.generation, None)
             del site.leased[assign.generation]

@@ -31,6 +31,7 @@ class WorkerError(MeshError):
 class Topology:
     def __init__(self, model: str, manifest: Manifest, options: StageOptions, plan: Plan) -> None:
         self.plan = plan
+        self.options = options
         self.generation = secrets.token_hex(8)
         """Never used twice, even by a head that has restarted."""
         self.transfers: dict[str, Transfer] = {}

@@ -1,0 +1,36 @@
+"""A job's steps, between the pipeline and the request that reads them."""
+
+from collections import deque
+from typing import Self
+
+from anyio.lowlevel import checkpoint
+
+from stagemesh.decoding.steps import Step
+from stagemesh.errors import RequestError
+from stagemesh.runtime.wakeup import Wakeup
+
+
+class Outbox:
+    """Steps are kept until they are read, so a slow reader holds up nobody."""
+
+    def __init__(self) -> None:
+        self._results: deque[Step | RequestError] = deque()
+        self._arrival = Wakeup()
+        self._finished = False
+
+    def put(self, result: Step | RequestError) -> None:
+        self._results.append(result)
+        self._arrival.notify()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Step:
+        if self._finished:
+            raise StopAsyncIteration
+        await (checkpoint() if self._results else self._arrival.wait())
+        result = self._results.popleft()
+        if isinstance(result, RequestError):
+            raise result
+        self._finished = result.finish is not None
+        return result

@@ -1,0 +1,43 @@
+"""Proves that a new topology computes, and takes the first measure of its costs."""
+
+import anyio
+
+from stagemesh.backend import StageOptions
+from stagemesh.decoding.costs import Costs
+from stagemesh.decoding.frames import Frame, Visit
+from stagemesh.errors import LinkError, StageError
+from stagemesh.requests import Sampling
+from stagemesh.runtime.serving.ring import LINK_PATIENCE, Ring
+from stagemesh.windows import Opening, Window
+
+
+async def warm_up(ring: Ring, options: StageOptions) -> Costs:
+    """Send the widest frame through every stage, and time it and some narrower ones."""
+    widest = min(options.width, options.context)
+    trips: dict[int, tuple[list[Visit], float]] = {}
+    # The first brings the weights into memory. Of equal widths, the quickest counts.
+    for width in (1, widest, 16, 4, 1, 4, 1):
+        start = anyio.current_time()
+        visits = await _trip(ring, min(width, widest))
+        seconds = anyio.current_time() - start
+        if width not in trips or seconds < trips[width][1]:
+            trips[width] = visits, seconds
+    return Costs.measured(list(trips.values()))
+
+
+async def _trip(ring: Ring, width: int) -> list[Visit]:
+    patience = max(60, 10 * width * ring.token_seconds)
+    opening = Opening(Sampling(temperature=0, seed=0), b"", ())
+    ring.first.put(Frame(-1, [Window(0, 0, 0, [0] * width, width, opening)], patience))
+    frame = await ring.first.compute()
+    if ring.send:
+        await ring.send(frame)
+        with anyio.move_on_after(patience * len(ring.names) + LINK_PATIENCE) as waiting:
+            frame = await ring.receive()
+        if waiting.cancelled_caught:
+            raise LinkError("the first frame did not come back")
+    if len(frame.outcomes) != 1 or len(frame.visits) != len(ring.names):
+        raise LinkError("the first frame did not come back whole")
+    if error := frame.outcomes[0].error:
+        raise StageError(error)
+    return frame.visits
