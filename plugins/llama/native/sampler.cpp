@@ -5,28 +5,24 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <random>
 
 namespace stagemesh {
 
 Sampler::Sampler(llama_context * context, const json & opening) :
     context(context), vocab(llama_model_get_vocab(llama_get_model(context))) {
-    const json & settings = opening.at("sampling");
-    seed                  = settings.at("seed");
-    n_logprobs            = settings.at("logprobs").is_null() ? -1 : settings.at("logprobs").get<int>();
+    const json & settings    = opening.at("sampling");
+    const float  temperature = settings.at("temperature");
+    n_logprobs               = settings.at("logprobs").is_null() ? -1 : settings.at("logprobs").get<int>();
+    draw = std::make_unique<Draw>(temperature, settings.at("top_p"), settings.at("min_p"), settings.at("seed"));
 
     common_params_sampling params;
     params.no_perf         = true;
-    params.temp            = settings.at("temperature");
     params.top_k           = settings.at("top_k");
-    params.top_p           = settings.at("top_p");
-    params.min_p           = settings.at("min_p");
     params.penalty_repeat  = settings.at("repeat_penalty");
     params.penalty_freq    = settings.at("frequency_penalty");
     params.penalty_present = settings.at("presence_penalty");
     params.penalty_last_n  = llama_n_ctx_seq(context);
-    params.samplers        = { COMMON_SAMPLER_TYPE_PENALTIES, COMMON_SAMPLER_TYPE_TOP_K, COMMON_SAMPLER_TYPE_TOP_P,
-                               COMMON_SAMPLER_TYPE_MIN_P, COMMON_SAMPLER_TYPE_TEMPERATURE };
+    params.samplers        = { COMMON_SAMPLER_TYPE_PENALTIES, COMMON_SAMPLER_TYPE_TOP_K };
     for (const json & pair : settings.at("logit_bias")) {
         params.logit_bias.push_back({ pair[0], pair[1] });
     }
@@ -40,10 +36,12 @@ Sampler::Sampler(llama_context * context, const json & opening) :
     int32_t n_suppressed = 0;
     llama_vocab_get_suppress_tokens(vocab, &n_suppressed);
     const bool penalties = params.penalty_repeat != 1 || params.penalty_freq != 0 || params.penalty_present != 0;
-    random               = params.temp > 0;
-    plain_greedy         = !random && !penalties && params.logit_bias.empty() && !n_suppressed && params.grammar.empty();
+    plain_greedy = temperature <= 0 && !penalties && params.logit_bias.empty() && !n_suppressed && params.grammar.empty();
 
     chain.reset(common_sampler_init(llama_get_model(context), params));
+    llama_sampler * steps = common_sampler_get(chain.get());
+    llama_sampler_free(llama_sampler_chain_remove(steps, llama_sampler_chain_n(steps) - 1));  // upstream's draw
+    llama_sampler_chain_add(steps, draw->step());
     for (const llama_token token : opening.at("answer")) {
         common_sampler_accept(chain.get(), token, true);
     }
@@ -74,15 +72,7 @@ llama_token Sampler::pick(int index, llama_pos position) {
         return best;
     }
 
-    if (random) {
-        // A new generator for each position, so that drafts, batching and failover change no draw.
-        uint32_t      mixed;
-        std::seed_seq key{ uint32_t(seed), uint32_t(seed >> 32), uint32_t(position) };
-        key.generate(&mixed, &mixed + 1);
-        llama_sampler * steps = common_sampler_get(chain.get());
-        llama_sampler_free(llama_sampler_chain_remove(steps, llama_sampler_chain_n(steps) - 1));
-        llama_sampler_chain_add(steps, llama_sampler_init_dist(std::min(mixed, LLAMA_DEFAULT_SEED - 1)));
-    }
+    draw->move_to(position);
     const llama_token token = common_sampler_sample(chain.get(), context, index);
     common_sampler_accept(chain.get(), token, true);
     return token;

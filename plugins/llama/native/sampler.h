@@ -1,6 +1,7 @@
 // Picks one sequence's tokens, at the last stage.
 #pragma once
 
+#include "draw.h"
 #include "sampling.h"
 #include "support.h"
 
@@ -22,12 +23,12 @@ class Sampler {
     json logprobs(int index, llama_token token) const;
 
   private:
-    llama_context *     context;
-    const llama_vocab * vocab;
-    common_sampler_ptr  chain;
-    uint64_t            seed;
-    int                 n_logprobs;
-    bool                random, plain_greedy;
+    llama_context *       context;
+    const llama_vocab *   vocab;
+    std::unique_ptr<Draw> draw;
+    common_sampler_ptr    chain;
+    int                   n_logprobs;
+    bool                  plain_greedy;
 };
 
 }  // namespace stagemesh

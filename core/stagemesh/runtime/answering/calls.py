@@ -35,8 +35,8 @@ from stagemesh.tokenizer import Tokenizer
 log = structlog.get_logger()
 
 _SAMPLE_CHARACTERS = 250_000
-_SEEDS = 2**32 - 1
-"""Seeds are taken modulo this: llama.cpp reads the last 32-bit value as "no seed"."""
+_SEEDS = 2**64
+"""Seeds are taken modulo this, so a backend gets an unsigned 64-bit one."""
 
 
 class Served(Protocol):

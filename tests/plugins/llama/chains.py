@@ -1,0 +1,49 @@
+"""Native stages in the test's own process."""
+
+from itertools import pairwise
+
+import anyio
+import numpy as np
+
+from stagemesh import Hardware, Model, Opening, Sampling, StageOptions, Window
+from stagemesh.runtime.weights.store import ModelStore
+from stagemesh_llama.backend import LlamaBackend
+from stagemesh_llama.stage import NativeStage
+
+GREEDY = Opening(Sampling(temperature=0, seed=0), b"", ())
+TOKENS = np.random.default_rng(0).integers(100, 290, 700).tolist()
+
+
+def resolve(path, store):
+    return anyio.run(LlamaBackend().resolve, str(path), ModelStore(store), lambda *_: None)
+
+
+class Chain:
+    """Stages that are each given their own blobs and no others."""
+
+    def __init__(self, model, cuts=(), **options):
+        manifest = model.manifest
+        options = StageOptions(**{"context": 256, "slots": 2, "width": 64} | options)
+        self.stages = []
+        for layers in (range(*ends) for ends in pairwise([0, *cuts, manifest.layers])):
+            own = {blob.sha256: model.extents[blob.sha256] for blob in manifest.needed(layers)}
+            self.stages.append(
+                NativeStage(Model(manifest, own), layers, options, Hardware(threads=1))
+            )
+
+    def run(self, *windows):
+        activations = b""
+        for stage in self.stages:
+            output = stage.run(windows, activations)
+            activations = output.activations
+        return output.outcomes
+
+    def logits(self, *windows):
+        """The bytes of the logits after the last token of each window."""
+        self.run(*windows)
+        ends = np.cumsum([len(window.tokens) for window in windows])
+        return [bytes(self.stages[-1].logits(end - 1)) for end in ends.tolist()]
+
+
+def window(start, end, slot=0, opening=GREEDY, **fields):
+    return Window(slot, 0, start, TOKENS[start:end], 1, opening, **fields)

@@ -1,0 +1,70 @@
+"""The sampler's draws, against probabilities worked out from the logits."""
+
+import numpy as np
+import pytest
+
+import tiny_models
+from plugins.llama.chains import Chain, resolve, window
+from stagemesh import Opening, Sampling
+
+DRAWS = 2000
+
+
+@pytest.fixture(scope="module")
+def chain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sampler")
+    return Chain(resolve(tiny_models.sliding(folder / "tiny.gguf"), folder))
+
+
+def draw(chain, seed, **settings):
+    opening = Opening(Sampling(seed=seed, **settings), b"", ())
+    return chain.run(window(0, 1, opening=opening))[0].tokens[0]
+
+
+def softmax(logits):
+    weights = np.exp(logits - logits.max())
+    return weights / weights.sum()
+
+
+def expected(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    order = np.argsort(-logits)[: top_k or None]
+    if top_p < 1:
+        order = order[: np.searchsorted(softmax(logits[order]).cumsum(), top_p) + 1]
+    order = order[np.exp(logits[order] - logits.max()) >= min_p]
+    chances = np.zeros(len(logits))
+    chances[order] = softmax(logits[order] / temperature)
+    return chances
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.4},
+        {"temperature": 100, "top_p": 0.9},
+        {"temperature": 100, "top_p": 0.999},  # it reaches past the first band of logits
+        {"temperature": 3, "min_p": 0.05},
+        {"temperature": 2, "top_k": 9, "top_p": 0.8, "min_p": 0.01},
+        {"top_p": 0},
+        {"min_p": 1},
+        {"temperature": 1e-40},
+    ],
+    ids=str,
+)
+def test_tokens_are_drawn_as_often_as_the_settings_say(chain, settings):
+    logits = np.frombuffer(*chain.logits(window(0, 1)), "f").astype(float)
+    # Random weights give nearly even logits, so these spread them as a trained model's are.
+    spread = np.random.default_rng(0).permutation(len(logits)) ** 0.7 * -1.2
+    bias = tuple(enumerate((spread - logits).tolist()))
+    drawn = [draw(chain, seed, logit_bias=bias, **settings) for seed in range(DRAWS)]
+
+    counts, chances = np.bincount(drawn, minlength=len(logits)), expected(spread, **settings)
+    assert not counts[chances == 0].any()
+    deviation = np.sqrt(DRAWS * chances * (1 - chances))
+    assert (np.abs(counts - DRAWS * chances) <= 4 * deviation + 2).all()
+
+
+def test_seeds_that_differ_only_in_their_high_bits_draw_differently(chain):
+    low, high = ([draw(chain, seed + top) for seed in range(8)] for top in (0, 1 << 63))
+    assert low != high
+    assert low == [draw(chain, seed) for seed in range(8)]
