@@ -31,7 +31,8 @@ Sampler::Sampler(llama_context * context, const json & opening) :
             params.logit_bias.push_back({ token, -INFINITY });
         }
     }
-    apply_constraint(opening.at("constraint"), vocab, params);
+    const auto & constraint = opening.at("constraint").get_binary();
+    apply_constraint({ constraint.begin(), constraint.end() }, vocab, params);
 
     int32_t n_suppressed = 0;
     llama_vocab_get_suppress_tokens(vocab, &n_suppressed);

@@ -9,7 +9,7 @@ namespace stagemesh {
 
 class Sampler {
   public:
-    // `opening` has the sampling settings, the constraint, and the answer so far.
+    // `opening` is a stagemesh.Opening.
     Sampler(llama_context * context, const json & opening);
 
     // The token after batch entry `index`, which is at `position`. The sampler takes it as given.

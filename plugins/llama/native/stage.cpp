@@ -9,6 +9,7 @@
 #include "sampler.h"
 #include "slot.h"
 #include "weights.h"
+#include "window.h"
 
 #include <optional>
 
@@ -35,6 +36,8 @@ struct sm_stage : llama_stage_i {
     std::optional<Mtp> mtp;
     common_batch       batch;
     std::vector<Slot>  slots;
+    std::vector<float> rows;  // that leave with the last frame
+    sm_output          output;
 
     explicit sm_stage(json given) : settings(std::move(given)) {
         const json & options = settings.at("options");
@@ -92,10 +95,10 @@ struct sm_stage : llama_stage_i {
         }
     }
 
-    void forward(const std::vector<sm_window> & windows, const int * tokens) {
+    void forward(const std::vector<Window> & windows) {
         batch.clear();
-        for (const sm_window & window : windows) {
-            if (window.n_tokens == 0) {
+        for (const Window & window : windows) {
+            if (window.size() == 0) {
                 slots.at(window.slot).sampler.reset();
                 continue;
             }
@@ -105,11 +108,13 @@ struct sm_stage : llama_stage_i {
             }
             // Every stage must split the batch alike, so all are told when it is for embeddings.
             llama_set_embeddings(context.get(), window.embed);
-            for (int i = 0; i < window.n_tokens; i++) {
-                const bool output = window.embed || (cut.is_last() && i >= window.n_tokens - window.n_outputs);
-                batch.add(*tokens++, window.position + i, window.slot, output);
+            for (int i = 0; i < window.size(); i++) {
+                const bool output = window.embed || (cut.is_last() && i >= window.size() - window.outputs);
+                batch.add(window.tokens[i], window.position + i, window.slot, output);
             }
         }
+        rows.resize(batch.size() * cut.out.row_floats());
+        cut.out.rows = rows.data();
         if (batch.size() == 0) {
             return;
         }
@@ -119,20 +124,20 @@ struct sm_stage : llama_stage_i {
         if (mtp) {
             mtp->follow(batch);
         }
-        for (const sm_window & window : windows) {
+        for (const Window & window : windows) {
             if (window.checkpoint >= 0) {
-                slots[window.slot].cache.save(window.checkpoint, window.position + window.n_tokens);
+                slots[window.slot].cache.save(window.checkpoint, window.position + window.size());
             }
         }
     }
 
     // Samples as plain decoding would, and stops at the first token that the draft got wrong.
-    void verify(const sm_window & window, int first, json & outcome) {
+    void verify(const Window & window, int first, json & outcome) {
         std::optional<Sampler> & sampler = slots[window.slot].sampler;
-        if (window.opening) {
-            sampler.emplace(context.get(), json::parse(window.opening));
+        if (!window.opening.is_null()) {
+            sampler.emplace(context.get(), window.opening);
         }
-        for (int row = window.n_tokens - window.n_outputs; row < window.n_tokens; row++) {
+        for (int row = window.size() - window.outputs; row < window.size(); row++) {
             const llama_pos   next  = window.position + row + 1;
             const llama_token token = sampler.value().pick(first + row, next);
             outcome["tokens"].push_back(token);
@@ -142,7 +147,7 @@ struct sm_stage : llama_stage_i {
             if (sampler->ends(token)) {
                 return;
             }
-            if (row + 1 == window.n_tokens || token != batch.tokens[first + row + 1].id) {
+            if (row + 1 == window.size() || token != batch.tokens[first + row + 1].id) {
                 const json & options = settings.at("options");
                 if (mtp && next + options.at("mtp_tokens").get<int>() < options.at("context")) {
                     outcome["draft"] = mtp->draft(window.slot, row, token, next);
@@ -153,10 +158,10 @@ struct sm_stage : llama_stage_i {
     }
 
     // The sum of the tokens' states, or the one token's that the model was trained to pool.
-    void pool(const sm_window & window, int first, json & outcome) {
+    void pool(const Window & window, int first, json & outcome) {
         std::vector<float> & pooled = slots[window.slot].pooled;
         const auto           how    = model->hparams.pooling_type;
-        for (int row = 0; row < window.n_tokens; row++) {
+        for (int row = 0; row < window.size(); row++) {
             if (window.position + row == 0 || how == LLAMA_POOLING_TYPE_LAST) {
                 pooled.assign(llama_model_n_embd_out(model.get()), 0);
             } else if (how == LLAMA_POOLING_TYPE_CLS) {
@@ -168,16 +173,16 @@ struct sm_stage : llama_stage_i {
         if (!std::all_of(pooled.begin(), pooled.end(), [](float x) { return std::isfinite(x); })) {
             throw std::runtime_error("the model's embedding is not finite");
         }
-        if (window.n_outputs > 0) {
+        if (window.outputs > 0) {
             outcome["embedding"] = pooled;
         }
     }
 
-    json answer(const std::vector<sm_window> & windows) {
+    json answer(const std::vector<Window> & windows) {
         json outcomes = json::array();
         int  first    = 0;
-        for (const sm_window & window : windows) {
-            if (window.n_tokens == 0) {
+        for (const Window & window : windows) {
+            if (window.size() == 0) {
                 continue;
             }
             json outcome = { { "slot", window.slot } };
@@ -187,7 +192,7 @@ struct sm_stage : llama_stage_i {
                 outcome["error"] = error.what();
             }
             outcomes.push_back(std::move(outcome));
-            first += window.n_tokens;
+            first += window.size();
         }
         return outcomes;
     }
@@ -220,14 +225,14 @@ void sm_stage_close(sm_stage * stage) {
     delete stage;
 }
 
-const char * sm_stage_run(sm_stage * stage, const sm_window * windows, int n_windows, const int * tokens,
-                          const float * in, float * out) {
+const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t window_bytes, const char * activations) {
     return guarded([&] {
-        const std::vector<sm_window> frame(windows, windows + n_windows);
-        stage->cut.in.rows  = const_cast<float *>(in);
-        stage->cut.out.rows = out;
-        stage->forward(frame, tokens);
-        return reply_json(stage->cut.is_last() ? stage->answer(frame) : json::array());
+        const std::vector<Window> frame = json::from_msgpack(windows, windows + window_bytes);
+        stage->cut.in.rows              = (float *) activations;
+        stage->forward(frame);
+        stage->output = { reply_json(stage->cut.is_last() ? stage->answer(frame) : json::array()),
+                          (const char *) stage->rows.data(), stage->rows.size() * sizeof(float) };
+        return &stage->output;
     });
 }
 

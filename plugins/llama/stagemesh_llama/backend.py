@@ -27,7 +27,7 @@ from stagemesh import (
 )
 from stagemesh_llama import refs
 from stagemesh_llama.binding import NativeError, gpu_backend, library, text
-from stagemesh_llama.child import Assess, Call, Open, Probe, ReadIndex, Run
+from stagemesh_llama.child import Assess, Call, Open, Probe, ReadIndex
 from stagemesh_llama.manifest import BACKEND, Index, describe
 from stagemesh_llama.process import Child, open_child
 from stagemesh_llama.stage import Report
@@ -118,7 +118,7 @@ class _ChildStage:
 
     async def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
         try:
-            return await self._child.call(Run(list(windows), activations), StageOutput)
+            return await self._child.run(windows, activations)
         except NativeError as error:
             raise StageError(str(error)) from None
 

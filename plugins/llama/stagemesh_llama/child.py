@@ -1,25 +1,29 @@
 """The process in which llama.cpp runs, so that an abort or a hang takes no node with it.
 
-It answers calls, one at a time, on its standard input, which is a socket. It ends when that does.
+It answers one call on its standard input, which is a socket. If that opened a stage, it then
+answers frames there until the socket ends. A call and its answer are msgpack; a frame is what
+`sm_stage_run` takes and gives.
 """
 
 import os
 import signal
 import socket
 import struct
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
 
-from stagemesh import Device, Hardware, MeshError, Model, StageOptions, Window
+from stagemesh import Device, Hardware, MeshError, Model, StageOptions
 from stagemesh_llama.devices import probe
 from stagemesh_llama.manifest import read_index
 from stagemesh_llama.stage import NativeStage
 from stagemesh_llama.survey import assess
 
-LENGTH = struct.Struct("<I?")
-"""Before each message: its length, and whether it is an error's text."""
+HEADER = struct.Struct("=III")
+"""Before each message: its length, that of the activations behind it, and 1 for an error's text."""
+_SOCKET = 0
 
 
 class _Call(Struct, frozen=True, tag=True, array_like=True):
@@ -49,30 +53,21 @@ class Open(_Call, frozen=True):
     gpus: list[Device]
 
 
-class Run(_Call, frozen=True):
-    windows: list[Window]
-    activations: bytes
+Call = ReadIndex | Probe | Assess | Open
 
 
-Call = ReadIndex | Probe | Assess | Open | Run
-
-
-class _Child:
-    stage: NativeStage
-
-    def answer(self, call: Call) -> Any:
-        match call:
-            case Run(windows, activations):
-                return self.stage.run(windows, activations)
-            case Open(model, start, end, options, hardware, gpus):
-                self.stage = NativeStage(model, range(start, end), options, hardware, gpus)
-                return self.stage.row_bytes, self.stage.report()
-            case Assess(model, options):
-                return assess(model, options)
-            case Probe(hardware):
-                return probe(hardware)
-            case ReadIndex(paths, header):
-                return read_index(paths, header)
+def _answer(call: Call, reply: Callable[[object], None]) -> None:
+    match call:
+        case Open(model, start, end, options, hardware, gpus):
+            stage = NativeStage(model, range(start, end), options, hardware, gpus)
+            reply((stage.row_bytes, stage.report()))
+            stage.serve(_SOCKET)
+        case Assess(model, options):
+            reply(assess(model, options))
+        case Probe(hardware):
+            reply(probe(hardware))
+        case ReadIndex(paths, header):
+            reply(read_index(paths, header))
 
 
 def main() -> None:
@@ -80,18 +75,18 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.environ["GGML_NO_BACKTRACE"] = "1"  # or an abort waits for a debugger to print one
-    child, calls = _Child(), msgspec.msgpack.Decoder(Call)
-    with socket.socket(fileno=0) as parent, parent.makefile("rb") as incoming:
-        while prefix := incoming.read(LENGTH.size):
-            call = calls.decode(incoming.read(LENGTH.unpack(prefix)[0]))
+    with socket.socket(fileno=_SOCKET) as parent, parent.makefile("rb") as incoming:
+
+        def send(message: bytes, failed: bool = False) -> None:
+            with suppress(ConnectionError):
+                parent.sendall(HEADER.pack(len(message), 0, failed) + message)
+
+        if header := incoming.read(HEADER.size):
+            call = msgspec.msgpack.decode(incoming.read(HEADER.unpack(header)[0]), type=Call)
             try:
-                reply, failed = msgspec.msgpack.encode(child.answer(call)), False
+                _answer(call, lambda answer: send(msgspec.msgpack.encode(answer)))
             except (MeshError, OSError) as error:
-                reply, failed = str(error).encode(errors="replace"), True
-            try:
-                parent.sendall(LENGTH.pack(len(reply), failed) + reply)
-            except ConnectionError:
-                return
+                send(str(error).encode(errors="replace"), failed=True)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
@@ -11,10 +11,13 @@ import anyio
 import msgspec
 from anyio.abc import Process
 
+from stagemesh import StageOutput, Window
 from stagemesh_llama.binding import NativeError
-from stagemesh_llama.child import LENGTH, Call
+from stagemesh_llama.child import HEADER, Call
+from stagemesh_llama.stage import decode_outcomes
 
 T = TypeVar("T")
+_PIECE = 100 << 10
 
 
 class Child:
@@ -26,36 +29,42 @@ class Child:
         connection.setblocking(False)
 
     async def call(self, call: Call, returns: type[T]) -> T:
-        message = msgspec.msgpack.encode(call)
+        answer, _ = await self._exchange(msgspec.msgpack.encode(call), b"")
+        return msgspec.msgpack.decode(answer, type=returns)
+
+    async def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
+        """For a child that has opened a stage."""
+        outcomes, rows = await self._exchange(msgspec.msgpack.encode(windows), activations)
+        return StageOutput(rows, decode_outcomes(outcomes))
+
+    async def _exchange(self, message: bytes, rows: bytes) -> tuple[bytes, bytes]:
         try:
-            await self._send(memoryview(LENGTH.pack(len(message), False) + message))
-            await anyio.wait_readable(self._connection)
-            size, failed = LENGTH.unpack(await self._receive(LENGTH.size))
-            reply = await self._receive(size)
+            unsent = memoryview(HEADER.pack(len(message), len(rows), False) + message + rows)
+            while unsent:
+                try:
+                    unsent = unsent[self._connection.send(unsent) :]
+                except BlockingIOError:
+                    await anyio.wait_writable(self._connection)
+
+            reply = bytearray()
+            while len(reply) < HEADER.size:
+                reply += await self._receive()
+            size, row_bytes, failed = HEADER.unpack_from(reply)
+            while len(reply) < HEADER.size + size + row_bytes:
+                reply += await self._receive()
         except ConnectionError:
             code = await self._process.wait()
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             raise NativeError(f"llama.cpp crashed ({cause})") from None
+        body = memoryview(reply)[HEADER.size :]
         if failed:
-            raise NativeError(reply.decode())
-        return msgspec.msgpack.decode(reply, type=returns)
+            raise NativeError(str(body, "utf-8", "replace"))
+        return bytes(body[:size]), bytes(body[size:])
 
-    async def _send(self, data: memoryview) -> None:
-        while data:
-            try:
-                data = data[self._connection.send(data) :]
-            except BlockingIOError:
-                await anyio.wait_writable(self._connection)
-
-    async def _receive(self, size: int) -> bytearray:
-        rest = memoryview(data := bytearray(size))
-        while rest:
-            try:
-                if not (count := self._connection.recv_into(rest)):
-                    raise ConnectionResetError
-                rest = rest[count:]
-            except BlockingIOError:
-                await anyio.wait_readable(self._connection)
+    async def _receive(self) -> bytes:
+        await anyio.wait_readable(self._connection)
+        if not (data := self._connection.recv(_PIECE)):
+            raise ConnectionResetError
         return data
 
 

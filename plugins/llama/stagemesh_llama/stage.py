@@ -1,17 +1,16 @@
 """A stage in this process. It blocks, and llama.cpp may abort it: see `child.py`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from stagemesh import Device, Hardware, Model, Opening, Outcome, StageOptions, StageOutput, Window
+from stagemesh import Device, Hardware, Model, Outcome, StageOptions, StageOutput, Window
 from stagemesh_llama.binding import checked, ffi, library, text
 from stagemesh_llama.devices import offload
 from stagemesh_llama.survey import HEADER, header_file, survey
 
-_outcomes = msgspec.json.Decoder(list[Outcome])
+decode_outcomes = msgspec.json.Decoder(list[Outcome]).decode
 
 
 class Report(Struct, frozen=True):
@@ -54,27 +53,16 @@ class NativeStage:
             opened = checked(library().sm_stage_open(msgspec.json.encode(settings)))
         self._stage = ffi.gc(opened, library().sm_stage_close)
         self.row_bytes = found.row_bytes(layers.start)
-        self._out_bytes = found.row_bytes(layers.stop)
 
     def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
-        tokens = [token for window in windows for token in window.tokens]
-        openings = [_opening(w.opening) if w.opening else ffi.NULL for w in windows]
-        described = [
-            (
-                w.slot,
-                w.position,
-                len(w.tokens),
-                w.outputs,
-                -1 if w.checkpoint is None else w.checkpoint,
-                w.embed,
-                opening,
-            )
-            for w, opening in zip(windows, openings, strict=True)
-        ]
-        out = bytearray(len(tokens) * self._out_bytes)
-        rows = ffi.from_buffer("float[]", activations), ffi.from_buffer("float[]", out)
-        outcomes = library().sm_stage_run(self._stage, described, len(windows), tokens, *rows)
-        return StageOutput(bytes(out), _outcomes.decode(text(checked(outcomes))))
+        encoded = msgspec.msgpack.encode(windows)
+        output = checked(library().sm_stage_run(self._stage, encoded, len(encoded), activations))
+        rows = ffi.buffer(output.activations, output.activation_bytes)[:]
+        return StageOutput(rows, decode_outcomes(ffi.string(output.outcomes)))
+
+    def serve(self, socket: int) -> None:
+        """Answer frames until the socket ends."""
+        library().sm_stage_serve(self._stage, socket)
 
     def logits(self, index: int) -> memoryview:
         """After the last frame's token number `index`, which must have been an output."""
@@ -86,13 +74,3 @@ class NativeStage:
 
     def close(self) -> None:
         ffi.release(self._stage)
-
-
-def _opening(opening: Opening) -> Any:
-    sampling = msgspec.structs.replace(opening.sampling, seed=(opening.sampling.seed or 0) % 2**64)
-    fields = {
-        "sampling": sampling,
-        "constraint": opening.constraint.decode(),
-        "answer": opening.answer,
-    }
-    return ffi.new("char[]", msgspec.json.encode(fields))

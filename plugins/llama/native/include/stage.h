@@ -1,23 +1,27 @@
 // A range of a model's layers, with their caches.
 #pragma once
 
+#include <stddef.h>
+
 typedef struct sm_stage sm_stage;
 
-// See stagemesh.Window. `checkpoint` is -1 for none, and `opening` is JSON or NULL.
+// See stagemesh.StageOutput. It lasts until the stage's next frame.
 typedef struct {
-    int          slot, position, n_tokens, n_outputs, checkpoint;
-    bool         embed;
-    const char * opening;
-} sm_window;
+    const char * outcomes;  // a JSON list
+    const char * activations;
+    size_t       activation_bytes;
+} sm_output;
 
 // `settings` is JSON: see stagemesh_llama/stage.py.
 sm_stage * sm_stage_open(const char * settings);
 void       sm_stage_close(sm_stage * stage);
 
-// Computes one frame: forward, and at the last stage sample and verify. `tokens`, `in` and `out`
-// have an entry or a row for each token of each window. Returns the outcomes, as a JSON list.
-const char * sm_stage_run(sm_stage * stage, const sm_window * windows, int n_windows, const int * tokens,
-                          const float * in, float * out);
+// Computes one frame: forward, and at the last stage sample and verify. `windows` is a msgpack list
+// of stagemesh.Window, and `activations` has a row for each of their tokens.
+const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t window_bytes, const char * activations);
+
+// Answers the frames that arrive on a socket, until it ends. See stagemesh_llama/child.py.
+void sm_stage_serve(sm_stage * stage, int socket);
 
 // The logits after the last frame's token number `index`, which must have been an output.
 const float * sm_stage_logits(sm_stage * stage, int index);
