@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stagemesh.decoding.costs import Costs
 from stagemesh.decoding.frames import Frame
-from stagemesh.decoding.scheduler import Flight, Scheduler
+from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.sequence import Sequence
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import LinkError, RequestError
@@ -17,8 +17,9 @@ from stagemesh.proposer import Draft
 from stagemesh.runtime.serving.drafting import Drafting, Follower
 from stagemesh.runtime.serving.outbox import Outbox
 from stagemesh.runtime.serving.ring import LINK_PATIENCE, Ring
+from stagemesh.runtime.serving.tracer import Tracer
 from stagemesh.runtime.wakeup import Wakeup
-from stagemesh.telemetry import FrameTraced, Measurement, StageSpan
+from stagemesh.telemetry import Measurement
 
 
 class Pipeline:
@@ -32,9 +33,8 @@ class Pipeline:
         self.scheduler = scheduler
         self.busy_seconds: list[float] = []
         """For each stage of this topology."""
-        self._model = model
         self._drafting = drafting
-        self._record = record
+        self._tracer = Tracer(model, record)
         self._outboxes: dict[Sequence, Outbox] = {}
         self._followers: dict[Sequence, Follower] = {}
         self._wake = Wakeup()
@@ -60,6 +60,7 @@ class Pipeline:
             self.scheduler.remove(sequence)
             self._followers.pop(sequence, None)
             del self._outboxes[sequence]
+            self._tracer.flush()  # sinks hear of a request's frames before its end
             self._wake.notify()
 
     def fail(self, sequence: Sequence, error: RequestError) -> None:
@@ -74,6 +75,7 @@ class Pipeline:
         """Decode on this topology until it fails. The caller then calls `disconnect`."""
         self.busy_seconds = [0.0] * len(ring.names)
         self.scheduler.connect(costs)
+        self._tracer.use(ring.names)
         async with anyio.create_task_group() as tasks:
             if ring.send:
                 tasks.start_soon(self._collect, ring)
@@ -88,7 +90,7 @@ class Pipeline:
                     if ring.send:
                         await ring.send(frame)
                     else:
-                        self._settle(ring, frame)
+                        self._settle(frame)
                 elif self._wake.count == woken:
                     await self._wake.wait()
 
@@ -117,7 +119,7 @@ class Pipeline:
         while True:
             frame = await ring.receive()
             self._wake.notify()  # before the readers, so that the next frame starts ahead of them
-            self._settle(ring, frame)
+            self._settle(frame)
 
     async def _watch(self) -> None:
         """Stages watch themselves, and membership watches nodes. This is for what both miss."""
@@ -129,7 +131,7 @@ class Pipeline:
             if waited > self._patience > 0:
                 raise LinkError(f"no frame has come back in {waited} s")
 
-    def _settle(self, ring: Ring, frame: Frame) -> None:
+    def _settle(self, frame: Frame) -> None:
         now = anyio.current_time()
         flight = self.scheduler.flights[0] if self.scheduler.flights else None
         committed = 0
@@ -142,25 +144,6 @@ class Pipeline:
         for index, visit in enumerate(frame.visits):
             self.busy_seconds[index] += visit.busy
         if flight and flight.width:
-            self._record(self._trace(ring, flight, frame, now - flight.sent, committed))
-
-    def _trace(
-        self, ring: Ring, flight: Flight, frame: Frame, seconds: float, committed: int
-    ) -> FrameTraced:
-        # Nodes' clocks differ, so the time between stages is shared out evenly.
-        hop = (seconds - sum(v.waited + v.busy for v in frame.visits)) / len(frame.visits)
-        spans, clock = [], time.time() - seconds
-        for name, visit in zip(ring.names, frame.visits, strict=True):
-            if visit.tokens:
-                spans.append(StageSpan(name, clock + visit.waited, visit.busy))
-            clock += visit.waited + visit.busy + hop
-        prompt = any(len(w.tokens) > w.outputs for _, w in flight.windows)
-        return FrameTraced(
-            model=self._model,
-            requests=tuple(sequence.job.request for sequence, _ in flight.windows),
-            tokens=flight.width,
-            committed=committed,
-            prompt=prompt,
-            wasted=not committed and not prompt,
-            spans=tuple(spans),
-        )
+            self._tracer.add(flight, frame.visits, now, committed)
+        if not self.scheduler.active:
+            self._tracer.flush()
