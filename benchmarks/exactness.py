@@ -2,24 +2,14 @@
 
 import random
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from itertools import cycle, islice
-from pathlib import Path
 
-import anyio
 import cyclopts
-import msgspec
-import platformdirs
+from loopback import SMALL_MODEL, mesh
 
 from stagemesh.cli.completion import Answer, Messages, complete
-from stagemesh.cli.remote import connect
-from stagemesh.cli.trial.node import LocalNode
 from stagemesh.cli.trial.workloads import WORKLOADS
-from stagemesh.placement.lock import Lock, LockedStage
-from stagemesh.runtime.weights.store import ModelStore
-from stagemesh_llama.backend import LlamaBackend
 
 # Stages, clients at once, and the head's flags. The first is the reference.
 SETUPS = [
@@ -33,22 +23,8 @@ SETUPS = [
 def answers(
     ref: str, stages: int, clients: int, flags: str, prompts: list[Messages], tokens: int
 ) -> list[Answer]:
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        head, *workers = (LocalNode(f"n{n}", Path(folder, str(n))) for n in range(stages))
-        head.cache_dir = platformdirs.user_cache_path("stagemesh-benchmarks")
-        own = ["--model", ref, "--exact", "--ctx-size", 2048, "--parallel", clients]
-        if workers:
-            lock = Path(folder, "lock.json")
-            lock.write_text(even_lock(ref, stages))
-            own += ["--split-topology-lock", lock]
-        head.serve(*own, *flags.split())
-        stack.callback(head.kill)
-        head.wait("/health")
-        for worker in workers:
-            worker.serve("--threads", 1, token=head.token())
-            stack.callback(worker.kill)
-        head.wait("/readyz")
-        client = stack.enter_context(connect(head.url))
+    own = ("--exact", "--ctx-size", 2048, "--parallel", clients, *flags.split())
+    with mesh(ref, stages, *own) as (client, _):
 
         def ask(index: int) -> Answer:
             fields = {"temperature": 0.9 * (index % 2), "seed": index, "max_tokens": tokens}
@@ -58,19 +34,7 @@ def answers(
             return list(pool.map(ask, range(2 * len(prompts))))
 
 
-def even_lock(ref: str, stages: int) -> str:
-    store = ModelStore(platformdirs.user_cache_path("stagemesh-benchmarks"))
-    layers = anyio.run(LlamaBackend().resolve, ref, store, lambda *_: None).manifest.layers
-    ranges = [
-        LockedStage(f"n{n}", layers * n // stages, layers * (n + 1) // stages)
-        for n in range(stages)
-    ]
-    return msgspec.json.encode(Lock(version=1, model=ref, stages=tuple(ranges))).decode()
-
-
-def main(
-    ref: str = "HuggingFaceTB/SmolLM2-135M-Instruct", *, count: int = 100, tokens: int = 48
-) -> None:
+def main(ref: str = SMALL_MODEL, *, count: int = 100, tokens: int = 48) -> None:
     """Each prompt is asked twice: greedily, and with a seed."""
     dice, makers = random.Random(0), cycle(WORKLOADS.values())
     prompts = [next(make(dice)) for make in islice(makers, count // 2)]

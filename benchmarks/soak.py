@@ -14,19 +14,14 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from pathlib import Path
 
-import anyio
 import httpx
-import msgspec
 import psutil
+from loopback import write_even_lock
 
 from stagemesh import MeshError
 from stagemesh.cli.completion import complete
-from stagemesh.placement.lock import Lock, LockedStage
-from stagemesh.runtime.plugins import load_plugins
-from stagemesh.runtime.weights.store import ModelStore
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from lab import Lab, Node, until
@@ -103,21 +98,9 @@ def held(node: Node) -> Counter[str]:
     )
 
 
-def write_lock(folder: Path, ref: str) -> Path:
-    """Three stages. With no lock, a worker that was killed once would come back as a spare."""
-    resolve = load_plugins().backend_for(ref).resolve
-    manifest = anyio.run(resolve, ref, ModelStore(folder / "store"), lambda *_: None).manifest
-    third = len(manifest.cuts) // 3
-    bounds = pairwise([0, manifest.cuts[third], manifest.cuts[2 * third], manifest.layers])
-    stages = tuple(LockedStage(name, *pair) for name, pair in zip("abc", bounds, strict=True))
-    (folder / "lock.json").write_bytes(
-        msgspec.json.encode(Lock(version=1, model=ref, stages=stages))
-    )
-    return folder / "lock.json"
-
-
 def soak(lab: Lab, options: argparse.Namespace) -> bool:
-    lock = write_lock(lab.folder, options.model)
+    # With no lock, a worker that was killed once would come back as a spare.
+    lock = write_even_lock(lab.folder, options.model, "abc", lab.folder / "store")
     head = lab.node("a", "--model", options.model, "--split-topology-lock", lock, *SERVED)
     victim, steady = (lab.node(name, "--join", head.token()) for name in "bc")
     with connect(head.wait()) as client:

@@ -9,10 +9,9 @@ import anyio
 import cyclopts
 import numpy as np
 import numpy.typing as npt
-import platformdirs
+from loopback import resolve
 
 from stagemesh import Hardware, Opening, Sampling, StageOptions, Window
-from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.binding import library
 from stagemesh_llama.stage import NativeStage
@@ -21,6 +20,11 @@ WIDEST = 512
 PAGES = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
 """The text to read: no model has learnt it by heart."""
 GREEDY = Opening(Sampling(temperature=0, seed=0), b"", ())
+SAMPLINGS = {
+    "greedy": GREEDY.sampling,
+    "temperature 1": Sampling(seed=0, ignore_eos=True),
+    "temperature 1, top_p 0.95": Sampling(top_p=0.95, seed=0, ignore_eos=True),
+}
 
 app = cyclopts.App(help=__doc__)
 
@@ -29,9 +33,8 @@ class Arm:
     """The whole model as a node would run it. With no kernels, upstream may repack its weights."""
 
     def __init__(self, ref: str, context: int, threads: int, kernels: bool) -> None:
-        backend, store = LlamaBackend(), platformdirs.user_cache_path("stagemesh-benchmarks")
-        model = anyio.run(backend.resolve, ref, ModelStore(store), lambda *_: None)
-        tokenizer = anyio.run(backend.tokenizer, model)
+        model = resolve(ref)
+        tokenizer = anyio.run(LlamaBackend().tokenizer, model)
         text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
         self.tokens = anyio.run(tokenizer.encode, text)
         if len(self.tokens) < context:
@@ -43,8 +46,10 @@ class Arm:
         self.stage = NativeStage(model, layers, options, Hardware(threads=threads))
 
     def run(self, position: int, tokens: Sequence[int], outputs: int) -> float:
+        return self.time(Window(0, 0, position, tokens, outputs, GREEDY if outputs else None))
+
+    def time(self, window: Window) -> float:
         library().sm_use_kernels(self.kernels)
-        window = Window(0, 0, position, tokens, outputs, GREEDY if outputs else None)
         began = time.perf_counter()
         self.stage.run([window], b"")
         return time.perf_counter() - began
@@ -70,6 +75,23 @@ def cost(ref: str, *widths: int, after: int = 400, threads: int = 2, rounds: int
         turns = [[arm.run(after, window, width) for arm in arms] for _ in range(rounds)]
         theirs, ours = (1000 * median(times) for times in zip(*turns, strict=True))
         print(f"{width:5} {theirs:9.1f} {ours:9.1f} {theirs / ours:9.2f}")
+
+
+@app.command
+def sampling(ref: str, *, width: int = 32, threads: int = 2, rounds: int = 21) -> None:
+    """Median milliseconds to verify a draft that is all right, by sampling settings."""
+    arm = Arm(ref, WIDEST, threads, kernels=True)
+    arm.run(0, arm.tokens[:100], 0)
+    windows = {}
+    for name, settings in SAMPLINGS.items():
+        opening, tokens = Opening(settings, b"", ()), [arm.tokens[100]]
+        for _ in range(width - 1):
+            window = Window(0, 0, 100, tokens, len(tokens), opening)
+            tokens = [tokens[0], *arm.stage.run([window], b"").outcomes[0].tokens]
+        windows[name] = Window(0, 0, 100, tokens, width, opening)
+    turns = [[arm.time(window) for window in windows.values()] for _ in range(rounds)]
+    for name, times in zip(windows, zip(*turns, strict=True), strict=True):
+        print(f"{1000 * median(times):7.1f}  {name}")
 
 
 @app.command

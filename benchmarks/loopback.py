@@ -1,0 +1,55 @@
+"""What the benchmarks share: a model store that is kept, and a mesh of even stages."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from pathlib import Path
+
+import anyio
+import httpx
+import msgspec
+import platformdirs
+
+from stagemesh import Model
+from stagemesh.cli.remote import connect
+from stagemesh.cli.trial.node import LocalNode
+from stagemesh.placement.lock import Lock, LockedStage
+from stagemesh.runtime.plugins import load_plugins
+from stagemesh.runtime.weights.store import ModelStore
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STORE = platformdirs.user_cache_path("stagemesh-benchmarks")
+
+
+def resolve(ref: str, store: Path = STORE) -> Model:
+    backend = load_plugins().backend_for(ref)
+    return anyio.run(backend.resolve, ref, ModelStore(store), lambda *_: None)
+
+
+def write_even_lock(folder: Path, ref: str, names: Sequence[str], store: Path = STORE) -> Path:
+    manifest = resolve(ref, store).manifest
+    cuts = [manifest.cuts[len(manifest.cuts) * n // len(names)] for n in range(1, len(names))]
+    ranges = zip(names, pairwise([0, *cuts, manifest.layers]), strict=True)
+    lock = Lock(version=1, model=ref, stages=tuple(LockedStage(n, *ends) for n, ends in ranges))
+    (path := folder / "lock.json").write_bytes(msgspec.json.encode(lock))
+    return path
+
+
+@contextmanager
+def mesh(ref: str, stages: int, *flags: object) -> Iterator[tuple[httpx.Client, list[LocalNode]]]:
+    """The flags are the head's, which is the first node. Each worker has one thread."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        head, *workers = nodes = [LocalNode(f"n{n}", Path(folder, str(n))) for n in range(stages)]
+        head.cache_dir = STORE
+        if workers:
+            lock = write_even_lock(Path(folder), ref, [node.name for node in nodes])
+            flags += ("--split-topology-lock", lock)
+        head.serve("--model", ref, *flags)
+        stack.callback(head.kill)
+        head.wait("/health")
+        for worker in workers:
+            worker.serve("--threads", 1, token=head.token())
+            stack.callback(worker.kill)
+        head.wait("/readyz")
+        yield stack.enter_context(connect(head.url)), nodes
