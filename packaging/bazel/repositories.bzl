@@ -51,7 +51,7 @@ filegroup(
 # A GPU backend is slow to compile, so it does not see what only the CPU's reads.
 filegroup(
     name = "gpu",
-    srcs = glob(["ggml/**"], exclude = ["ggml/src/ggml-cpu/**", "ggml/include/ggml-cpu*"]),
+    srcs = glob(["ggml/**"], exclude = ["ggml/src/ggml-cpu/**", "ggml/include/ggml-cpu-kernels.h"]),
 )
 """
 
