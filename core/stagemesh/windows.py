@@ -41,6 +41,11 @@ class Window(Struct, frozen=True, array_like=True):
     """Save the state after this window under this number, so that a later one may start there."""
     embed: bool = False
     """Pool an embedding instead of sampling. It is returned by the window that has an output."""
+    onward: int = 0
+    """The stage may go on by itself for up to this many more tokens, as plain decoding would.
+
+    It is set only on a single token that is alone in its frame, when one stage is the whole model.
+    """
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):
@@ -48,7 +53,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
 
     slot: int
     tokens: Sequence[int] = ()
-    """Sampled tokens, up to and including the first that differs from the draft."""
+    """Sampled tokens, up to and including the first that differs from the draft, and any onward."""
     logprobs: Sequence[Sequence[tuple[int, float]]] = ()
     """If asked for: for each token its own (id, log probability), then the likeliest tokens'."""
     draft: Sequence[int] = ()

@@ -16,6 +16,12 @@ LONG_SHOT = 0.05
 CHUNK_SECONDS = 0.25
 """About how long a piece of a prompt may hold up a stage, and so other streams or a hang-up."""
 
+ONWARD_SECONDS, MOST_ONWARD = 0.06, 15
+"""How long a stage may decode by itself, and so how long a token may wait to be streamed."""
+
+PLAIN_PER_ONWARD = 16
+"""A token decoded onward gets no draft, so each must be earned by this many with none accepted."""
+
 
 class Bounds(Struct, frozen=True, kw_only=True):
     """What the config and the model allow. The controller chooses within it."""
@@ -80,6 +86,15 @@ def refill_pays(
     cost = costs.stages[0](width)
     in_the_way = cost - min(max(returns[0], 0), cost) if alone else cost
     return chance >= LONG_SHOT and chance * max(returns[-1], 0) >= (1 - chance) * in_the_way
+
+
+def onward_length(costs: Costs, plain: int | None) -> int:
+    """How many more tokens a lone stage may decode by itself, to share out a frame's fixed cost.
+
+    `plain` counts the tokens since a drafted one was accepted. It is None if nothing drafts.
+    """
+    earned = MOST_ONWARD if plain is None else plain // PLAIN_PER_ONWARD
+    return max(min(int(ONWARD_SECONDS / costs.trip(1)) - 1, earned, MOST_ONWARD), 0)
 
 
 def chunk_length(costs: Costs, prompt: int, widest: int) -> int:

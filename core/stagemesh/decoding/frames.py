@@ -109,6 +109,9 @@ class Inbox:
             return "a slot has two windows"
         if len({window.embed for window in windows if window.tokens}) > 1:
             return "it mixes embeddings with generation"
+        whole = self._last and not self._row_bytes
+        if any(w.onward and not (whole and width == w.outputs == 1) for w in windows):
+            return "only a whole model goes onward, and only from a lone token"
         if not frame.patience > 0:
             return "it allows no time"
         return next(filter(None, map(self._window_problem, windows)), "")
@@ -119,6 +122,8 @@ class Inbox:
             return f"there is no slot {window.slot}"
         if not 0 <= window.position <= self._options.context - size:
             return f"{size} tokens at position {window.position} do not fit the context"
+        if not 0 <= window.onward <= self._options.context - size - window.position:
+            return f"{window.onward} tokens onward do not fit the context"
         if not 0 <= window.outputs <= size:
             return f"{size} tokens cannot have {window.outputs} outputs"
         if window.checkpoint is not None and not (size and 0 <= window.checkpoint < CHECKPOINTS):

@@ -5,10 +5,17 @@ from collections import deque
 from itertools import count
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stagemesh.backend import StageOptions, Traits
 from stagemesh.decoding.acceptance import Acceptance
-from stagemesh.decoding.controller import Bounds, chunk_length, draft_length, refill_pays
+from stagemesh.decoding.controller import (
+    Bounds,
+    chunk_length,
+    draft_length,
+    onward_length,
+    refill_pays,
+)
 from stagemesh.decoding.costs import Costs
 from stagemesh.decoding.frames import Frame
 from stagemesh.decoding.sequence import Sequence
@@ -185,9 +192,18 @@ class Scheduler:
             if sure == sequence.behind and sequence.offer:
                 chances = sequence.chances()[: room - sure]
                 drafted = draft_length(self.costs, self._bounds, chances, sharing=width + later)
-            windows.append((sequence, sequence.window(sure, drafted, checkpoint)))
+            onward = self._onward(sequence) if sequence.behind == 1 and not drafted else 0
+            windows.append((sequence, sequence.window(sure, drafted, checkpoint, onward)))
             width += sure + drafted
         return windows
+
+    def _onward(self, sequence: Sequence) -> int:
+        alone = len(self.costs.stages) == len(self.active) == 1
+        rewinds = self._traits.pipelined and self._traits.rewind >= self._options.context
+        if not (alone and rewinds) or self._options.mtp_tokens or sequence.job.embed:
+            return 0
+        plain = None if sequence.offer is None else sequence.plain
+        return min(onward_length(self.costs, plain), sequence.room)
 
     def _chunk(self, sequence: Sequence, room: int) -> tuple[int, int | None]:
         """How many committed tokens to send, and the checkpoint to save after them."""
@@ -218,7 +234,11 @@ class Scheduler:
         if frame.number != expected or len(frame.visits) != len(self.costs.stages):
             raise LinkError(f"frame {frame.number} came back out of turn")
         flight = self.flights.popleft()
-        self.costs.observe(frame.visits, now - flight.sent)
+        visits = frame.visits
+        if frame.outcomes and any(window.onward for _, window in flight.windows):
+            passes = len(frame.outcomes[0].tokens) or 1
+            visits = [replace(visit, busy=visit.busy / passes) for visit in visits]
+        self.costs.observe(visits, now - flight.sent)
 
         outcomes = {outcome.slot: outcome for outcome in frame.outcomes}
         results: list[tuple[Sequence, Step | RequestError]] = []
@@ -233,7 +253,7 @@ class Scheduler:
                 sequence.slot.confirmed = 0
                 self.remove(sequence)
                 continue
-            sampled = window.outputs * (not window.embed)
+            sampled = window.outputs * (not window.embed) + window.onward
             if not outcome or not min(sampled, 1) <= len(outcome.tokens) <= sampled:
                 raise LinkError(f"frame {frame.number} came back without a fitting outcome")
             if step := sequence.commit(window, outcome):

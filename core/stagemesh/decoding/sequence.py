@@ -30,6 +30,8 @@ class Sequence:
         self.chunk = 0
         self.strikes = 0
         """Stages that have crashed under it since it last made progress."""
+        self.plain = 0
+        """Tokens since a drafted one was accepted."""
         self.native: Tokens[int] = ()
         """The MTP head's draft, if it follows `tokens`."""
         self.offer: Tokens[int] | None = None
@@ -69,7 +71,9 @@ class Sequence:
         self.offer, self._unsent = tokens, tokens
         self.odds[len(self.guessed) :] = odds
 
-    def window(self, sure: int, drafted: int = 0, checkpoint: int | None = None) -> Window:
+    def window(
+        self, sure: int, drafted: int = 0, checkpoint: int | None = None, onward: int = 0
+    ) -> Window:
         """The next `sure` committed tokens, then `drafted` of the offer."""
         tokens = self.tokens[self.sent : self.sent + sure]
         outputs, opening = 0, None
@@ -88,9 +92,9 @@ class Sequence:
                     Opening(self.job.sampling, self.job.constraint, answer),
                     True,
                 )
-        slot = self.slot
+        slot, embed = self.slot, self.job.embed
         window = Window(
-            slot.number, slot.epoch, self.sent, tokens, outputs, opening, checkpoint, self.job.embed
+            slot.number, slot.epoch, self.sent, tokens, outputs, opening, checkpoint, embed, onward
         )
         self.sent += len(tokens)
         slot.sent(window)
@@ -110,6 +114,7 @@ class Sequence:
         matched = self._learn(tokens)
         accepted, drafted = min(matched, len(self.guessed)), min(len(self.guessed), window.outputs)
         self.tokens += tokens
+        self.plain = 0 if accepted else self.plain + len(tokens)
         self.slot.confirm(window, len(self.tokens) - 1)
         if accepted == len(tokens):
             del self.guessed[:accepted], self.odds[:accepted]

@@ -87,6 +87,18 @@ class BackendSuite:
             (outcome,) = await run(Window(1, 1, len(prompt) + 3, answer[3:5], 2))
             assert list(outcome.tokens) == answer[4:6]
 
+    async def test_going_onward_gives_the_tokens_of_plain_decoding(
+        self, backend: Backend, model: Model, prompt: list[int]
+    ) -> None:
+        async with _ring(backend, model, []) as run:
+            answer = await _decode(run, prompt, 7)
+            await _decode(run, prompt, 1)
+            (outcome,) = await run(Window(0, 0, len(prompt), answer[:1], 1, onward=4))
+            count = len(outcome.tokens)
+            (last,) = await run(Window(0, 0, len(prompt) + count, outcome.tokens[-1:], 1))
+        assert count <= 5
+        assert [*outcome.tokens, *last.tokens] == answer[1 : count + 2]
+
     async def test_a_sequence_can_be_rebuilt_from_its_tokens(
         self, backend: Backend, model: Model, prompt: list[int]
     ) -> None:

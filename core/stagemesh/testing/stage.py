@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import anyio
+from msgspec.structs import replace
 
 from stagemesh.backend import StageOptions, StageOutput
 from stagemesh.errors import StageError
@@ -79,8 +80,21 @@ class FakeStage:
                 continue
             rows += self._compute(slot, window, [next(inputs) for _ in window.tokens])
             if self._last:
-                outcomes.append(self._sample(slot, window))
+                outcomes.append(await self._go_onward(window, self._sample(slot, window)))
         return StageOutput(b"" if self._last else b"".join(map(_ROW.pack, rows)), outcomes)
+
+    async def _go_onward(self, window: Window, first: Outcome) -> Outcome:
+        sampling = self._slots[window.slot].sampling
+        if not (window.onward and first.tokens and sampling):
+            return first
+        if first.tokens[0] == language.END and not sampling.ignore_eos:
+            return first
+        following = Window(
+            window.slot, 0, window.position + 1, first.tokens, 1, onward=window.onward - 1
+        )
+        (rest,) = (await self.run([following], b"")).outcomes
+        tokens, logprobs = [*first.tokens, *rest.tokens], [*first.logprobs, *rest.logprobs]
+        return replace(rest, tokens=tokens, logprobs=logprobs)
 
     def _check(self, windows: Sequence[Window], tokens: Sequence[int], activations: bytes) -> None:
         options = self._options

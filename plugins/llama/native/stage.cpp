@@ -157,6 +157,18 @@ struct sm_stage : llama_stage_i {
         }
     }
 
+    void go_onward(const Window & window, json & outcome) {
+        for (int step = 1; step <= window.onward; step++) {
+            const llama_token token = outcome.at("tokens").back();
+            if (slots[window.slot].sampler->ends(token)) {
+                return;
+            }
+            const Window next = { window.slot, window.position + step, { token }, 1, nullptr, -1, false, 0 };
+            forward({ next });
+            verify(next, 0, outcome);
+        }
+    }
+
     // The sum of the tokens' states, or the one token's that the model was trained to pool.
     void pool(const Window & window, int first, json & outcome) {
         std::vector<float> & pooled = slots[window.slot].pooled;
@@ -188,6 +200,7 @@ struct sm_stage : llama_stage_i {
             json outcome = { { "slot", window.slot } };
             try {
                 window.embed ? pool(window, first, outcome) : verify(window, first, outcome);
+                go_onward(window, outcome);
             } catch (const std::exception & error) {
                 outcome["error"] = error.what();
             }

@@ -14,6 +14,7 @@ struct Window {
     json             opening;     // null for none
     int              checkpoint;  // -1 for none
     bool             embed;
+    int              onward;
 
     int size() const { return tokens.size(); }
 };
@@ -21,7 +22,7 @@ struct Window {
 inline void from_json(const json & fields, Window & window) {
     const json & checkpoint = fields.at(6);
     window = { fields.at(0), fields.at(2), fields.at(3), fields.at(4), fields.at(5),
-               checkpoint.is_null() ? -1 : checkpoint.get<int>(), fields.at(7) };
+               checkpoint.is_null() ? -1 : checkpoint.get<int>(), fields.at(7), fields.at(8) };
 }
 
 }  // namespace stagemesh

@@ -1,5 +1,6 @@
 """What the scheduler and controller achieve, in virtual time."""
 
+import math
 from contextlib import AsyncExitStack
 
 import anyio
@@ -7,7 +8,7 @@ import pytest
 
 from fake_ring import Oracle, fake_ring, job
 from stagemesh import RequestError
-from stagemesh.decoding.controller import Bounds
+from stagemesh.decoding.controller import ONWARD_SECONDS, Bounds
 from stagemesh.decoding.scheduler import MAX_QUEUE
 from stagemesh.testing import FakeBackend
 
@@ -71,6 +72,27 @@ async def test_doubtful_drafts_are_longer_on_a_slow_link(backend):
             return sum(trace.tokens for trace in ring.traces) / len(ring.traces)
 
     assert await mean_width(0.25) > 1.5 * await mean_width(0)
+
+
+async def test_a_quick_lone_stage_goes_onward_for_as_long_as_a_reader_may_wait(tmp_path):
+    quick = FakeBackend(tmp_path, frame_seconds=0.01, token_seconds=0.001)
+    async with fake_ring(quick, stages=1) as ring:
+        answer = await ring.ask(STORY)
+        assert ring.counters.windows == 1 + math.ceil(399 / 5)
+        assert ring.pipeline.scheduler.costs.trip(1) == pytest.approx(0.011, rel=0.01)
+    assert answer.longest_gap <= ONWARD_SECONDS
+    async with fake_ring(quick, stages=2) as ring:
+        assert (await ring.ask(STORY)).tokens == answer.tokens
+        assert ring.counters.windows == 400
+
+
+@pytest.mark.parametrize(("wrong", "onward"), [(12, False), (20, True)])
+async def test_a_stage_goes_onward_only_while_no_draft_is_accepted(tmp_path, wrong, onward):
+    quick = FakeBackend(tmp_path, frame_seconds=0.01, token_seconds=0.001)
+    patchy = Oracle(quick, [STORY], lambda at: at % 20 < wrong)
+    async with fake_ring(quick, patchy, stages=1) as ring:
+        await ring.ask(STORY)
+        assert (ring.counters.windows + ring.counters.accepted_tokens < 400) == onward
 
 
 async def test_the_bounds_hold(backend):

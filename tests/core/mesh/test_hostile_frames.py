@@ -53,6 +53,7 @@ WINDOWS = st.builds(
     opening=st.none() | OPENINGS,
     checkpoint=mostly(st.none(), ODD),
     embed=st.booleans(),
+    onward=mostly(st.just(0), ODD),
 )
 
 

@@ -71,6 +71,16 @@ def test_a_draft_is_accepted_as_far_as_plain_decoding_goes_its_way(model, sampli
     assert chain.run(replay)[0].tokens == plain[4:]
 
 
+def test_a_stage_goes_onward_until_its_limit_or_the_end_of_the_answer(model):
+    chain, end = Chain(model), 2
+    (outcome,) = chain.run(window(0, 1, onward=3))
+    assert len(outcome.tokens) == 4
+    # The bias wins once the penalty has worn down the token that it favours more.
+    soon = Sampling(temperature=0, seed=0, logit_bias=((7, 150), (end, 100)), frequency_penalty=40)
+    (outcome,) = chain.run(window(0, 1, opening=Opening(soon, b"", ()), onward=9))
+    assert outcome.tokens == [7, 7, end]
+
+
 def test_a_sliding_window_goes_back_only_as_far_as_it_holds(tmp_path):
     model = resolve(tiny_models.sliding(tmp_path / "sliding.gguf"), tmp_path)
     chain = Chain(model, (2,), context=1024)

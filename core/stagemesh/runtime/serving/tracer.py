@@ -38,7 +38,7 @@ class Tracer:
             traced = FrameTraced(
                 model=self._model,
                 requests=tuple(sequence.job.request for sequence, _ in flight.windows),
-                tokens=flight.width,
+                tokens=max(flight.width, committed),  # more, if the stage went onward
                 committed=committed,
                 prompt=prompt,
                 wasted=not committed and not prompt,
