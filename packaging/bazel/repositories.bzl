@@ -48,10 +48,10 @@ filegroup(
            glob(["%s/**" % part for part in "cmake common ggml include licenses src vendor".split(" ")]),
 )
 
-# A GPU backend is slow to compile, so it does not see what only the CPU's reads.
+# A GPU backend is slow to compile, so a patch to the rest of llama.cpp must not rebuild it.
 filegroup(
     name = "gpu",
-    srcs = glob(["ggml/**"], exclude = ["ggml/src/ggml-cpu/**", "ggml/include/ggml-cpu-kernels.h"]),
+    srcs = glob(["ggml/**"]),
 )
 """
 
