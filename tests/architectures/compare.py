@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from architectures import write_model
 from stagemesh import Hardware, MeshError, Model, StageOptions, Window
@@ -60,10 +61,10 @@ def script(traits):
     return [*frames, [window(2, 0, 4, 4)]]
 
 
-def run(model, cuts, frames):
+def run(model, cuts, frames, options=OPTIONS):
     """Each output's logits by (slot, position), and what each stage reports."""
     bounds = itertools.pairwise([0, *cuts, model.manifest.layers])
-    stages = [open_stage(model, range(*pair)) for pair in bounds]
+    stages = [open_stage(model, range(*pair), options) for pair in bounds]
     logits = {}
     for frame in frames:
         activations = b""
@@ -82,19 +83,26 @@ def run(model, cuts, frames):
     return logits, reports
 
 
-def open_stage(model, layers):
+def open_stage(model, layers, options):
     extents = {blob.sha256: model.extents[blob.sha256] for blob in model.manifest.needed(layers)}
-    return NativeStage(Model(model.manifest, extents), layers, OPTIONS, Hardware(threads=1))
+    return NativeStage(Model(model.manifest, extents), layers, options, Hardware(threads=1))
 
 
-def straight(model, wanted):
+def straight(model, wanted, options=OPTIONS):
     """The same logits from one sequence at a time, with nothing ever taken back."""
     frames = []
     for slot in range(OPTIONS.slots):
         positions = [position for own, position in wanted if own == slot]
         frames += prefill(slot, min(positions) + 1)
         frames += [[window(slot, at + 1, at + 2)] for at in range(min(positions), max(positions))]
-    return run(model, [], frames)[0]
+    return run(model, [], frames, options)[0]
+
+
+def is_exact(model, frames):
+    options = replace(OPTIONS, exact=True)
+    batched = run(model, [], frames, options)[0]
+    alone = straight(model, batched, options)
+    return all(batched[key].tobytes() == alone[key].tobytes() for key in batched)
 
 
 def faults_of(model, cuts, frames, whole, report):
@@ -128,6 +136,8 @@ def compare(path):
     errors = [np.std(whole[key] - expected[key]) / np.std(expected[key]) for key in whole]
     if not np.max(errors) < TOLERANCE:
         faults.append(f"whole: batching or going back moves its logits by {np.max(errors):.2f}")
+    if traits.exact_is_free and not is_exact(model, frames):
+        faults.append("whole: it is exact by default, but batching changes its bits")
     count = len(legal)
     splits = [legal[count // 2 :][:1], legal[count // 4 :][:1] + legal[-1:], legal]
     for cuts in dict.fromkeys(tuple(sorted(set(cuts))) for cuts in splits if cuts):
@@ -136,6 +146,7 @@ def compare(path):
         "layers": model.manifest.layers,
         "cuts": legal,
         "rewind": "any" if traits.pipelined else "window" if traits.rewind else "checkpoint",
+        "exact": traits.exact_is_free,
         "reuses_graph": report.graphs_reused > 0,
         "error": float(np.max(errors)),
         "faults": faults,

@@ -10,6 +10,7 @@
 #include "llama-stage.h"
 #include "options.h"
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <optional>
@@ -84,12 +85,17 @@ struct Survey : llama_stage_i {
     std::vector<double>                  work;
     std::map<const ggml_tensor *, int>   caches;
     bool                                 window_kernels = kernels::attends();
+    bool                                 in_cell_order  = false;  // whether the last graph attends with no list of cells
 
     void load_weights(llama_model &) override {}
 
     ggml_backend_dev_t device(int, ggml_backend_dev_t planned) const override { return planned; }
 
     void edit_graph(llm_graph_result & result, const llm_graph_params & params) override {
+        ggml_tensor ** nodes = ggml_graph_nodes(result.get_gf());
+        in_cell_order        = std::any_of(nodes, nodes + ggml_graph_n_nodes(result.get_gf()), [](const ggml_tensor * node) {
+            return node->op == GGML_OP_FLASH_ATTN_EXT && !node->src[5];
+        });
         if (!reading) {
             return;
         }
@@ -117,7 +123,7 @@ struct Survey : llama_stage_i {
         } else if (own && tensor->op == GGML_OP_MUL_MAT_ID) {
             const int64_t experts_used = tensor->src[2]->ne[0];
             work[layer] += tensor->src[0]->nb[2] * experts_used;
-            window_kernels = false;
+            window_kernels &= kernels::multiplies(tensor->src[0]->type);
         }
     }
 };
@@ -163,8 +169,13 @@ json survey(const std::string & header, const json & options) {
     }
     const std::string memory = memory_kind(*model, context->get_memory());
     // llama.cpp reserves these two's graph for one sequence, and aborts if each slot has its own cache.
-    const bool   pooled  = memory == "attention" || model->arch == LLM_ARCH_KIMI_LINEAR || model->arch == LLM_ARCH_MINIMAX_01;
-    const size_t scratch = scratch_bytes(*model, options, pooled);
+    bool   pooled  = memory == "attention" || model->arch == LLM_ARCH_KIMI_LINEAR || model->arch == LLM_ARCH_MINIMAX_01;
+    size_t scratch = scratch_bytes(*model, options, pooled);
+    if (memory == "attention" && found.in_cell_order) {
+        // Latent attention would read the whole pool, in an order that depends on the other slots.
+        pooled  = false;
+        scratch = scratch_bytes(*model, options, pooled);
+    }
 
     found.reading = true;
     for (const int64_t width : WIDTHS) {

@@ -8,6 +8,8 @@ import pytest
 
 from architectures import HEADERS
 
+EXACT_BY_DEFAULT = {"cogvlm", "deepseek2", "hrm_text", "llama"}
+
 
 @pytest.mark.parametrize("name", HEADERS)
 def test_stages_give_the_whole_models_logits(name):
@@ -16,3 +18,4 @@ def test_stages_give_the_whole_models_logits(name):
     found = json.loads(ran.stdout)
     assert found["faults"] == []
     assert len(found["cuts"]) >= 2
+    assert found["exact"] == (name in EXACT_BY_DEFAULT)
