@@ -12,7 +12,8 @@ let
       // {
         inherit name system;
         builder = "/bin/bash";
-        args = [ "-ec" script ];
+        # Without `exit`, bash becomes the last command, and Nix kills one that closes its output.
+        args = [ "-ec" "${script}\nexit" ];
         PATH = "/usr/bin:/bin";
       }
     )
