@@ -57,11 +57,13 @@ smoke_test = rule(_smoke_test, test = True, attrs = {
     "wheel": attr.label(allow_single_file = True),
 })
 
-def _add_step(name, script, toolchain = None, **attributes):
+def _add_step(name, script, backend = None, **attributes):
+    # A toolchain named BACKEND_PART holds headers that conda cannot resolve beside the backend's.
+    toolchains = [each for each in PINS["toolchains"] if each.split("_")[0] in ("base", backend)]
     step(
         name = name,
         script = "//packaging/bazel:%s.sh" % script,
-        compilers = ["@%s_toolchain//:toolchain.tar" % t for t in ["base", toolchain] if t],
+        compilers = ["@%s_toolchain//:toolchain.tar" % each for each in toolchains],
         **attributes
     )
 
@@ -90,7 +92,7 @@ def wheels(native_sources, python_sources):
             _add_step(
                 "ggml-" + name,
                 "upstream",
-                toolchain = backend,
+                backend = backend,
                 srcs = cmake + ["@llama//:gpu"],
                 arguments = [commit, "-DGPU=" + row["ggml"]] +
                             (["-DCMAKE_CUDA_ARCHITECTURES=" + real] if real else []),

@@ -19,7 +19,7 @@ let
   driver = pkgs.runCommand "nvidia-driver-links" { } ''
     for folder in ${toString driverFolders}; do
       mkdir -p $out$folder
-      ln -s $folder/{libcuda.so.1,libnvidia-ptxjitcompiler.so.1,libnvidia-nvvm.so.4} $out$folder
+      ln -s $folder/{libcuda.so.1,libnvidia-ml.so.1,libnvidia-ptxjitcompiler.so.1,libnvidia-nvvm.so.4} $out$folder
     done
   '';
   driverPath = lib.concatMapStringsSep ":" (folder: "${driver}${folder}") driverFolders;
@@ -27,7 +27,7 @@ in
 {
   cuda = {
     tools = [ cuda.cuda_nvcc pkgs.autoAddDriverRunpath ];
-    libraries = [ (cuda.cccl or cuda.cuda_cccl) cuda.cuda_cudart cuda.libcublas ];
+    libraries = [ (cuda.cccl or cuda.cuda_cccl) cuda.cuda_cudart cuda.cuda_nvml_dev cuda.libcublas ];
     launch = "export LD_LIBRARY_PATH=\${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${driverPath}";
   };
   rocm = {

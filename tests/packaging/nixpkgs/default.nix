@@ -82,7 +82,7 @@ let
       cc = empty [ "cc" ];
       hostPlatform = { inherit system; isLinux = lib.match ".*-linux" system != null; };
     };
-    cudaPackages_13_0 = unfree (empty [ "cuda_cccl" "cuda_cudart" "cuda_nvcc" "libcublas" ]);
+    cudaPackages_13_0 = unfree (empty [ "cuda_cccl" "cuda_cudart" "cuda_nvcc" "cuda_nvml_dev" "libcublas" ]);
     rocmPackages = empty [ "hipblas" "rocblas" ] // {
       clr = runCommand "clr" { passthru.hipClangPath = "/clang"; } "mkdir $out";
     };
