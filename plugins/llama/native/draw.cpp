@@ -91,7 +91,8 @@ void Draw::apply(llama_token_data_array & candidates) {
     if (min_p > 0) {
         drop_below(candidates, highest + std::log(min_p));
     }
-    uint64_t ticket = generator() % weigh(candidates, highest, temperature);
+    // A fraction of the total, so that logits which differ only by rounding nearly always draw alike.
+    uint64_t ticket = __uint128_t(generator()) * weigh(candidates, highest, temperature) >> 64;
     for (candidates.selected = 0; ticket >= weights[candidates.selected]; candidates.selected++) {
         ticket -= weights[candidates.selected];
     }

@@ -68,3 +68,10 @@ def test_seeds_that_differ_only_in_their_high_bits_draw_differently(chain):
     low, high = ([draw(chain, seed + top) for seed in range(8)] for top in (0, 1 << 63))
     assert low != high
     assert low == [draw(chain, seed) for seed in range(8)]
+
+
+def test_logits_that_differ_by_rounding_draw_alike(chain):
+    nudge = tuple((token, 1e-5 * (token % 3)) for token in range(len(tiny_models.TOKENS)))
+    plain = [draw(chain, seed, temperature=5) for seed in range(50)]
+    assert [draw(chain, seed, temperature=5, logit_bias=nudge) for seed in range(50)] == plain
+    assert len(set(plain)) > 10
