@@ -163,9 +163,10 @@ struct sm_stage : llama_stage_i {
             if (slots[window.slot].sampler->ends(token)) {
                 return;
             }
-            const Window next = { window.slot, window.position + step, { token }, 1, nullptr, -1, false, 0 };
-            forward({ next });
-            verify(next, 0, outcome);
+            std::vector<Window> next(1);
+            next[0] = { window.slot, window.position + step, { token }, 1, nullptr, -1, false, 0 };
+            forward(next);
+            verify(next[0], 0, outcome);
         }
     }
 
