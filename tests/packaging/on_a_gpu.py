@@ -1,6 +1,6 @@
 """A GPU build on its GPU. Not part of ./test: benchmarks/gpu-check and .ci/long name this file."""
 
-import re
+import json
 
 import pytest
 
@@ -8,7 +8,7 @@ from lab import Lab
 
 SMALL = ("--ctx-size", 40, "--parallel", 1)  # a software driver is slow to warm up a wide frame
 PLAIN = (*SMALL, "--speculative-strategy", "disabled")
-VERBOSE = {"STAGEMESH_LLAMA_LOG": "1"}
+JSON_LOG = {"MESH_LOG_FORMAT": "json"}
 # A GPU rounds differently at each width, so the prompt is one whose answer has no near ties.
 PROMPT = "red green blue black white pink " * 3 + "red"
 EXPECTED = " green blue black white pink red" * 2
@@ -20,15 +20,15 @@ def complete(node):
 
 
 def on_gpus(node, what):
-    """The mebibytes of `model` or `KV` that llama.cpp last put on each GPU, added up."""
-    sizes = dict(re.findall(rf"([A-Za-z]+\d+) +{what} buffer size = +([\d.]+)", node.log()))
-    return sum(map(float, sizes.values()))
+    """The `weight_bytes` or `cache_bytes` that the node's stage holds on GPUs."""
+    *_, line = (line for line in node.log().splitlines() if "stage loaded" in line)
+    return sum(size for memory, size in json.loads(line)[what].items() if memory[-1].isdigit())
 
 
 @pytest.fixture(scope="module")
 def whole(smol, tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("whole")) as lab:
-        node = lab.serve(smol, *PLAIN, env=VERBOSE)
+        node = lab.serve(smol, *PLAIN, env=JSON_LOG)
         text = complete(node)["choices"][0]["text"]
     return node, text
 
@@ -36,8 +36,8 @@ def whole(smol, tmp_path_factory):
 def test_the_whole_model_answers_from_the_gpu(whole, smol):
     node, text = whole
     assert text == EXPECTED
-    assert on_gpus(node, "model") > 0.9 * smol.stat().st_size / 2**20
-    assert on_gpus(node, "KV") > 0
+    assert on_gpus(node, "weight_bytes") > 0.9 * smol.stat().st_size
+    assert on_gpus(node, "cache_bytes") > 0
 
 
 @pytest.mark.parametrize("gpu_stage", ["first", "last"])
@@ -51,14 +51,16 @@ def test_a_gpu_stage_beside_a_cpu_stage_answers_as_the_whole_does(whole, smol, l
     order = 1 if gpu_stage == "first" else -1
     head_flags, worker_flags = [(), ("--gpu-layers", 0)][::order]
     flags = ("--model", smol, "--split-topology-lock", lock, *PLAIN, *head_flags)
-    head = lab.node("a", *flags, env=VERBOSE)
-    worker = lab.node("b", "--join", head.token(), *worker_flags, env=VERBOSE)
+    head = lab.node("a", *flags, env=JSON_LOG)
+    worker = lab.node("b", "--join", head.token(), *worker_flags, env=JSON_LOG)
     assert complete(head.wait())["choices"][0]["text"] == whole[1]
 
     gpu, cpu = [head, worker][::order]
-    assert 0.3 < on_gpus(gpu, "model") / on_gpus(whole[0], "model") < 0.7
-    assert on_gpus(gpu, "KV") == pytest.approx(on_gpus(whole[0], "KV") / 2, rel=0.01)
-    assert on_gpus(cpu, "model") == 0
+    assert 0.3 < on_gpus(gpu, "weight_bytes") / on_gpus(whole[0], "weight_bytes") < 0.7
+    assert on_gpus(gpu, "cache_bytes") == pytest.approx(
+        on_gpus(whole[0], "cache_bytes") / 2, rel=0.01
+    )
+    assert on_gpus(cpu, "weight_bytes") == 0
 
 
 def test_drafts_do_not_change_the_answer(whole, smol, lab):
