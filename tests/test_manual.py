@@ -4,6 +4,7 @@ After changing a setting, rewrite the tables with `python tests/test_manual.py`.
 """
 
 import re
+import runpy
 import shlex
 import tomllib
 from pathlib import Path
@@ -75,6 +76,12 @@ def test_every_config_example_is_accepted(text, tmp_path, monkeypatch):
 def test_every_command_example_is_understood(words):
     command, _, _ = application(words).parse_args(words, print_error=False, exit_on_error=False)
     assert callable(command)
+
+
+def test_the_chart_is_that_of_the_table():
+    chart = runpy.run_path(str(ROOT / "benchmarks/chart.py"))["chart"]
+    drawn = chart((ROOT / "docs/performance.md").read_text("utf-8"))
+    assert drawn == (ROOT / "docs/performance.svg").read_text("utf-8")
 
 
 if __name__ == "__main__":
