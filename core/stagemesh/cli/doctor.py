@@ -137,15 +137,18 @@ def _store(folder: Path) -> Finding:
 def _ports(settings: NodeSettings) -> Iterator[Finding]:
     try:
         listen(settings).close()
-        yield Finding("API port", "ok", f"{settings.port} on {settings.host} is free")
+        text = f"{settings.port or 'Some port'} on {settings.host} is free"
+        yield Finding("API port", "ok", text)
     except UsageError as error:
         yield Finding("API port", "problem", str(error))
 
-    host, port = settings.bind_ip or "", settings.bind_port or DEFAULT_PORT
+    host = settings.bind_ip or ""
+    port = DEFAULT_PORT if settings.bind_port is None else settings.bind_port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         socket.create_server((host, port), family=family).close()
-        yield Finding("peer port", "ok", f"{port} is free. Let it through any firewall.")
+        text = f"{port or 'Some port'} is free. Let it through any firewall."
+        yield Finding("peer port", "ok", text)
     except OSError as error:
         text = f"{port} cannot be opened: {error.strerror}. Check --bind-ip and --bind-port."
         yield Finding("peer port", "problem" if host or settings.bind_port else "warning", text)

@@ -10,8 +10,8 @@ from stagemesh.runtime.peers.token import MeshSecret, Token, parse_token
 
 @pytest.fixture
 def examine(mesh):
-    def examine(*flags, port=None):
-        ports = "--port", port or free_port(), "--bind-port", free_port()
+    def examine(*flags, port=0, bind_port=0):
+        ports = "--port", port, "--bind-port", bind_port
         ended = mesh("doctor", "--json", "--bind-ip", "127.0.0.1", *ports, *flags)
         findings = {(each["topic"], each["state"]): each["text"] for each in json.loads(ended.out)}
         return ended.code, findings
@@ -41,6 +41,14 @@ def test_each_problem_is_reported_with_its_fix(examine, tmp_path):
     assert "--cache-dir" in findings["store", "problem"]
     assert "--port" in findings["API port", "problem"]
     assert "firewall" in findings["peers", "problem"]
+
+
+def test_it_checks_the_peer_port_that_a_node_would_take(examine, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        monkeypatch.setattr(doctor, "DEFAULT_PORT", port)
+        assert "--bind-port" in examine(bind_port=port)[1]["peer port", "problem"]
+        assert "Some port is free" in examine(bind_port=0)[1]["peer port", "ok"]
 
 
 def test_it_tells_a_good_token_from_another_meshs(examine, split):
