@@ -11,6 +11,7 @@ from stagemesh import RequestError
 from stagemesh.decoding.controller import ONWARD_SECONDS, Bounds
 from stagemesh.decoding.scheduler import MAX_QUEUE
 from stagemesh.testing import FakeBackend
+from work import lines_run
 
 pytestmark = [pytest.mark.anyio, pytest.mark.virtual_clock]
 
@@ -93,6 +94,22 @@ async def test_a_stage_goes_onward_only_while_no_draft_is_accepted(tmp_path, wro
     async with fake_ring(quick, patchy, stages=1) as ring:
         await ring.ask(STORY)
         assert (ring.counters.windows + ring.counters.accepted_tokens < 400) == onward
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+async def test_a_token_is_no_more_work_in_a_long_context(backend, stages):
+    async def work(context):
+        async with (
+            fake_ring(backend, stages=stages, context=8192) as ring,
+            ring.pipeline.run(job("x" * context, 100)) as steps,
+        ):
+            await anext(steps)
+            with lines_run() as lines:
+                assert len([step async for step in steps]) == 99
+        ours = ("stagemesh.decoding", "stagemesh.runtime")
+        return sum(count for module, count in lines.items() if module.startswith(ours))
+
+    assert 0 < await work(8000) < 1.02 * await work(800)
 
 
 async def test_the_bounds_hold(backend):

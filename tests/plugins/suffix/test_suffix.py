@@ -1,5 +1,4 @@
 import random
-import sys
 import tracemalloc
 from types import SimpleNamespace
 
@@ -10,6 +9,7 @@ from stagemesh.testing.proposer_suite import ProposerSuite
 from stagemesh_suffix import Settings, stagemesh_proposers
 from stagemesh_suffix.index import Index
 from stagemesh_suffix.memory import Memory, Writer
+from work import lines_run
 
 VOCABULARY = 50_000
 TEXT = list(range(1000, 1300))
@@ -178,24 +178,16 @@ def test_the_index_finds_neighbours_across_its_pages():
 
 @pytest.mark.parametrize("contexts", [1, VOCABULARY], ids=["one phrase", "changing contexts"])
 def test_work_does_not_grow_with_repetitive_history(contexts):
-    def lines_run(length):
-        chance, lines = random.Random(3), 0
+    def work(length):
+        chance = random.Random(3)
         drafter = told(
             [t for _ in range(length // 5) for t in (chance.randrange(contexts), 1, 2, 3, 4)]
         )
+        with lines_run() as lines:
+            for _ in range(20):
+                drafter.extend([chance.randrange(contexts), 1, 2, 3])
+                drafter.propose([], 64)
+                drafter.extend([4])
+        return lines.total()
 
-        def count(frame, event, argument):
-            nonlocal lines
-            lines += 1
-            return count
-
-        tracer = sys.gettrace()
-        sys.settrace(count)
-        for _ in range(20):
-            drafter.extend([chance.randrange(contexts), 1, 2, 3])
-            drafter.propose([], 64)
-            drafter.extend([4])
-        sys.settrace(tracer)
-        return lines
-
-    assert lines_run(100_000) < 1.5 * lines_run(1_000)
+    assert work(100_000) < 1.5 * work(1_000)
