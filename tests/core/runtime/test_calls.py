@@ -56,11 +56,11 @@ async def test_leaving_cancels_the_job():
 
 async def test_a_seed_is_picked_unless_one_is_given():
     parrot = Parrot()
-    for seed in (None, None, 7, 2**32 - 1):
+    for seed in (None, None, 7, 2**32, -1):
         await events_of(parrot, Generate(prompt="a", sampling=Sampling(seed=seed)))
     first, second, *given = (job.sampling.seed for job in parrot.jobs)
     assert first != second
-    assert given == [7, 0]
+    assert given == [7, 2**32, 2**64 - 1]
 
 
 async def test_the_answer_is_clipped_at_the_end_of_the_context():
