@@ -5,9 +5,13 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+
+from stagemesh.cli.trial.link import slow_link
+from stagemesh.cli.trial.node import free_port
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/proposer"
@@ -16,6 +20,8 @@ PROMPTS = (
     "Write a Python function that adds two numbers, and one that subtracts them.",
     "Why is the sea salty?",
 )
+RTT = 100
+"""So slow that a draft pays on any CPU. Alone, a node sends one only if its own timings say so."""
 
 
 def tutorial_files():
@@ -39,13 +45,30 @@ def installed(tmp_path):
     return {"PYTHONPATH": os.pathsep.join(paths)}
 
 
-def test_it_conforms_serves_and_replays_as_it_ran_live(installed, lab, smol, tmp_path):
+@pytest.fixture
+def far_away():
+    """Gives the flags of a node whose peers reach it over a slow link."""
+    with ExitStack() as stack:
+
+        def flags():
+            port = free_port()
+            relay = stack.enter_context(slow_link(port, RTT))
+            return "--bind-port", port, "--advertise", f"127.0.0.1:{relay}", "--max-rtt-ms", 5000
+
+        yield flags
+
+
+def test_it_conforms_serves_and_replays_as_it_ran_live(installed, far_away, lab, smol, tmp_path):
     suite = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "test_example.py"]
     subprocess.run(suite, cwd=EXAMPLE, env=os.environ | installed, check=True)
 
-    flags = ["--speculative-strategy", "example", "--ctx-size", 256, "--parallel", 1]
+    flags = ["--model", smol, "--split", "--speculative-strategy", "example", *far_away()]
+    flags += ["--ctx-size", 256, "--parallel", 1, "--record", tmp_path / "trace"]
     window = [w for end in ("min", "max") for w in (f"--speculative-verify-window-{end}-tokens", 4)]
-    node = lab.serve(smol, *flags, *window, "--record", tmp_path / "trace", env=installed)
+    window += ["--speculative-verify-window-pipeline-depth", 1]
+    node = lab.node("a", *flags, *window, env=installed)
+    lab.node("b", "--join", node.token(), *far_away())
+    node.wait()
     live = [node.chat(prompt, max_tokens=48)["timings"] for prompt in PROMPTS]
     assert {timings["speculative_strategy"] for timings in live} == {"example"}
     accepted, drafted = (sum(t[key] for t in live) for key in ("draft_n_accepted", "draft_n"))
@@ -57,7 +80,7 @@ def test_it_conforms_serves_and_replays_as_it_ran_live(installed, lab, smol, tmp
         assert ended.returncode == 0, ended.stderr
         return {score["proposer"]: score for score in json.loads(ended.stdout)["proposers"]}
 
-    replayed = replay(tmp_path / "trace", *window)["example"]
+    replayed = replay(tmp_path / "trace", *window, "--rtt", RTT)["example"]
     assert replayed["acceptance"] == pytest.approx(accepted / drafted, abs=0.05)
     sample = replay(EXAMPLE / "trace.jsonl", "--rtt", 20)
     assert sample["suffix"]["speedup"] > sample["example"]["speedup"] > 1
