@@ -9,25 +9,27 @@ PROMPT = [1, *(FIRST_WORD + n * n % WORDS for n in range(400))]
 NEXT_TURN = [*PROMPT[:-3], FIRST_WORD, FIRST_WORD + 1]
 
 
-def complete(node, prompt):
-    body = {"prompt": prompt, "temperature": 1, "seed": 1, "max_tokens": 150, "ignore_eos": True}
+def complete(node, prompt, temperature):
+    body = {"prompt": prompt, "temperature": temperature}
+    body |= {"seed": 1, "max_tokens": 150, "ignore_eos": True}
     answer = node.http("POST", "/v1/completions", json=body).raise_for_status().json()
     return answer["choices"][0]["text"], answer["timings"]
 
 
+# Each model is warm enough to surprise its drafts often, wherever the controller puts windows.
 @pytest.mark.parametrize(
-    ("make", "strategy"),
-    [(tiny_models.sliding, "suffix"), (tiny_models.hybrid_with_mtp, "native-mtp+suffix")],
+    ("make", "strategy", "temperature"),
+    [(tiny_models.sliding, "suffix", 1), (tiny_models.hybrid_with_mtp, "native-mtp+suffix", 1.5)],
 )
-def test_drafts_and_checkpoints_change_nothing(lab, tmp_path, make, strategy):
+def test_drafts_and_checkpoints_change_nothing(lab, tmp_path, make, strategy, temperature):
     model = make(tmp_path / "tiny.gguf")
     plain = lab.serve(model, "--speculative-strategy", "disabled", "--no-prefix-cache")
     # So small a model is too quick for long drafts to be worth the controller's while.
     head, _ = lab.split(model, "--speculative-verify-window-min-tokens", 3)
 
     for prompt, cached in [(PROMPT, 0), (NEXT_TURN, len(PROMPT) - 8)]:
-        text, timings = complete(head, prompt)
-        assert text == complete(plain, prompt)[0]
+        text, timings = complete(head, prompt, temperature)
+        assert text == complete(plain, prompt, temperature)[0]
         assert len(set(text.split())) > 10
         assert timings["speculative_strategy"] == strategy
         assert timings["draft_n"] > timings["draft_n_accepted"] > 0
