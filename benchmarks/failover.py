@@ -27,6 +27,7 @@ from stagemesh.placement.costs import Sizes
 from stagemesh.runtime.peers.membership import SETTLE_SECONDS
 from stagemesh.runtime.plugins import load_plugins
 from stagemesh.runtime.serving.fitting import CPU_WIDTH
+from stagemesh.runtime.serving.head import SHUN_SECONDS
 from stagemesh.runtime.weights.store import ModelStore
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -46,6 +47,9 @@ CASES = [
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 OPTIONS = StageOptions(context=512, slots=1, width=CPU_WIDTH, exact=True, drafts=True)
 SERVED = ("--exact", "--ctx-size", OPTIONS.context, "--parallel", 1, "--no-prefix-cache")
+# The answer takes many round trips, so that most of it is still to come when a fault strikes.
+SERVED += ("--speculative-verify-window-max-tokens", 3)
+ANSWER = {"temperature": 0, "max_tokens": 256, "ignore_eos": True}
 ROWS = "".join(f"Row {n}: the shelf holds {n * 7} boxes.\n" for n in range(14))
 MESSAGES = [{"role": "user", "content": f"Repeat this list exactly.\n{ROWS}"}]
 
@@ -111,6 +115,8 @@ class Mesh:
             node.signal(signal.SIGCONT)
         elif fault in ("partition", "cut"):
             host.run("nft delete table ip cut")
+        elif fault == "stuck":
+            time.sleep(SHUN_SECONDS)  # until then, the head would not use it as the spare
 
 
 def plug_in(lan: Lan) -> None:
@@ -126,7 +132,7 @@ def plug_in(lan: Lan) -> None:
 def ask(mesh: Mesh, on_start=lambda response: None, on_text=lambda text, drafted: None):
     hooks = {"response": [on_start]}
     with httpx.Client(base_url=mesh.head.url, timeout=300, event_hooks=hooks, trust_env=False) as c:
-        return complete(c, None, MESSAGES, on_text, temperature=0, max_tokens=64, ignore_eos=True)
+        return complete(c, None, MESSAGES, on_text, **ANSWER)
 
 
 def run(mesh: Mesh, case: str, right: str) -> bool:
@@ -136,8 +142,10 @@ def run(mesh: Mesh, case: str, right: str) -> bool:
     times = []
 
     def strike(_: object = None) -> None:
-        times.append(time.monotonic())
+        mesh.head.process.suspend()  # or the answer could end while nft is starting
         breaking.__enter__()
+        mesh.head.process.resume()
+        times.append(time.monotonic())
 
     def on_text(text: str, drafted: int) -> None:
         if times:
@@ -149,10 +157,12 @@ def run(mesh: Mesh, case: str, right: str) -> bool:
     after = mesh.model()
     breaking.__exit__(None, None, None)
     pause = max(later - earlier for earlier, later in pairwise(times))
-    same, moved = answer.text == right, after["generation"] != generation
+    same = answer.text == right
+    # Had the answer ended before the fault, it would not have waited for the new stages.
+    moved = after["generation"] != generation and after["state"] == "ready"
     print(
         f"{case:20} {'same' if same else 'ANOTHER'} answer,"
-        f" {'new' if moved else 'THE SAME'} topology,"
+        f" {'new' if moved else 'NO NEW'} topology,"
         f" {answer.timings.draft_n_accepted} drafted tokens kept,"
         f" {'>'.join(names)} to {'>'.join(stage['node'] for stage in after['stages'])},"
         f" pause {pause:.1f} s",
