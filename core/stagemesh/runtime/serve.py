@@ -2,9 +2,11 @@
 
 import gc
 import signal
+import time
 
 import anyio
 import structlog
+import uvloop
 
 from stagemesh.config.settings import NodeSettings
 from stagemesh.runtime.http import listen, serve_http
@@ -16,8 +18,15 @@ from stagemesh.runtime.progress import show_progress
 log = structlog.get_logger()
 
 
+class Loop(uvloop.Loop):
+    """uvloop's clock counts whole milliseconds. A frame or a LAN's round trip may take less."""
+
+    def time(self) -> float:
+        return time.monotonic()
+
+
 def serve(settings: NodeSettings, plugins: Plugins) -> None:
-    anyio.run(_serve, settings, plugins, backend_options={"use_uvloop": True})
+    anyio.run(_serve, settings, plugins, backend_options={"loop_factory": Loop})
 
 
 async def _serve(settings: NodeSettings, plugins: Plugins) -> None:
