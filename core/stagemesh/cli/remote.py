@@ -31,6 +31,8 @@ def connect(url: str) -> Iterator[httpx.Client]:
             base_url=address.rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx.Timeout(None, connect=10),
+            # llama-server may close a connection after a stream, just as it is used again.
+            limits=httpx.Limits(max_keepalive_connections=0),
             event_hooks={"response": [_check]},
             trust_env=httpx.URL(address).host not in ("127.0.0.1", "localhost", "::1"),
         ) as client:

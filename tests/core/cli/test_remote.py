@@ -43,6 +43,12 @@ def test_an_answer_that_fails_midway_is_an_error(url_of):
         complete(client, None, [{"role": "user", "content": "hi"}])
 
 
+def test_no_connection_is_used_twice(url_of):
+    with connect(url_of(Parrot())) as client:
+        first, second = (client.get("/health").extensions["network_stream"] for _ in range(2))
+    assert first is not second
+
+
 def test_the_key_comes_from_the_environment(mesh, url_of, tmp_path, monkeypatch):
     (tmp_path / "keys").write_text("sesame")
     monkeypatch.setenv("MESH_URL", url_of(Parrot(), api_key_file=tmp_path / "keys") + "/v1/")
