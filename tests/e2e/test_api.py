@@ -178,8 +178,7 @@ def test_hanging_up_stops_the_work(chat, split, words, chunks):
         for _ in range(chunks):
             next(stream)
     after = until(idle)
-    most = 1 if words > 1 else unending["max_tokens"]
-    assert after["generated_tokens"] - before["generated_tokens"] < most
+    assert after["generated_tokens"] - before["generated_tokens"] < (1 if words > 1 else 500)
     assert chat(max_tokens=1).usage.completion_tokens == 1
 
 
