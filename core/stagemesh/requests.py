@@ -72,6 +72,8 @@ class Generate(_Request, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
+    prediction: str = ""
+    """Text that much of the answer is expected to repeat. It is a source of drafts, and no more."""
 
 
 class Embed(_Request, frozen=True, kw_only=True):
@@ -146,6 +148,9 @@ class Finished(_Event, frozen=True, kw_only=True):
     stop: str | None = None
     """The stop string that ended the answer."""
     timings: Timings
+    accepted_prediction_tokens: int = 0
+    """Tokens of `Generate.prediction` that the answer repeated. The others were rejected."""
+    rejected_prediction_tokens: int = 0
 
 
 class Embedding(_Event, frozen=True):
