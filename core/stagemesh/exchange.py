@@ -18,17 +18,27 @@ KEEP_ALIVE_SECONDS = 10
 T = TypeVar("T")
 
 _encode = msgspec.json.Encoder().encode
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_HIGH, _LOW = (rf"\\u[dD][{first}][0-9a-fA-F]{{2}}" for first in ("89abAB", "c-fC-F"))
+_HALF_A_PAIR = re.compile(f"{_HIGH}(?!{_LOW})|{_LOW}(?<!{_HIGH}{_LOW})")
 
 
 def sse(value: object, name: str = "") -> bytes:
     """One server-sent event that holds `value` as JSON."""
     data = b"data: %b\n\n" % _encode(value)
     return b"event: %b\n%b" % (name.encode(), data) if name else data
+
+
+def _comment() -> bytes:
+    return b": keep-alive\n\n"
+
+
+def _whole_characters(json: str) -> str:
+    """JavaScript cuts strings between the halves of an emoji. Such a half becomes U+FFFD."""
+    if "\0" in json or ("\\ud" not in json and "\\uD" not in json):
+        return json
+    # No JSON holds a NUL, so one can stand for an escaped backslash meanwhile.
+    return _HALF_A_PAIR.sub("\ufffd", json.replace("\\\\", "\0")).replace("\0", "\\\\")
 
 
 class Exchange:
@@ -43,12 +53,13 @@ class Exchange:
         self._body = body
         self._send = send
         self._on_error: Callable[[RequestError], bytes] | None = None
+        self._filler: Callable[[], bytes] = _comment
         self._last_sent = math.inf
 
     def parse(self, kind: type[T]) -> T:
         """The JSON body, or a 400 that names the field at fault."""
         try:
-            return msgspec.json.decode(self._body.decode("utf-8-sig"), type=kind)
+            return msgspec.json.decode(_whole_characters(self._body.decode("utf-8-sig")), type=kind)
         except msgspec.ValidationError as error:
             problem, _, place = str(error).partition(" - at `$")
             missing = re.fullmatch("Object missing required field `(.*)`", problem)
@@ -63,9 +74,20 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 
-    async def stream(self, on_error: Callable[[RequestError], bytes]) -> None:
-        """Begin a stream of events. If the handler then fails, `on_error` gives the last one."""
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    async def stream(
+        self,
+        on_error: Callable[[RequestError], bytes],
+        *,
+        keep_alive: Callable[[], bytes] = _comment,
+        content_type: str = "text/event-stream; charset=utf-8",
+    ) -> None:
+        """Begin a stream of events. If the handler then fails, `on_error` gives the last one.
+
+        `keep_alive` gives what is sent while there is nothing else to send.
+        """
+        headers = [(b"content-type", content_type.encode()), *_STREAM_HEADERS]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._filler = keep_alive
         self._on_error = on_error
         self._last_sent = anyio.current_time()
 
@@ -77,7 +99,7 @@ class Exchange:
         while True:
             await anyio.sleep(KEEP_ALIVE_SECONDS / 2)
             if anyio.current_time() - self._last_sent >= KEEP_ALIVE_SECONDS / 2:
-                await self.send(b": keep-alive\n\n")
+                await self.send(self._filler())
 
 
 class Endpoint:

@@ -42,6 +42,8 @@ class Tool(Struct, frozen=True):
     name: str
     description: str
     parameters: dict[str, Any]
+    grammar: str = ""
+    """For a tool whose one argument is the string `input`: a Lark grammar of that string."""
 
 
 class Chat(Struct, frozen=True, kw_only=True):
