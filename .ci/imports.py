@@ -33,12 +33,33 @@ modules = {plugins}
 name = "The core's layers import downwards"
 type = "layers"
 containers = ["stagemesh"]
-layers = ["cli", "runtime", "decoding | placement"]
+layers = ["cli", "runtime", "decoding | placement", "config"]
 
 [[tool.importlinter.contracts]]
-name = "Decoding and placement do no I/O"
+name = "The runtime's layers import downwards"
+type = "layers"
+containers = ["stagemesh.runtime"]
+exhaustive = true
+layers = [
+  "serve",
+  "http | node",
+  "answering",
+  "models",
+  "serving",
+  "weights",
+  "peers",
+  "faults | logs | plugins | progress | resources | sinks | wakeup",
+]
+
+[[tool.importlinter.contracts]]
+name = "Decoding, placement and a model's life cycle do no I/O"
 type = "forbidden"
-source_modules = ["stagemesh.decoding", "stagemesh.placement"]
+source_modules = [
+  "stagemesh.decoding",
+  "stagemesh.placement",
+  "stagemesh.runtime.models.election",
+  "stagemesh.runtime.models.lifecycle",
+]
 forbidden_modules = ["anyio", "httpx", "socket", "subprocess", "threading", "time"]
 allow_indirect_imports = true
 

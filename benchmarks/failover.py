@@ -24,10 +24,10 @@ import httpx
 from stagemesh import StageOptions
 from stagemesh.cli.completion import complete
 from stagemesh.placement.costs import Sizes
+from stagemesh.runtime.models.fitting import CPU_WIDTH
+from stagemesh.runtime.models.lifecycle import SHUN_SECONDS
 from stagemesh.runtime.peers.membership import SETTLE_SECONDS
 from stagemesh.runtime.plugins import load_plugins
-from stagemesh.runtime.serving.fitting import CPU_WIDTH
-from stagemesh.runtime.serving.head import SHUN_SECONDS
 from stagemesh.runtime.weights.store import ModelStore
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

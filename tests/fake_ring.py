@@ -15,7 +15,7 @@ from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.steps import Job
 from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.runtime.serving.pipeline import Pipeline
-from stagemesh.runtime.serving.ring import Ring, Station
+from stagemesh.runtime.serving.ring import LocalStage, Ring
 from stagemesh.runtime.serving.warm_up import warm_up
 from stagemesh.runtime.serving.watchdog import Watchdog
 from stagemesh.testing.language import END
@@ -114,9 +114,9 @@ def _link(tasks, delay, deliver):
     return put
 
 
-async def _work(station, send):
+async def _work(local, send):
     while True:
-        await send(await station.compute())
+        await send(await local.compute())
 
 
 @asynccontextmanager
@@ -140,20 +140,20 @@ async def fake_ring(
     )
     cuts = [backend.layers * n // stages for n in range(stages + 1)]
     async with AsyncExitStack() as stack:
-        stations = []
+        chain = []
         for layers in (range(*ends) for ends in pairwise(cuts)):
             opening = backend.stage(model, layers, options, Hardware(threads=1))
             stage = await stack.enter_async_context(opening)
-            stations.append(Station(stage, model.manifest, layers, options, Watchdog()))
+            chain.append(LocalStage(stage, model.manifest, layers, options, Watchdog()))
         back, returned = map(stack.enter_context, anyio.create_memory_object_stream(math.inf))
         tasks = await stack.enter_async_context(anyio.create_task_group())
-        inlets = [*(station.put for station in stations[1:]), back.send_nowait]
+        inlets = [*(local.put for local in chain[1:]), back.send_nowait]
         sends = [_link(tasks, delay, inlet) for inlet in inlets]
-        for station, send in zip(stations[1:], sends[1:], strict=True):
-            tasks.start_soon(_work, station, send)
+        for local, send in zip(chain[1:], sends[1:], strict=True):
+            tasks.start_soon(_work, local, send)
 
         names = tuple("abcd"[:stages])
-        ring = Ring(names, stations[0], sends[0] if stages > 1 else None, returned.receive, 0.01)
+        ring = Ring(names, chain[0], sends[0] if stages > 1 else None, returned.receive, 0.01)
         scheduler = Scheduler(
             options, await backend.assess(model, options), bounds, parallel, reuse
         )

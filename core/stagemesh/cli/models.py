@@ -18,9 +18,9 @@ from stagemesh.config.values import format_size
 from stagemesh.errors import UsageError
 from stagemesh.placement.costs import Sizes
 from stagemesh.placement.fit import choices
+from stagemesh.runtime.models.fitting import CPU_WIDTH
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
-from stagemesh.runtime.serving.fitting import CPU_WIDTH
 from stagemesh.runtime.weights.store import ModelStore, Record, paths_of
 
 models = App(name="models", help="Download, list, inspect and remove models.")

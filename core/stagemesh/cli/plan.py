@@ -13,11 +13,11 @@ from stagemesh.cli.remote import DEFAULT_URL, Url, connect
 from stagemesh.config.settings import SETTINGS, NodeSettings
 from stagemesh.config.values import convert, format_size
 from stagemesh.errors import UsageError
+from stagemesh.runtime.models.preview import Preview, Question
 from stagemesh.runtime.node import open_node
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
-from stagemesh.runtime.serving.preview import Preview, Question
 
 
 @configured("split", "ctx_size", "parallel", "cache_dir")

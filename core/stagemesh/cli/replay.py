@@ -116,7 +116,7 @@ def _strategies(names: Sequence[str], given: Strategy, plugins: Plugins) -> list
     strategies = {}
     for name in names or able:
         usual = None if name.lower() in needy else resolve_strategy({"strategy": name}, plugins)
-        if not (usual and usual.proposer) or usual.native:
+        if not (usual and usual.proposer) or usual.mtp:
             raise UsageError(
                 f"{name} cannot be replayed with a tokenizer alone. Choose from {', '.join(able)}, "
                 "or measure it with mesh bench."

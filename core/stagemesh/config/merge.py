@@ -9,11 +9,11 @@ from typing import Any
 import platformdirs
 
 from stagemesh.config import strategy
+from stagemesh.config.installed import Plugins
 from stagemesh.config.settings import MODEL_SETTINGS, NODE_SETTINGS, ModelSettings, NodeSettings
 from stagemesh.config.sources import ConfigFile, Layer
 from stagemesh.config.values import read_text
 from stagemesh.errors import UsageError
-from stagemesh.runtime.plugins import Plugins
 
 _FOLDERS: dict[str, tuple[str, Callable[[str], Path]]] = {
     "state_dir": ("STATE_DIRECTORY", platformdirs.user_state_path),

@@ -71,7 +71,7 @@ class Strategy(Speculative, frozen=True, kw_only=True):
     """None when drafts are disabled, or when `auto` finds no proposer installed."""
     auto: bool = False
     """Use the MTP head if there is one, and make no drafts where the model cannot rewind."""
-    native: bool = False
+    mtp: bool = False
     """The proposer extends the MTP head's draft."""
 
 

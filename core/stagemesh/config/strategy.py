@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 import structlog
 
+from stagemesh.config.installed import Plugins
 from stagemesh.config.settings import SPECULATIVE_SETTINGS, Strategy
 from stagemesh.config.sources import Given, Layer, Rank, from_flags
 from stagemesh.config.spelling import suggest
 from stagemesh.errors import UsageError
 from stagemesh.proposer import ProposerSpec
-from stagemesh.runtime.plugins import Plugins
 
-NATIVE_PREFIX = "native-mtp+"
+MTP_PREFIX = "native-mtp+"
 USUAL_PROPOSER = "suffix"
 SHORT_PROPOSER = "cache"
 """Meant by bounds that fit it, when no proposer is named."""
@@ -44,8 +44,8 @@ def resolve(layer: Layer, plugins: Plugins) -> Strategy:
             )
 
     auto = name == "auto"
-    named = None if auto else _find(name.removeprefix(NATIVE_PREFIX), chosen, plugins)
-    native = named is not None and (named.native or name.startswith(NATIVE_PREFIX))
+    named = None if auto else _find(name.removeprefix(MTP_PREFIX), chosen, plugins)
+    mtp = named is not None and (named.native or name.startswith(MTP_PREFIX))
     picked = keys.get("ngram_proposer")
     if named and not named.native:
         proposer: ProposerSpec | None = named
@@ -69,10 +69,8 @@ def resolve(layer: Layer, plugins: Plugins) -> Strategy:
             f"The {proposer.name} proposer needs a model. "
             "Set speculative.draft_model, or --speculative-draft-model."
         )
-    if not (auto or native) or (proposer and proposer.native):
-        rule_out(
-            "extension_max_tokens", f"It is for strategies like {NATIVE_PREFIX}{USUAL_PROPOSER}."
-        )
+    if not (auto or mtp) or (proposer and proposer.native):
+        rule_out("extension_max_tokens", f"It is for strategies like {MTP_PREFIX}{USUAL_PROPOSER}.")
     if not (proposer and proposer.ngram):
         for key in _BOUNDS:
             rule_out(key, "That proposer matches no n-grams, so remove it.")
@@ -81,7 +79,7 @@ def resolve(layer: Layer, plugins: Plugins) -> Strategy:
     _check_order(keys, "verify_window_min_tokens", "ngram_max_proposal_tokens")
     values = {key: given.value for key, given in keys.items()}
     values |= _bounds(keys, proposer, plugins) if proposer else {}
-    return Strategy(strategy=name, proposer=proposer, auto=auto, native=native, **values)
+    return Strategy(strategy=name, proposer=proposer, auto=auto, mtp=mtp, **values)
 
 
 def _find(name: str, given: Given, plugins: Plugins) -> ProposerSpec:

@@ -30,7 +30,7 @@ class Acceptance:
     def __init__(self) -> None:
         self._claimed = [Odds(claim) for claim in _CLAIMS]
         self._unclaimed = [Odds(prior) for prior in _DEPTH_PRIORS]
-        self._native = [Odds(0.7) for _ in _DEPTH_PRIORS]
+        self._mtp = [Odds(0.7) for _ in _DEPTH_PRIORS]
 
     def of_draft(self, draft: Draft, depth: int) -> list[Odds]:
         """Tokens without a claim are told apart by how many guesses lie before them."""
@@ -38,8 +38,8 @@ class Acceptance:
             return [self._claimed[bisect_left(_EDGES, chance)] for chance in draft.chances]
         return _by_depth(self._unclaimed, depth, len(draft.tokens))
 
-    def of_native(self, count: int) -> list[Odds]:
-        return _by_depth(self._native, 0, count)
+    def of_mtp(self, count: int) -> list[Odds]:
+        return _by_depth(self._mtp, 0, count)
 
 
 def _by_depth(kinds: Sequence[Odds], depth: int, count: int) -> list[Odds]:

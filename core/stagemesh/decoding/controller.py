@@ -16,12 +16,6 @@ LONG_SHOT = 0.05
 CHUNK_SECONDS = 0.25
 """About how long a piece of a prompt may hold up a stage, and so other streams or a hang-up."""
 
-ONWARD_SECONDS, MOST_ONWARD = 0.06, 15
-"""How long a stage may decode by itself, and so how long a token may wait to be streamed."""
-
-PLAIN_PER_ONWARD = 16
-"""A token decoded onward gets no draft, so each must be earned by this many with none accepted."""
-
 
 class Bounds(Struct, frozen=True, kw_only=True):
     """What the config and the model allow. The controller chooses within it."""
@@ -38,24 +32,24 @@ class Bounds(Struct, frozen=True, kw_only=True):
 
 
 def draft_length(
-    costs: Costs, bounds: Bounds, chances: Sequence[float], *, sure: int = 1, sharing: int = 0
+    costs: Costs, bounds: Bounds, chances: Sequence[float], *, committed: int = 1, sharing: int = 0
 ) -> int:
     """How much of a draft to send now.
 
-    The window starts with `sure` committed tokens: one, or none if it follows others in flight.
+    The window starts with `committed` tokens: one, or none if it follows others in flight.
     It shares its frame with `sharing` tokens of other sequences.
     """
     longest = min(len(chances), bounds.most)
     if longest < bounds.least:
         return 0
     # reached[i]: the chance that the output of the window's token i is used.
-    reached = [1.0, *accumulate(chances[1 - sure :], mul)]
+    reached = [1.0, *accumulate(chances[1 - committed :], mul)]
     expected = [0.0, *accumulate(reached)]
-    widths = {width for width in WIDTHS if bounds.least + sure < width < longest + sure}
-    widths |= {bounds.least + sure, longest + sure}
+    widths = {width for width in WIDTHS if bounds.least + committed < width < longest + committed}
+    widths |= {bounds.least + committed, longest + committed}
     depth = bounds.depth if len(costs.stages) > 1 and not sharing else 1
 
-    best, best_rate = 0, sure * (1 + sharing) / costs.trip(1 + sharing)
+    best, best_rate = 0, committed * (1 + sharing) / costs.trip(1 + sharing)
     for width in sorted(widths):
         seconds = costs.trip(width + sharing)
         rate = (expected[width] + sharing) / seconds
@@ -71,7 +65,7 @@ def draft_length(
                 seconds += reached[start] * pace * (end - start) / width
                 rate = max(rate, expected[end] / seconds)
         if rate > best_rate:
-            best, best_rate = width - sure, rate
+            best, best_rate = width - committed, rate
     return best
 
 
@@ -86,15 +80,6 @@ def refill_pays(
     cost = costs.stages[0](width)
     in_the_way = cost - min(max(returns[0], 0), cost) if alone else cost
     return chance >= LONG_SHOT and chance * max(returns[-1], 0) >= (1 - chance) * in_the_way
-
-
-def onward_length(costs: Costs, plain: int | None) -> int:
-    """How many more tokens a lone stage may decode by itself, to share out a frame's fixed cost.
-
-    `plain` counts the tokens since a drafted one was accepted. It is None if nothing drafts.
-    """
-    earned = MOST_ONWARD if plain is None else plain // PLAIN_PER_ONWARD
-    return max(min(int(ONWARD_SECONDS / costs.trip(1)) - 1, earned, MOST_ONWARD), 0)
 
 
 def chunk_length(costs: Costs, prompt: int, widest: int) -> int:

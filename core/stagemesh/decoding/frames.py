@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from stagemesh.backend import StageOptions, StageOutput
+from stagemesh.decoding import onward
 from stagemesh.errors import LinkError
 from stagemesh.windows import CHECKPOINTS, Opening, Outcome, Window
 
@@ -109,12 +110,14 @@ class Inbox:
             return "a slot has two windows"
         if len({window.embed for window in windows if window.tokens}) > 1:
             return "it mixes embeddings with generation"
-        whole = self._last and not self._row_bytes
-        if any(w.onward and not (whole and width == w.outputs == 1) for w in windows):
-            return "only a whole model goes onward, and only from a lone token"
         if not frame.patience > 0:
             return "it allows no time"
-        return next(filter(None, map(self._window_problem, windows)), "")
+        whole, context = self._last and not self._row_bytes, self._options.context
+        problems = (
+            self._window_problem(window) or onward.problem(window, width, whole, context)
+            for window in windows
+        )
+        return next(filter(None, problems), "")
 
     def _window_problem(self, window: Window) -> str:
         size = len(window.tokens)
@@ -122,8 +125,6 @@ class Inbox:
             return f"there is no slot {window.slot}"
         if not 0 <= window.position <= self._options.context - size:
             return f"{size} tokens at position {window.position} do not fit the context"
-        if not 0 <= window.onward <= self._options.context - size - window.position:
-            return f"{window.onward} tokens onward do not fit the context"
         if not 0 <= window.outputs <= size:
             return f"{size} tokens cannot have {window.outputs} outputs"
         if window.checkpoint is not None and not (size and 0 <= window.checkpoint < CHECKPOINTS):

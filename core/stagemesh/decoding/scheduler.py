@@ -8,14 +8,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stagemesh.backend import StageOptions, Traits
+from stagemesh.decoding import onward
 from stagemesh.decoding.acceptance import Acceptance
-from stagemesh.decoding.controller import (
-    Bounds,
-    chunk_length,
-    draft_length,
-    onward_length,
-    refill_pays,
-)
+from stagemesh.decoding.controller import Bounds, chunk_length, draft_length, refill_pays
 from stagemesh.decoding.costs import Costs
 from stagemesh.decoding.frames import Frame
 from stagemesh.decoding.sequence import Sequence
@@ -123,25 +118,26 @@ class Scheduler:
             self.active.append(sequence)
 
     def draft_limit(self, sequence: Sequence) -> int:
-        """How many tokens to ask the proposer for, after `guessed` and `native`. 0: don't ask."""
-        if sequence.offer is not None or sequence.behind > sequence.chunk:
+        """How many tokens to ask the proposer for, after `guessed` and `mtp`. 0: don't ask."""
+        draft = sequence.draft
+        if draft.offer is not None or sequence.behind > sequence.chunk:
             return 0
-        limit = self._bounds.extension if sequence.native else self._bounds.proposal
-        return max(min(limit, self._room(sequence) - len(sequence.native)), 0)
+        limit = self._bounds.extension if draft.mtp else self._bounds.proposal
+        return max(min(limit, self._room(sequence) - len(draft.mtp)), 0)
 
     def offer(self, sequence: Sequence, draft: Draft) -> None:
-        native = sequence.native[: self._room(sequence)]
-        odds = self._acceptance.of_draft(draft, len(sequence.guessed) + len(native))
-        if native:
-            odds[:0] = self._acceptance.of_native(len(native))
-        sequence.set_offer([*native, *draft.tokens], odds)
+        mtp = sequence.draft.mtp[: self._room(sequence)]
+        odds = self._acceptance.of_draft(draft, len(sequence.draft.guessed) + len(mtp))
+        if mtp:
+            odds[:0] = self._acceptance.of_mtp(len(mtp))
+        sequence.draft.set_offer([*mtp, *draft.tokens], odds)
 
     def _room(self, sequence: Sequence) -> int:
         depth = self._bounds.depth if self._traits.pipelined else 1
         full = not sequence.behind and len(sequence.returns) >= depth
         if full or sequence.strikes or sequence.job.embed:
             return 0
-        before = len(sequence.guessed) if self._traits.pipelined else sequence.behind - 1
+        before = len(sequence.draft.guessed) if self._traits.pipelined else sequence.behind - 1
         return max(min(sequence.room, self._traits.rewind - before), 0)
 
     def next_frame(self, now: float) -> Frame | None:
@@ -150,7 +146,7 @@ class Scheduler:
             return None
         # After a crash, the suspects go one at a time, so that the next crash names its cause.
         sequences = [s for s in self.active if s.strikes][:1] or self.active
-        if not (windows := self._sure_windows(sequences)):
+        if not (windows := self._committed_windows(sequences)):
             windows = self._refill(sequences, now)
             self.counters.windows_refilled += len(windows)
         if not windows and not self._closing:
@@ -172,7 +168,7 @@ class Scheduler:
         patience = max(LEAST_PATIENCE, 10 * (due - now) * (1 + depth / 4096))
         return Frame(flight.number, [*closing, *(window for _, window in windows)], patience)
 
-    def _sure_windows(self, sequences: list[Sequence]) -> list[tuple[Sequence, Window]]:
+    def _committed_windows(self, sequences: list[Sequence]) -> list[tuple[Sequence, Window]]:
         """Windows that start with committed tokens: for a group of answers, and for one prompt."""
         waiting = [sequence for sequence in sequences if sequence.behind]
         if not waiting:
@@ -187,23 +183,21 @@ class Scheduler:
         for index, sequence in enumerate(group):
             later = len(group) - index - 1
             room = self._options.width - width - later
-            sure, checkpoint = self._chunk(sequence, room)
+            committed, checkpoint = self._chunk(sequence, room)
             drafted = 0
-            if sure == sequence.behind and sequence.offer:
-                chances = sequence.chances()[: room - sure]
+            if committed == sequence.behind and sequence.draft.offer:
+                chances = sequence.draft.chances()[: room - committed]
                 drafted = draft_length(self.costs, self._bounds, chances, sharing=width + later)
-            onward = self._onward(sequence) if sequence.behind == 1 and not drafted else 0
-            windows.append((sequence, sequence.window(sure, drafted, checkpoint, onward)))
-            width += sure + drafted
+            further = 0 if drafted else self._onward(sequence)
+            windows.append((sequence, sequence.window(committed, drafted, checkpoint, further)))
+            width += committed + drafted
         return windows
 
     def _onward(self, sequence: Sequence) -> int:
-        alone = len(self.costs.stages) == len(self.active) == 1
-        rewinds = self._traits.pipelined and self._traits.rewind >= self._options.context
-        if not (alone and rewinds) or self._options.mtp_tokens or sequence.job.embed:
+        alone = len(self.costs.stages) == len(self.active) == sequence.behind == 1
+        if not (alone and onward.possible(self._options, self._traits)) or sequence.job.embed:
             return 0
-        plain = None if sequence.offer is None else sequence.plain
-        return min(onward_length(self.costs, plain), sequence.room)
+        return min(onward.length(self.costs.trip(1), sequence.draft), sequence.room)
 
     def _chunk(self, sequence: Sequence, room: int) -> tuple[int, int | None]:
         """How many committed tokens to send, and the checkpoint to save after them."""
@@ -218,11 +212,11 @@ class Scheduler:
     def _refill(self, sequences: list[Sequence], now: float) -> list[tuple[Sequence, Window]]:
         """A window sent on the guess that all of its sequence's windows in flight are right."""
         for sequence in sequences:
-            if not sequence.offer or not self._room(sequence):
+            if not sequence.draft.offer or not self._room(sequence):
                 continue
-            chances = sequence.chances()[: self._options.width]
-            drafted = draft_length(self.costs, self._bounds, chances, sure=0)
-            chance = sequence.chance_of_guesses() * chances[0]
+            chances = sequence.draft.chances()[: self._options.width]
+            drafted = draft_length(self.costs, self._bounds, chances, committed=0)
+            chance = sequence.draft.chance_of_guesses() * chances[0]
             returns = [due - now for due in sequence.returns]
             if drafted and refill_pays(self.costs, drafted, chance, returns, len(sequences) == 1):
                 return [(sequence, sequence.window(0, drafted))]
@@ -235,8 +229,7 @@ class Scheduler:
             raise LinkError(f"frame {frame.number} came back out of turn")
         flight = self.flights.popleft()
         visits = frame.visits
-        if frame.outcomes and any(window.onward for _, window in flight.windows):
-            passes = len(frame.outcomes[0].tokens) or 1
+        if (passes := onward.passes([w for _, w in flight.windows], frame.outcomes)) > 1:
             visits = [replace(visit, busy=visit.busy / passes) for visit in visits]
         self.costs.observe(visits, now - flight.sent)
 

@@ -1,17 +1,15 @@
 """One request's tokens: those committed, those guessed, and how far they have been sent."""
 
-import math
 from collections import deque
-from collections.abc import Sequence as Tokens
 
-from stagemesh.decoding.acceptance import Odds
+from stagemesh.decoding.draft import DraftState
 from stagemesh.decoding.slots import Slot
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.windows import Opening, Outcome, Window
 
 
 class Sequence:
-    """A window closes the gap between `sent` and the end of `tokens + guessed`.
+    """A window closes the gap between `sent` and the end of `tokens + draft.guessed`.
 
     That one rule is a prompt's chunks, a plain token, a draft, and the replay after a failover.
     """
@@ -21,8 +19,7 @@ class Sequence:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.tokens = list(job.prompt)
-        self.guessed: list[int] = []
-        """Drafted tokens in flight, which follow `tokens`."""
+        self.draft = DraftState()
         self.sent = 0
         self.returns: deque[float] = deque()
         """When each of its windows in flight should be back."""
@@ -30,17 +27,6 @@ class Sequence:
         self.chunk = 0
         self.strikes = 0
         """Stages that have crashed under it since it last made progress."""
-        self.plain = 0
-        """Tokens since a drafted one was accepted."""
-        self.native: Tokens[int] = ()
-        """The MTP head's draft, if it follows `tokens`."""
-        self.offer: Tokens[int] | None = None
-        """The draft that follows `guessed`. None until the proposer has been asked."""
-        self.odds: list[Odds] = []
-        """For `guessed`, then for `offer`."""
-        self.revision = 0
-        """Raised whenever a draft that is being made would no longer fit."""
-        self._unsent: Tokens[int] = ()
         self._opened = False
 
     def start(self, slot: Slot, position: int) -> None:
@@ -48,7 +34,7 @@ class Sequence:
         if self.cached is None:
             self.cached = position
         self.returns.clear()
-        self._forget_guesses()
+        self.draft.reset()
 
     @property
     def behind(self) -> int:
@@ -59,33 +45,17 @@ class Sequence:
     def room(self) -> int:
         """How many more guesses could still be part of the answer."""
         end = len(self.job.prompt) + self.job.max_tokens
-        return end - 1 - len(self.tokens) - len(self.guessed)
-
-    def chances(self) -> list[float]:
-        return [odds.chance for odds in self.odds[len(self.guessed) :]]
-
-    def chance_of_guesses(self) -> float:
-        return math.prod(odds.chance for odds in self.odds[: len(self.guessed)])
-
-    def set_offer(self, tokens: Tokens[int], odds: list[Odds]) -> None:
-        self.offer, self._unsent = tokens, tokens
-        self.odds[len(self.guessed) :] = odds
+        return end - 1 - len(self.tokens) - len(self.draft.guessed)
 
     def window(
-        self, sure: int, drafted: int = 0, checkpoint: int | None = None, onward: int = 0
+        self, committed: int, drafted: int = 0, checkpoint: int | None = None, onward: int = 0
     ) -> Window:
-        """The next `sure` committed tokens, then `drafted` of the offer."""
-        tokens = self.tokens[self.sent : self.sent + sure]
+        """So many of the committed tokens that are next, then so many of the draft on offer."""
+        tokens = self.tokens[self.sent : self.sent + committed]
         outputs, opening = 0, None
-        if sure == self.behind:
-            offer = self.offer or ()
-            tokens += offer[:drafted]
-            self.guessed += offer[:drafted]
-            outputs = drafted + min(sure, 1)
-            self._unsent, self.native = offer[drafted:], ()
-            # Asking again with nothing new would only give the same empty answer.
-            self.offer = None if offer else ()
-            self.revision += 1
+        if committed == self.behind:
+            tokens += self.draft.take(drafted)
+            outputs = drafted + min(committed, 1)
             if not self._opened and not self.job.embed:
                 answer = self.tokens[len(self.job.prompt) :]
                 opening, self._opened = (
@@ -111,20 +81,16 @@ class Sequence:
             return Step(tokens=(), embedding=outcome.embedding, finish="stop")
 
         tokens = outcome.tokens
-        matched = self._learn(tokens)
-        accepted, drafted = min(matched, len(self.guessed)), min(len(self.guessed), window.outputs)
+        drafted = min(len(self.draft.guessed), window.outputs)
+        accepted = self.draft.verify(tokens)
         self.tokens += tokens
-        self.plain = 0 if accepted else self.plain + len(tokens)
         self.slot.confirm(window, len(self.tokens) - 1)
-        if accepted == len(tokens):
-            del self.guessed[:accepted], self.odds[:accepted]
-        else:
+        if accepted < len(tokens):
             if self.returns:
                 self.slot.epoch += 1
                 self.returns.clear()
             self.sent = len(self.tokens) - 1
-            self._forget_guesses()
-            self.native = outcome.draft
+            self.draft.reset(outcome.draft)
 
         ended = tokens[-1] in self.job.ends and not self.job.sampling.ignore_eos
         full = len(self.tokens) >= len(self.job.prompt) + self.job.max_tokens
@@ -136,18 +102,3 @@ class Sequence:
             logprobs=outcome.logprobs,
             finish="stop" if ended else "length" if full else None,
         )
-
-    def _learn(self, tokens: Tokens[int]) -> int:
-        """Score the guesses, sent or not: a draft that was turned down still shows its worth."""
-        forecast = zip((*self.guessed, *self._unsent), self.odds, tokens, strict=False)
-        matched = 0
-        for guess, odds, token in forecast:
-            odds.observe(guess == token)
-            if guess != token:
-                break
-            matched += 1
-        return matched
-
-    def _forget_guesses(self) -> None:
-        self.guessed, self.odds, self.offer, self._unsent, self.native = [], [], None, (), ()
-        self.revision += 1

@@ -1,78 +1,127 @@
-"""A node: what frontends, services and the operator see of it."""
+"""A node: its parts put together, and what frontends, services and the operator see of it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
 import anyio
 import msgspec
-import structlog
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 import stagemesh
-from stagemesh.backend import Progress
+from stagemesh.backend import Machine, Progress
+from stagemesh.config.installed import Plugins
 from stagemesh.config.settings import ModelSettings, NodeSettings
 from stagemesh.config.values import read_text
-from stagemesh.errors import MeshError, RequestError, UsageError, first_error
+from stagemesh.errors import RequestError, UsageError
 from stagemesh.placement.lock import Lock, parse_lock
 from stagemesh.requests import Event, Request
-from stagemesh.runtime.adverts import Advert
 from stagemesh.runtime.answering import forwarding
 from stagemesh.runtime.answering.recording import Recorder
 from stagemesh.runtime.answering.routing import Router
+from stagemesh.runtime.models.catalog import Catalog
+from stagemesh.runtime.models.head import Head
+from stagemesh.runtime.models.lifecycle import Lifecycle, Phase
+from stagemesh.runtime.models.placing import Placer
+from stagemesh.runtime.models.preview import Preview, Question, preview
+from stagemesh.runtime.models.wanted import WantedModel
+from stagemesh.runtime.peers.adverts import Advert
 from stagemesh.runtime.peers.linker import Handler
 from stagemesh.runtime.peers.membership import Peer, open_membership
 from stagemesh.runtime.peers.state import State
-from stagemesh.runtime.plugins import Plugins
-from stagemesh.runtime.resources import hardware_of
-from stagemesh.runtime.serving import worker
-from stagemesh.runtime.serving.election import Candidacy
-from stagemesh.runtime.serving.head import Head
-from stagemesh.runtime.serving.preview import Preview, Question, preview
+from stagemesh.runtime.peers.view import MeshView
+from stagemesh.runtime.resources import Ledger, hardware_of
+from stagemesh.runtime.serving.host import StageHost
+from stagemesh.runtime.serving.messages import RING, STAGE
+from stagemesh.runtime.serving.worker import Worker
 from stagemesh.runtime.sinks import Sinks
-from stagemesh.runtime.site import Site
 from stagemesh.runtime.weights import transfer
+from stagemesh.runtime.weights.library import Library
+from stagemesh.runtime.weights.sourcing import Sources
 from stagemesh.runtime.weights.spares import stock_up
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.status import ModelStatus, NodeStatus, PeerStatus, Status
+from stagemesh.telemetry import Measurement
 from stagemesh.transport import Link
 
 DRAIN_SECONDS = 30.0
 
-log = structlog.get_logger()
-
 
 class Node:
-    _tasks: TaskGroup
-
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(
+        self,
+        settings: NodeSettings,
+        plugins: Plugins,
+        node_id: str,
+        machine: Machine | None,
+        progress: Progress,
+        record: Callable[[Measurement], None],
+    ) -> None:
+        self._settings = settings
+        self._plugins = plugins
+        self._progress = progress
         self._lock: Lock | None = None
-        if path := site.settings.split_topology_lock:
+        if path := settings.split_topology_lock:
             self._lock = parse_lock(read_text(path, "topology lock"), str(path))
-        self._models: dict[str, Candidacy] = {}
-        self._router = Router(site, self._models)
-        self._recorder = Recorder(site.settings.record) if site.settings.record else None
+
+        # From the lowest layer up.
+        self.mesh = mesh = MeshView(node_id, settings.name)
+        library = Library(ModelStore(settings.cache_dir, settings.max_peer_cache))
+        self.transfers = transfers = transfer.Transfers(library, mesh)
+        self._sources = sources = Sources(plugins, mesh, transfers)
+        ledger = Ledger.of(settings, machine, mesh.announce)
+        hardware = hardware_of(settings)
+        self._host = host = StageHost(machine, hardware, ledger, transfers, plugins.backend_named)
+        self._worker = Worker(mesh, host, progress)
+        self._placer = placer = Placer(mesh, host.offer, self._lock, settings.max_rtt_ms / 1000)
+        new_head = partial(
+            Head,
+            mesh=mesh,
+            host=host,
+            sources=sources,
+            placer=placer,
+            record=record,
+            progress=progress,
+        )
+        self._catalog = Catalog(mesh, self._want, new_head)
+        self._models = self._catalog.models
+        self._router = Router(mesh, self._models, settings.failover_seconds, record)
+        self._recorder = Recorder(settings.record) if settings.record else None
+
+    def handlers(self) -> dict[str, Handler]:
+        """What peers may open a link for."""
+        return {
+            STAGE: self._worker.serve_stage,
+            RING: self._worker.serve_ring,
+            transfer.PURPOSE: self._give_weights,
+            forwarding.PURPOSE: partial(forwarding.answer, partial(self.call, forwarded=True)),
+        }
 
     def start(self, tasks: TaskGroup) -> None:
-        self._tasks = tasks
+        settings, mesh = self._settings, self.mesh
         tasks.start_soon(self._relay_changes)
-        if self.site.machine:
-            tasks.start_soon(stock_up, self.site, () if self._lock else self._models)
-        for settings in self.site.settings.models:
-            tasks.start_soon(self._serve, self._enter(settings, replica=False))
+        if self._host.machine:
+            wanted = () if self._lock else self._models
+            tasks.start_soon(
+                stock_up, mesh, self.transfers, self._host.offer, wanted, self._progress
+            )
+        self._catalog.start(
+            tasks, settings.models, bool(settings.join) or not mesh.membership.joined
+        )
 
     def advert(self) -> Advert:
         return replace(
-            self.site.offer(),
+            self._host.offer(),
+            draining=self.mesh.draining,
             wants=tuple(self._models),
-            heads=tuple(head.status() for head in self._heads().values()),
+            heads=tuple(head.status() for head in self._catalog.heads().values()),
             replicas=tuple(key for key, model in self._models.items() if model.replica),
         )
 
     def status(self) -> Status:
-        site, own = self.site, self.advert()
-        adverts = {key: advert for key, (_, advert) in site.members().items()}
+        mesh, own = self.mesh, self.advert()
+        adverts = {key: advert for key, (_, advert) in mesh.members().items()}
         models = [status for advert in (own, *adverts.values()) for status in advert.heads]
         listed = {status.id for status in models}
         models += [
@@ -83,18 +132,18 @@ class Node:
         ready = {status.id for status in models if status.state == "ready"}
         return Status(
             node=NodeStatus(
-                id=site.membership.id,
-                name=site.settings.name,
+                id=mesh.id,
+                name=mesh.name,
                 version=stagemesh.__version__,
                 computes=own.computes,
                 memory_free=own.ram,
                 vram_free=own.vram,
             ),
-            peers=tuple(_peer(p, adverts.get(p.id)) for p in site.membership.peers().values()),
+            peers=tuple(_peer(p, adverts.get(p.id)) for p in mesh.membership.peers().values()),
             models=tuple(models),
-            ready=ready >= self._models.keys() and not site.draining,
-            draining=site.draining,
-            stalled=any(anyio.current_time() > w.deadline for w in site.watchdogs.values()),
+            ready=ready >= self._models.keys() and not mesh.draining,
+            draining=mesh.draining,
+            stalled=self._host.stalled,
         )
 
     @asynccontextmanager
@@ -106,19 +155,18 @@ class Node:
 
     async def load(self, ref: str) -> ModelStatus:
         """Returns once the model is ready, or has met something that it must wait out."""
-        if not self.site.machine:
+        if not self._host.machine:
             raise UsageError("This node is a client. Load the model on one that computes.")
-        problems: list[MeshError] = []
-        if not (model := self._models.get(self.site.backend_for(ref)[1])):
-            model = self._enter(replace(self.site.settings.defaults, model=ref), replica=True)
-            self._tasks.start_soon(self._serve, model, problems)
-        while not model.ended.is_set():
+        model = self._models.get(self._plugins.model_id(ref)) or self._catalog.add(
+            replace(self._settings.defaults, model=ref)
+        )
+        while model.life.phase is not Phase.ENDED:
             for status in self.status().models:
-                own = status.head == self.site.settings.name or not model.replica
+                own = status.head == self.mesh.name or not model.replica
                 if status.id == model.id and own and (status.state != "loading" or status.reason):
                     return status
-            await self.site.changed()
-        raise UsageError(str(problems[0]) if problems else f"{model.id} was unloaded.")
+            await self.mesh.changed()
+        raise UsageError(model.life.reason or f"{model.id} was unloaded.")
 
     async def unload(self, model: str) -> None:
         if not (found := self._models.get(model)):
@@ -127,73 +175,51 @@ class Node:
             advice = f"Unload it on {heads}." if heads else f"It has {known}."
             message = f"This node was not asked to serve {model!r}. {advice}"
             raise RequestError(message, status=404, code="model_not_found", param="model")
-        found.scope.cancel()
-        await found.ended.wait()
+        await self._catalog.remove(found)
 
     async def plan(self, question: Question) -> Preview:
-        if not self.site.machine:
+        if not self._host.machine:
             raise UsageError("This node is a client. Ask one that computes.")
-        _, model_id = self.site.backend_for(question.model)
+        model_id = self._plugins.model_id(question.model)
         self._check_lock(model_id)
-        return await preview(self.site, question, self._heads().get(model_id), self._lock)
+        head, defaults = self._catalog.heads().get(model_id), self._settings.defaults
+        return await preview(question, head, defaults, self._sources, self._placer, self._progress)
 
     async def drain(self) -> None:
         """Take no more work, and wait for the answers under way, here and at other heads."""
-        site = self.site
-        site.draining = True
-        site.announce()
+        mesh = self.mesh
+        mesh.draining = True
+        mesh.announce()
         with anyio.move_on_after(DRAIN_SECONDS):
             while self._router.under_way.total():  # noqa: ASYNC110
                 await anyio.sleep(0.1)
             for model in self._models.values():
                 model.scope.cancel()
-            while site.leased:
-                await site.changed()
+            while self._host.leases:
+                await mesh.changed()
 
-    def _enter(self, settings: ModelSettings, replica: bool) -> Candidacy:
-        model = Candidacy(self.site, settings, self._lock, replica)
-        self._check_lock(model.id)
-        if model.id in self._models:
-            raise UsageError(f"Two models have the id {model.id}. Rename one, or name it once.")
-        self._models[model.id] = model
-        self.site.announce()
-        return model
+    def _want(self, settings: ModelSettings, replica: bool) -> WantedModel:
+        self._check_lock(self._plugins.model_id(settings.model))
+        life = Lifecycle(self._settings.failover_seconds)
+        return WantedModel(settings, life, self.mesh, self._sources, self._lock, replica)
 
     def _check_lock(self, model_id: str) -> None:
         if not self._lock:
             return
         locked = self._lock.model
-        ids = [locked, *(backend.identify(locked) or "" for backend in self.site.plugins.backends)]
+        ids = [locked, *(backend.identify(locked) or "" for backend in self._plugins.backends)]
         if model_id.casefold() not in map(str.casefold, ids):
             raise UsageError(f"The topology lock is for {locked!r}, so {model_id!r} is not served.")
 
-    async def _serve(self, model: Candidacy, problems: list[MeshError] | None = None) -> None:
-        """A configured model that cannot be served stops the node. One loaded later does not."""
-        try:
-            with model.scope:
-                await model.run()
-        except* MeshError as errors:
-            if problems is None:
-                raise
-            log.error("model failed", model=model.id, reason=str(first_error(errors)))
-            problems.append(MeshError(first_error(errors)))
-        finally:
-            del self._models[model.id]
-            model.ended.set()
-            self.site.announce()
-
-    def _heads(self) -> dict[str, Head]:
-        return {key: model.head for key, model in self._models.items() if model.head}
-
     async def _relay_changes(self) -> None:
         while True:
-            await self.site.membership.changed()
+            await self.mesh.membership.changed()
             self._router.observe()
-            self.site.notify()
+            self.mesh.notify()
 
-    async def give_weights(self, link: Link) -> None:
-        wanted = (model for _, advert in self.site.members().values() for model in advert.wants)
-        await transfer.give(self.site, frozenset([*self._models, *wanted]), link)
+    async def _give_weights(self, link: Link) -> None:
+        wanted = (model for _, advert in self.mesh.members().values() for model in advert.wants)
+        await self.transfers.give(frozenset([*self._models, *wanted]), link)
 
 
 def _peer(peer: Peer, advert: Advert | None) -> PeerStatus:
@@ -223,20 +249,15 @@ async def open_node(
     if settings.computes and plugins.backends:
         machine = await plugins.backends[0].probe(hardware_of(settings))
     sinks = Sinks(plugins.sinks)
-    site = Site(settings, plugins, machine, progress, sinks.record)
-    node, stages = Node(site), worker.Worker(site)
-    handlers: dict[str, Handler] = {
-        worker.STAGE: stages.serve_stage,
-        worker.RING: stages.serve_ring,
-        transfer.PURPOSE: node.give_weights,
-        forwarding.PURPOSE: partial(forwarding.answer, partial(node.call, forwarded=True)),
-    }
+    node = Node(settings, plugins, state.id, machine, progress, sinks.record)
 
     def advert() -> bytes:
         return msgspec.msgpack.encode(node.advert())
 
     async with (
-        open_membership(settings, plugins.transports, state, advert, handlers) as site.membership,
+        open_membership(
+            settings, plugins.transports, state, advert, node.handlers()
+        ) as node.mesh.membership,
         anyio.create_task_group() as tasks,
     ):
         tasks.start_soon(sinks.run)

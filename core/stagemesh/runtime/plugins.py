@@ -1,6 +1,6 @@
 """Finds the installed plugins, and asks each once for what it provides."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from importlib.metadata import EntryPoint, entry_points
 from itertools import chain
 from typing import Any
@@ -9,7 +9,7 @@ import msgspec
 import pluggy
 from msgspec import Struct
 
-from stagemesh.backend import Backend
+from stagemesh.config.installed import Installed, Plugins
 from stagemesh.config.spelling import suggest
 from stagemesh.errors import UsageError
 from stagemesh.frontend import FrontendSpec, ServiceSpec
@@ -17,6 +17,8 @@ from stagemesh.hooks import Hooks
 from stagemesh.proposer import ProposerSpec
 from stagemesh.telemetry import SinkSpec
 from stagemesh.transport import TransportSpec
+
+__all__ = ["HOOKS", "Installed", "Plugins", "load_plugins"]
 
 # Each kind's hook, and the class of what it returns. A backend is a protocol, so any class will do.
 HOOKS: dict[str, tuple[str, type]] = {
@@ -27,39 +29,6 @@ HOOKS: dict[str, tuple[str, type]] = {
     "frontend": ("stagemesh_frontends", FrontendSpec),
     "service": ("stagemesh_services", ServiceSpec),
 }
-
-
-class Installed(Struct, frozen=True):
-    name: str
-    package: str
-    provides: tuple[str, ...] = ()
-    settings: tuple[str, ...] = ()
-    problem: str = ""
-    """Why it was skipped, if it was."""
-
-
-class Plugins(Struct, frozen=True, kw_only=True):
-    transports: Mapping[str, TransportSpec] = {}
-    proposers: Mapping[str, ProposerSpec] = {}
-    backends: Sequence[Backend] = ()
-    sinks: Sequence[SinkSpec] = ()
-    frontends: Sequence[FrontendSpec] = ()
-    services: Sequence[ServiceSpec] = ()
-    installed: Sequence[Installed] = ()
-
-    @property
-    def skipped(self) -> list[str]:
-        """A sentence for each plugin that could not be loaded."""
-        return [
-            f"The {p.name} plugin was skipped: {p.problem}." for p in self.installed if p.problem
-        ]
-
-    def backend_for(self, ref: str) -> Backend:
-        for backend in self.backends:
-            if backend.identify(ref) is not None:
-                return backend
-        advice = " ".join(self.skipped) or "Name a model's file, folder, repository or URL."
-        raise UsageError(f"No installed backend can read the model {ref!r}. {advice}")
 
 
 class _NoSettings(Struct):

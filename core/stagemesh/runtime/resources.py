@@ -25,7 +25,11 @@ class Ledger:
         self._changed = changed
 
     @classmethod
-    def of(cls, settings: NodeSettings, machine: Machine, changed: Callable[[], None]) -> "Ledger":
+    def of(
+        cls, settings: NodeSettings, machine: Machine | None, changed: Callable[[], None]
+    ) -> "Ledger":
+        if not machine:
+            return cls(0, 0, changed)
         vram = int(HEADROOM * sum(device.free for device in machine.devices if device.gpu))
         if settings.max_vram is not None:
             vram = min(vram, settings.max_vram)

@@ -165,7 +165,7 @@ async def observe(read, folder, keys):
         seen.peers = [peer.name for peer in status.peers]
         seen.stages = [(stage.node, stage.layer_end) for stage in seen.model.stages]
         try:
-            node.site.library.store.make_room([Blob("big", "0" * 64, 4096, ())], ())
+            node.transfers.library.store.make_room([Blob("big", "0" * 64, 4096, ())], ())
         except MeshError as error:
             seen.refusal = str(error)
     return seen

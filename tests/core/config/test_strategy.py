@@ -35,7 +35,7 @@ def model(keys, defaults=""):
 )
 def test_a_table_resolves_to_a_proposer_and_its_bounds(table, proposer, native, bounds):
     found = resolve_strategy(table, PLUGINS)
-    assert (found.proposer.name, found.native) == (proposer, native)
+    assert (found.proposer.name, found.mtp) == (proposer, native)
     assert (found.ngram_min, found.ngram_max) == bounds
     assert found.auto == ("strategy" not in table)
 

@@ -8,7 +8,8 @@ import pytest
 
 from fake_ring import Oracle, fake_ring, job
 from stagemesh import RequestError
-from stagemesh.decoding.controller import ONWARD_SECONDS, Bounds
+from stagemesh.decoding.controller import Bounds
+from stagemesh.decoding.onward import SECONDS as ONWARD_SECONDS
 from stagemesh.decoding.scheduler import MAX_QUEUE
 from stagemesh.testing import FakeBackend
 from work import lines_run

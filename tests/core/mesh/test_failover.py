@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from core.mesh.cluster import HALF, PROMPT, THIRD, model, until
-from stagemesh.runtime.serving.stages import LOAD_SECONDS
+from stagemesh.runtime.serving.host import LOAD_SECONDS
 
 POISON = ord("#")
 

@@ -121,3 +121,14 @@ async def test_identical_nodes_under_a_lock_leave_the_model_to_its_first_node(cl
     assert await cluster["a"].ready() == ["b", "a"]
     assert await cluster["a"].ask().is_right()
     assert cluster["a"].backend.downloads == 0
+
+
+async def test_a_node_of_the_first_release_is_named_and_not_used(cluster, monkeypatch):
+    with monkeypatch.context() as released:
+        released.setattr("stagemesh.runtime.peers.membership.PROTOCOL", 1)
+        await cluster.add("b")
+    head = await cluster.add("a", model(split=True))
+    await anyio.sleep(30)
+    (peer,) = head.node.status().peers
+    assert ("(protocol 1)" in peer.problem, peer.problem.endswith("Upgrade b.")) == (True, True)
+    assert (head.model().state, cluster["b"].lent) == ("waiting", 0)

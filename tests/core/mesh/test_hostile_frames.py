@@ -14,9 +14,8 @@ from core.mesh.cluster import Cluster, model, until
 from stagemesh import LinkError, Opening, Sampling, StageOptions, Window
 from stagemesh.decoding.frames import Frame
 from stagemesh.runtime.peers.channel import Channel
-from stagemesh.runtime.serving.stages import Assign, Failed, Loaded
+from stagemesh.runtime.serving.messages import STAGE, Assign, Failed, Loaded
 from stagemesh.runtime.serving.topology import Report
-from stagemesh.runtime.serving.worker import STAGE
 
 OPTIONS = StageOptions(context=32, slots=2, width=8)
 ROW_BYTES = 8
@@ -93,7 +92,7 @@ def lease_in_turn(attempts):
             memory=5000,
         )
         for changes, sent in attempts:
-            link = await head.node.site.membership.connect(cluster["b"].state.id, STAGE)
+            link = await head.node.mesh.connect(cluster["b"].state.id, STAGE)
             with suppress(LinkError), anyio.fail_after(60):
                 async with aclosing(link):
                     channel = Channel(link, Report)

@@ -21,9 +21,9 @@ def hashes(member, layers):
 @pytest.fixture
 def pieces(monkeypatch):
     """The sizes of the pieces of weights that are sent. Each is small, and takes 0.1 s."""
-    sizes, give = [], transfer.give
+    sizes, give = [], transfer.Transfers.give
 
-    async def slowly(site, served, link):
+    async def slowly(self, served, link):
         async def send(message):
             if answered:
                 await anyio.sleep(0.1)
@@ -32,10 +32,10 @@ def pieces(monkeypatch):
             answered.append(True)
 
         answered = []
-        await give(site, served, SimpleNamespace(peer=link.peer, receive=link.receive, send=send))
+        await give(self, served, SimpleNamespace(peer=link.peer, receive=link.receive, send=send))
 
     monkeypatch.setattr(transfer, "PIECE", 128)
-    monkeypatch.setattr(transfer, "give", slowly)
+    monkeypatch.setattr(transfer.Transfers, "give", slowly)
     return sizes
 
 
@@ -98,12 +98,12 @@ async def test_only_the_blobs_of_a_served_model_can_be_asked_for(cluster):
     await head.node.load("fake:secret")
     await head.node.unload("secret")
     await anyio.sleep(1)
-    site = cluster["b"].node.site
+    node = cluster["b"].node
     served, secret = (head.backend.model(ref).manifest for ref in ("fake", "fake:secret"))
-    assert (await transfer.holdings(site, head.state.id, served.sha256)).blobs
-    assert await transfer.holdings(site, head.state.id, secret.sha256) == transfer.Holdings(None)
+    assert (await node.transfers.holdings(head.state.id, served.sha256)).blobs
+    assert await node.transfers.holdings(head.state.id, secret.sha256) == transfer.Holdings(None)
     for wanted in (secret.blobs[-1].sha256, "../version"):
-        async with aclosing(await site.membership.connect(head.state.id, transfer.PURPOSE)) as link:
+        async with aclosing(await node.mesh.connect(head.state.id, transfer.PURPOSE)) as link:
             channel = Channel(link, transfer.Holdings)
             await channel.send(transfer.Ask(served.sha256))
             await channel.receive()

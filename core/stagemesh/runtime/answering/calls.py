@@ -4,8 +4,7 @@ import math
 import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
-from typing import Protocol
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
 import anyio
 import structlog
@@ -29,33 +28,14 @@ from stagemesh.requests import (
     Tokens,
 )
 from stagemesh.runtime.answering.limits import check_request
+from stagemesh.runtime.models.served import Served
 from stagemesh.telemetry import Measurement, RequestEnded
-from stagemesh.tokenizer import Tokenizer
 
 log = structlog.get_logger()
 
 _SAMPLE_CHARACTERS = 250_000
 _SEEDS = 2**64
 """Seeds are taken modulo this, so a backend gets an unsigned 64-bit one."""
-
-
-class Served(Protocol):
-    """A model at its head."""
-
-    @property
-    def id(self) -> str: ...
-
-    @property
-    def tokenizer(self) -> Tokenizer: ...
-
-    @property
-    def context(self) -> int: ...
-
-    @property
-    def strategy(self) -> str: ...
-
-    def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
-        """Entering queues the job or refuses it at once. Leaving cancels it."""
 
 
 @asynccontextmanager

@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from stagemesh.errors import LinkError, RequestError
 from stagemesh.requests import Event, Request
+from stagemesh.runtime.faults import unavailable
 from stagemesh.runtime.peers.channel import Channel
-from stagemesh.runtime.peers.membership import Membership
-from stagemesh.runtime.serving.head import unavailable
+from stagemesh.runtime.peers.view import MeshView
 from stagemesh.transport import Link
 
 PURPOSE = "call"
@@ -35,15 +35,13 @@ Reply = Event | Refused | Done
 
 @asynccontextmanager
 async def forward(
-    membership: Membership, head: str, request: Request
+    mesh: MeshView, head: str, request: Request
 ) -> AsyncIterator[AsyncIterator[Event] | None]:
     """None if that head has gone, or stepped down, without taking the request."""
-    name = membership.peers()[head].name
+    name = mesh.members()[head].peer.name
     async with AsyncExitStack() as stack:
         try:
-            link = await stack.enter_async_context(
-                aclosing(await membership.connect(head, PURPOSE))
-            )
+            link = await stack.enter_async_context(aclosing(await mesh.connect(head, PURPOSE)))
             channel = Channel[Reply](link, Reply)
             await channel.send(request)
             first = await channel.receive()

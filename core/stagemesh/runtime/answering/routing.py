@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
@@ -11,19 +11,28 @@ from msgspec.structs import replace
 from stagemesh.errors import RequestError
 from stagemesh.requests import Chat, Event, Generate, Request
 from stagemesh.runtime.answering import calls, forwarding
-from stagemesh.runtime.serving.election import Candidacy
-from stagemesh.runtime.serving.head import unavailable
-from stagemesh.runtime.site import Site
+from stagemesh.runtime.faults import unavailable
+from stagemesh.runtime.models.wanted import WantedModel
+from stagemesh.runtime.peers.view import MeshView
 from stagemesh.status import ModelStatus
+from stagemesh.telemetry import Measurement
 
 REMEMBERED = 4096
 
 
 class Router:
-    def __init__(self, site: Site, models: Mapping[str, Candidacy]) -> None:
+    def __init__(
+        self,
+        mesh: MeshView,
+        models: Mapping[str, WantedModel],
+        patience: float,
+        record: Callable[[Measurement], None],
+    ) -> None:
         self.under_way: Counter[tuple[str, str]] = Counter()
         """By model and head. An advert comes too late to spread a burst."""
-        self._site = site
+        self._mesh = mesh
+        self._patience = patience
+        self._record = record
         self._models = models
         self._wanted: dict[str, tuple[tuple[str, ...], float]] = {}
         """Each peer's models, and when it was lost. A head that restarts is worth waiting for."""
@@ -32,13 +41,13 @@ class Router:
 
     def observe(self) -> None:
         """Call it whenever the mesh has changed."""
-        now, kept = anyio.current_time(), self._site.settings.failover_seconds
+        now, kept = anyio.current_time(), self._patience
         self._wanted = {
             peer: (models, min(lost, now))
             for peer, (models, lost) in self._wanted.items()
             if now < lost + kept
         }
-        for peer, advert in self._site.members().values():
+        for peer, advert in self._mesh.members().values():
             if not advert.draining:
                 self._wanted[peer.id] = advert.wants, math.inf
 
@@ -47,33 +56,33 @@ class Router:
         self, request: Request, forwarded: bool = False
     ) -> AsyncIterator[AsyncIterator[Event]]:
         """A model that is on its way is waited for. A request is never forwarded twice."""
-        site = self._site
+        mesh = self._mesh
         self.observe()
         known = {*self._models, *(m for models, _ in self._wanted.values() for m in models)}
         model = request.model if forwarded and request.model else _named(request.model, known)
         request = replace(request, model=model)
-        deadline = anyio.current_time() + site.settings.failover_seconds
+        deadline = anyio.current_time() + self._patience
         while True:
-            if site.draining:
-                raise unavailable(f"{site.settings.name} is stopping.")
+            if mesh.draining:
+                raise unavailable(f"{mesh.name} is stopping.")
             head = self._models[model].head if model in self._models else None
-            heads = {site.membership.id: head.status()} if head else {}
+            heads = {mesh.id: head.status()} if head else {}
             heads |= {} if forwarded else self._elsewhere(model)
             if forwarded and not head:
-                raise unavailable(f"{site.settings.name} no longer heads {model}.")
+                raise unavailable(f"{mesh.name} no longer heads {model}.")
             chosen = self._choose(request, heads)
             if chosen and heads[chosen].state == "ready":
                 async with AsyncExitStack() as stack:
                     self.under_way[model, chosen] += 1
                     stack.callback(self.under_way.subtract, [(model, chosen)])
                     events: AsyncIterator[Event] | None
-                    if head and chosen == site.membership.id:
+                    if head and chosen == mesh.id:
                         events = await stack.enter_async_context(
-                            calls.call(head, request, site.record)
+                            calls.call(head, request, self._record)
                         )
                     else:
                         events = await stack.enter_async_context(
-                            forwarding.forward(site.membership, chosen, request)
+                            forwarding.forward(mesh, chosen, request)
                         )
                     if events:
                         yield events
@@ -82,12 +91,12 @@ class Router:
                 reason = heads[chosen].reason or "it is loading" if chosen else "it has no head"
                 raise unavailable(f"{model} is not ready: {reason}")
             with anyio.move_on_after(min(left, 1)):
-                await site.changed()
+                await mesh.changed()
 
     def _elsewhere(self, model: str) -> dict[str, ModelStatus]:
         return {
             peer.id: status
-            for peer, advert in self._site.members().values()
+            for peer, advert in self._mesh.members().values()
             for status in advert.heads
             if status.id == model and not advert.draining
         }

@@ -10,13 +10,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stagemesh.config.settings import Strategy
-from stagemesh.decoding.rehearsal import Rehearsal
+from stagemesh.decoding.simulation import SimulatedRing
 from stagemesh.decoding.steps import Job
 from stagemesh.errors import RequestError, UsageError
 from stagemesh.proposer import Draft, Drafter, ProposerContext
 from stagemesh.requests import Chat, Message, Sampling
 from stagemesh.runtime.answering.traces import Conversation
-from stagemesh.runtime.serving.speculation import bounds_for
+from stagemesh.runtime.models.speculation import bounds_for
 from stagemesh.tokenizer import Tokenizer
 
 _ROOM = 1 << 16  # Drafts may run on past an end token, as they do live.
@@ -104,7 +104,7 @@ def score(
             history_scope=strategy.history_scope,
         )
     )
-    ring = Rehearsal(bounds_for(strategy), tokenizer.size, stages, step_seconds, rtt)
+    ring = SimulatedRing(bounds_for(strategy), tokenizer.size, stages, step_seconds, rtt)
     lookups: list[float] = []
     for job, answer in turns:
         ring.run(job, answer, _Examined(name, proposer.open(job.caller), tokenizer.size, lookups))

@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 from stagemesh.errors import RequestError
 from stagemesh.exchange import Endpoint, Exchange
 from stagemesh.frontend import FrontendSpec, Mesh
-from stagemesh.runtime.serving.preview import Question
+from stagemesh.runtime.models.preview import Question
 from stagemesh.status import ModelStatus
 
 

@@ -7,7 +7,7 @@ import msgspec
 from stagemesh.errors import LinkError
 from stagemesh.transport import Link
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Nodes work together only if this is equal. Adding a field with a default does not raise it."""
 
 T = TypeVar("T")

@@ -1,1 +1,1 @@
-"""Running a model: its head, its workers, and the ring between them."""
+"""Running a topology: its stages, here and at workers, and the ring of frames between them."""

@@ -26,7 +26,7 @@ TOLERANCE = 0.02
 _NOTHING = Draft()
 
 
-class Follower:
+class SequenceDrafter:
     """One sequence's drafter, and how much it has been told."""
 
     def __init__(self, name: str, proposer: Proposer, sequence: Sequence, vocabulary: int) -> None:
@@ -71,32 +71,32 @@ class Follower:
 
 class Drafting:
     def __init__(self, name: str, proposer: Proposer, inline: bool, vocabulary: int) -> None:
-        self.follow = partial(Follower, name, proposer, vocabulary=vocabulary)
+        self.open = partial(SequenceDrafter, name, proposer, vocabulary=vocabulary)
         self._inline = inline
         self._running = threading.Lock()
         self._credit = 10 * DEADLINE
         """Plain tokens' time that drafts from a thread have saved, less what they have cost."""
 
-    async def catch_up(self, follower: Follower) -> None:
+    async def catch_up(self, drafter: SequenceDrafter) -> None:
         """Tell the drafter all that is committed: the prompt first, and the whole answer last."""
-        tokens = follower.sequence.tokens
-        while self._inline and follower.told < len(tokens):
-            follower.advance(min(follower.told + PIECE, len(tokens)), [], 0)
+        tokens = drafter.sequence.tokens
+        while self._inline and drafter.told < len(tokens):
+            drafter.advance(min(drafter.told + PIECE, len(tokens)), [], 0)
             await lowlevel.checkpoint()
-        if follower.told < len(tokens):
-            await self._on_thread(partial(follower.advance, len(tokens), [], 0), 0.005)
+        if drafter.told < len(tokens):
+            await self._on_thread(partial(drafter.advance, len(tokens), [], 0), 0.005)
 
-    async def propose(self, follower: Follower, limit: int, token_seconds: float) -> Draft:
-        sequence = follower.sequence
-        committed, guessed = len(sequence.tokens), [*sequence.guessed, *sequence.native]
+    async def propose(self, drafter: SequenceDrafter, limit: int, token_seconds: float) -> Draft:
+        sequence = drafter.sequence
+        committed, guessed = len(sequence.tokens), [*sequence.draft.guessed, *sequence.draft.mtp]
         if self._inline:
-            ready = committed - follower.told <= PIECE
-            return follower.advance(committed, guessed, limit) if ready else _NOTHING
+            ready = committed - drafter.told <= PIECE
+            return drafter.advance(committed, guessed, limit) if ready else _NOTHING
         self._credit += TOLERANCE
         if self._credit < 0:
             return _NOTHING
         start = anyio.current_time()
-        call = partial(follower.advance, committed, guessed, limit)
+        call = partial(drafter.advance, committed, guessed, limit)
         draft = await self._on_thread(call, max(DEADLINE * token_seconds, 0.02))
         self._credit -= (anyio.current_time() - start) / max(token_seconds, 0.005)
         return draft

@@ -14,7 +14,7 @@ from stagemesh.decoding.sequence import Sequence
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import LinkError, RequestError
 from stagemesh.proposer import Draft
-from stagemesh.runtime.serving.drafting import Drafting, Follower
+from stagemesh.runtime.serving.drafting import Drafting, SequenceDrafter
 from stagemesh.runtime.serving.outbox import Outbox
 from stagemesh.runtime.serving.ring import LINK_PATIENCE, Ring
 from stagemesh.runtime.serving.tracer import Tracer
@@ -36,7 +36,7 @@ class Pipeline:
         self._drafting = drafting
         self._tracer = Tracer(model, record)
         self._outboxes: dict[Sequence, Outbox] = {}
-        self._followers: dict[Sequence, Follower] = {}
+        self._drafters: dict[Sequence, SequenceDrafter] = {}
         self._wake = Wakeup()
         self._patience = 0.0
 
@@ -50,15 +50,15 @@ class Pipeline:
         self._wake.notify()
         try:
             if drafting:
-                self._followers[sequence] = drafting.follow(sequence)
-                await drafting.catch_up(self._followers[sequence])
+                self._drafters[sequence] = drafting.open(sequence)
+                await drafting.catch_up(self._drafters[sequence])
             yield self._outboxes[sequence]
             if drafting:
                 self.scheduler.remove(sequence)
-                await drafting.catch_up(self._followers[sequence])
+                await drafting.catch_up(self._drafters[sequence])
         finally:
             self.scheduler.remove(sequence)
-            self._followers.pop(sequence, None)
+            self._drafters.pop(sequence, None)
             del self._outboxes[sequence]
             self._tracer.flush()  # sinks hear of a request's frames before its end
             self._wake.notify()
@@ -104,15 +104,15 @@ class Pipeline:
             return
         scheduler = self.scheduler
         for sequence in list(scheduler.active):
-            follower, revision = self._followers.get(sequence), sequence.revision
-            if follower and (limit := scheduler.draft_limit(sequence)):
+            drafter, revision = self._drafters.get(sequence), sequence.draft.revision
+            if drafter and (limit := scheduler.draft_limit(sequence)):
                 start = time.perf_counter()
-                draft = await self._drafting.propose(follower, limit, scheduler.costs.trip(1))
+                draft = await self._drafting.propose(drafter, limit, scheduler.costs.trip(1))
                 scheduler.counters.lookups += 1
                 scheduler.counters.lookup_seconds += time.perf_counter() - start
-                if sequence.revision == revision:
+                if sequence.draft.revision == revision:
                     scheduler.offer(sequence, draft)
-            elif sequence.native and sequence.offer is None:
+            elif sequence.draft.mtp and sequence.draft.offer is None:
                 scheduler.offer(sequence, Draft())
 
     async def _collect(self, ring: Ring) -> None:

@@ -14,7 +14,9 @@ LINK_PATIENCE = 30.0
 """Seconds that a frame may spend on links, beyond what its stages may spend on it."""
 
 
-class Station:
+class LocalStage:
+    """A stage on this node, and the frames that wait for it."""
+
     def __init__(
         self,
         stage: Stage,
@@ -54,7 +56,7 @@ class Ring(Struct, frozen=True):
     """A topology, as its head uses it."""
 
     names: tuple[str, ...]
-    first: Station
+    first: LocalStage
     send: Callable[[Frame], Awaitable[None]] | None
     """To the second stage. None if the first is the last."""
     receive: Callable[[], Awaitable[Frame]]

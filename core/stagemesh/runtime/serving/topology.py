@@ -12,10 +12,10 @@ from stagemesh.decoding.frames import MAX_FRAMES, Frame
 from stagemesh.errors import LinkError, MeshError
 from stagemesh.placement.planner import Placement, Plan
 from stagemesh.runtime.peers.channel import Channel
+from stagemesh.runtime.peers.view import MeshView
+from stagemesh.runtime.serving.host import StageHost
+from stagemesh.runtime.serving.messages import STAGE, Assign, Failed, Loaded, Loading
 from stagemesh.runtime.serving.ring import Ring
-from stagemesh.runtime.serving.stages import Assign, Failed, Loaded, Loading, open_station
-from stagemesh.runtime.serving.worker import STAGE
-from stagemesh.runtime.site import Site
 from stagemesh.status import Transfer
 
 Report = Loading | Loaded | Failed | Frame
@@ -54,28 +54,30 @@ class Topology:
         self._channels: dict[int, Channel[Report]] = {}
 
     @asynccontextmanager
-    async def form(self, site: Site, progress: Progress) -> AsyncIterator[Ring]:
+    async def form(
+        self, mesh: MeshView, host: StageHost, progress: Progress
+    ) -> AsyncIterator[Ring]:
         """The block is cancelled with a `WorkerError` as soon as any worker fails."""
         loaded = [anyio.Event() for _ in self.plan.stages[1:]]
         returning, returned = anyio.create_memory_object_stream[Frame](MAX_FRAMES)
         with returning, returned:
             async with anyio.create_task_group() as tasks:
                 for index, event in enumerate(loaded, 1):
-                    tasks.start_soon(self._lease, site, index, event, returning)
-                async with open_station(site, self._assigns[0], progress) as station:
+                    tasks.start_soon(self._lease, mesh, index, event, returning)
+                async with host.open(self._assigns[0], progress) as first:
                     for event in loaded:
                         await event.wait()
                     names = tuple(stage.name for stage in self.plan.stages)
                     send = self._channels[1].send if loaded else None
-                    yield Ring(names, station, send, returned.receive, self.plan.seconds)
+                    yield Ring(names, first, send, returned.receive, self.plan.seconds)
                 tasks.cancel_scope.cancel()
 
     async def _lease(
-        self, site: Site, index: int, loaded: anyio.Event, frames: MemoryObjectSendStream[Frame]
+        self, mesh: MeshView, index: int, loaded: anyio.Event, frames: MemoryObjectSendStream[Frame]
     ) -> None:
         stage = self.plan.stages[index]
         try:
-            async with aclosing(await site.membership.connect(stage.node, STAGE)) as link:
+            async with aclosing(await mesh.connect(stage.node, STAGE)) as link:
                 channel = self._channels[index] = Channel[Report](link, Report)
                 await channel.send(self._assigns[index])
                 while True:

@@ -38,7 +38,7 @@ class Tracer:
             traced = FrameTraced(
                 model=self._model,
                 requests=tuple(sequence.job.request for sequence, _ in flight.windows),
-                tokens=max(flight.width, committed),  # more, if the stage went onward
+                tokens=max(flight.width, committed),
                 committed=committed,
                 prompt=prompt,
                 wasted=not committed and not prompt,

@@ -5,25 +5,26 @@ from contextlib import AsyncExitStack, aclosing
 import anyio
 import structlog
 
+from stagemesh.backend import Progress
 from stagemesh.decoding.frames import Frame
 from stagemesh.errors import LinkError, MeshError, first_error
 from stagemesh.runtime.peers.channel import Channel
-from stagemesh.runtime.serving.ring import Station
-from stagemesh.runtime.serving.stages import Assign, Failed, Loaded, Loading, open_station
-from stagemesh.runtime.site import Site
+from stagemesh.runtime.peers.view import MeshView
+from stagemesh.runtime.serving.host import StageHost
+from stagemesh.runtime.serving.messages import RING, Assign, Failed, Loaded, Loading
+from stagemesh.runtime.serving.ring import LocalStage
 from stagemesh.status import Transfer
 from stagemesh.transport import Link
-
-STAGE, RING = "stage", "ring"
-"""The purposes of a head's link to a worker, and of one worker's to the next."""
 
 log = structlog.get_logger()
 
 
 class Worker:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._expected: dict[tuple[str, str], tuple[Station, anyio.Event]] = {}
+    def __init__(self, mesh: MeshView, host: StageHost, progress: Progress) -> None:
+        self._mesh = mesh
+        self._host = host
+        self._progress = progress
+        self._expected: dict[tuple[str, str], tuple[LocalStage, anyio.Event]] = {}
         """By generation and the worker before: the stage, and what to set if that link ends."""
 
     async def serve_stage(self, link: Link) -> None:
@@ -32,7 +33,7 @@ class Worker:
         about = log.bind(model=assign.model, layers=f"{assign.start}-{assign.end}")
         try:
             self._check(assign)
-            await _Lease(self._site, assign, head, self._expected).run()
+            await _Lease(self._mesh, self._progress, assign, head, self._expected).run(self._host)
         except* MeshError as errors:
             error = first_error(errors)
             about.info("stage ended", reason=str(error))
@@ -41,17 +42,17 @@ class Worker:
     async def serve_ring(self, link: Link) -> None:
         generation = await Channel[str](link, str).receive()
         if found := self._expected.get((generation, link.peer)):
-            station, ended = found
+            stage, ended = found
             frames = Channel[Frame](link, Frame)
             try:
                 while True:
-                    station.put(await frames.receive())
+                    stage.put(await frames.receive())
             finally:
                 ended.set()
 
     def _check(self, assign: Assign) -> None:
         manifest, options = assign.manifest, assign.options
-        if self._site.draining or not self._site.machine:
+        if self._mesh.draining or not self._host.machine:
             raise MeshError("it is stopping, or computes nothing")
         ends = (*manifest.cuts, manifest.layers)
         if (
@@ -67,57 +68,57 @@ class Worker:
 class _Lease:
     def __init__(
         self,
-        site: Site,
+        mesh: MeshView,
+        progress: Progress,
         assign: Assign,
         head: Channel[Frame],
-        expected: dict[tuple[str, str], tuple[Station, anyio.Event]],
+        expected: dict[tuple[str, str], tuple[LocalStage, anyio.Event]],
     ) -> None:
-        self._site = site
+        self._mesh = mesh
+        self._progress = progress
         self._assign = assign
         self._head = head
         self._expected = expected
-        self._station: Station | None = None
+        self._stage: LocalStage | None = None
         self._transfer: Transfer | None = None
 
-    async def run(self) -> None:
+    async def run(self, host: StageHost) -> None:
         assign = self._assign
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._listen)
             reporting = anyio.Lock()
             tasks.start_soon(self._report, reporting)
-            async with open_station(
-                self._site, assign, self._note, self._head.link.peer
-            ) as station:
+            async with host.open(assign, self._note, self._head.link.peer) as stage:
                 key, cut = (assign.generation, assign.after or ""), anyio.Event()
-                self._station, self._expected[key] = station, (station, cut)
+                self._stage, self._expected[key] = stage, (stage, cut)
                 try:
                     tasks.start_soon(self._watch, cut)
                     async with reporting:
                         await self._head.send(Loaded())
-                    await self._compute(station)
+                    await self._compute(stage)
                 finally:
                     del self._expected[key]
 
-    async def _compute(self, station: Station) -> None:
+    async def _compute(self, stage: LocalStage) -> None:
         # The head sends no frame until every stage has loaded, so the next is ready for a link.
-        frame = await station.compute()
+        frame = await stage.compute()
         async with AsyncExitStack() as stack:
-            onward = self._head
+            following = self._head
             if self._assign.before:
-                link = await self._site.membership.connect(self._assign.before, RING)
-                onward = Channel(await stack.enter_async_context(aclosing(link)), Frame)
-                await onward.send(self._assign.generation)
+                link = await self._mesh.connect(self._assign.before, RING)
+                following = Channel(await stack.enter_async_context(aclosing(link)), Frame)
+                await following.send(self._assign.generation)
             while True:
-                await onward.send(frame)
-                frame = await station.compute()
+                await following.send(frame)
+                frame = await stage.compute()
 
     async def _listen(self) -> None:
         """Also how a lease ends: this raises when the head closes the link, or is lost."""
         while True:
             frame = await self._head.receive()
-            if not self._station or self._assign.after:
+            if not self._stage or self._assign.after:
                 raise LinkError("the head sent a frame that this stage was not to get from it")
-            self._station.put(frame)
+            self._stage.put(frame)
 
     async def _watch(self, cut: anyio.Event) -> None:
         await cut.wait()
@@ -125,10 +126,10 @@ class _Lease:
 
     def _note(self, what: str, done: int, total: int) -> None:
         self._transfer = Transfer(what, done, total)
-        self._site.progress(what, done, total)
+        self._progress(what, done, total)
 
     async def _report(self, reporting: anyio.Lock) -> None:
-        while not self._station:
+        while not self._stage:
             if self._transfer:
                 async with reporting:
                     await self._head.send(Loading(self._transfer))

@@ -1,6 +1,8 @@
 """The models of which this node has blobs, and where those lie."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import anyio
 
@@ -8,8 +10,8 @@ from stagemesh.backend import Blob, Extent, Manifest, Model
 from stagemesh.runtime.weights.store import ModelStore
 
 
-class Shelf:
-    """One set of weights."""
+class Weights:
+    """One model's weights, wherever in the mesh its blobs are."""
 
     def __init__(self, model: str, manifest: Manifest) -> None:
         self.model = model
@@ -21,15 +23,26 @@ class Shelf:
 class Library:
     def __init__(self, store: ModelStore) -> None:
         self.store = store
-        self.shelves: dict[str, Shelf] = {}
+        self.known: dict[str, Weights] = {}
         """By the manifest's hash, since two nodes may give one id to different weights."""
+        self.in_use: Counter[str] = Counter()
+        """The hashes of the blobs of stages that are loading or running. They are not evicted."""
         self._resolved: dict[str, Extent] = {}
 
-    def know(self, model_id: str, manifest: Manifest) -> Shelf:
-        shelf = Shelf(model_id, manifest)
-        return self.shelves.setdefault(shelf.sha256, shelf)
+    @contextmanager
+    def using(self, blobs: Sequence[Blob]) -> Iterator[None]:
+        hashes = Counter(blob.sha256 for blob in blobs)
+        self.in_use += hashes
+        try:
+            yield
+        finally:
+            self.in_use -= hashes
 
-    def add(self, model_id: str, model: Model) -> Shelf:
+    def know(self, model_id: str, manifest: Manifest) -> Weights:
+        weights = Weights(model_id, manifest)
+        return self.known.setdefault(weights.sha256, weights)
+
+    def add(self, model_id: str, model: Model) -> Weights:
         """A model that was resolved here, and so is whole. Its files may have replaced others."""
         paths = {extent.path for extent in model.extents.values()}
         self._resolved = {key: e for key, e in self._resolved.items() if e.path not in paths}

@@ -14,8 +14,8 @@ from msgspec import Struct
 from stagemesh.backend import Blob, Manifest, Progress
 from stagemesh.errors import LinkError, MeshError
 from stagemesh.runtime.peers.channel import Channel
-from stagemesh.runtime.site import Site
-from stagemesh.runtime.weights.library import Shelf
+from stagemesh.runtime.peers.view import MeshView
+from stagemesh.runtime.weights.library import Library, Weights
 from stagemesh.status import ModelStatus
 from stagemesh.transport import Link
 
@@ -41,103 +41,106 @@ class Holdings(Struct, frozen=True):
     blobs: frozenset[str] = frozenset()
 
 
-async def give(site: Site, served: frozenset[str], link: Link) -> None:
-    """Only the blobs of a model that the mesh is serving can be asked for."""
-    channel = Channel[Ask](link, Ask)
-    shelf = site.library.shelves.get((await channel.receive()).manifest)
-    manifest = shelf.manifest if shelf and shelf.model in served else None
-    blobs = manifest.blobs if manifest else ()
-    held = {b.sha256: (b, extent) for b in blobs if (extent := site.library.locate(b))}
-    await channel.send(Holdings(manifest, frozenset(held)))
-    while True:
-        for sha256, offset in (await channel.receive()).blobs:
-            if sha256 not in held or offset < 0:
-                raise LinkError(f"node {link.peer[:8]} asked for a blob that was not offered")
-            blob, extent = held[sha256]
-            try:
-                with Path(extent.path).open("rb") as file:  # noqa: ASYNC230
-                    file.seek(extent.offset + offset)
-                    for start in range(offset, blob.size, PIECE):
-                        await link.send(file.read(min(PIECE, blob.size - start)))
-            except OSError as error:
-                log.warning("weights cannot be read", path=extent.path, reason=error.strerror)
-                return
+class Transfers:
+    def __init__(self, library: Library, mesh: MeshView) -> None:
+        self.library = library
+        self._mesh = mesh
 
-
-async def holdings(site: Site, peer: str, manifest: str) -> Holdings:
-    try:
-        async with aclosing(await site.membership.connect(peer, PURPOSE)) as link:
-            return await _ask(link, manifest)
-    except LinkError:
-        return Holdings(None)
-
-
-async def learn(site: Site, head: str, status: ModelStatus) -> Shelf | None:
-    """The weights that a peer is serving, if it can say."""
-    sha256 = status.manifest_sha256
-    if sha256 not in site.library.shelves and (got := await holdings(site, head, sha256)).manifest:
-        site.library.know(status.id, got.manifest)
-    return site.library.shelves.get(sha256)
-
-
-async def fetch(
-    site: Site, shelf: Shelf, blobs: Sequence[Blob], progress: Progress, first: str = ""
-) -> None:
-    """Get those of the blobs that are not here, from the peer `first` or else the nearest."""
-    library = site.library
-    if not library.missing(blobs):
-        return
-    async with shelf.fetching:
-        missing = library.missing(blobs)
-        in_use = {blob.sha256 for held in (blobs, *site.leased.values()) for blob in held}
-        library.store.make_room(missing, in_use)
-        total, cause = sum(blob.size for blob in missing), "no member has them"
-        members = sorted(site.members().values(), key=lambda m: (m[0].id != first, m[0].rtt))
-        for peer, advert in members:
-            if missing and (peer.id == first or shelf.sha256 in advert.holds):
+    async def give(self, served: frozenset[str], link: Link) -> None:
+        """Only the blobs of a model that the mesh is serving can be asked for."""
+        channel = Channel[Ask](link, Ask)
+        weights = self.library.known.get((await channel.receive()).manifest)
+        manifest = weights.manifest if weights and weights.model in served else None
+        blobs = manifest.blobs if manifest else ()
+        held = {b.sha256: (b, extent) for b in blobs if (extent := self.library.locate(b))}
+        await channel.send(Holdings(manifest, frozenset(held)))
+        while True:
+            for sha256, offset in (await channel.receive()).blobs:
+                if sha256 not in held or offset < 0:
+                    raise LinkError(f"node {link.peer[:8]} asked for a blob that was not offered")
+                blob, extent = held[sha256]
                 try:
-                    async with aclosing(await site.membership.connect(peer.id, PURPOSE)) as link:
-                        await _receive(site, link, shelf, missing, total, progress)
-                except (MeshError, OSError) as error:
-                    cause = f"from {peer.name}: {error}"
-                missing = library.missing(missing)
-    if missing:
-        raise MeshError(f"{len(missing)} blobs of {shelf.model} did not arrive ({cause})")
+                    with Path(extent.path).open("rb") as file:  # noqa: ASYNC230
+                        file.seek(extent.offset + offset)
+                        for start in range(offset, blob.size, PIECE):
+                            await link.send(file.read(min(PIECE, blob.size - start)))
+                except OSError as error:
+                    log.warning("weights cannot be read", path=extent.path, reason=error.strerror)
+                    return
+
+    async def holdings(self, peer: str, manifest: str) -> Holdings:
+        try:
+            async with aclosing(await self._mesh.connect(peer, PURPOSE)) as link:
+                return await _ask(link, manifest)
+        except LinkError:
+            return Holdings(None)
+
+    async def learn(self, head: str, status: ModelStatus) -> Weights | None:
+        """The weights that a peer is serving, if it can say."""
+        sha256 = status.manifest_sha256
+        if sha256 not in self.library.known and (got := await self.holdings(head, sha256)).manifest:
+            self.library.know(status.id, got.manifest)
+        return self.library.known.get(sha256)
+
+    async def fetch(
+        self, weights: Weights, blobs: Sequence[Blob], progress: Progress, first: str = ""
+    ) -> None:
+        """Get those of the blobs that are not here, from the peer `first` or else the nearest."""
+        library = self.library
+        if not library.missing(blobs):
+            return
+        async with weights.fetching:
+            missing = library.missing(blobs)
+            in_use = {*library.in_use, *(blob.sha256 for blob in blobs)}
+            library.store.make_room(missing, in_use)
+            total, cause = sum(blob.size for blob in missing), "no member has them"
+            members = sorted(
+                self._mesh.members().values(), key=lambda m: (m[0].id != first, m[0].rtt)
+            )
+            for peer, advert in members:
+                if missing and (peer.id == first or weights.sha256 in advert.holds):
+                    try:
+                        async with aclosing(await self._mesh.connect(peer.id, PURPOSE)) as link:
+                            await self._receive(link, weights, missing, total, progress)
+                    except (MeshError, OSError) as error:
+                        cause = f"from {peer.name}: {error}"
+                    missing = library.missing(missing)
+        if missing:
+            raise MeshError(f"{len(missing)} blobs of {weights.model} did not arrive ({cause})")
+
+    async def _receive(
+        self, link: Link, weights: Weights, missing: Sequence[Blob], total: int, progress: Progress
+    ) -> None:
+        store, channel = self.library.store, Channel[Ask](link, Ask)
+        done = total - sum(blob.size for blob in missing)
+        offered = (await _ask(link, weights.sha256)).blobs
+        blobs = [blob for blob in missing if blob.sha256 in offered]
+        # All are asked for at once, so that a long link costs one round trip and not one for each.
+        offsets = [store.received(blob) for blob in blobs]
+        wanted = [(blob.sha256, offset) for blob, offset in zip(blobs, offsets, strict=True)]
+        await channel.send(Ask(weights.sha256, wanted))
+        for blob, offset in zip(blobs, offsets, strict=True):
+            with ExitStack() as stack:
+                receiver = await _on_disk(offset, partial(stack.enter_context, store.receive(blob)))
+                if receiver.offset != offset:
+                    raise MeshError(f"another process is writing {blob.name}")
+                while receiver.offset < blob.size:
+                    piece = b""
+                    with anyio.move_on_after(PIECE_SECONDS):
+                        piece = await link.receive()
+                    if not piece:
+                        raise LinkError(f"the rest of {blob.name} did not come")
+                    receiver.write(piece)
+                    progress(f"Fetching {weights.model} from a peer", done + receiver.offset, total)
+                    await anyio.lowlevel.checkpoint()
+                await _on_disk(blob.size, stack.close)
+            done += blob.size
 
 
 async def _ask(link: Link, manifest: str) -> Holdings:
     channel = Channel[Holdings](link, Holdings)
     await channel.send(Ask(manifest))
     return await channel.receive()
-
-
-async def _receive(
-    site: Site, link: Link, shelf: Shelf, missing: Sequence[Blob], total: int, progress: Progress
-) -> None:
-    store, channel = site.library.store, Channel[Ask](link, Ask)
-    done = total - sum(blob.size for blob in missing)
-    offered = (await _ask(link, shelf.sha256)).blobs
-    blobs = [blob for blob in missing if blob.sha256 in offered]
-    # All are asked for at once, so that a long link costs one round trip and not one for each.
-    offsets = [store.received(blob) for blob in blobs]
-    wanted = [(blob.sha256, offset) for blob, offset in zip(blobs, offsets, strict=True)]
-    await channel.send(Ask(shelf.sha256, wanted))
-    for blob, offset in zip(blobs, offsets, strict=True):
-        with ExitStack() as stack:
-            receiver = await _on_disk(offset, partial(stack.enter_context, store.receive(blob)))
-            if receiver.offset != offset:
-                raise MeshError(f"another process is writing {blob.name}")
-            while receiver.offset < blob.size:
-                piece = b""
-                with anyio.move_on_after(PIECE_SECONDS):
-                    piece = await link.receive()
-                if not piece:
-                    raise LinkError(f"the rest of {blob.name} did not come")
-                receiver.write(piece)
-                progress(f"Fetching {shelf.model} from a peer", done + receiver.offset, total)
-                await anyio.lowlevel.checkpoint()
-            await _on_disk(blob.size, stack.close)
-        done += blob.size
 
 
 async def _on_disk(size: int, work: Callable[[], T]) -> T:

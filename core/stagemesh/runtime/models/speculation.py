@@ -12,7 +12,7 @@ from stagemesh.decoding.steps import Job
 from stagemesh.errors import RequestError
 from stagemesh.proposer import Draft, ProposerContext
 from stagemesh.requests import Sampling
-from stagemesh.runtime.answering.calls import Served
+from stagemesh.runtime.models.served import Served
 from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.tokenizer import Tokenizer
 
@@ -76,7 +76,7 @@ def bounds_for(strategy: Strategy) -> Bounds:
     )
 
 
-def strategy_name(strategy: Strategy, native: bool) -> str:
+def strategy_name(strategy: Strategy, mtp: bool) -> str:
     if not (spec := strategy.proposer):
         return "disabled"
-    return f"native-mtp+{spec.name}" if native and not spec.native else spec.name
+    return f"native-mtp+{spec.name}" if mtp and not spec.native else spec.name

@@ -9,9 +9,8 @@ from stagemesh.backend import Backend, Model, StageOptions, Traits
 from stagemesh.config.settings import ModelSettings
 from stagemesh.errors import UsageError
 from stagemesh.placement.fit import choices
-from stagemesh.placement.lock import Lock, follow
-from stagemesh.placement.planner import NoPlanError, Plan, plan
-from stagemesh.runtime.site import Site
+from stagemesh.placement.planner import NoPlanError, Plan
+from stagemesh.runtime.models.placing import Placer
 
 CPU_WIDTH, GPU_WIDTH = 128, 512
 """The widest frame. A CPU gains nothing from more, and a stage's buffers grow with it."""
@@ -30,22 +29,20 @@ class Fit(Struct, frozen=True):
 class Fitter:
     def __init__(
         self,
-        site: Site,
+        placer: Placer,
         backend: Backend,
         model: Model,
         settings: ModelSettings,
-        lock: Lock | None,
         alone: bool = False,
     ) -> None:
         self.fit: Fit | None = None
         """Once it is set, it holds for every later topology: clients rely on the context size."""
         self.served: tuple[str, ...] = ()
         """The nodes of the last topology that was ready."""
-        self._site = site
+        self._placer = placer
         self._backend = backend
         self._model = model
         self._settings = settings
-        self._lock = lock
         self._alone = alone
         self._fits: dict[tuple[int, int, int], Fit] = {}
 
@@ -66,7 +63,7 @@ class Fitter:
                     raise
             return self.fit, self._place(self.fit, shunned, freed, self._alone, split=False)
         sizes = choices(self._model.manifest, settings.ctx_size, settings.parallel)
-        spread = [False] if settings.split or self._lock else [True, False]
+        spread = [False] if settings.split or self._placer.lock else [True, False]
         for alone in [True] if self._alone else spread:
             for size in sizes:
                 if size not in self._fits:
@@ -83,24 +80,23 @@ class Fitter:
     def _place(
         self, fit: Fit, shunned: Collection[str], freed: Plan | None, alone: bool, split: bool
     ) -> Plan:
-        site, manifest = self._site, self._model.manifest
-        head, others = site.candidates(site.offer().arithmetic if self._settings.exact else None)
-        others = [] if alone else [node for node in others if node.id not in shunned]
-        held = {stage.node: stage.memory for stage in freed.stages} if freed else {}
-        head, *others = (replace(n, ram=n.ram + held.get(n.id, 0)) for n in (head, *others))
-        if self._lock:
-            return follow(self._lock, manifest, fit.traits, head, others)
-        max_rtt = site.settings.max_rtt_ms / 1000
-        return plan(
-            manifest, fit.traits, head, others, split=split, max_rtt=max_rtt, previous=self.served
+        return self._placer.place(
+            self._model.manifest,
+            fit.traits,
+            exact=bool(self._settings.exact),
+            alone=alone,
+            split=split,
+            shunned=shunned,
+            freed=freed,
+            previous=self.served,
         )
 
     async def _assess(self, context: int, parallel: int, slots: int) -> Fit:
-        settings, strategy, offer = self._settings, self._settings.strategy, self._site.offer()
+        settings, strategy, offer = self._settings, self._settings.strategy, self._placer.offer()
         manifest, name = self._model.manifest, settings.model
-        if strategy.native and not manifest.mtp:
+        if strategy.mtp and not manifest.mtp:
             raise UsageError(f'{name} has no MTP head. Use strategy = "auto" or another proposer.')
-        native = manifest.mtp and (strategy.native or (strategy.auto and bool(strategy.proposer)))
+        mtp = manifest.mtp and (strategy.mtp or (strategy.auto and bool(strategy.proposer)))
         options = StageOptions(
             context=context,
             slots=slots if settings.prefix_cache else parallel,
@@ -109,7 +105,7 @@ class Fitter:
             cache_type_v=settings.cache_type_v,
             exact=bool(settings.exact),
             drafts=strategy.proposer is not None,
-            mtp_tokens=MTP_TOKENS if native else 0,
+            mtp_tokens=MTP_TOKENS if mtp else 0,
         )
         traits = await self._backend.assess(self._model, options)
 

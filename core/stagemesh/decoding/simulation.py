@@ -20,7 +20,7 @@ EXTRA_TOKEN = 1 / 12
 _ENDLESS = 1 << 30
 
 
-class Rehearsal:
+class SimulatedRing:
     """Equal stages and equal links, on a clock of its own."""
 
     def __init__(
@@ -72,7 +72,7 @@ class Rehearsal:
     def _send(self, sequence: Sequence, drafter: Drafter) -> None:
         scheduler = self._scheduler
         if scheduler.active and (limit := scheduler.draft_limit(sequence)):
-            scheduler.offer(sequence, drafter.propose(list(sequence.guessed), limit))
+            scheduler.offer(sequence, drafter.propose(list(sequence.draft.guessed), limit))
         behind = sequence.behind
         if frame := scheduler.next_frame(self._now):
             self.round_trips += behind > 0 and not sequence.behind

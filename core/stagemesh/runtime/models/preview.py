@@ -5,12 +5,15 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
+from stagemesh.backend import Progress
+from stagemesh.config.settings import ModelSettings
 from stagemesh.errors import UsageError
 from stagemesh.placement.lock import Lock, lock_for
 from stagemesh.placement.planner import NoPlanError, Plan
-from stagemesh.runtime.serving.fitting import Fitter
-from stagemesh.runtime.serving.head import Head
-from stagemesh.runtime.site import Site
+from stagemesh.runtime.models.fitting import Fitter
+from stagemesh.runtime.models.head import Head
+from stagemesh.runtime.models.placing import Placer
+from stagemesh.runtime.weights.sourcing import Sources
 
 
 class Question(Struct, frozen=True, forbid_unknown_fields=True):
@@ -33,15 +36,21 @@ class Preview(Struct, frozen=True):
     """None for a single stage."""
 
 
-async def preview(site: Site, question: Question, head: Head | None, lock: Lock | None) -> Preview:
-    backend, model_id = site.backend_for(question.model)
+async def preview(
+    question: Question,
+    head: Head | None,
+    defaults: ModelSettings,
+    sources: Sources,
+    placer: Placer,
+    progress: Progress,
+) -> Preview:
+    model_id = sources.model_id(question.model)
     changes = {name: value for name, value in asdict(question).items() if value}
-    settings = replace(head.settings if head else site.settings.defaults, **changes)
-    if head and head.shelf:
-        model = site.library.model(head.shelf.manifest, range(0))
+    settings = replace(head.settings if head else defaults, **changes)
+    if head and head.weights:
+        backend, model = sources.without_layers(head.weights)
     else:
-        model = await backend.resolve(question.model, site.library.store, site.progress)
-        site.library.store.remember(model_id, question.model, model)
+        backend, model = await sources.resolve(question.model, progress)
 
     fit, now = (head.fit, head.topology.plan) if head and head.topology else (None, None)
     resized = question.ctx_size or question.parallel
@@ -49,7 +58,7 @@ async def preview(site: Site, question: Question, head: Head | None, lock: Lock 
         plan = now
     else:
         try:
-            fit, plan = await Fitter(site, backend, model, settings, lock).choose(freed=now)
+            fit, plan = await Fitter(placer, backend, model, settings).choose(freed=now)
         except NoPlanError as error:
             raise UsageError(str(error)) from None
     pinned = lock_for(model_id, model.manifest, plan) if len(plan.stages) > 1 else None

@@ -1,0 +1,54 @@
+"""What the installed plugins provide, as a value. `runtime/plugins.py` fills it in."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from stagemesh.backend import Backend
+from stagemesh.errors import UsageError
+from stagemesh.frontend import FrontendSpec, ServiceSpec
+from stagemesh.proposer import ProposerSpec
+from stagemesh.telemetry import SinkSpec
+from stagemesh.transport import TransportSpec
+
+
+class Installed(Struct, frozen=True):
+    name: str
+    package: str
+    provides: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ()
+    problem: str = ""
+    """Why it was skipped, if it was."""
+
+
+class Plugins(Struct, frozen=True, kw_only=True):
+    transports: Mapping[str, TransportSpec] = {}
+    proposers: Mapping[str, ProposerSpec] = {}
+    backends: Sequence[Backend] = ()
+    sinks: Sequence[SinkSpec] = ()
+    frontends: Sequence[FrontendSpec] = ()
+    services: Sequence[ServiceSpec] = ()
+    installed: Sequence[Installed] = ()
+
+    @property
+    def skipped(self) -> list[str]:
+        """A sentence for each plugin that could not be loaded."""
+        return [
+            f"The {p.name} plugin was skipped: {p.problem}." for p in self.installed if p.problem
+        ]
+
+    def backend_for(self, ref: str) -> Backend:
+        for backend in self.backends:
+            if backend.identify(ref) is not None:
+                return backend
+        advice = " ".join(self.skipped) or "Name a model's file, folder, repository or URL."
+        raise UsageError(f"No installed backend can read the model {ref!r}. {advice}")
+
+    def model_id(self, ref: str) -> str:
+        return self.backend_for(ref).identify(ref) or ref
+
+    def backend_named(self, name: str) -> Backend:
+        for backend in self.backends:
+            if backend.name == name:
+                return backend
+        raise UsageError(f"the {name} backend is not installed there")

@@ -1,0 +1,287 @@
+"""Serves one model from this node: the work of each phase of its life cycle."""
+
+import random
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+
+import anyio
+import structlog
+from anyio.abc import TaskGroup
+
+from stagemesh.backend import Progress
+from stagemesh.config.settings import ModelSettings, Strategy
+from stagemesh.config.values import read_text
+from stagemesh.decoding.scheduler import Scheduler
+from stagemesh.decoding.steps import Job, Step
+from stagemesh.errors import MeshError, UsageError, first_error
+from stagemesh.placement.planner import NoPlanError, Plan
+from stagemesh.runtime.faults import unavailable
+from stagemesh.runtime.models import report
+from stagemesh.runtime.models.fitting import Fit, Fitter
+from stagemesh.runtime.models.lifecycle import Lifecycle, Loss, Phase
+from stagemesh.runtime.models.placing import Placer
+from stagemesh.runtime.models.speculation import bounds_for, drafting_for, strategy_name
+from stagemesh.runtime.peers.view import MeshView
+from stagemesh.runtime.serving.drafting import Drafting
+from stagemesh.runtime.serving.host import StageHost
+from stagemesh.runtime.serving.messages import Failed
+from stagemesh.runtime.serving.pipeline import Pipeline
+from stagemesh.runtime.serving.topology import Topology, WorkerError
+from stagemesh.runtime.serving.warm_up import warm_up
+from stagemesh.runtime.weights.library import Weights
+from stagemesh.runtime.weights.sourcing import Sources
+from stagemesh.status import ModelStatus, Transfer
+from stagemesh.telemetry import Measurement, StageLost
+from stagemesh.tokenizer import Tokenizer
+
+RELEASE_SECONDS = 3.0
+
+DRAFT_CONTEXT = 8192
+
+log = structlog.get_logger()
+
+
+class Head:
+    tokenizer: Tokenizer
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        life: Lifecycle,
+        weights: Weights | None,
+        *,
+        mesh: MeshView,
+        host: StageHost,
+        sources: Sources,
+        placer: Placer,
+        record: Callable[[Measurement], None],
+        progress: Progress,
+        alone: bool = False,
+    ) -> None:
+        """`weights` are those of the head that it takes over from."""
+        self.id = sources.model_id(settings.model)
+        self.settings = settings
+        self.life = life
+        self.weights = weights
+        self.strategy = "disabled"
+        self.fit: Fit | None = None
+        self.pipeline: Pipeline | None = None
+        self.topology: Topology | None = None
+        self._mesh = mesh
+        self._host = host
+        self._sources = sources
+        self._placer = placer
+        self._record = record
+        self._progress = progress
+        self._alone = alone
+        self._drafting: Drafting | None = None
+        self._log = log.bind(model=self.id)
+        self._reported = life.state, life.reason
+
+    def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
+        assert self.pipeline
+        return self.pipeline.run(job)
+
+    @property
+    def context(self) -> int:
+        return self.fit.options.context if self.fit else 0
+
+    @property
+    def requests(self) -> int:
+        scheduler = self.pipeline and self.pipeline.scheduler
+        return len(scheduler.active) + len(scheduler.queued) if scheduler else 0
+
+    async def serve(self) -> None:
+        """Raises `UsageError` if it can never be served. Returns only if the weights change."""
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._expire_requests)
+                weights, fitter = await self._prepare(tasks)
+                while self.weights is weights:
+                    self.life.prepared()
+                    fit, plan = await self._plan(fitter)
+                    pipeline = self.pipeline or self._open_pipeline(fit, fitter)
+                    topology = Topology(self.id, weights.manifest, fit.options, plan)
+                    loss = await self._serve_on(topology, pipeline, fitter)
+                    await self._recover(topology, pipeline, loss)
+                    await self._obtain_weights()
+                tasks.cancel_scope.cancel()
+        finally:
+            if self.pipeline:
+                self.pipeline.fail_all(unavailable(f"{self.id} is no longer served here."))
+
+    async def _prepare(self, tasks: TaskGroup) -> tuple[Weights, Fitter]:
+        settings, template = self.settings, self.settings.chat_template_file
+        source = read_text(template, "chat template") if template else None
+        weights = await self._obtain_weights()
+        backend, model = self._sources.without_layers(weights)
+        self.tokenizer = await backend.tokenizer(model, source)
+        draft_model = await self._start_draft_model(tasks, model.manifest.context)
+        self._drafting = drafting_for(settings.strategy, self.tokenizer, draft_model)
+        return weights, Fitter(self._placer, backend, model, settings, self._alone)
+
+    async def _obtain_weights(self) -> Weights:
+        self.weights = await self._sources.obtain(self.settings.model, self.weights, self._note)
+        return self.weights
+
+    async def _start_draft_model(self, tasks: TaskGroup, trained: int) -> "Head | None":
+        settings, spec = self.settings, self.settings.strategy.proposer
+        if not (spec and spec.needs_draft_model and settings.strategy.draft_model):
+            return None
+        own = ModelSettings(
+            model=settings.strategy.draft_model,
+            strategy=Strategy(proposer=None),
+            ctx_size=settings.ctx_size or min(trained, DRAFT_CONTEXT),
+            parallel=settings.parallel or 2,
+        )
+        life = Lifecycle(self.life.patience)
+        life.elected()
+        head = Head(
+            own,
+            life,
+            None,
+            mesh=self._mesh,
+            host=self._host,
+            sources=self._sources,
+            placer=self._placer,
+            record=self._record,
+            progress=self._progress,
+            alone=True,
+        )
+        tasks.start_soon(head.serve)
+        while life.phase is not Phase.READY:
+            if life.phase is Phase.WAITING:
+                raise UsageError(f"The draft model does not fit on this node. {life.reason}")
+            await self._mesh.changed()
+        return head
+
+    async def _plan(self, fitter: Fitter) -> tuple[Fit, Plan]:
+        while True:
+            for shunned in dict.fromkeys([self.life.shunned(anyio.current_time()), ()]):
+                try:
+                    return await fitter.choose(shunned)
+                except NoPlanError as error:
+                    reason = str(error)
+            self.life.found_no_plan(reason)
+            self._report()
+            await self._mesh.changed(within=1)  # round-trip times change without notice
+
+    def _open_pipeline(self, fit: Fit, fitter: Fitter) -> Pipeline:
+        """The first plan settles the sizes, and requests outlive every later one."""
+        settings, drafting = self.settings, None if fit.no_drafts else self._drafting
+        self.fit = fitter.fit = fit
+        if fit.no_drafts:
+            self._log.warning("drafts are off", reason=fit.no_drafts)
+        else:
+            self.strategy = strategy_name(settings.strategy, fit.options.mtp_tokens > 0)
+        bounds, reuse = bounds_for(settings.strategy), settings.prefix_cache
+        scheduler = Scheduler(fit.options, fit.traits, bounds, fit.parallel, reuse)
+        self.pipeline = Pipeline(self.id, scheduler, drafting, self._record)
+        return self.pipeline
+
+    async def _serve_on(
+        self, topology: Topology, pipeline: Pipeline, fitter: Fitter
+    ) -> Loss | None:
+        """Returns when the topology has failed or, with no loss, should give way to another."""
+        self.topology, error = topology, None
+        self.life.planned()
+        self._report()
+        self._mesh.announce()
+        try:
+            async with topology.form(self._mesh, self._host, self._note) as ring:
+                costs = await warm_up(ring, topology.options)
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(pipeline.drive, ring, costs)
+                    fitter.served = tuple(stage.node for stage in topology.plan.stages)
+                    self.life.loaded()
+                    self._report()
+                    await self._outlived(topology.plan, fitter)
+                    tasks.cancel_scope.cancel()
+        except* MeshError as errors:
+            error = first_error(errors)
+        self.topology = None
+        if isinstance(error, UsageError):
+            raise error
+        if isinstance(error, WorkerError):
+            return Loss(str(error), error.failure.cause, error.node)
+        return Loss(str(error), Failed.of(error).cause) if error else None
+
+    async def _outlived(self, plan: Plan, fitter: Fitter) -> None:
+        """Returns once a draining worker can be spared, or a split that was asked for can form."""
+        workers = [stage.node for stage in plan.stages[1:]]
+        while True:
+            await self._mesh.changed(within=1)
+            members = self._mesh.members()
+            leaving = any(node in members and members[node].advert.draining for node in workers)
+            if leaving and not self.requests:
+                return
+            if leaving or (self.settings.split and not workers and not self.requests):
+                with suppress(NoPlanError):
+                    shunned = self.life.shunned(anyio.current_time())
+                    _, other = await fitter.choose(shunned, freed=plan)
+                    if leaving or len(other.stages) > 1:
+                        return
+
+    async def _recover(self, topology: Topology, pipeline: Pipeline, loss: Loss | None) -> None:
+        if self.life.lost(loss, anyio.current_time()):
+            pipeline.scheduler.counters.failovers += 1
+            self._record(StageLost(model=self.id, reason=self.life.reason))
+        self._report()
+        pipeline.disconnect(loss.reason if loss and loss.cause in ("crash", "stuck") else None)
+        # Adverts then show the memory that the topology held as free, and who was lost.
+        with anyio.move_on_after(RELEASE_SECONDS):
+            while any(topology.generation in a.leases for _, a in self._mesh.members().values()):
+                await self._mesh.changed()
+        # At random, or two heads that want the same memory would collide again.
+        await anyio.sleep(random.uniform(0.5, 1.5) * self.life.pause)
+        self.life.recovered()
+
+    async def _expire_requests(self) -> None:
+        while True:
+            await anyio.sleep(1)
+            if pipeline := self.pipeline:
+                generated = pipeline.scheduler.counters.generated_tokens
+                if self.life.ticked(1, self.requests, generated):
+                    reason = self.life.reason or "it is loading"
+                    pipeline.fail_all(unavailable(f"{self.id} is not ready: {reason}"))
+
+    def _note(self, what: str, done: int, total: int) -> None:
+        self.life.progressed(Transfer(what, done, total))
+        self._progress(what, done, total)
+
+    def _report(self) -> None:
+        """Tell the log and the mesh, if the life cycle has moved in a way that they can see."""
+        state, reason = now = self.life.state, self.life.reason
+        if now == self._reported:
+            return
+        self._reported = now
+        if state == "ready":
+            status = self.status()
+            self._log.info(
+                "model ready",
+                stages=", ".join(f"{s.node} {s.layer_start}-{s.layer_end}" for s in status.stages),
+                ctx_size=status.ctx_size,
+                parallel=status.parallel,
+                exact=status.exact,
+                strategy=status.speculative_strategy,
+            )
+        elif reason:
+            self._log.warning(f"model {state}", reason=reason)
+        self._mesh.announce()
+
+    def status(self) -> ModelStatus:
+        status = ModelStatus(
+            id=self.id,
+            state=self.life.state,
+            head=self._mesh.name,
+            reason=self.life.reason,
+            progress=self.life.transfer,
+            manifest_sha256=self.weights.sha256 if self.weights else "",
+            speculative_strategy=self.strategy,
+        )
+        if self.fit and self.pipeline:
+            status = report.with_decoding(status, self.fit, self.pipeline)
+            if self.topology:
+                own = self._host.offer().arithmetic
+                status = report.with_topology(status, self.topology, self.pipeline, self._mesh, own)
+        return status

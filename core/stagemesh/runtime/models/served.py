@@ -1,0 +1,27 @@
+"""What a request, or a proposer, may use of a model."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from stagemesh.decoding.steps import Job, Step
+from stagemesh.tokenizer import Tokenizer
+
+
+class Served(Protocol):
+    """A model at its head."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def strategy(self) -> str: ...
+
+    def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
+        """Entering queues the job or refuses it at once. Leaving cancels it."""

@@ -1,0 +1,87 @@
+"""The stages that run on this node, whether for its own models or for other heads'."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import anyio
+from msgspec.structs import replace
+
+from stagemesh.backend import Backend, Hardware, Machine, Progress
+from stagemesh.errors import LinkError
+from stagemesh.runtime.peers.adverts import Advert
+from stagemesh.runtime.resources import Ledger
+from stagemesh.runtime.serving.messages import Assign
+from stagemesh.runtime.serving.ring import LocalStage
+from stagemesh.runtime.serving.watchdog import Watchdog
+from stagemesh.runtime.weights.transfer import Transfers
+
+LOAD_SECONDS, SLOWEST_DISK = 120.0, 5e6
+"""A stage may take this long to load, plus the time to read its weights at these bytes a second."""
+
+
+class StageHost:
+    def __init__(
+        self,
+        machine: Machine | None,
+        hardware: Hardware,
+        ledger: Ledger,
+        transfers: Transfers,
+        backend_named: Callable[[str], Backend],
+    ) -> None:
+        self.machine = machine
+        """None on a node that computes nothing."""
+        self.leases: dict[str, Watchdog] = {}
+        """Each stage that is loading or running here, by its topology's generation."""
+        self._hardware = hardware
+        self._ledger = ledger
+        self._transfers = transfers
+        self._library = transfers.library
+        self._backend_named = backend_named
+
+    def offer(self) -> Advert:
+        """The part of this node's advert that is about the machine."""
+        if not self.machine:
+            return Advert()
+        return Advert(
+            computes=True,
+            ram=self._ledger.ram,
+            vram=self._ledger.vram,
+            speed=self.machine.speed,
+            cpu_speed=self.machine.cpu_speed or self.machine.speed,
+            arithmetic=self.machine.arithmetic,
+            holds=tuple(self._library.known),
+            leases=tuple(self.leases),
+        )
+
+    @property
+    def stalled(self) -> bool:
+        return any(anyio.current_time() > watchdog.deadline for watchdog in self.leases.values())
+
+    @asynccontextmanager
+    async def open(
+        self, assign: Assign, progress: Progress, head: str = ""
+    ) -> AsyncIterator[LocalStage]:
+        """Lend a stage its memory, fetch its weights and load it, until the block ends."""
+        manifest, layers = assign.manifest, range(assign.start, assign.end)
+        backend, blobs = self._backend_named(manifest.backend), manifest.needed(layers)
+        if assign.generation in self.leases:
+            raise LinkError("it already holds a stage of this topology")
+        with self._ledger.grant(assign.memory) as vram, self._library.using(blobs):
+            self.leases[assign.generation] = watchdog = Watchdog()
+            try:
+                weights = self._library.know(assign.model, manifest)
+                await self._transfers.fetch(weights, blobs, progress, head)
+                model = self._library.model(manifest, layers)
+                hardware = self._hardware
+                if vram < assign.memory and vram:
+                    hardware = replace(hardware, max_vram=vram)
+                reading = sum(blob.size for blob in blobs) / SLOWEST_DISK
+                watchdog.arm(anyio.current_time(), LOAD_SECONDS + reading)
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(watchdog.run)
+                    async with backend.stage(model, layers, assign.options, hardware) as stage:
+                        watchdog.disarm()
+                        yield LocalStage(stage, manifest, layers, assign.options, watchdog)
+                    tasks.cancel_scope.cancel()
+            finally:
+                del self.leases[assign.generation]

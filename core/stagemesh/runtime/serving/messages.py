@@ -1,0 +1,51 @@
+"""What a head and a worker say to each other about a stage, apart from its frames."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stagemesh.backend import Manifest, StageOptions
+from stagemesh.errors import LinkError, StageError
+from stagemesh.runtime.serving.watchdog import StuckError
+from stagemesh.status import Transfer
+
+STAGE, RING = "stage", "ring"
+"""The purposes of a head's link to a worker, and of one worker's to the next."""
+
+Cause = Literal["crash", "stuck", "link", "refusal"]
+"""A request may be behind a crash or a stuck stage. Nobody is blamed for a link."""
+
+
+class Assign(Struct, frozen=True, kw_only=True, tag=True):
+    """The head's first message on a stage's link. The lease lasts as long as the link."""
+
+    model: str
+    manifest: Manifest
+    options: StageOptions
+    generation: str
+    start: int
+    end: int
+    memory: int
+    after: str | None = None
+    """The worker that sends it frames. None: the head does, on this link."""
+    before: str | None = None
+    """The worker that it sends frames to. None: the head, on this link."""
+
+
+class Loading(Struct, frozen=True, tag=True):
+    transfer: Transfer
+
+
+class Loaded(Struct, frozen=True, tag=True):
+    pass
+
+
+class Failed(Struct, frozen=True, tag=True):
+    reason: str
+    cause: Cause
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failed":
+        if isinstance(error, StageError):
+            return cls(str(error), "stuck" if isinstance(error, StuckError) else "crash")
+        return cls(str(error), "link" if isinstance(error, LinkError) else "refusal")
