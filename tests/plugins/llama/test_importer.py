@@ -228,3 +228,10 @@ def test_a_repository_is_refused_before_its_weights_are_downloaded(tmp_path, mon
         assert not [path for _, path in hub.requests if path.endswith(".safetensors")]
         paths = refs.fetch("acme/llama", store, lambda *_: None)
     assert refs.fetch("acme/llama", store, lambda *_: None) == paths
+
+
+def test_the_recommended_sampling_is_carried_over(imported):
+    given = {"temperature": 0.5, "top_k": 20, "top_p": 1, "min_p": None, "repetition_penalty": 1.25}
+    fields, _ = read(imported(checkpoint({"generation_config.json": given | {"do_sample": True}})))
+    found = {k.rpartition(".")[2]: v for k, v in fields.items() if "general.sampling" in k}
+    assert found == {"temp": 0.5, "top_k": 20, "top_p": 1.0, "penalty_repeat": 1.25}

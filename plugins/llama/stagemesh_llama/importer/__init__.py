@@ -12,7 +12,7 @@ DIRECT = ("Q8_0", "F16")
 """The first is the default."""
 THROUGH_F16 = ("Q4_K_M",)
 REVISION = 1
-"""Raise it when the same checkpoint would give another file."""
+"""Raise it when files that were imported earlier are wrong. Each is then imported again."""
 
 
 def import_checkpoint(

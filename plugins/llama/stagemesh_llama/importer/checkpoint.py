@@ -87,6 +87,16 @@ class Config(Struct, frozen=True):
         return self.num_key_value_heads or self.num_attention_heads
 
 
+class Generation(Struct, frozen=True):
+    """The sampling that the model's makers recommend."""
+
+    temperature: float | None = None
+    top_k: Annotated[int, msgspec.Meta(lt=2**31)] | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+
 class Tensor(Struct, frozen=True):
     path: Path
     offset: int
@@ -140,6 +150,12 @@ def read_config(checkpoint: Checkpoint, progress: Progress) -> Config:
     if config.hidden_act != "silu":
         raise unsupported(checkpoint, f"its activation is {config.hidden_act}, not silu")
     return config
+
+
+def read_generation(checkpoint: Checkpoint, progress: Progress) -> Generation:
+    if (name := "generation_config.json") not in checkpoint.names:
+        return Generation()
+    return read_json(checkpoint, name, Generation, progress)
 
 
 def read_tensors(checkpoint: Checkpoint, progress: Progress) -> dict[str, Tensor]:

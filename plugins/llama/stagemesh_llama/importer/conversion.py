@@ -15,9 +15,11 @@ from stagemesh_llama.importer.checkpoint import (
     ELEMENTS,
     Checkpoint,
     Config,
+    Generation,
     Rope,
     Tensor,
     read_config,
+    read_generation,
     read_tensors,
     unsupported,
 )
@@ -44,6 +46,7 @@ def convert(checkpoint: Checkpoint, quant: str, path: Path, progress: Progress) 
     config = read_config(checkpoint, progress)
     writer = gguf.GGUFWriter(path, "llama")
     _write_parameters(writer, config, quant)
+    _write_sampling(writer, read_generation(checkpoint, progress))
     rope_factors = _write_rope(writer, checkpoint, config)
     write_vocabulary(writer, checkpoint, config, progress)
     pairs = _pair(checkpoint, config, read_tensors(checkpoint, progress))
@@ -92,6 +95,20 @@ def _write_parameters(writer: gguf.GGUFWriter, config: Config, quant: str) -> No
     writer.add_key_length(config.head_size)
     writer.add_value_length(config.head_size)
     writer.add_vocab_size(config.vocab_size)
+
+
+def _write_sampling(writer: gguf.GGUFWriter, given: Generation) -> None:
+    numbers = {
+        "temp": given.temperature,
+        "top_p": given.top_p,
+        "min_p": given.min_p,
+        "penalty_repeat": given.repetition_penalty,
+    }
+    for key, value in numbers.items():
+        if value is not None:
+            writer.add_float32(f"general.sampling.{key}", value)
+    if given.top_k is not None:
+        writer.add_int32("general.sampling.top_k", max(given.top_k, 0))
 
 
 def _write_rope(
