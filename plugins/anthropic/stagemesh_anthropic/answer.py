@@ -1,5 +1,6 @@
 """Answers as Anthropic writes them: content blocks, whole or as a stream of events."""
 
+import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -68,7 +69,10 @@ async def create(mesh: Mesh, exchange: Exchange) -> None:
             if isinstance(event, Started):
                 written = [*writer.start(event)]
                 if body.stream:
-                    await exchange.stream(lambda error: sse(error_body(error), "error"))
+                    await exchange.stream(
+                        lambda error: sse(error_body(error), "error"),
+                        keep_alive=lambda: sse({"type": "ping"}, "ping"),
+                    )
             elif isinstance(event, Delta):
                 written = [*writer.add(event)]
             elif isinstance(event, Finished):
@@ -149,13 +153,25 @@ class _Writer:
         return {"type": "content_block_delta", "index": len(self._blocks) - 1, "delta": delta}
 
     def _end_block(self) -> Iterator[Json]:
-        if self._blocks:
-            yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
+        if not self._blocks:
+            return
+        index, (block, parts) = len(self._blocks) - 1, self._blocks[-1]
+        if block["type"] == "thinking":
+            delta = {"type": "signature_delta", "signature": _signature("".join(parts))}
+            yield {"type": "content_block_delta", "index": index, "delta": delta}
+        yield {"type": "content_block_stop", "index": index}
+
+
+def _signature(thinking: str) -> str:
+    """Clients send a thinking block back only if it has one. Nothing here checks it."""
+    return hashlib.sha256(thinking.encode()).hexdigest()
 
 
 def _filled(block: Json, text: str) -> Json:
-    if block["type"] != "tool_use":
-        return block | {block["type"]: text}
+    if block["type"] == "thinking":
+        return block | {"thinking": text, "signature": _signature(text)}
+    if block["type"] == "text":
+        return block | {"text": text}
     try:
         return block | {"input": msgspec.json.decode(text, type=dict)}
     except msgspec.DecodeError:  # the token limit fell inside the call

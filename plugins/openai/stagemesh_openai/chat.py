@@ -17,20 +17,11 @@ from stagemesh import (
     RequestError,
     ToolCall,
 )
-from stagemesh_openai import logprobs
+from stagemesh_openai import free_form, logprobs
 from stagemesh_openai.choices import ChoiceOptions, Completion, Json
-from stagemesh_openai.conversation import (
-    Content,
-    Format,
-    NamedChoice,
-    ToolChoice,
-    ToolEntry,
-    schema_of,
-    text_of,
-    tool_fields,
-)
-from stagemesh_openai.errors import unsupported
+from stagemesh_openai.conversation import Content, Format, asked_at, left_out, schema_of, text_of
 from stagemesh_openai.options import Int, refuse_unsupported
+from stagemesh_openai.tools import NamedChoice, Toolbox, ToolChoice, ToolEntry
 
 _UNSUPPORTED = {
     "audio": None,
@@ -43,16 +34,24 @@ _UNSUPPORTED = {
 class _Invocation(Struct):
     name: str
     arguments: str | dict[str, Any] | None = None
+    input: str | None = None
 
-    def call(self, call_id: str) -> ToolCall:
+    def text(self) -> str:
+        if self.input is not None:
+            return free_form.arguments(self.input)
         arguments = self.arguments or "{}"
-        text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-        return ToolCall(call_id, self.name, text)
+        return arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
 
 
 class _Call(Struct):
-    function: _Invocation
+    function: _Invocation | None = None
+    custom: _Invocation | None = None
     id: str | None = None
+
+    def call(self, param: str) -> ToolCall:
+        if (given := self.function or self.custom) is None:
+            raise RequestError(f"{param} has no function.", param=f"{param}.function")
+        return ToolCall(self.id or "", given.name, given.text())
 
 
 class _Message(Struct):
@@ -61,26 +60,27 @@ class _Message(Struct):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None
+    """As vLLM and OpenRouter name it."""
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
     function_call: _Invocation | None = None
     audio: Any = None
 
-    def message(self, param: str) -> Message:
-        if self.audio is not None:
-            raise unsupported(f"{param}.audio")
+    def message(self, param: str, *, asked: bool) -> Message:
         if self.content is None and self.role in ("system", "developer", "user"):
             raise RequestError(f"{param} has no content.", param=f"{param}.content")
         calls = [_Call(self.function_call)] if self.function_call else self.tool_calls or ()
+        text = text_of(self.content, f"{param}.content", asked=asked) or self.refusal
         return Message(
             "system"
             if self.role == "developer"
             else "tool"
             if self.role == "function"
             else self.role,
-            text_of(self.content, f"{param}.content") or self.refusal or "",
-            self.reasoning_content or "",
-            tuple(call.function.call(call.id or "") for call in calls),
+            text or ("" if self.audio is None else left_out("audio")),
+            self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else ""),
+            tuple(call.call(f"{param}.tool_calls[{i}]") for i, call in enumerate(calls)),
             self.tool_call_id or "",
             self.name or "",
         )
@@ -101,14 +101,18 @@ class _Body(ChoiceOptions, kw_only=True):
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def chat(self) -> Chat:
+    def chat(self, toolbox: Toolbox) -> Chat:
         if self.functions:
-            tools = tool_fields(self.functions, self.function_call, parallel=False)
+            tools = toolbox.fields(self.function_call, parallel=False)
         else:
-            tools = tool_fields(self.tools, self.tool_choice, self.parallel_tool_calls)
+            tools = toolbox.fields(self.tool_choice, self.parallel_tool_calls)
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        asked = asked_at([each.role for each in self.messages])
         return Chat(
-            messages=tuple(each.message(f"messages[{i}]") for i, each in enumerate(self.messages)),
+            messages=tuple(
+                each.message(f"messages[{index}]", asked=index == asked)
+                for index, each in enumerate(self.messages)
+            ),
             schema=schema_of(self.response_format, "response_format"),
             template_kwargs=effort | (self.chat_template_kwargs or {}),
             **tools,
@@ -124,9 +128,10 @@ async def complete(mesh: Mesh, exchange: Exchange) -> None:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     top = (body.top_logprobs or 0) if body.logprobs else None
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    chat = body.chat()
+    toolbox = Toolbox(body.functions or body.tools)
+    chat = body.chat(toolbox)
     requests = [body.generate(exchange, chat, limit, top, choice) for choice in body.choices()]
-    await Completion(exchange, body, _Shape(body)).run(mesh, requests)
+    await Completion(exchange, body, _Shape(body, toolbox)).run(mesh, requests)
 
 
 class _Shape:
@@ -134,7 +139,10 @@ class _Shape:
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: _Body) -> None:
+    def __init__(self, body: _Body, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
+        self._inputs: dict[tuple[int, int], free_form.InputReader] = {}
+        """For each call of a custom tool, by its choice and its index."""
         self._scored = body.logprobs
         self._old_calls = bool(body.functions)
         """Who sends the deprecated `functions` expects `function_call` back."""
@@ -147,7 +155,8 @@ class _Shape:
         if delta.reasoning:
             fields["reasoning_content"] = delta.reasoning
         if delta.calls:
-            fields |= self._calls([{"index": call.index, **_call(call)} for call in delta.calls])
+            calls = [{"index": call.index, **self._call(index, call)} for call in delta.calls]
+            fields |= self._calls(calls)
         drafted = {"drafted": delta.drafted} if delta.drafted else {}
         return _choice(index, delta=fields, logprobs=self._logprobs([delta]), **drafted)
 
@@ -164,12 +173,24 @@ class _Shape:
             for call in delta.calls:
                 parts.setdefault(call.index, []).append(call)
         if parts:
-            calls = [_call(*of_one_call) for of_one_call in parts.values()]
+            calls = [self._call(index, *of_one_call) for of_one_call in parts.values()]
             message |= {"content": text or None, **self._calls(calls)}
         reason = self._reason(finished)
         return _choice(
             index, message=message, logprobs=self._logprobs(deltas), finish_reason=reason
         )
+
+    def _call(self, choice: int, first: CallDelta, *rest: CallDelta) -> Json:
+        arguments = "".join(part.arguments for part in (first, *rest))
+        if first.name and self._toolbox.origin_of(first.name).kind == "custom":
+            self._inputs[choice, first.index] = free_form.InputReader()
+        if reader := self._inputs.get((choice, first.index)):
+            kind, fields = "custom", {"input": reader.read(arguments)}
+        else:
+            kind, fields = "function", {"arguments": arguments}
+        if not first.name:
+            return {kind: fields}
+        return {"id": first.id, "type": kind, kind: {"name": first.name, **fields}}
 
     def _calls(self, calls: list[Json]) -> Json:
         return {"function_call": calls[0]["function"]} if self._old_calls else {"tool_calls": calls}
@@ -187,10 +208,3 @@ class _Shape:
 
 def _choice(index: int, **fields: object) -> Json:
     return {"index": index, "logprobs": None, "finish_reason": None, **fields}
-
-
-def _call(first: CallDelta, *rest: CallDelta) -> Json:
-    function = {"arguments": "".join(part.arguments for part in (first, *rest))}
-    if not first.name:
-        return {"function": function}
-    return {"id": first.id, "type": "function", "function": {"name": first.name, **function}}

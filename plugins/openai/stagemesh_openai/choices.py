@@ -128,9 +128,15 @@ class Completion:
         prompts = timings[:: self._options.n or 1]
         prompt = sum(each.prompt_n + each.cache_n for each in prompts)
         completion = sum(each.predicted_n for each in timings)
-        return {
+        usage: Json = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(each.cache_n for each in prompts)},
         }
+        if self._options.prediction:
+            usage["completion_tokens_details"] = {
+                count: sum(getattr(finished, count) for finished in self._finished.values())
+                for count in ("accepted_prediction_tokens", "rejected_prediction_tokens")
+            }
+        return usage

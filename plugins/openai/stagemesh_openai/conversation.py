@@ -1,11 +1,11 @@
-"""Content, tools and schemas, which chat completions and responses write in nearly the same way."""
+"""Content and schemas, which chat completions and responses write in nearly the same way."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from stagemesh import RequestError, Tool
+from stagemesh import RequestError
 from stagemesh_openai.errors import unsupported
 
 
@@ -20,7 +20,11 @@ Content = str | list[Part | str] | None
 _TEXT_PARTS = {"text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"}
 
 
-def text_of(content: Content, param: str) -> str:
+def text_of(content: Content, param: str, *, asked: bool = False, between: str = "\n") -> str:
+    """A part that is not text is refused in the message that is `asked`, and noted elsewhere.
+
+    Its sender can still take that message back, but not what is already history.
+    """
     if not isinstance(content, list):
         return content or ""
     texts = []
@@ -28,67 +32,30 @@ def text_of(content: Content, param: str) -> str:
         if isinstance(part, str):
             texts.append(part)
         elif part.type not in _TEXT_PARTS:
-            raise unsupported(f"{param}[{index}]", f"it is {part.type}, and only text is read")
+            if asked:
+                raise unsupported(f"{param}[{index}]", f"it is {part.type}, and only text is read")
+            texts.append(left_out(part.type))
         elif (text := part.refusal if part.type == "refusal" else part.text) is not None:
             texts.append(text)
         else:
             raise RequestError(f"{param}[{index}] has no text.", param=f"{param}[{index}]")
-    return "\n".join(texts)
+    return between.join(texts)
 
 
-class Function(Struct):
-    name: str = ""
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
+def left_out(kind: str) -> str:
+    """What the model reads in place of something that it cannot."""
+    noun = kind.removeprefix("input_").removeprefix("output_").removesuffix("_url")
+    return f"[The {noun} here was left out: this model reads only text.]"
 
 
-class ToolEntry(Function):
-    """Chat completions nest the function, and responses do not."""
-
-    type: str = "function"
-    function: Function | None = None
-
-    def tool(self, param: str) -> Tool:
-        if self.type != "function":
-            raise unsupported(param, f"its type is {self.type}, and only functions can be called")
-        function = self.function or self
-        return Tool(function.name, function.description or "", function.parameters or {})
-
-
-class Allowed(Struct):
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[ToolEntry] = []
-
-
-class NamedChoice(ToolEntry):
-    """One function, or a list of them. Again, only chat completions nest it."""
-
-    allowed_tools: Allowed | None = None
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[ToolEntry] = []
-
-
-ToolChoice = Literal["auto", "none", "required"] | NamedChoice | None
-
-
-def tool_fields(
-    entries: Sequence[ToolEntry] | None, choice: ToolChoice, parallel: bool | None
-) -> dict[str, Any]:
-    """The fields of a `Chat` that concern tools."""
-    tools = [entry.tool(f"tools[{index}]") for index, entry in enumerate(entries or ())]
-    mode = choice or "auto"
-    if isinstance(choice, NamedChoice):
-        if choice.type == "allowed_tools":
-            allowed = choice.allowed_tools or choice
-            mode, names = allowed.mode, {entry.tool("tool_choice").name for entry in allowed.tools}
-        else:
-            mode, names, parallel = "required", {choice.tool("tool_choice").name}, False
-        tools = [tool for tool in tools if tool.name in names]
-        if missing := names - {tool.name for tool in tools}:
-            message = f"tool_choice names {min(missing)!r}, which is not in tools."
-            raise RequestError(message, param="tool_choice")
-    parallel = parallel is not False
-    return {"tools": tuple(tools), "tool_choice": mode, "parallel_tool_calls": parallel}
+def asked_at(roles: Sequence[str | None]) -> int | None:
+    """The place of the newest user message, unless an answer to it is already history."""
+    for index in reversed(range(len(roles))):
+        if roles[index] == "user":
+            return index
+        if roles[index] == "assistant" and index + 1 < len(roles):
+            break
+    return None
 
 
 class NamedSchema(Struct):

@@ -2,15 +2,25 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from stagemesh import Chat, Exchange, Generate, RequestError, Sampling
+from stagemesh_openai.conversation import Part, text_of
 from stagemesh_openai.errors import unsupported
 
 Int = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+
+
+class Prediction(Struct):
+    content: str | list[Part | str]
+    type: Literal["content"] = "content"
+
+    def text(self) -> str:
+        """Its parts are one text, with nothing between them."""
+        return text_of(self.content, "prediction.content", asked=True, between="")
 
 
 class Options(Struct, kw_only=True):
@@ -23,6 +33,7 @@ class Options(Struct, kw_only=True):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: dict[TokenId, float | bool] | list[tuple[TokenId, float | bool]] | None = None
+    prediction: Prediction | None = None
 
     # As llama.cpp and vLLM name them.
     top_k: Int | None = None
@@ -65,6 +76,7 @@ class Options(Struct, kw_only=True):
             sampling=Sampling(**{key: value for key, value in given.items() if value is not None}),
             max_tokens=None if limit == -1 else limit,
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
+            prediction=self.prediction.text() if self.prediction else "",
         )
 
 

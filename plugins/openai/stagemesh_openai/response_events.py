@@ -1,9 +1,14 @@
 """Builds a response's output items, and the stream of events that describes them."""
 
+from contextlib import suppress
 from typing import Any
 
-from stagemesh import Delta, Finished, RequestError, Started, sse
+import msgspec
+
+from stagemesh import CallDelta, Delta, Finished, RequestError, Started, sse
 from stagemesh_openai import logprobs
+from stagemesh_openai.free_form import InputReader
+from stagemesh_openai.tools import Toolbox
 
 Json = dict[str, Any]
 
@@ -11,7 +16,8 @@ _PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
 
 
 class ResponseEvents:
-    def __init__(self, request_id: str, fields: Json) -> None:
+    def __init__(self, request_id: str, toolbox: Toolbox, fields: Json) -> None:
+        self._toolbox = toolbox
         self._request_id = request_id
         self._output: list[Json] = []
         self.response: Json = {
@@ -28,6 +34,7 @@ class ResponseEvents:
         """The type of the last item, until it is closed."""
         self._texts: list[str] = []
         self._scores: list[Json] = []
+        self._input = InputReader()
         self._unsent: list[bytes] = []
         self._sequence_number = 0
 
@@ -41,10 +48,15 @@ class ResponseEvents:
         self._emit("created", response=self.response)
         self._emit("in_progress", response=self.response)
 
+    def keep_alive(self) -> bytes:
+        """An event, as a comment line does not reset Codex's timer."""
+        self._emit("in_progress", response=self.response)
+        return self.take()
+
     def add(self, delta: Delta) -> None:
         for call in delta.calls:
             if not call.name:
-                self._extend("function_call_arguments", call.arguments)
+                self._extend_call(call.arguments)
         if delta.reasoning:
             if self._open != "reasoning":
                 self._begin("reasoning", "rs", summary=[], content=[])
@@ -57,8 +69,8 @@ class ResponseEvents:
             self._extend("output_text", delta.text, content_index=0, logprobs=scores)
         for call in delta.calls:
             if call.name:
-                self._begin("function_call", "fc", call_id=call.id, name=call.name, arguments="")
-                self._extend("function_call_arguments", call.arguments)
+                self._begin_call(call)
+                self._extend_call(call.arguments)
 
     def finish(self, finished: Finished) -> None:
         status = "incomplete" if finished.reason == "length" else "completed"
@@ -93,6 +105,27 @@ class ResponseEvents:
         if kind in _PART_TYPES:
             self._emit_for_item("content_part.added", content_index=0, part=self._part(""))
 
+    def _begin_call(self, call: CallDelta) -> None:
+        origin = self._toolbox.origin_of(call.name)
+        named = {"call_id": call.id, "name": origin.name}
+        if origin.namespace:
+            named["namespace"] = origin.namespace
+        if origin.kind == "custom":
+            self._begin("custom_tool_call", "ctc", **named, input="")
+            self._input = InputReader()
+        elif origin.kind == "tool_search":
+            self._begin("tool_search_call", "ts", call_id=call.id, execution="client", arguments={})
+        else:
+            self._begin("function_call", "fc", **named, arguments="")
+
+    def _extend_call(self, arguments: str) -> None:
+        if self._open == "function_call":
+            self._extend("function_call_arguments", arguments)
+        elif self._open == "tool_search_call":  # the API has no event for a part of these
+            self._texts.append(arguments)
+        elif text := self._input.read(arguments):
+            self._extend("custom_tool_call_input", text)
+
     def _extend(self, stream: str, text: str, **fields: object) -> None:
         self._texts.append(text)
         self._emit_for_item(f"{stream}.delta", delta=text, **fields)
@@ -104,6 +137,12 @@ class ResponseEvents:
         if self._open == "function_call":
             item["arguments"] = text
             self._emit_for_item("function_call_arguments.done", arguments=text, name=item["name"])
+        elif self._open == "custom_tool_call":
+            item["input"] = text
+            self._emit_for_item("custom_tool_call_input.done", input=text)
+        elif self._open == "tool_search_call":
+            with suppress(msgspec.DecodeError):  # the token limit fell inside the call
+                item["arguments"] = msgspec.json.decode(text)
         else:
             part = self._part(text)
             item["content"] = [part]

@@ -11,6 +11,7 @@ AGENT = {
     "tools": [{"name": "read", "input_schema": READ}],
     "thinking": {"type": "enabled", "budget_tokens": 1024},
 }
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 
 
 @pytest.fixture
@@ -43,6 +44,7 @@ async def test_the_blocks_are_the_same_streamed_and_whole(client, parrot):
         assert (thought.thinking.strip(), text.text.strip()) == ("Hm.", "Sure.")
         assert [call.input for call in calls] == [{"path": "a.py"}, {"path": "b.py"}]
         assert message.stop_reason == "tool_use"
+        assert thought.signature == whole.content[0].signature != ""
         assert message.usage.input_tokens == counted.input_tokens == len(parrot.jobs[0].prompt)
 
 
@@ -67,6 +69,43 @@ async def test_an_answer_goes_back_as_history(client, parrot):
     assert places == sorted(places)
 
 
+async def test_what_the_model_cannot_read_in_a_history_is_said_to_be_left_out(client, parrot):
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+    fetched = {"type": "web_fetch_tool_result", "content": {"type": "web_fetch_result"}}
+    call = {"type": "tool_use", "id": "1", "name": "read", "input": {"path": "a.png"}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [image]}
+    history = [
+        {"role": "user", "content": [image]},
+        {"role": "assistant", "content": [fetched, call]},
+        {"role": "user", "content": [result]},
+    ]
+    tools = [*AGENT["tools"], SEARCH]
+    await client.messages.create(model="parrot", messages=history, tools=tools, max_tokens=1)
+    assert parrot.prompt().count("[The image here was left out") == 2
+    assert "web_search" not in parrot.prompt()
+
+
+async def test_tools_are_added_and_removed_in_mid_conversation(client, parrot):
+    write = {"name": "write", "description": "Saves a file.", "input_schema": READ}
+    changes = [
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": write}},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "read"}},
+    ]
+    history = [*ASK["messages"], {"role": "system", "content": changes}]
+    await client.messages.create(**AGENT | {"messages": history}, max_tokens=1)
+    assert "Saves a file." in parrot.prompt()
+    assert '"name": "read"' not in parrot.prompt()
+    assert "The tool read is no longer available." in parrot.prompt()
+
+
+async def test_a_system_message_is_cleared_when_it_says_so(client, parrot):
+    passing = {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}
+    history = [*ASK["messages"], passing, {"role": "assistant", "content": "Hi"}, *ASK["messages"]]
+    for length, shown in ((2, True), (4, False)):
+        await client.messages.create(model="parrot", messages=history[:length], max_tokens=1)
+        assert ("Hurry." in parrot.prompt()) == shown
+
+
 @pytest.mark.parametrize(
     ("fields", "ending"),
     [
@@ -87,7 +126,7 @@ async def test_the_stop_reason_says_why(client, parrot, fields, ending):
     [
         ({"messages": []}, "messages is empty"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, r"content\[0\].*image"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, r"tools\[0\]"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, "forces web_search"),
         ({"tool_choice": {"type": "tool", "name": "absent"}}, "absent"),
         ({"system": "a " * 5000}, "prompt is too long"),
     ],

@@ -1,11 +1,13 @@
 import json
 import math
+from contextlib import asynccontextmanager
 
 import openai
 import pytest
+from msgspec.structs import replace
 
 from parrot import READ
-from stagemesh import Sampling
+from stagemesh import Finished, Sampling
 
 pytestmark = pytest.mark.anyio
 
@@ -107,6 +109,68 @@ async def test_nulls_empty_lists_and_unknown_fields_change_nothing(http, parrot)
     assert len({(tuple(job.prompt), job.sampling, job.constraint) for job in parrot.jobs}) == 1
 
 
+async def test_a_prediction_reaches_the_mesh_and_its_counts_come_back(client, parrot, monkeypatch):
+    asked, call = [], parrot.call
+
+    @asynccontextmanager
+    async def counting(request):
+        asked.append(request.prediction)
+        counts = {"accepted_prediction_tokens": 3, "rejected_prediction_tokens": 1}
+        async with call(request) as events:
+            yield (replace(e, **counts) if isinstance(e, Finished) else e async for e in events)
+
+    monkeypatch.setattr(parrot, "call", counting)
+    parts = [{"type": "text", "text": "a = "}, {"type": "text", "text": "1"}]
+    prediction = {"type": "content", "content": parts}
+    answer = await client.chat.completions.create(**ASK, n=2, prediction=prediction)
+    details = answer.usage.completion_tokens_details
+    assert asked == ["a = 1"] * 2
+    assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (6, 2)
+
+
+async def test_a_custom_tool_is_called_with_free_text(client, http, parrot):
+    parrot.says = (
+        '<tool_call>\n{"name": "sh", "arguments": {"input": "ls \\"a b\\""}}\n</tool_call>'
+    )
+    tools = [{"type": "custom", "custom": {"name": "sh"}}]
+    message = (await client.chat.completions.create(**ASK, tools=tools)).choices[0].message
+    (call,) = message.tool_calls
+    assert (call.type, call.custom.name, call.custom.input) == ("custom", "sh", 'ls "a b"')
+
+    history = [*ASK["messages"], message.model_dump(), {"role": "tool", "content": "a b"}]
+    body = {"messages": history, "tools": tools, "stream": True}
+    *events, _, _ = (await http.post("/v1/chat/completions", json=body)).text.split("\n\n")
+    deltas = [json.loads(event.removeprefix("data: "))["choices"][0]["delta"] for event in events]
+    parts = [call["custom"]["input"] for delta in deltas for call in delta.get("tool_calls", ())]
+    assert "".join(parts) == 'ls "a b"'
+    assert parrot.says in parrot.prompt()
+
+
+@pytest.mark.parametrize("between", [[], [{"role": "assistant", "content": "I cannot see it."}]])
+async def test_an_image_in_an_earlier_turn_is_said_to_be_left_out(client, parrot, between):
+    image = saying([{"type": "image_url", "image_url": {"url": "data:,"}}])["messages"]
+    await client.chat.completions.create(
+        model="parrot", messages=[*image, *between, *ASK["messages"]]
+    )
+    assert "[The image here was left out" in parrot.prompt()
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        (r"a\ud83d", "a\ufffd"),
+        (r"\uDE00a", "\ufffda"),
+        (r"\ud83d\ud83d\ude00\ude00", "\ufffd😀\ufffd"),
+        (r"\\ud83d\ude00", "\\ud83d\ufffd"),
+        (r"\\\ud83d\n", "\\\ufffd\n"),
+    ],
+)
+async def test_half_an_emoji_is_a_replacement_character(http, parrot, written, read):
+    body = f'{{"messages": [{{"role": "user", "content": "<{written}>"}}]}}'
+    (await http.post("/v1/chat/completions", content=body)).raise_for_status()
+    assert f"<{read}>" in parrot.prompt()
+
+
 def saying(content):
     return {"messages": [{"role": "user", "content": content}]}
 
@@ -121,7 +185,8 @@ def saying(content):
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"mirostat": 2}, "mirostat"),
-        ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools[0]"),
+        ({"tools": [TOOLS[0], {"type": "custom", "custom": {"name": "read"}}]}, "tools[1]"),
+        ({"prediction": {"content": [{"type": "image_url"}]}}, "prediction.content[0]"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "absent"}}}, "tool_choice"),
         ({"tools": TOOLS, "response_format": {"type": "json_object"}}, "response_format"),
         ({"tools": TOOLS, "ignore_eos": True}, "ignore_eos"),

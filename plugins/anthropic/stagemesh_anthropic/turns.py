@@ -1,0 +1,156 @@
+"""A conversation's turns and their blocks, and the messages that they make."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from stagemesh import Message, RequestError, ToolCall
+
+_BILLING_NOTE = "x-anthropic-billing-header:"
+"""Starts a system block that changes with each request, and would defeat the prefix cache."""
+
+
+def unsupported(param: str, why: str) -> RequestError:
+    message = f"{param} is not supported: {why}."
+    return RequestError(message, code="unsupported_parameter", param=param)
+
+
+class Definition(Struct):
+    type: str | None = None
+    name: str = ""
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+
+
+class _Changed(Struct):
+    """The tool that a block adds or removes: by its name, or by its definition."""
+
+    name: str = ""
+    definition: Definition | None = None
+
+    @property
+    def called(self) -> str:
+        return (self.definition or self).name
+
+
+class _Source(Struct):
+    type: str
+    data: str | None = None
+    content: "str | list[Block] | None" = None
+
+
+class Block(Struct):
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: dict[str, Any] | None = None
+    tool: _Changed | None = None
+    tool_use_id: str | None = None
+    tool_name: str | None = None
+    content: "str | list[Block] | dict[str, Any] | None" = None
+    is_error: bool | None = None
+    title: str | None = None
+    source: str | _Source | None = None
+
+    def as_text(self, param: str, *, asked: bool = False) -> str:
+        """A block that is not text is refused in the turn that is `asked`, and noted elsewhere.
+
+        Its sender can still take that turn back, but not what is already history.
+        """
+        match self.type, self.source:
+            case "text", _ if self.text is not None:
+                return self.text
+            case "tool_reference", _ if self.tool_name:
+                return f"The tool {self.tool_name} is available."
+            case "tool_addition", _ if self.tool:
+                return f"The tool {self.tool.called} is available."
+            case "tool_removal", _ if self.tool:
+                return f"The tool {self.tool.called} is no longer available."
+            case "text", _:
+                raise RequestError(f"{param} has no text.", param=param)
+            case "document", _Source(type="text" | "content") as source:
+                text = source.data or text_of(source.content, f"{param}.source", asked=asked)
+            case (("search_result" | "compaction"), _):
+                text = text_of(self.content, f"{param}.content", asked=asked)
+            case _ if asked:
+                raise unsupported(param, f"it is {self.type}, and only text is read")
+            case _:
+                return f"[The {self.type} here was left out: this model reads only text.]"
+        return "\n".join(filter(None, (self.title, text)))
+
+
+def text_of(
+    content: str | list[Block] | dict[str, Any] | None, param: str, *, asked: bool = False
+) -> str:
+    if isinstance(content, dict):
+        return msgspec.json.encode(content).decode()
+    if not isinstance(content, list):
+        return content or ""
+    texts = (block.as_text(f"{param}[{index}]", asked=asked) for index, block in enumerate(content))
+    return "\n".join(text for text in texts if not text.startswith(_BILLING_NOTE))
+
+
+class _Effort(Struct):
+    effort: str | None = None
+
+
+class Turn(Struct):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[Block] | None = None
+    clear_at: str | None = None
+    output_config: _Effort | None = None
+
+    def blocks(self) -> list[Block]:
+        content = self.content
+        return [Block("text", content)] if isinstance(content, str) else content or []
+
+
+def messages_of(turns: Sequence[Turn]) -> Iterator[Message]:
+    """Neighbouring turns of one role are one turn. A tool's result is a message of its own."""
+    newest = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=-1)
+    answered = any(turn.role == "assistant" for turn in turns[newest + 1 : -1])
+    texts: list[str] = []
+    thoughts: list[str] = []
+    calls: list[ToolCall] = []
+    for index, turn in enumerate(turns):
+        if turn.content is None and turn.output_config is None:
+            param = f"messages[{index}].content"
+            raise RequestError(f"messages[{index}] has no content.", param=param)
+        cleared = turn.clear_at == "next_user_message" and index < newest
+        for position, block in enumerate(() if cleared else turn.blocks()):
+            param = f"messages[{index}].content[{position}]"
+            match turn.role, block.type:
+                case "assistant", "thinking" | "redacted_thinking":
+                    thoughts.append(block.thinking or "")
+                case "assistant", "tool_use" if block.name:
+                    arguments = msgspec.json.encode(block.input or {}).decode()
+                    calls.append(ToolCall(block.id or "", block.name, arguments))
+                case "user", "tool_result":
+                    result = text_of(block.content, f"{param}.content")
+                    result = f"Error: {result}" if block.is_error else result
+                    yield Message("tool", result, tool_call_id=block.tool_use_id or "")
+                case _:
+                    texts.append(block.as_text(param, asked=index == newest and not answered))
+        last_of_role = index + 1 == len(turns) or turns[index + 1].role != turn.role
+        if last_of_role and (texts or thoughts or calls):
+            yield Message(turn.role, "\n".join(texts), "".join(thoughts), tuple(calls))
+            texts, thoughts, calls = [], [], []
+
+
+def tools_after(turns: Sequence[Turn], declared: Sequence[Definition]) -> list[Definition]:
+    """The tools that are on offer once the turns' additions and removals have been made."""
+    defined: dict[str, Definition] = {}
+    removed: set[str] = set()
+    for block in (block for turn in turns for block in turn.blocks()):
+        if block.tool and block.type == "tool_removal":
+            removed.add(block.tool.called)
+        elif block.tool and block.type == "tool_addition":
+            removed.discard(block.tool.called)
+            if block.tool.definition:
+                defined[block.tool.called] = block.tool.definition
+    tools = [defined.pop(tool.name, tool) for tool in declared]
+    return [tool for tool in (*tools, *defined.values()) if tool.name not in removed]
