@@ -18,7 +18,7 @@ class Sequence:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.tokens = list(job.prompt)
+        self.tokens = [*job.prompt, *job.answered]
         self.draft = DraftState()
         self.sent = 0
         self.returns: deque[float] = deque()

@@ -12,6 +12,8 @@ class Job(Struct, frozen=True, kw_only=True):
     prompt: Sequence[int]
     max_tokens: int
     """With the prompt, it fits the context."""
+    answered: Sequence[int] = ()
+    """The start of the answer, from an earlier head. It counts towards `max_tokens`."""
     sampling: Sampling = Sampling()
     constraint: bytes = b""
     ends: Set[int] = frozenset()
