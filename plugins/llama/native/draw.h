@@ -1,34 +1,55 @@
-// The last step of sampling: top-p, min-p, temperature and the random draw, with upstream's meaning.
-// Upstream's own steps call expf on the whole vocabulary, and sort it, for each verified token.
+// The last step of sampling: top-k, top-p, min-p, temperature and the draw, with upstream's meaning.
+//
+// The draw is a race. Each token's score is its logit plus temperature times Gumbel noise, and the
+// highest wins, which gives each token its softmax share. The noise depends only on the seed, the
+// position and the token. So drafts, batching and failover change no draw, and a drafter that runs
+// the same race on its own logits picks the model's token nearly as often as anything could.
 #pragma once
 
 #include "llama.h"
 
-#include <random>
 #include <vector>
 
 namespace stagemesh {
 
 class Draw {
   public:
-    Draw(float temperature, float top_p, float min_p, uint64_t seed) :
-        temperature(temperature), top_p(top_p), min_p(min_p), seed(seed) {}
+    struct Pick {
+        llama_token token;   // -1 if a logit is NaN or +inf, or if all are -inf
+        float       chance;  // that it would also win on a similar model's logits, from 0 to 1
+    };
 
-    // A step for a chain, which must not outlive this.
-    llama_sampler * step();
+    Draw(float temperature, int top_k, float top_p, float min_p, uint64_t seed) :
+        temperature(temperature), top_k(top_k), top_p(top_p), min_p(min_p), seed(seed) {}
 
-    // Starts that position's own random numbers, so that drafts, batching and failover change no draw.
-    void move_to(llama_pos position);
+    // The token at `position`. A logit of -inf bans its token.
+    Pick pick(const float * logits, int n, llama_pos position);
 
   private:
-    void     apply(llama_token_data_array & candidates);
-    void     keep_nucleus(llama_token_data_array & candidates, float highest);
-    uint64_t weigh(const llama_token_data_array & candidates, float highest, float divisor);
+    struct Candidate {
+        float       logit;
+        llama_token id;
 
-    const float           temperature, top_p, min_p;
-    const uint64_t        seed;
-    std::mt19937_64       generator;
-    std::vector<uint32_t> weights;
+        bool operator<(const Candidate & other) const {  // likelier
+            return logit > other.logit || (logit == other.logit && id < other.id);
+        }
+    };
+
+    bool      find_peaks();
+    void      gather(float least);
+    Candidate last_kept();
+    Pick      race(Candidate last, llama_pos position);
+
+    const float    temperature;
+    const int      top_k;
+    const float    top_p, min_p;
+    const uint64_t seed;
+
+    const float *          logits = nullptr;
+    int                    n      = 0;
+    float                  highest = 0;
+    std::vector<float>     peaks;  // each block's highest logit, by which most blocks are passed over
+    std::vector<Candidate> kept;
 };
 
 }  // namespace stagemesh

@@ -8,21 +8,40 @@
 
 namespace stagemesh {
 
+llama_sampler * Sampler::LastStep::link() {
+    static llama_sampler_i interface = [] {
+        llama_sampler_i own = {};
+        own.apply = [](llama_sampler * self, llama_token_data_array * all) { ((LastStep *) self->ctx)->apply(*all); };
+        return own;
+    }();
+    return llama_sampler_init(&interface, this);
+}
+
+void Sampler::LastStep::apply(llama_token_data_array & candidates) {
+    llama_token_data *const first = candidates.data, *const end = first + candidates.size;
+    std::fill(logits.begin(), logits.end(), -INFINITY);
+    std::for_each(first, end, [&](const llama_token_data & each) { logits[each.id] = each.logit; });
+    picked              = draw.pick(logits.data(), logits.size(), position);
+    const auto * found  = std::find_if(first, end, [&](const llama_token_data & each) { return each.id == picked.token; });
+    candidates.selected = found == end ? 0 : found - first;
+}
+
 Sampler::Sampler(llama_context * context, const json & opening) :
     context(context), vocab(llama_model_get_vocab(llama_get_model(context))) {
     const json & settings    = opening.at("sampling");
     const float  temperature = settings.at("temperature");
     n_logprobs               = settings.at("logprobs").is_null() ? -1 : settings.at("logprobs").get<int>();
-    draw = std::make_unique<Draw>(temperature, settings.at("top_p"), settings.at("min_p"), settings.at("seed"));
+    last = std::make_unique<LastStep>(LastStep{
+        Draw(temperature, settings.at("top_k"), settings.at("top_p"), settings.at("min_p"), settings.at("seed")),
+        std::vector<float>(llama_vocab_n_tokens(vocab)), 0, {} });
 
     common_params_sampling params;
     params.no_perf         = true;
-    params.top_k           = settings.at("top_k");
     params.penalty_repeat  = settings.at("repeat_penalty");
     params.penalty_freq    = settings.at("frequency_penalty");
     params.penalty_present = settings.at("presence_penalty");
     params.penalty_last_n  = llama_n_ctx_seq(context);
-    params.samplers        = { COMMON_SAMPLER_TYPE_PENALTIES, COMMON_SAMPLER_TYPE_TOP_K };
+    params.samplers        = { COMMON_SAMPLER_TYPE_PENALTIES };
     for (const json & pair : settings.at("logit_bias")) {
         params.logit_bias.push_back({ pair[0], pair[1] });
     }
@@ -37,12 +56,12 @@ Sampler::Sampler(llama_context * context, const json & opening) :
     int32_t n_suppressed = 0;
     llama_vocab_get_suppress_tokens(vocab, &n_suppressed);
     const bool penalties = params.penalty_repeat != 1 || params.penalty_freq != 0 || params.penalty_present != 0;
-    plain_greedy = temperature <= 0 && !penalties && params.logit_bias.empty() && !n_suppressed && params.grammar.empty();
+    unedited = !penalties && params.logit_bias.empty() && !n_suppressed && params.grammar.empty();
 
     chain.reset(common_sampler_init(llama_get_model(context), params));
     llama_sampler * steps = common_sampler_get(chain.get());
     llama_sampler_free(llama_sampler_chain_remove(steps, llama_sampler_chain_n(steps) - 1));  // upstream's draw
-    llama_sampler_chain_add(steps, draw->step());
+    llama_sampler_chain_add(steps, last->link());
     for (const llama_token token : opening.at("answer")) {
         common_sampler_accept(chain.get(), token, true);
     }
@@ -56,24 +75,14 @@ llama_token Sampler::pick(int index, llama_pos position) {
     const float * logits = llama_get_logits_ith(context, index);
     const int     n      = llama_vocab_n_tokens(vocab);
 
-    llama_token best    = 0;
-    float       highest = -INFINITY;
-    bool        broken  = false;
-    for (llama_token token = 0; token < n; token++) {
-        if (!(logits[token] <= highest)) {  // also true of NaN
-            broken |= !std::isfinite(logits[token]);
-            highest = logits[token];
-            best    = token;
-        }
-    }
-    if (broken || !std::isfinite(highest)) {
+    last->position = position;
+    last->picked   = last->draw.pick(logits, n, position);
+    if (last->picked.token < 0) {
         throw std::runtime_error("the model's logits are not finite");
     }
-    if (plain_greedy) {
-        return best;
+    if (unedited) {
+        return last->picked.token;
     }
-
-    draw->move_to(position);
     const llama_token token = common_sampler_sample(chain.get(), context, index);
     common_sampler_accept(chain.get(), token, true);
     return token;

@@ -15,6 +15,9 @@ class Sampler {
     // The token after batch entry `index`, which is at `position`. The sampler takes it as given.
     llama_token pick(int index, llama_pos position);
 
+    // How sure a drafter may be of the token that it has just picked.
+    float chance() const { return last->picked.chance; }
+
     bool ends(llama_token token) const;
 
     bool wants_logprobs() const { return n_logprobs >= 0; }
@@ -23,12 +26,23 @@ class Sampler {
     json logprobs(int index, llama_token token) const;
 
   private:
-    llama_context *       context;
-    const llama_vocab *   vocab;
-    std::unique_ptr<Draw> draw;
-    common_sampler_ptr    chain;
-    int                   n_logprobs;
-    bool                  plain_greedy;
+    // The draw, as the end of llama.cpp's chain.
+    struct LastStep {
+        Draw               draw;
+        std::vector<float> logits;
+        llama_pos          position;
+        Draw::Pick         picked;
+
+        llama_sampler * link();
+        void            apply(llama_token_data_array & candidates);
+    };
+
+    llama_context *           context;
+    const llama_vocab *       vocab;
+    std::unique_ptr<LastStep> last;
+    common_sampler_ptr        chain;
+    int                       n_logprobs;
+    bool                      unedited;  // no bias, penalty or grammar changes the logits
 };
 
 }  // namespace stagemesh

@@ -45,6 +45,8 @@ def expected(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
         {"temperature": 100, "top_p": 0.999},  # it reaches past the first band of logits
         {"temperature": 3, "min_p": 0.05},
         {"temperature": 2, "top_k": 9, "top_p": 0.8, "min_p": 0.01},
+        {"temperature": 30, "top_k": 3},  # fewer than there are blocks of tokens
+        {"temperature": 30, "top_k": 40},
         {"top_p": 0},
         {"min_p": 1},
         {"temperature": 1e-40},
@@ -62,6 +64,34 @@ def test_tokens_are_drawn_as_often_as_the_settings_say(chain, settings):
     assert not counts[chances == 0].any()
     deviation = np.sqrt(DRAWS * chances * (1 - chances))
     assert (np.abs(counts - DRAWS * chances) <= 4 * deviation + 2).all()
+
+
+def flat(chain, shape):
+    """A bias under which the first token's logits are `shape`."""
+    logits = np.frombuffer(*chain.logits(window(0, 1)), "f").astype(float)
+    return tuple(enumerate((shape - logits).tolist()))
+
+
+def test_equal_tokens_are_drawn_equally_wherever_they_lie(chain):
+    size = len(tiny_models.TOKENS)  # the last block of the noise is not full
+    bias = flat(chain, np.zeros(size))
+    counts = np.bincount([draw(chain, seed, logit_bias=bias) for seed in range(10 * size)])
+    assert len(counts) == size
+    chi_square = ((counts - 10) ** 2 / 10).sum()
+    assert abs(chi_square - (size - 1)) < 4 * np.sqrt(2 * (size - 1))
+
+
+def test_a_similar_model_draws_the_same_token_nearly_as_often_as_any_could(chain):
+    rng = np.random.default_rng(0)
+    large = rng.standard_normal(len(tiny_models.TOKENS)) * 2
+    small = large + rng.standard_normal(len(large)) * 0.5
+    drawn = [
+        [draw(chain, seed, logit_bias=bias) for seed in range(600)]
+        for bias in (flat(chain, large), flat(chain, small))
+    ]
+    apart = np.abs(softmax(large) - softmax(small)).sum() / 2
+    # No coupling agrees more than 1 - apart of the time, and a shared race has this lower bound.
+    assert np.equal(*drawn).mean() > (1 - apart) / (1 + apart)
 
 
 def test_seeds_that_differ_only_in_their_high_bits_draw_differently(chain):
