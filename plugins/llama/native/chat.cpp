@@ -16,6 +16,7 @@ using Json = stagemesh::json;
 
 struct sm_chat {
     const llama_vocab *       vocab;
+    llama_tokens              tokens;
     Json                      prompt;
     common_chat_parser_params parser;
     common_chat_input         answer;
@@ -133,8 +134,8 @@ static sm_chat * open_chat(const sm_tokenizer & tokenizer, const std::string & t
     if (inputs.continue_final_message != COMMON_CHAT_CONTINUATION_NONE) {
         chat->reported = common_chat_parse({}, true, chat->parser);
     }
+    chat->tokens = tokenizer.tokenize_prompt(params.prompt.str(), true);
     chat->prompt = {
-        { "tokens", tokenizer.tokenize_prompt(params.prompt.str(), true) },
         { "constraint", constraint },
         { "stops", params.additional_stops },
         { "preserved", sampling.preserved_tokens },
@@ -205,6 +206,19 @@ static Json read_more(sm_chat & chat, const Json & pieces, bool final) {
 
 sm_chat * sm_chat_open(const sm_tokenizer * tokenizer, const char * chat) {
     return guarded([&] { return open_chat(*tokenizer, chat); });
+}
+
+const char * sm_chat_text(const sm_tokenizer * tokenizer, const char * chat) {
+    return guarded([&] {
+        auto inputs        = inputs_from(*tokenizer, Json::parse(chat));
+        inputs.tool_choice = COMMON_CHAT_TOOL_CHOICE_NONE;
+        inputs.json_schema.clear();
+        return reply_json(common_chat_templates_apply(tokenizer->templates.get(), inputs).prompt.str());
+    });
+}
+
+const char * sm_chat_tokens(const sm_chat * chat) {
+    return guarded([&] { return reply_json(chat->tokens); });
 }
 
 void sm_chat_free(sm_chat * chat) {

@@ -9,6 +9,7 @@ extern "C" {
 }
 
 using namespace stagemesh;
+using Names = std::vector<std::string>;
 
 sm_tokenizer::sm_tokenizer(const char * path, const char * chat_template) {
     auto params       = llama_model_default_params();
@@ -124,6 +125,8 @@ const char * sm_tokenizer_facts(const sm_tokenizer * tokenizer) {
             { "ends", ends },
             { "controls", tokenizer->controls },
             { "knows_tools", tokenizer->abilities.at("supports_tool_calls").get<bool>() },
+            { "reasoning_effort_levels", tokenizer->abilities.at("reasoning_effort_levels").get<Names>() },
+            { "reasoning_effort_rejected", tokenizer->abilities.at("reasoning_effort_rejected").get<Names>() },
         });
     });
 }

@@ -1,155 +1,150 @@
-"""llama.cpp's tokenizer, chat templates and parsers, behind the `Tokenizer` contract."""
+"""llama.cpp's tokenizer, chat templates and parsers, behind the `Tokenizer` contract.
 
-import os
+No native code runs here: see `text_child.py`.
+"""
+
 import secrets
 import string
+import weakref
 from collections.abc import Sequence, Set
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from types import NoneType
 
-import anyio.to_thread
+import anyio.lowlevel
 import msgspec
 import structlog
-from msgspec import Struct
 from msgspec.structs import replace
 
-from stagemesh import CallDelta, Chat, Delta, Prompt, RequestError, Sampling, Tokenizer, UsageError
-from stagemesh_llama.binding import NativeError, checked, ffi, library
-from stagemesh_llama.chat import for_template
+from stagemesh import CallDelta, Chat, Delta, Prompt, RequestError, Sampling, Tokenizer
+from stagemesh_llama.text import Rendered
+from stagemesh_llama.text_child import Encode, Prepare, Read
+from stagemesh_llama.text_process import Clerk, Clerks
 
 log = structlog.get_logger()
-
-T = TypeVar("T")
 
 _REPARSE_SHARE = 256
 """llama.cpp parses an answer from its start. Doing so only once the answer has grown by one part
 in this many keeps the total cost linear."""
-
-
-class _Facts(Struct):
-    size: int
-    ends: frozenset[int]
-    controls: frozenset[int]
-    knows_tools: bool
-
-
-class _Rendered(Struct):
-    tokens: Sequence[int]
-    constraint: str = ""
-    stops: Sequence[str] = ()
-    preserved: frozenset[int] = frozenset()
-    """Control tokens that the parser needs to see."""
-    plain: bool = True
+_TOKENS_AT_ONCE = 1 << 16
 
 
 def load_tokenizer(path: Path, chat_template: str | None) -> Tokenizer:
     """Blocks. Only the GGUF's header is read."""
-    try:
-        handle = library().sm_tokenizer_load(os.fsencode(path), (chat_template or "").encode())
-        return _Tokenizer(ffi.gc(checked(handle), library().sm_tokenizer_free))
-    except NativeError as error:
-        raise UsageError(f"The tokenizer does not load: {error}.") from None
+    return _Tokenizer(Clerks(path, chat_template))
 
 
 class _Tokenizer:
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
-        self._facts = _decode(library().sm_tokenizer_facts(handle), _Facts)
-        self.size = self._facts.size
-        self.ends: Set[int] = self._facts.ends
-        self.controls = self._facts.controls
-        self._piece = cache(self._spell)
-        self._warned = False
+    def __init__(self, clerks: Clerks) -> None:
+        self.clerks = clerks
+        self.size = clerks.facts.size
+        self.ends: Set[int] = clerks.facts.ends
+        self._ids = tuple(range(self.size))
+        """One object for each id, so that millions of tokens are only millions of pointers."""
+        self._warn_once = lru_cache(256)(lambda warning: log.warning(warning))
 
     async def encode(
         self, text: str, *, add_special: bool = False, parse_special: bool = False
     ) -> Sequence[int]:
-        return await anyio.to_thread.run_sync(
-            self._encode, text.encode(), add_special, parse_special, abandon_on_cancel=True
-        )
+        call = Encode(text, add_special, parse_special)
+        clerk, _, ids = await self.clerks.call(call, NoneType, "prompt")
+        self.clerks.give_back(clerk)
+        return await self._listed(ids)
+
+    def encode_now(self, text: str) -> Sequence[int]:
+        """`encode` for a short text, from plain code on any thread. It blocks."""
+        clerk = self.clerks.take()
+        call = msgspec.json.encode(Encode(text, add_special=False, parse_special=False))
+        _, ids = clerk.call_blocking(call, NoneType, "prompt")
+        self.clerks.give_back(clerk)
+        return ids.tolist()
 
     def piece(self, token: int) -> bytes:
-        return self._piece(token)
+        return self.clerks.pieces[token]
 
     async def prepare(self, prompt: Chat | str | Sequence[int], sampling: Sampling) -> Prompt:
         if isinstance(prompt, str):
             prompt = await self.encode(prompt, add_special=True, parse_special=True)
         if not isinstance(prompt, Chat):
-            return _PlainPrompt(self, _Rendered(prompt))
-        if prompt.tools and not (self._facts.knows_tools or self._warned):
-            self._warned = True
-            log.warning("this model's chat template has no tools, so it makes only forced calls")
-        prepared = await anyio.to_thread.run_sync(self._render, prompt, abandon_on_cancel=True)
+            return _PlainPrompt(self.clerks, prompt, Rendered())
+        if prompt.tools and not self.clerks.facts.knows_tools:
+            self._warn_once(
+                "this model's chat template has no tools, so it makes only forced calls"
+            )
+        clerk, rendered, ids = await self.clerks.call(Prepare(prompt), Rendered, "messages")
+        for warning in rendered.warnings:
+            self._warn_once(warning)
         banned = {token for token, bias in sampling.logit_bias if bias == float("-inf")}
-        if prepared.constraint and (sampling.ignore_eos or banned & self.ends):
+        if rendered.constraint and (sampling.ignore_eos or banned & self.ends):
             raise RequestError(
                 "An answer with tools or a schema must be able to end. "
                 "Leave out ignore_eos, and ban no end token.",
                 param="ignore_eos",
             )
-        return prepared
+        if rendered.plain:
+            self.clerks.give_back(clerk)
+            return _PlainPrompt(self.clerks, await self._listed(ids), rendered)
+        return _Parsed(self.clerks, await self._listed(ids), rendered, clerk)
 
-    def _encode(self, text: bytes, add_special: bool, parse_special: bool) -> list[int]:
-        try:
-            reply = library().sm_tokenize(self._handle, text, len(text), add_special, parse_special)
-            return _decode(reply, list[int])
-        except NativeError as error:
-            raise RequestError(f"The text cannot be tokenized: {error}.") from None
-
-    def _spell(self, token: int) -> bytes:
-        size = ffi.new("size_t *")
-        piece = checked(library().sm_piece(self._handle, token, size))
-        return bytes(ffi.buffer(piece, size[0])[:])
-
-    def _render(self, chat: Chat) -> Prompt:
-        given = msgspec.json.encode(for_template(chat, knows_tools=self._facts.knows_tools))
-        try:
-            opened = checked(library().sm_chat_open(self._handle, given))
-        except NativeError as error:
-            raise _refusal(chat, str(error)) from None
-        handle = ffi.gc(opened, library().sm_chat_free)
-        rendered = _decode(library().sm_chat_prompt(handle), _Rendered)
-        return _PlainPrompt(self, rendered) if rendered.plain else _Parsed(self, rendered, handle)
+    async def _listed(self, ids: memoryview) -> list[int]:
+        tokens: list[int] = []
+        for start in range(0, len(ids), _TOKENS_AT_ONCE):
+            if start:
+                await anyio.lowlevel.checkpoint()
+            tokens += [self._ids[token] for token in ids[start : start + _TOKENS_AT_ONCE]]
+        return tokens
 
 
 class _PlainPrompt:
     """Its answer is all text."""
 
-    def __init__(self, tokenizer: _Tokenizer, rendered: _Rendered) -> None:
-        self.tokens = rendered.tokens
+    def __init__(self, clerks: Clerks, tokens: Sequence[int], rendered: Rendered) -> None:
+        self.tokens = tokens
         self.constraint = rendered.constraint.encode()
         self.stops = rendered.stops
-        self._tokenizer = tokenizer
+        self._clerks = clerks
         self._preserved = rendered.preserved
 
     def piece(self, token: int) -> bytes:
-        hidden = token in self._tokenizer.controls and token not in self._preserved
-        return b"" if hidden else self._tokenizer.piece(token)
+        hidden = token in self._clerks.facts.controls and token not in self._preserved
+        return b"" if hidden else self._clerks.pieces[token]
 
     def read(self, pieces: Sequence[tuple[int, bytes]], *, final: bool) -> Delta:
         return Delta(text=b"".join([piece for _, piece in pieces]).decode())
 
 
 class _Parsed(_PlainPrompt):
-    """Its answer may hold reasoning and tool calls."""
+    """Its answer may hold reasoning and tool calls. It keeps the clerk that has its parser."""
 
-    def __init__(self, tokenizer: _Tokenizer, rendered: _Rendered, handle: Any) -> None:
-        super().__init__(tokenizer, rendered)
-        self._handle = handle
+    def __init__(
+        self, clerks: Clerks, tokens: Sequence[int], rendered: Rendered, clerk: Clerk
+    ) -> None:
+        super().__init__(clerks, tokens, rendered)
+        self._clerk = clerk
+        weakref.finalize(self, clerks.give_back, clerk)
         self._unread: list[tuple[int, str]] = []
         self._read = 0
         self._ids: set[str] = set()
 
     def read(self, pieces: Sequence[tuple[int, bytes]], *, final: bool) -> Delta:
+        if not (call := self._due(pieces, final)):
+            return Delta()
+        return self._with_ids(self._clerk.call_blocking(call, Delta, "messages")[0])
+
+    async def aread(self, pieces: Sequence[tuple[int, bytes]], *, final: bool) -> Delta:
+        if not (call := self._due(pieces, final)):
+            return Delta()
+        return self._with_ids((await self._clerk.call(call, Delta, "messages"))[0])
+
+    def _due(self, pieces: Sequence[tuple[int, bytes]], final: bool) -> bytes | None:
         self._unread += [(token, piece.decode()) for token, piece in pieces]
         if not final and len(self._unread) * _REPARSE_SHARE <= self._read:
-            return Delta()
+            return None
         unread, self._unread = self._unread, []
         self._read += len(unread)
-        delta = _decode(
-            library().sm_chat_read(self._handle, msgspec.json.encode(unread), final), Delta
-        )
+        return msgspec.json.encode(Read(unread, final))
+
+    def _with_ids(self, delta: Delta) -> Delta:
         return replace(delta, calls=tuple(map(self._with_id, delta.calls)))
 
     def _with_id(self, call: CallDelta) -> CallDelta:
@@ -161,18 +156,3 @@ class _Parsed(_PlainPrompt):
             call = replace(call, id="".join(secrets.choice(letters) for _ in range(9)))
         self._ids.add(call.id)
         return call
-
-
-def _refusal(chat: Chat, cause: str) -> RequestError:
-    cause = cause.rpartition("Automatic parser generation failed: ")[2]
-    if cause.startswith(("JSON schema", "failed to parse grammar")):
-        param = "tools" if chat.schema is None else "response_format"
-        message = f"The schema of {param} cannot be compiled: {cause}."
-        return RequestError(message, code="invalid_schema", param=param)
-    # The lines before the last quote the template.
-    cause = cause.strip().rpartition("\n")[2]
-    return RequestError(f"The model's chat template refuses this: {cause}", param="messages")
-
-
-def _decode(reply: Any, kind: type[T]) -> T:
-    return msgspec.json.decode(ffi.string(checked(reply)), type=kind)

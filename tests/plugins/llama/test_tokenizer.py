@@ -8,6 +8,7 @@ import pytest
 import upstream
 from stagemesh import Chat, Message, RequestError, Sampling, Tool, ToolCall, UsageError
 from stagemesh_llama import tokenizer as module
+from stagemesh_llama.text_child import Read
 from stagemesh_llama.tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.anyio
@@ -181,8 +182,8 @@ async def test_an_answer_that_leaves_its_format_is_not_lost(smol):
 @pytest.mark.parametrize(("template", "most"), [(None, 0), ("Qwen-Qwen3-0.6B", 300)])
 async def test_reading_costs_a_bounded_amount_for_each_token(smol, monkeypatch, template, most):
     prompt = await prompt_of(loaded(smol, template))
-    native, parsed, text = module.library(), [], ""
-    monkeypatch.setattr(module, "library", lambda: parsed.append(len(text)) or native)
+    parsed, text = [], ""
+    monkeypatch.setattr(module, "Read", lambda *given: parsed.append(len(text)) or Read(*given))
     for count in range(1, 5001):
         text += prompt.read([(0, b"a")], final=count == 5000).text
     assert text == "a" * 5000

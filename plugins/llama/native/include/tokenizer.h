@@ -8,7 +8,7 @@ typedef struct sm_chat sm_chat;
 sm_tokenizer * sm_tokenizer_load(const char * path, const char * chat_template);
 void sm_tokenizer_free(sm_tokenizer * tokenizer);
 
-// JSON: {size, ends, controls, knows_tools}
+// JSON: see Facts in stagemesh_llama/text.py.
 const char * sm_tokenizer_facts(const sm_tokenizer * tokenizer);
 
 // JSON: the token ids.
@@ -21,7 +21,13 @@ const char * sm_piece(const sm_tokenizer * tokenizer, int32_t token, size_t * si
 sm_chat * sm_chat_open(const sm_tokenizer * tokenizer, const char * chat);
 void sm_chat_free(sm_chat * chat);
 
-// JSON: {tokens, constraint, stops, preserved, plain}. A plain answer is all text, and needs no parser.
+// JSON: the text that the template makes of a `Chat`.
+const char * sm_chat_text(const sm_tokenizer * tokenizer, const char * chat);
+
+// JSON: the prompt's token ids.
+const char * sm_chat_tokens(const sm_chat * chat);
+
+// JSON: see Rendered in stagemesh_llama/text.py.
 const char * sm_chat_prompt(const sm_chat * chat);
 
 // Takes more of the answer as JSON, [[token, text], ...], and parses all of it again.
