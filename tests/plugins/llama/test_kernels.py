@@ -1,5 +1,6 @@
 """Single ops: close to upstream's results, and the same bits whatever surrounds a row."""
 
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,15 @@ def run(function, arguments, shape, threads, kernels):
     finally:
         library().sm_use_kernels(True)
     return result
+
+
+@contextmanager
+def only_avx2():
+    library().sm_allow_vnni(False)
+    try:
+        yield
+    finally:
+        library().sm_allow_vnni(True)
 
 
 def assert_close(ours, theirs, tolerance):
@@ -270,3 +280,23 @@ def test_attention_ignores_where_its_cells_lie_and_what_lies_between(rng, stale)
         mask[1:4, columns] = causal(3, 45)
         batch = np.hstack([q[:, :1], q, q[:, :1]])
         assert_same_bits(attend(batch, *shared, mask, cells)[:, 1:4], expected)
+
+
+@pytest.mark.parametrize("kind", [Type.F16, Type.Q8_0], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "width"), [(15, 5, 64, 2), (8, 1, 256, 3)])
+def test_threads_that_share_a_long_context_change_no_bit(rng, kind, heads, kv_heads, size, width):
+    q, sinks = normal(rng, 2, width, heads, size), normal(rng, heads)
+    k, v = quantize(normal(rng, 2, 2, 1000, kv_heads, size), kind)
+    case = q, k, v, hiding(rng.random((2, 1, width, 1000)) < 0.7)
+    alone = attend(*case, sinks=sinks, kind=kind)
+    for threads in 2, 3, 4:
+        assert_same_bits(attend(*case, sinks=sinks, kind=kind, threads=threads), alone)
+
+
+@pytest.mark.parametrize(("size", "cap", "bias"), [(64, 0, 0), (80, 2, 0), (256, 0, 8)])
+def test_attention_has_the_same_bits_on_avx2(rng, size, cap, bias):
+    q, (k, v) = normal(rng, 1, 9, 6, size), cache(rng, 2, 1, 333, 2, size)
+    case = q, k, v, causal(9, 333) - cache(rng, 333) * (bias > 0), None, normal(rng, 6), bias, cap
+    widest = attend(*case)
+    with only_avx2():
+        assert_same_bits(attend(*case), widest)

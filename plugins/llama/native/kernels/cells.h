@@ -1,79 +1,149 @@
 // Keys or values, read from the cache into tiles of floats.
 #pragma once
 
-#include <algorithm>
+#include "lanes.h"
 
-#include "avx2.h"
-#include "ggml.h"
-
-BEGIN_TARGET("avx2,fma,f16c")
 namespace stagemesh::kernels {
+namespace {
 
-constexpr int tile_cells = 32;
+constexpr int tile_cells = 64;
 constexpr int largest_head = 576;
 
-// Some neighbouring heads of one slice. Cells are addressed by the mask's columns.
-struct Cells {
-    const char * data;
-    size_t cell_stride, head_stride;
-    ggml_type type;
-    int size, bytes;       // of one head of one cell
-    const int32_t * list;  // the cell of each column; NULL when they are the same
-    int64_t columns, first_head, last_head;
-    int64_t ahead_column = 0, ahead_head = 0;
-
-    // Padding stands for any cell: it is masked.
-    INLINE const char * at(int64_t column, int64_t head) const {
-        column = std::min(column, columns - 1);
-        return data + head * head_stride + (list ? std::max(list[column], 0) : column) * cell_stride;
-    }
-
-    // Tiles are read head by head, but prefetched in the order of memory, which is cell by cell.
-    INLINE void prefetch_from(int64_t column) {
-        ahead_column = column;
-        ahead_head = first_head;
-    }
-
-    INLINE void read(int64_t column, int64_t head, float * row) const {
-        const char * cell = at(column, head);
-        if (type == GGML_TYPE_F16) {
-            for (int i = 0, end = size; i < end; i += 16) {
-                _mm256_store_ps(row + i, _mm256_cvtph_ps(load16(cell + 2 * i)));
-                _mm256_store_ps(row + i + 8, _mm256_cvtph_ps(load16(cell + 2 * i + 16)));
+// `count` values, which are whole blocks of the type. Each has the bits that upstream gives it.
+INLINE void read_values(ggml_type type, const char * from, int count, float * to) {
+    if (type == GGML_TYPE_F16) {
+        for (int i = 0; i < count; i += lanes) {
+            store(to + i, from_halves(from + 2 * i));
+        }
+    } else if (type == GGML_TYPE_BF16) {
+        for (int i = 0; i < count; i += lanes) {
+            store(to + i, (Floats) (from_shorts(from + 2 * i) << 16));
+        }
+    } else if (type == GGML_TYPE_Q8_0) {
+        for (int i = 0; i < count; i += 32, from += 34) {
+            const Floats step = splat(from_halves(from)[0]);
+            UNROLLED for (int j = 0; j < 32; j += lanes) {
+                store(to + i + j, to_floats(from_bytes(from + 2 + j)) * step);
             }
-        } else if (type == GGML_TYPE_F32) {
-            memcpy(row, cell, bytes);
-        } else {
-            ggml_get_type_traits(type)->to_float(cell, row, size);
+        }
+    } else if (type == GGML_TYPE_Q4_0) {
+        for (int i = 0; i < count; i += 32, from += 18) {
+            uint16_t half[lanes] = { load<uint16_t>(from) };
+            const Floats step = splat(from_halves(half)[0]);
+            UNROLLED for (int j = 0; j < 16; j += lanes) {
+                const Ints pairs = from_bytes(from + 2 + j);
+                store(to + i + j, to_floats((pairs & 15) - 8) * step);
+                store(to + i + j + 16, to_floats((pairs >> 4 & 15) - 8) * step);
+            }
+        }
+    } else if (type == GGML_TYPE_F32) {
+        memcpy(to, from, count * sizeof(float));
+    } else {
+        ggml_get_type_traits(type)->to_float(from, to, count);
+    }
+}
+
+// Walks over the tiles of one slice, and fetches the next from memory while one is in use.
+class Cells {
+  public:
+    // Only `wanted` is read of a cell, whose values are numbered through its heads.
+    Cells(const ggml_tensor * cache, int64_t stream, const int32_t * list, int64_t columns, Span wanted) :
+        type(cache->type),
+        size(cache->ne[0]),
+        cell_stride(cache->nb[1]),
+        head_stride(cache->nb[2]),
+        data((const char *) cache->data + stream * cache->nb[3]),
+        list(list),
+        columns(columns),
+        fetch_from(offset(wanted.begin / size, wanted.begin % size)),
+        fetch_bytes(ggml_row_size(type, wanted.size())) {}
+
+    // Moves on to the tile that was next. `next` is negative after the last.
+    INLINE void step(int64_t next) {
+        std::copy_n(ahead, tile_cells, now);
+        for (int i = 0; next >= 0 && i < tile_cells; i++) {
+            ahead[i] = at(next * tile_cells + i);
+        }
+        fetched = {};
+    }
+
+    // Fetches that many more cells of the next tile.
+    INLINE void fetch(int count) {
+        for (; count > 0 && fetched.cells < tile_cells; count--, fetched.cells++) {
+            for (int i = 0; i < fetch_bytes; i += 64) {
+                prefetch(ahead[fetched.cells] + fetch_from + i);
+            }
         }
     }
 
-    // tile[cell][i]
-    INLINE void read_tile(int64_t first, int64_t head, float * tile, int count = tile_cells) {
-        for (int i = 0; i < count; i++) {
-            prefetch(at(ahead_column, ahead_head), bytes);
-            if (ahead_head++ == last_head) {
-                prefetch_from(ahead_column + 1);
-            }
-            read(first + i, head, tile + i * size);
+    // tile[cell][i], for `part` of a head. With `fetching`, as much of the next tile is fetched meanwhile.
+    void read(int64_t head, Span part, bool fetching, float * tile, int first = 0, int count = tile_cells) {
+        const size_t from = offset(head, part.begin);
+        switch (type == GGML_TYPE_F16 ? part.size() : 0) {
+            case 64: return read_as(GGML_TYPE_F16, from, 64, 128, fetching, now + first, count, tile);
+            case 128: return read_as(GGML_TYPE_F16, from, 128, 256, fetching, now + first, count, tile);
+            default: return read_as(type, from, part.size(), ggml_row_size(type, part.size()), fetching, now + first, count, tile);
         }
     }
 
     // tile[i][cell]
-    INLINE void read_transposed(int64_t first, int64_t head, float * tile) {
-        alignas(32) float rows[8 * largest_head];
-        for (int cell = 0; cell < tile_cells; cell += 8) {
-            read_tile(first + cell, head, rows, 8);
-            for (int i = 0; i < size; i += 4) {
-                __m256i x[4];
-                read_eight((const char *) (rows + i), size * sizeof(float), x);
-                UNROLLED for (int j = 0; j < 4; j++) {
-                    _mm256_store_si256((__m256i *) (tile + (i + j) * tile_cells + cell), x[j]);
-                }
-            }
+    INLINE void read_transposed(int64_t head, bool fetching, float * tile) {
+        alignas(64) float rows[16 * largest_head];
+        for (int cell = 0; cell < tile_cells; cell += 16) {
+            read(head, { 0, size }, fetching, rows, cell, 16);
+            transpose(rows, size, 16, size, tile + cell, tile_cells);
         }
+    }
+
+    INLINE void read_one(int64_t column, int64_t head, Span part, float * row) const {
+        read_values(type, at(column) + offset(head, part.begin), part.size(), row);
+    }
+
+  private:
+    struct Fetched {
+        int cells = 0, bytes = 0;
+    };
+
+    const ggml_type type;
+    const int size;
+    const size_t cell_stride, head_stride;
+    const char * const data;
+    const int32_t * const list;  // the cell of each of the mask's columns; NULL when they are the same
+    const int64_t columns;
+    const size_t fetch_from;
+    const int fetch_bytes;
+    const char *now[tile_cells], *ahead[tile_cells] = {};
+    Fetched fetched;
+
+    static INLINE void prefetch(const char * address) { __builtin_prefetch(address, 0, 2); }
+
+    // Tiles are read head by head, but fetched in the order of memory, which is cell by cell.
+    INLINE void read_as(ggml_type stored, size_t from, int values, int bytes, bool fetching, const char * const * cells, int count,
+                        float * tile) {
+        Fetched done = fetched;
+        const int cell_bytes = fetch_bytes;
+        for (int i = 0; i < count; i++) {
+            if (fetching) {
+                const char * next = ahead[done.cells % tile_cells] + fetch_from + done.bytes;
+                for (int line = 0; line < bytes; line += 64) {
+                    prefetch(next + line);
+                }
+                done.bytes += bytes;
+                done = done.bytes < cell_bytes ? done : Fetched{ done.cells + 1, 0 };
+            }
+            read_values(stored, cells[i] + from, values, tile + i * values);
+        }
+        fetched = done;
+    }
+
+    size_t offset(int64_t head, int64_t value) const { return head * head_stride + (value ? ggml_row_size(type, value) : 0); }
+
+    // Padding stands for any cell: it is masked.
+    INLINE const char * at(int64_t column) const {
+        column = std::min(column, columns - 1);
+        return data + (list ? std::max(list[column], 0) : column) * cell_stride;
     }
 };
 
+}  // namespace
 }  // namespace stagemesh::kernels
-END_TARGET

@@ -22,8 +22,8 @@ static const Kernel * product(ggml_type weight) {
     return faster ? faster : has_avx2() ? avx2_product(weight) : nullptr;
 }
 
-static const Kernel * attention(const ggml_tensor * op) {
-    return has_avx2() ? avx2_attention(op) : nullptr;
+static const Kernel * floats(const ggml_tensor * op) {
+    return vnni_allowed && has_vnni() ? avx512_floats(op) : has_avx2() ? avx2_floats(op) : nullptr;
 }
 
 #else
@@ -31,7 +31,7 @@ static const Kernel * attention(const ggml_tensor * op) {
 static bool has_avx2() { return false; }
 static bool has_vnni() { return false; }
 static const Kernel * product(ggml_type) { return nullptr; }
-static const Kernel * attention(const ggml_tensor *) { return nullptr; }
+static const Kernel * floats(const ggml_tensor *) { return nullptr; }
 
 #endif
 
@@ -47,9 +47,8 @@ static bool is_plain_product(const ggml_tensor * op) {
 static const Kernel * kernel_for(const ggml_tensor * op) {
     switch (op->op) {
         case GGML_OP_MUL_MAT:
-        case GGML_OP_MUL_MAT_ID: return is_plain_product(op) ? product(op->src[0]->type) : nullptr;
-        case GGML_OP_FLASH_ATTN_EXT: return attention(op);
-        default: return nullptr;
+        case GGML_OP_MUL_MAT_ID: return is_plain_product(op) ? product(op->src[0]->type) : floats(op);
+        default: return floats(op);
     }
 }
 

@@ -16,6 +16,7 @@ struct Kernel {
 // Each gives NULL for what it leaves to upstream, and never decides by the window's width.
 const Kernel * avx2_product(ggml_type weight);
 const Kernel * vnni_product(ggml_type weight);
-const Kernel * avx2_attention(const ggml_tensor * op);
+const Kernel * avx2_floats(const ggml_tensor * op);
+const Kernel * avx512_floats(const ggml_tensor * op);
 
 }  // namespace stagemesh::kernels

@@ -60,3 +60,23 @@ bool sm_attend(sm_tensor q, sm_tensor k, sm_tensor v, sm_tensor mask, sm_tensor 
         return run(c, op, threads, output);
     });
 }
+
+bool sm_apply(const char * name, const sm_tensor * sources, int32_t threads, float * output) {
+    return guarded([&] {
+        const auto owner = small_context();
+        ggml_context * c = owner.get();
+        const auto s = [&](int i) { return wrap(c, sources[i]); };
+        const auto is = [&](ggml_op op) { return std::string(name) == ggml_op_name(op); };
+        ggml_tensor * op = is(GGML_OP_GATED_DELTA_NET) ? ggml_gated_delta_net(c, s(0), s(1), s(2), s(3), s(4), s(5), 1)
+                           : is(GGML_OP_SSM_SCAN)      ? ggml_ssm_scan(c, s(0), s(1), s(2), s(3), s(4), s(5), s(6), 1)
+                           : is(GGML_OP_SSM_CONV)      ? ggml_ssm_conv(c, s(0), s(1))
+                           : is(GGML_OP_RMS_NORM)      ? ggml_rms_norm(c, s(0), 1e-5f)
+                           : is(GGML_OP_TOP_K)         ? ggml_top_k(c, s(0), sources[0].shape[0] / 4)
+                           : is(GGML_OP_MUL_MAT)       ? ggml_mul_mat(c, s(0), s(1))
+                                                       : throw std::runtime_error(std::string("no kernel is for ") + name);
+        if (op->op == GGML_OP_MUL_MAT) {
+            ggml_mul_mat_set_hint(op, GGML_HINT_SRC0_IS_HADAMARD);
+        }
+        return run(c, op, threads, output);
+    });
+}

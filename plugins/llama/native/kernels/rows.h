@@ -1,0 +1,129 @@
+// Ops that take each row by itself.
+#pragma once
+
+#include "lanes.h"
+
+namespace stagemesh::kernels {
+namespace {
+
+size_t no_work(const ggml_tensor *, int) {
+    return 0;
+}
+
+INLINE float * row_at(const ggml_tensor * tensor, int64_t row) {
+    return floats_at(tensor, row % tensor->ne[1], row / tensor->ne[1] % tensor->ne[2], row / tensor->ne[1] / tensor->ne[2]);
+}
+
+bool has_whole_vectors(const ggml_tensor * tensor) {
+    return tensor->type == GGML_TYPE_F32 && tensor->nb[0] == sizeof(float) && tensor->ne[0] % 16 == 0;
+}
+
+namespace rms_norm {
+
+// Squares are summed in doubles, as upstream's are, but in sixteen interleaved sums.
+void compute(ggml_tensor * op, const ggml_cpu_team & team) {
+    const int64_t size = op->ne[0];
+    const float epsilon = load<float>(op->op_params);
+    for (auto [row, end] = Span{ 0, ggml_nrows(op) }.part(team); row < end; row++) {
+        const float * x = row_at(op->src[0], row);
+        float * y = row_at(op, row);
+        double sums[16] = {};
+        for (int64_t i = 0; i < size; i += 16) {
+#pragma GCC unroll 1
+            for (int j = 0; j < 16; j++) {
+                sums[j] += x[i + j] * x[i + j];
+            }
+        }
+        UNROLLED for (int half = 8; half > 0; half /= 2) {
+            UNROLLED for (int j = 0; j < half; j++) {
+                sums[j] += sums[j + half];
+            }
+        }
+        const float factor = 1 / std::sqrt((float) (sums[0] / size) + epsilon);
+        for (int64_t i = 0; i < size; i += lanes) {
+            store(y + i, load(x + i) * factor);
+        }
+    }
+}
+
+const Kernel * kernel(const ggml_tensor * op) {
+    static constexpr Kernel own = { no_work, compute };
+    return has_whole_vectors(op->src[0]) ? &own : nullptr;
+}
+
+}  // namespace rms_norm
+
+// The rotation that spreads a quantized cache's outliers. Upstream's reference path multiplies it out.
+namespace hadamard {
+
+template <int half> INLINE void butterflies(float * x, int size) {
+    for (int first = 0; first < size; first += 2 * half) {
+        for (int i = first; i < first + half; i++) {
+            const float a = x[i], b = x[i + half];
+            x[i] = a + b;
+            x[i + half] = a - b;
+        }
+    }
+    if constexpr (half < 512) {
+        if (2 * half < size) {
+            butterflies<2 * half>(x, size);
+        }
+    }
+}
+
+void compute(ggml_tensor * op, const ggml_cpu_team & team) {
+    const int size = op->ne[0];
+    for (auto [row, end] = Span{ 0, ggml_nrows(op) }.part(team); row < end; row++) {
+        float * y = row_at(op, row);
+        memmove(y, row_at(op->src[1], row), size * sizeof(float));
+        butterflies<1>(y, size);
+        for (int i = 0; i < size; i += lanes) {
+            store(y + i, load(y + i) * (1 / std::sqrt((float) size)));
+        }
+    }
+}
+
+const Kernel * kernel(const ggml_tensor * op) {
+    static constexpr Kernel own = { no_work, compute };
+    const int64_t size = op->ne[0];
+    const bool fits = has_whole_vectors(op->src[1]) && size == op->src[1]->ne[0] && size <= 1024 && (size & (size - 1)) == 0;
+    return op->op_params[1] == GGML_HINT_SRC0_IS_HADAMARD && fits ? &own : nullptr;
+}
+
+}  // namespace hadamard
+
+// Among equal scores the earlier wins, so the choice does not depend on the masked columns that follow.
+namespace top_k {
+
+size_t work_size(const ggml_tensor * op, int threads) {
+    return work_bytes(threads * op->src[0]->ne[0]);
+}
+
+void compute(ggml_tensor * op, const ggml_cpu_team & team) {
+    const int64_t size = op->src[0]->ne[0], wanted = op->ne[0];
+    float * sorted = work_floats(team) + team.ith * size;
+    for (auto [row, end] = Span{ 0, ggml_nrows(op) }.part(team); row < end; row++) {
+        const float * scores = row_at(op->src[0], row);
+        for (int64_t i = 0; i < size; i++) {
+            sorted[i] = std::max(-INFINITY, scores[i]);  // a stale cell may give NaN
+        }
+        std::nth_element(sorted, sorted + size - wanted, sorted + size);
+        const float least = sorted[size - wanted];
+        int64_t ties = std::count(sorted + size - wanted, sorted + size, least);
+        auto * chosen = (int32_t *) row_at(op, row);
+        for (int64_t i = 0; i < size; i++) {
+            if (const float score = std::max(-INFINITY, scores[i]); score > least || (score == least && ties-- > 0)) {
+                *chosen++ = i;
+            }
+        }
+    }
+}
+
+const Kernel * kernel(const ggml_tensor * op) {
+    static constexpr Kernel own = { work_size, compute };
+    return op->src[0]->type == GGML_TYPE_F32 && op->ne[0] > 0 ? &own : nullptr;
+}
+
+}  // namespace top_k
+}  // namespace
+}  // namespace stagemesh::kernels
