@@ -72,7 +72,7 @@ class Parrot:
 
 class _Steps:
     def __init__(self, parrot, job, tokens):
-        self.parrot, self.job, self.sent = parrot, job, 0
+        self.parrot, self.job, self.sent = parrot, job, len(job.answered)
         self.tokens = [*tokens, min(parrot.tokenizer.ends)][: job.max_tokens]
 
     def __aiter__(self):

@@ -1,7 +1,51 @@
-"""Where a fault stops, and what a request is told of it."""
+"""Where a fault stops, and what a request is told of it.
 
-from stagemesh.errors import RequestError
+A request, a peer's link, a model and a background task each have one boundary. An exception that
+nobody foresaw is logged there, and ends that thing alone.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import structlog
+
+from stagemesh.errors import MeshError, RequestError, UsageError, first_error
+
+log = structlog.get_logger()
+
+
+class HeadLostError(RequestError):
+    """The head has gone or stepped down, so the request can go on at another."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=503, code="model_unavailable", retry_after=5)
 
 
 def unavailable(message: str) -> RequestError:
     return RequestError(message, status=503, code="model_unavailable", retry_after=5)
+
+
+@contextmanager
+def contained(event: str, **about: object) -> Iterator[None]:
+    """Log whatever the block raises, and go on after it. A user's mistake is not a fault."""
+    try:
+        yield
+    except* UsageError:
+        raise
+    except* Exception as errors:
+        log.error(event, exc_info=first_error(errors), **about)
+
+
+def explained(error: BaseException, event: str, **about: object) -> str:
+    """Words for others. If nobody foresaw the error it is logged, and its text stays in the log."""
+    error = first_error(error)
+    if isinstance(error, MeshError):
+        return str(error)
+    log.error(event, exc_info=error, **about)
+    return f"an internal error ({type(error).__name__}), which that node's log has"
+
+
+def request_failed(error: BaseException, request: str, node: str) -> RequestError:
+    log.error("request failed", request=request, exc_info=first_error(error))
+    message = f"The server failed. The log of {node} has the cause, under request {request}."
+    return RequestError(message, status=500, code="internal_error")

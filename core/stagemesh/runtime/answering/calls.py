@@ -28,6 +28,8 @@ from stagemesh.requests import (
     Tokens,
 )
 from stagemesh.runtime.answering.limits import check_request
+from stagemesh.runtime.answering.transcript import Beginning, Transcript
+from stagemesh.runtime.faults import unavailable
 from stagemesh.runtime.models.served import Served
 from stagemesh.telemetry import Measurement, RequestEnded
 
@@ -40,15 +42,18 @@ _SEEDS = 2**64
 
 @asynccontextmanager
 async def call(
-    served: Served, request: Request, record: Callable[[Measurement], None]
+    served: Served,
+    request: Request,
+    record: Callable[[Measurement], None],
+    transcript: Transcript | None = None,
 ) -> AsyncIterator[AsyncIterator[Event]]:
-    """`Mesh.call`, for a model whose head is this node."""
+    """`Mesh.call`, for a model whose head is this node. It goes on from `transcript`, and adds to it."""
     running = _Call(served, request)
     try:
         check_request(request, served.tokenizer.size)
         async with AsyncExitStack() as stack:
             if isinstance(request, Generate):
-                events = await running.generate(request, stack)
+                events = await running.generate(request, transcript or Transcript(), stack)
             elif isinstance(request, Embed):
                 events = await running.embed(request, stack)
             else:
@@ -59,6 +64,30 @@ async def call(
         raise
     finally:
         record(running.end())
+
+
+def timed(counts: Timings, reading: float, writing: float) -> Timings:
+    """With these seconds for the prompt and for the answer."""
+    return replace(
+        counts,
+        prompt_ms=reading * 1000,
+        prompt_per_second=counts.prompt_n / reading if reading else 0.0,
+        predicted_ms=writing * 1000,
+        # The first token came with the prompt.
+        predicted_per_second=(counts.predicted_n - 1) / writing if writing else 0.0,
+    )
+
+
+async def _all_steps(
+    known: list[Step], coming: AsyncIterator[Step] | None
+) -> AsyncGenerator[Step, None]:
+    """Those of earlier heads, and then this one's, which are added to them."""
+    for step in known:
+        yield step
+        await anyio.lowlevel.checkpoint()
+    while coming and (new := await anext(coming, None)):
+        known.append(replace(new, cached=known[0].cached) if known else new)
+        yield known[-1]
 
 
 class _Call:
@@ -74,7 +103,7 @@ class _Call:
         self.outcome = "cancelled"
 
     async def generate(
-        self, request: Generate, stack: AsyncExitStack
+        self, request: Generate, transcript: Transcript, stack: AsyncExitStack
     ) -> AsyncGenerator[Event, None]:
         tokenizer = self._served.tokenizer
         seed = request.sampling.seed
@@ -84,19 +113,29 @@ class _Call:
         param = "messages" if isinstance(request.prompt, Chat) else "prompt"
         await self._refuse_if_huge(request.prompt, param)
         prompt = await tokenizer.prepare(request.prompt, sampling)
-        self._check_length(prompt.tokens, param, room=1)
-        room = self._served.context - len(prompt.tokens)
+        if not transcript.beginning:
+            self._check_length(prompt.tokens, param, room=1)
+            transcript.beginning = Beginning(tuple(prompt.tokens), sampling)
+        room = self._served.context - len(transcript.beginning.prompt)
         job = Job(
-            prompt=prompt.tokens,
+            prompt=transcript.beginning.prompt,
+            answered=[token for step in transcript.steps for token in step.tokens],
             max_tokens=min(request.max_tokens or room, room),
-            sampling=sampling,
+            sampling=transcript.beginning.sampling,
             constraint=prompt.constraint,
             ends=frozenset() if sampling.ignore_eos else tokenizer.ends,
             caller=request.caller,
             request=request.id,
         )
-        steps = await stack.enter_async_context(self._served.run(job))
-        return self._answer(steps, Answer(tokenizer, prompt, request.stop), job)
+        steps = None
+        if not (transcript.steps and transcript.steps[-1].finish):
+            if len(job.answered) >= job.max_tokens:
+                raise unavailable(
+                    "The model's head was lost, and the next has too short a context."
+                )
+            steps = await stack.enter_async_context(self._served.run(job))
+        told = await stack.enter_async_context(aclosing(_all_steps(transcript.steps, steps)))
+        return self._answer(told, Answer(tokenizer, prompt, request.stop), job)
 
     async def _answer(
         self, steps: AsyncIterator[Step], answer: Answer, job: Job
@@ -122,20 +161,19 @@ class _Call:
     def _time(
         self, answer: Answer, computed: int, cached: int, queued: float, first_token: float
     ) -> Timings:
-        reading, writing = first_token - queued, anyio.current_time() - first_token
-        return Timings(
+        counts = Timings(
             prompt_n=computed,
-            prompt_ms=reading * 1000,
-            prompt_per_second=computed / reading if reading else 0.0,
+            prompt_ms=0,
+            prompt_per_second=0,
             predicted_n=answer.tokens,
-            predicted_ms=writing * 1000,
-            # The first token came with the prompt.
-            predicted_per_second=(answer.tokens - 1) / writing if writing else 0.0,
+            predicted_ms=0,
+            predicted_per_second=0,
             cache_n=cached,
             draft_n=answer.drafted,
             draft_n_accepted=answer.accepted,
             speculative_strategy=self._served.strategy,
         )
+        return timed(counts, first_token - queued, anyio.current_time() - first_token)
 
     async def embed(self, request: Embed, stack: AsyncExitStack) -> AsyncGenerator[Event, None]:
         inputs = []
