@@ -9,6 +9,8 @@ import structlog
 import uvloop
 
 from stagemesh.config.settings import NodeSettings
+from stagemesh.frontend import ServiceSpec
+from stagemesh.runtime.faults import contained
 from stagemesh.runtime.http import listen, serve_http
 from stagemesh.runtime.node import Node, open_node
 from stagemesh.runtime.peers.state import open_state
@@ -40,9 +42,9 @@ async def _serve(settings: NodeSettings, plugins: Plugins) -> None:
             open_node(settings, plugins, state, progress) as node,
             anyio.create_task_group() as tasks,
         ):
-            tasks.start_soon(serve_http, node, settings, plugins.frontends, sock)
+            tasks.start_soon(serve_http, node, settings, plugins.frontends, sock, state.mesh.id)
             for service in plugins.services:
-                tasks.start_soon(service.run, node)
+                tasks.start_soon(_run_service, service, node)
             host, port = sock.getsockname()[:2]
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             log.info("node started", name=settings.name, url=url)
@@ -53,6 +55,11 @@ async def _serve(settings: NodeSettings, plugins: Plugins) -> None:
                 tasks.start_soon(_drain, node, tasks.cancel_scope)
                 await anext(signals)
             tasks.cancel_scope.cancel()
+
+
+async def _run_service(service: ServiceSpec, node: Node) -> None:
+    with contained("service failed", service=service.name):
+        await service.run(node)
 
 
 async def _drain(node: Node, scope: anyio.CancelScope) -> None:

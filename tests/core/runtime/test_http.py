@@ -10,6 +10,7 @@ from stagemesh import UsageError
 from stagemesh.exchange import KEEP_ALIVE_SECONDS
 from stagemesh.runtime.answering.limits import MAX_BODY_BYTES
 from stagemesh.runtime.http import listen
+from stagemesh.runtime.http.access import Access
 from stagemesh.runtime.http.server import application
 from stagemesh.runtime.plugins import load_plugins
 
@@ -61,6 +62,14 @@ async def test_each_key_is_one_caller_that_does_not_reveal_it(keys):
     alice, alice_again, bob = (job.caller for job in parrot.jobs)
     assert alice == alice_again != bob
     assert "alice" not in alice
+
+
+def test_a_key_is_the_same_caller_at_every_node_of_one_mesh(keys):
+    meshes = (b"one mesh", b"one mesh", b"another")
+    here, there, elsewhere = (
+        Access(settings_with(**keys), mesh).identify({"x-api-key": "alice"}) for mesh in meshes
+    )
+    assert here == there != elsewhere
 
 
 @pytest.mark.parametrize(

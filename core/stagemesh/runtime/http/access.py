@@ -12,9 +12,10 @@ from stagemesh.errors import RequestError, UsageError
 
 
 class Access:
-    def __init__(self, settings: NodeSettings) -> None:
+    def __init__(self, settings: NodeSettings, mesh_id: bytes = b"") -> None:
+        """With the mesh's id, a key is the same caller at every member and after a restart."""
         # Keys are held, compared and named only by their digests.
-        self._salt = secrets.token_bytes(32)
+        self._salt = b"stagemesh caller " + (mesh_id or secrets.token_bytes(32))
         self._keys = self._read_keys(settings.api_key_file, "--api-key-file")
         self._admin_keys = self._read_keys(settings.admin_key_file, "--admin-key-file")
         self._origins = {origin.rstrip("/").lower() for origin in settings.allow_origin}

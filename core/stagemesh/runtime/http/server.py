@@ -43,17 +43,25 @@ def listen(settings: NodeSettings) -> socket.socket:
     return sock
 
 
-def application(node: NodeApi, settings: NodeSettings, frontends: Sequence[FrontendSpec]) -> Gate:
+def application(
+    node: NodeApi, settings: NodeSettings, frontends: Sequence[FrontendSpec], mesh_id: bytes = b""
+) -> Gate:
     specs = (own_routes(node), *frontends)
-    return Gate(Access(settings), [(route, spec) for spec in specs for route in spec.routes(node)])
+    return Gate(
+        Access(settings, mesh_id), [(route, spec) for spec in specs for route in spec.routes(node)]
+    )
 
 
 async def serve_http(
-    node: NodeApi, settings: NodeSettings, frontends: Sequence[FrontendSpec], sock: socket.socket
+    node: NodeApi,
+    settings: NodeSettings,
+    frontends: Sequence[FrontendSpec],
+    sock: socket.socket,
+    mesh_id: bytes = b"",
 ) -> None:
     """Serves until it is cancelled."""
     config = uvicorn.Config(
-        application(node, settings, frontends),
+        application(node, settings, frontends, mesh_id),
         interface="asgi3",
         lifespan="off",
         ws="none",
