@@ -47,7 +47,7 @@ async def call(
     record: Callable[[Measurement], None],
     transcript: Transcript | None = None,
 ) -> AsyncIterator[AsyncIterator[Event]]:
-    """`Mesh.call`, for a model whose head is this node. It goes on from `transcript`, and adds to it."""
+    """`Mesh.call`, for a model whose head is this node. It goes on from `transcript`."""
     running = _Call(served, request)
     try:
         check_request(request, served.tokenizer.size)
