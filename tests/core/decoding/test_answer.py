@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,8 +9,16 @@ from stagemesh.decoding.steps import Step
 from stagemesh.testing.language import END, FakePrompt, FakeTokenizer
 
 
+class Reader(Answer):
+    def add(self, step):
+        """Nothing here waits, so no event loop is needed."""
+        with pytest.raises(StopIteration) as ended:
+            super().add(step).send(None)
+        return ended.value.value
+
+
 def answer(*stops):
-    return Answer(FakeTokenizer(), FakePrompt([]), stops)
+    return Reader(FakeTokenizer(), FakePrompt([]), stops)
 
 
 def step(text, **fields):
@@ -37,6 +47,13 @@ def test_a_stop_inside_an_accepted_draft_ends_text_and_counts_there():
     delta = reader.add(step("abENDcdef", accepted=8, drafted=12, finish="length"))
     assert (delta.text, delta.drafted) == ("ab", 2)
     assert (reader.tokens, reader.accepted, reader.drafted, reader.reason) == (5, 5, 12, "stop")
+
+
+def test_a_templates_stop_and_a_callers_end_the_text_at_whichever_comes_first():
+    prompt = SimpleNamespace(stops=["<e>"], piece=FakePrompt([]).piece, read=FakePrompt([]).read)
+    for text, expected in (("a<b<e>END", ("a<b", "<e>")), ("a<END<e>", ("a<", "END"))):
+        reader = Reader(FakeTokenizer(), prompt, ["END"])
+        assert (reader.add(step(text)).text, reader.stop) == expected
 
 
 def test_a_character_split_across_tokens_comes_whole():

@@ -78,7 +78,7 @@ async def test_a_prompt_that_fills_the_context_is_refused_with_both_numbers():
 async def test_a_huge_prompt_is_refused_without_reading_all_of_it():
     parrot = Parrot()
     parrot.tokenizer.prepare = None
-    with pytest.raises(RequestError, match=r"4096 .* about 9000000"):
+    with pytest.raises(RequestError, match="9000000 tokens > 4096 maximum, at an estimate"):
         await events_of(parrot, chat(messages=(Message("user", "a" * 3_000_000),) * 3))
 
 
@@ -124,8 +124,6 @@ def called(arguments):
         (chat(tools=(Tool("f", "", {}),) * 2), "tools[1]"),
         (chat(tools=(Tool("f", "", {}),) * (limits.MAX_TOOLS + 1)), "tools"),
         (chat(schema={"title": "a" * limits.MAX_SCHEMA_BYTES}), "response_format"),
-        (called('{"path": "a.py'), "messages[1]"),
-        (called("[]"), "messages[1]"),
         (called('{"a":' * 100_000), "messages[1]"),
     ],
 )

@@ -247,3 +247,19 @@ async def test_a_client_that_does_not_read_holds_up_nobody():
         await other.post(STREAMED)
         assert (len(stuck.received), other.received[-2]) == (1, (1, b"data: [DONE]\n\n"))
         stuck.hung_up.set()
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+async def test_an_offer_of_http_2_is_declined_and_the_body_is_read(chunked):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEA"}
+
+    async def chunks():
+        for byte in json.dumps(HELLO).encode():
+            yield bytes([byte])
+
+    async with serving(Parrot()) as client:
+        for _ in range(2):  # the connection is kept
+            body = {"content": chunks()} if chunked else {"json": HELLO}
+            answer = await client.post(CHAT, headers=offer, **body)
+            assert answer.json()["choices"][0]["message"]["content"] == "Hello."
+        assert (await client.get("/health", headers=offer)).status_code == 200

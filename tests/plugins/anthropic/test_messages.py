@@ -128,7 +128,7 @@ async def test_the_stop_reason_says_why(client, parrot, fields, ending):
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, r"content\[0\].*image"),
         ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, "forces web_search"),
         ({"tool_choice": {"type": "tool", "name": "absent"}}, "absent"),
-        ({"system": "a " * 5000}, "prompt is too long"),
+        ({"system": "a " * 5000}, r"prompt is too long: 5\d{3} tokens > 4096 maximum"),
     ],
 )
 async def test_what_cannot_be_honoured_is_a_400_that_names_it(client, fields, cause):

@@ -109,6 +109,31 @@ async def test_nulls_empty_lists_and_unknown_fields_change_nothing(http, parrot)
     assert len({(tuple(job.prompt), job.sampling, job.constraint) for job in parrot.jobs}) == 1
 
 
+@pytest.mark.parametrize("arguments", ['{"path": "a.p', "[]", '{"path": "\\ud83d"}'])
+async def test_a_broken_call_in_the_history_is_shown_as_such(client, parrot, arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "read", "arguments": arguments}}
+    broken = {"role": "assistant", "tool_calls": [call]}
+    history = [*ASK["messages"], broken, *ASK["messages"]]
+    await client.chat.completions.create(model="parrot", messages=history, tools=TOOLS)
+    assert json.dumps({"invalid_arguments": arguments}) in parrot.prompt()
+
+
+@pytest.mark.parametrize("window", [1, 3, 100])
+async def test_a_stop_string_ends_only_the_content(client, parrot, window):
+    parrot.window = window
+    ask = {**ASK, "tools": TOOLS, "stop": ["Hm", "a.py", ". And"]}
+    (choice,) = (await client.chat.completions.create(**ask)).choices
+    paths = [json.loads(call.function.arguments)["path"] for call in choice.message.tool_calls]
+    assert (choice.message.content.strip(), paths) == ("Sure.", ["a.py", "b.py"])
+
+    parrot.says = "<think>\nSay Hm.\n</think>\n\nWell: Hm, and so on."
+    answer = await client.chat.completions.create(**ask)
+    message = answer.choices[0].message
+    assert (message.reasoning_content.strip(), message.content) == ("Say Hm.", "Well: ")
+    said = await parrot.tokenizer.encode(parrot.says.partition(",")[0])
+    assert answer.usage.completion_tokens == len(said)
+
+
 async def test_a_prediction_reaches_the_mesh_and_its_counts_come_back(client, parrot, monkeypatch):
     asked, call = [], parrot.call
 

@@ -28,6 +28,7 @@ from stagemesh.requests import (
     Tokens,
 )
 from stagemesh.runtime.answering.limits import check_request
+from stagemesh.runtime.answering.mending import with_whole_calls
 from stagemesh.runtime.answering.transcript import Beginning, Transcript
 from stagemesh.runtime.faults import unavailable
 from stagemesh.runtime.models.served import Served
@@ -51,6 +52,8 @@ async def call(
     running = _Call(served, request)
     try:
         check_request(request, served.tokenizer.size)
+        if not isinstance(request, Embed) and isinstance(request.prompt, Chat):
+            request = replace(request, prompt=with_whole_calls(request.prompt))
         async with AsyncExitStack() as stack:
             if isinstance(request, Generate):
                 events = await running.generate(request, transcript or Transcript(), stack)
@@ -145,7 +148,7 @@ class _Call:
         async for step in steps:
             if self._first_token is None:
                 self._first_token = anyio.current_time()
-            delta = answer.add(step)
+            delta = await answer.add(step)
             if answer.reason:
                 self.outcome = answer.reason
                 self._timings = timings = self._time(
@@ -216,7 +219,7 @@ class _Call:
         if not tokens:
             raise RequestError(f"{param} is empty.", param=param)
         if len(tokens) + room > self._served.context:
-            raise self._too_long(str(len(tokens)), param)
+            raise self._too_long(len(tokens), param)
 
     async def _refuse_if_huge(self, prompt: Chat | str | Sequence[int], param: str) -> None:
         """Megabytes take seconds to tokenize, and their start is enough to tell."""
@@ -226,13 +229,15 @@ class _Call:
         if isinstance(prompt, str) and len(prompt) > 2 * size:
             sample = await self._served.tokenizer.encode(prompt[:size], parse_special=True)
             if len(sample) > self._served.context:
-                raise self._too_long(f"about {len(sample) * len(prompt) // size}", param)
+                raise self._too_long(len(sample) * len(prompt) // size, param, ", at an estimate")
 
-    def _too_long(self, tokens: str, param: str) -> RequestError:
+    def _too_long(self, tokens: int, param: str, how: str = "") -> RequestError:
         # Agents look for these words of OpenAI's and Anthropic's, and then shorten the history.
+        most = min(self._served.context, tokens - 1)  # a prompt that fills it leaves no answer
         return RequestError(
             f"This model's maximum context length is {self._served.context} tokens, and the "
-            f"prompt is too long: {tokens} tokens. Shorten it, or raise --ctx-size.",
+            f"prompt is too long: {tokens} tokens > {most} maximum{how}. "
+            "Shorten it, or raise --ctx-size.",
             code="context_length_exceeded",
             param=param,
         )

@@ -94,7 +94,8 @@ def _check_chat(chat: Chat) -> None:
     _at_most(len(chat.messages), MAX_MESSAGES, "messages", "messages")
     for index, message in enumerate(chat.messages):
         for call in message.tool_calls:
-            _check_arguments(call.arguments.encode(), f"messages[{index}]")
+            param = f"messages[{index}]"
+            check_nesting(call.arguments.encode(), f"A tool call in {param}", param)
 
     _at_most(len(chat.tools), MAX_TOOLS, "tools", "tools")
     if chat.tool_choice == "required" and not chat.tools:
@@ -109,12 +110,3 @@ def _check_chat(chat: Chat) -> None:
         _at_most(size, MAX_SCHEMA_BYTES, "bytes in one schema", param)
     size = len(msgspec.json.encode(chat.schema))
     _at_most(size, MAX_SCHEMA_BYTES, "bytes in one schema", "response_format")
-
-
-def _check_arguments(arguments: bytes, param: str) -> None:
-    check_nesting(arguments, f"A tool call in {param}", param)
-    try:
-        msgspec.json.decode(arguments, type=dict)
-    except msgspec.DecodeError as error:
-        message = f"{param} has a tool call whose arguments are not a JSON object: {error}."
-        raise RequestError(message, param=param) from None

@@ -15,6 +15,7 @@ from stagemesh.errors import UsageError
 from stagemesh.frontend import FrontendSpec
 from stagemesh.runtime.http.access import Access
 from stagemesh.runtime.http.gate import Gate
+from stagemesh.runtime.http.protocol import NeverUpgrading
 from stagemesh.runtime.http.routes import NodeApi, own_routes
 
 _LAST_WORDS_SECONDS = 0.2
@@ -63,6 +64,7 @@ async def serve_http(
     config = uvicorn.Config(
         application(node, settings, frontends, mesh_id),
         interface="asgi3",
+        http=NeverUpgrading,
         lifespan="off",
         ws="none",
         log_config=None,
