@@ -12,7 +12,14 @@ PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16"
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d|B?F\d\d|FP\d\d|[A-Z]{2}FP4)[A-Z0-9_]*)$")
-_COMPANION = re.compile("mmproj|imatrix", re.IGNORECASE)
+_DRAFTERS = "mtp|eagle3|dflash|dspark"
+_SIDE = (
+    re.compile(r"(mmproj|imatrix)[^/]*$", re.IGNORECASE),
+    re.compile(rf"(?:^|/)({_DRAFTERS})[-_.][^/]*$", re.IGNORECASE),
+    re.compile(rf"(?:^|/)({_DRAFTERS})/", re.IGNORECASE),
+)
+_MARKED = re.compile(rf"[-_.]({_DRAFTERS})(?=[-_.][^/]*$)", re.IGNORECASE)
+"""Such a file may be a drafter, or a whole model that has one built in."""
 
 
 def model_name(file: str) -> str:
@@ -29,8 +36,31 @@ def shards(name: str) -> list[str]:
 
 def variants(names: Sequence[str]) -> list[str]:
     """The first file of each GGUF model among these names."""
-    models = (n for n in names if n.lower().endswith(".gguf") and not _COMPANION.search(n))
-    return sorted({shards(name)[0] for name in models})
+    sides = _sides(names)
+    return [name for name in _first_shards(names) if name not in sides]
+
+
+def side_kind(name: str) -> str | None:
+    """What a file is, if its name or folder says that it is no model but belongs to one."""
+    return next((found[1].lower() for side in _SIDE if (found := side.search(name))), None)
+
+
+def side_files(names: Sequence[str], model: str) -> dict[str, str]:
+    """By kind, the file among `names` that belongs to `model` and is nearest to its quant."""
+    families, own, sides = {_family(n) for n in variants(names)}, _family(model), _sides(names)
+    folder = model.rpartition("/")[0]
+
+    def distance(name: str) -> tuple[bool, bool, bool, int]:
+        elsewhere = name.rpartition("/")[0] != folder
+        other_quant = _tag(name) != _tag(model)
+        return _family(name) != own, elsewhere, other_quant, abs(_bits(name) - _bits(model))
+
+    fitting = [name for name in sides if len(families) == 1 or _family(name) == own]
+    chosen: dict[str, str] = {}
+    for name in sorted(fitting, key=distance):
+        if sides[name] != "imatrix" and model not in sides:
+            chosen.setdefault(sides[name], name)
+    return chosen
 
 
 def choose(
@@ -92,6 +122,34 @@ def diagnose(start: bytes) -> str | None:
 
 def listing(names: Sequence[str], most: int = 30) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def _first_shards(names: Sequence[str]) -> list[str]:
+    return sorted({shards(name)[0] for name in names if name.lower().endswith(".gguf")})
+
+
+def _sides(names: Sequence[str]) -> dict[str, str]:
+    """Each side file's kind. `tiny-mtp-Q8_0.gguf` is one only beside a plain `tiny`."""
+    kinds = {name: side_kind(name) for name in _first_shards(names)}
+    plain = {_family(name) for name, kind in kinds.items() if not (kind or _MARKED.search(name))}
+    for name, kind in kinds.items():
+        if not kind and (marked := _MARKED.search(name)) and _family(name) in plain:
+            kinds[name] = marked[1].lower()
+    return {name: kind for name, kind in kinds.items() if kind}
+
+
+def _family(name: str) -> str:
+    """A file's name without its quant and its kind."""
+    stem = model_name(name).upper().removesuffix(_tag(name) or "").lower()
+    words = re.split(r"[-_.]+", stem)
+    return "-".join(
+        word for word in words if word and not re.fullmatch(f"{_DRAFTERS}|mmproj", word)
+    )
+
+
+def _bits(name: str) -> int:
+    found = re.search(r"\d+", _tag(name) or "")
+    return int(found[0]) if found else 16
 
 
 def _tag(name: str) -> str | None:

@@ -12,6 +12,7 @@ from stagemesh import Progress, Store, UsageError
 from stagemesh_llama import files
 from stagemesh_llama.importer import Folder, import_checkpoint
 
+_SIDE_FILES = "side files of"
 _NAME = r"\w[\w.-]*"
 _REPOSITORY = re.compile(
     rf"(?P<repo>{_NAME}/{_NAME})(?:/(?P<file>.+\.gguf)|:(?P<quant>[\w.-]+))?(?:@(?P<revision>\S+))?",
@@ -90,12 +91,40 @@ def fetch(ref: str, store: Store, progress: Progress) -> list[Path]:
             return _open(source, store, progress)
         if paths := _fetched(ref, store):
             return paths
-        paths = _download(source, store, progress)
+        paths = _download(ref, source, store, progress)
         with store.make(ref) as note:
             note.write_text(json.dumps([str(path) for path in paths]))
         return paths
     except OSError as error:
         raise UsageError(f"{error.filename or ref}: {error.strerror or error}.") from error
+
+
+def side_files(ref: str, paths: list[Path], store: Store) -> dict[str, str]:
+    """By kind, the REFs of the files that belong to a fetched model. They are not fetched."""
+    source = parse(ref)
+    if not isinstance(source, Local):
+        note = store.find(f"{_SIDE_FILES} {ref}")
+        return dict(json.loads(note.read_text())) if note else {}
+    folder = source.path if source.path.is_dir() else source.path.parent
+    if not paths[0].is_relative_to(folder) or paths[0].suffix.lower() != ".gguf":
+        return {}
+    found = files.side_files(_gguf_names(folder), paths[0].relative_to(folder).as_posix())
+    return {kind: str(folder / name) for kind, name in found.items()}
+
+
+def _gguf_names(folder: Path) -> list[str]:
+    """Those in the folder and in its folders of side files or, if it has no model, in any."""
+    try:
+        own = [path.name for path in folder.iterdir()]
+        subfolders = [name for name in own if files.side_kind(f"{name}/")]
+        if not files.variants(own):
+            subfolders = [] if "config.json" in own else own
+        deeper = [
+            f"{name}/{path.name}" for name in subfolders for path in (folder / name).glob("*")
+        ]
+    except PermissionError:
+        return []
+    return sorted(own + deeper)
 
 
 def _fetched(ref: str, store: Store) -> list[Path]:
@@ -104,7 +133,7 @@ def _fetched(ref: str, store: Store) -> list[Path]:
     return paths if all(path.exists() for path in paths) else []
 
 
-def _download(source: Hub | Url, store: Store, progress: Progress) -> list[Path]:
+def _download(ref: str, source: Hub | Url, store: Store, progress: Progress) -> list[Path]:
     if isinstance(source, Url):
         from stagemesh_llama.download import fetch_url
 
@@ -116,7 +145,12 @@ def _download(source: Hub | Url, store: Store, progress: Progress) -> list[Path]
     try:
         if source.file or files.variants(repository.names):
             names = files.choose(repository.names, source.repo, source.quant, source.file)
-            return files.checked([repository.get(name, progress) for name in names])
+            paths = files.checked([repository.get(name, progress) for name in names])
+            sides = files.side_files(repository.names, names[0]).items()
+            with store.make(f"{_SIDE_FILES} {ref}") as note:
+                at = f"@{source.revision}" if source.revision else ""
+                note.write_text(json.dumps({k: f"{source.repo}/{name}{at}" for k, name in sides}))
+            return paths
         return [import_checkpoint(repository, source.quant, store, progress)]
     except UsageError as error:
         if repository.outage:
@@ -135,10 +169,22 @@ def _open(source: Local, store: Store, progress: Progress) -> list[Path]:
         files.checked([path])
         return files.checked([path.with_name(name) for name in files.shards(path.name)])
 
-    folder = Folder(path)
-    if files.variants(folder.names) and "config.json" not in folder.names:
-        names = files.choose(folder.names, str(path), source.quant)
-        return files.checked([path / name for name in names])
+    folder, names = Folder(path), _gguf_names(path)
+    if files.variants(names):
+        try:
+            chosen = files.choose(names, str(path), source.quant)
+        except UsageError:
+            # A quant that none of the files has can still be imported.
+            if not (source.quant and any(name.endswith(".safetensors") for name in names)):
+                raise
+        else:
+            return files.checked([path / name for name in chosen])
+    elif "config.json" not in names and (
+        sides := [n for n in names if n.lower().endswith(".gguf")]
+    ):
+        raise UsageError(
+            f"{path} has only {files.listing(sides)}, and no model that they belong to."
+        )
     return [import_checkpoint(folder, source.quant, store, progress)]
 
 

@@ -6,7 +6,7 @@ from huggingface_hub import constants, hf_hub_download
 
 from stagemesh import UsageError
 from stagemesh.runtime.weights.store import ModelStore
-from stagemesh_llama import download, refs
+from stagemesh_llama import download, files, refs
 from stand_in_hub import TOKEN, StandInHub, commit_of
 
 REPO = "acme/tiny-GGUF"
@@ -219,3 +219,49 @@ def test_a_missing_file_is_told_its_neighbours(fetch, tmp_path):
     (tmp_path / "tiny.gguf").touch()
     with pytest.raises(UsageError, match=r"tinny.gguf does not exist. Its folder has tiny.gguf"):
         fetch(tmp_path / "tinny.gguf")
+
+
+SIDE_FILES = {
+    "mtp": "MTP/tiny-Q4_K_M.gguf",
+    "eagle3": "eagle3-tiny-Q4_0.gguf",
+    "dflash": "DFlash-tiny-Q4_K_M.gguf",
+    "dspark": "tiny-dspark-Q4_K_M.gguf",
+    "mmproj": "mmproj-F16.gguf",
+}
+
+
+@pytest.mark.parametrize("place", ["repository", "folder", "file"])
+def test_side_files_are_attached_to_the_model_and_never_taken_for_it(fetch, hub, tmp_path, place):
+    names = ["tiny-Q5_K_M.gguf", "eagle3-tiny-F16.gguf", "imatrix.gguf", *SIDE_FILES.values()]
+    hub.publish(prefix := "acme/sides", {name: content(name) for name in names})
+    if place != "repository":
+        (tmp_path / "sides/MTP").mkdir(parents=True)
+        prefix = str(tmp_path / "sides")
+        for name in [*names, "config.json"]:
+            (tmp_path / "sides" / name).write_bytes(content(name))
+    ref = f"{prefix}/{names[0]}" if place == "file" else prefix
+    assert fetch(ref) == [names[0]]
+
+    store = ModelStore(tmp_path / "store")
+    attached = refs.side_files(ref, refs.fetch(ref, store, lambda *_: None), store)
+    assert attached == {kind: f"{prefix}/{name}" for kind, name in SIDE_FILES.items()}
+    assert hub.sent == 1000 * (place == "repository")
+    assert fetch(attached["mtp"]) == [SIDE_FILES["mtp"]]
+
+
+def test_a_model_with_a_drafter_built_in_is_a_model():
+    names = ["Big-MTP-Q4_K_M.gguf", "Big-MTP-Q8_0.gguf"]
+    assert files.variants(names) == names
+
+
+def test_among_several_models_a_side_file_goes_to_the_one_that_it_names():
+    names = ["a-Q8_0.gguf", "b-Q8_0.gguf", "mtp-b-Q8_0.gguf", "mmproj-F16.gguf"]
+    assert files.side_files(names, "a-Q8_0.gguf") == {}
+    assert files.side_files(names, "b-Q8_0.gguf") == {"mtp": "mtp-b-Q8_0.gguf"}
+
+
+def test_a_folder_of_side_files_alone_says_so(fetch, tmp_path):
+    (tmp_path / "sides").mkdir()
+    (tmp_path / "sides/mtp-tiny.gguf").write_bytes(content(""))
+    with pytest.raises(UsageError, match=r"only mtp-tiny.gguf, and no model"):
+        fetch(tmp_path / "sides")
