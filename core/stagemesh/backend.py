@@ -37,6 +37,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
     vocabulary: int
     mtp: bool = False
     blobs: tuple[Blob, ...]
+    hashed: bool = True
+    """False if each blob's `sha256` is a stand-in, which changes whenever its file does. The core
+    then serves the model at once, and hashes it only when a peer or a lock needs that."""
 
     @property
     def sha256(self) -> str:
@@ -61,6 +64,8 @@ class Model(Struct, frozen=True):
 
     manifest: Manifest
     extents: Mapping[str, Extent]
+    side_files: Mapping[str, str] = {}
+    """The REFs of drafters and projectors that were published beside it, by kind."""
 
 
 class Store(Protocol):
@@ -95,6 +100,8 @@ class StageOptions(Struct, frozen=True, kw_only=True):
     """Whether windows will be rolled back."""
     mtp_tokens: int = 0
     """How long a draft the last stage makes with the model's MTP head."""
+    notes: bytes = b""
+    """`Traits.notes`, if the head has assessed the model."""
 
 
 class Hardware(Struct, frozen=True, kw_only=True):
@@ -145,6 +152,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     inexact: str = ""
     """Why `exact` cannot hold, if it cannot."""
     exact_is_free: bool = False
+    notes: bytes = b""
+    """What the backend has learnt, for each of its stages, so that they need not learn it again."""
 
 
 class StageOutput(Struct, frozen=True, array_like=True):
@@ -188,4 +197,8 @@ class Backend(Protocol):
     def stage(
         self, model: Model, layers: range, options: StageOptions, hardware: Hardware
     ) -> AbstractAsyncContextManager[Stage]:
-        """Load these layers' weights, and allocate their caches, until the block ends."""
+        """Load these layers' weights, and allocate their caches, until the block ends.
+
+        If it also has a parameter named `progress`, it is given a `Progress` for the weights that
+        it reads, and may take as long as that goes on.
+        """

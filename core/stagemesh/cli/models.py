@@ -11,7 +11,7 @@ from rich.table import Table
 
 from stagemesh.backend import Backend, StageOptions
 from stagemesh.cli.flags import configured
-from stagemesh.cli.output import Json, out, print_json, table
+from stagemesh.cli.output import Json, out, print_json, printable, table
 from stagemesh.config.settings import NodeSettings
 from stagemesh.config.spelling import suggest
 from stagemesh.config.values import format_size
@@ -21,9 +21,13 @@ from stagemesh.placement.fit import choices
 from stagemesh.runtime.models.fitting import CPU_WIDTH
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
-from stagemesh.runtime.weights.store import ModelStore, Record, paths_of
+from stagemesh.runtime.weights import resolving, verifying
+from stagemesh.runtime.weights.records import Record, paths_of
+from stagemesh.runtime.weights.store import ModelStore
 
-models = App(name="models", help="Download, list, inspect and remove models.")
+models = App(name="models", help="Download, list, inspect, verify and remove models.")
+
+_OWN_FILE = "Get it again or, if you changed it, accept it with `mesh models pull`."
 
 
 class Summary(Struct, frozen=True):
@@ -76,7 +80,7 @@ async def pull(
 def list_(settings: NodeSettings, plugins: Plugins, *, json: Json = False) -> None:
     """List the models that were pulled or served here."""
     store = ModelStore(settings.cache_dir)
-    summaries, peer_bytes = [_summary(record) for record in store.records()], store.peer_bytes()
+    summaries, peer_bytes = [_summary(record) for record in store.records], store.peer_bytes()
     if json:
         print_json({"folder": store.folder, "models": summaries, "peer_bytes": peer_bytes})
         return
@@ -101,8 +105,8 @@ async def show(
         An id from `mesh models list`, or a REF, which is pulled first.
     """
     store, asked = ModelStore(settings.cache_dir), settings.defaults
-    record = next((record for record in store.records() if record.id == ref), None)
-    if record and _summary(record).present:
+    record = store.records.get(ref)
+    if record and record.present and record.model.manifest.hashed and not record.changed():
         backend = plugins.backend_for(record.ref)
     else:
         ref = record.ref if record else ref
@@ -148,9 +152,14 @@ def remove(settings: NodeSettings, plugins: Plugins, model: str, /) -> None:
         An id from `mesh models list`, or the REF that it was pulled by.
     """
     store = ModelStore(settings.cache_dir)
-    records = {record.id: record for record in store.records()}
+    records = {record.id: record for record in store.records}
     names = [model, *(backend.identify(model) for backend in plugins.backends)]
     record = next((records[name] for name in names if name in records), None)
+    if record is None and (learnt := [e for e in store.learnt if {e.id, e.ref} & {*names}]):
+        for each in learnt:
+            store.learnt.remove(each.key)
+        out.print(f"Forgot which weights peers served as {learnt[0].id}.", soft_wrap=True)
+        return
     if record is None:
         raise UsageError(f"{store.folder} has no model {model}. {suggest(model, list(records))}")
     left = store.forget(record)
@@ -159,18 +168,37 @@ def remove(settings: NodeSettings, plugins: Plugins, model: str, /) -> None:
         out.print(f"Left {path}, which is outside the store.", soft_wrap=True)
 
 
+@models.command(sort_key=4)
+@configured("cache_dir")
+async def verify(settings: NodeSettings, plugins: Plugins, *, json: Json = False) -> int:
+    """Check the store, and its models' files, against their hashes. Exit 1 if any is damaged."""
+    with show_progress() as progress:
+        verdict = await verifying.verify(ModelStore(settings.cache_dir), progress)
+    if json:
+        print_json(verdict)
+        return int(bool(verdict.damaged))
+    lines = [f"{path} has been moved or deleted." for path in verdict.missing]
+    lines += [f"{model} had not been hashed yet, and now is." for model in verdict.first_hashed]
+    for each in verdict.damaged:
+        of = f", of {each.model}," if each.model else ""
+        step = "It is fetched again at its next load." if each.stored else _OWN_FILE
+        lines.append(f"{each.path}{of} is damaged: {each.problem}. {step}")
+    lines.append(f"Checked {format_size(verdict.checked_bytes)}: {len(verdict.damaged)} damaged.")
+    out.print(printable("\n".join(lines)), soft_wrap=True)
+    return int(bool(verdict.damaged))
+
+
 async def _resolve(backend: Backend, ref: str, store: ModelStore) -> Record:
     with show_progress() as progress:
-        model = await backend.resolve(ref, store, progress)
-    return store.remember(backend.identify(ref) or ref, ref, model)
+        record = await resolving.resolve(backend, ref, store, progress)
+        return await resolving.hashed(record, store, progress)
 
 
 def _summary(record: Record) -> Summary:
     manifest, files = record.model.manifest, paths_of(record.model)
     size = sum(blob.size for blob in manifest.blobs)
-    present = all(path.exists() for path in files)
     return Summary(
-        record.id, record.ref, manifest.architecture, manifest.layers, size, files, present
+        record.id, record.ref, manifest.architecture, manifest.layers, size, files, record.present
     )
 
 

@@ -18,6 +18,7 @@ from stagemesh.runtime.answering.scoring import Score, score, turns_of
 from stagemesh.runtime.answering.traces import read_trace
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
+from stagemesh.runtime.weights import resolving
 from stagemesh.runtime.weights.store import ModelStore
 
 MEMORY_SPEED = 12e9
@@ -71,8 +72,7 @@ async def replay(
 
     backend, store = plugins.backend_for(chosen.model), ModelStore(settings.cache_dir)
     with show_progress() as progress:
-        model = await backend.resolve(chosen.model, store, progress)
-    store.remember(backend.identify(chosen.model) or chosen.model, chosen.model, model)
+        model = (await resolving.resolve(backend, chosen.model, store, progress)).model
     file = chosen.chat_template_file
     tokenizer = await backend.tokenizer(model, read_text(file, "chat template") if file else None)
     turns = await turns_of(conversations, tokenizer)

@@ -12,6 +12,7 @@ import pytest
 from stagemesh.backend import Backend, Hardware, Model, StageOptions
 from stagemesh.errors import StageError
 from stagemesh.requests import Sampling
+from stagemesh.runtime.weights.hashing import true_hashes, with_hashes
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.windows import Opening, Outcome, Window
 
@@ -41,6 +42,9 @@ class BackendSuite:
     ) -> None:
         assert backend.identify(ref)
         assert model.manifest.backend == backend.name
+        if not model.manifest.hashed:
+            assert len({blob.sha256 for blob in model.manifest.blobs}) == len(model.manifest.blobs)
+            model = with_hashes(model, await true_hashes(model, lambda *_: None))
         for blob in model.manifest.blobs:
             extent = model.extents[blob.sha256]
             async with await anyio.open_file(extent.path, "rb") as file:

@@ -68,8 +68,8 @@ async def test_a_damaged_blob_is_never_kept_or_computed_with(cluster):
     intact = source.read_bytes()
     source.write_bytes(intact[:-1] + b"?")
     worker = await cluster.add("b", max_memory=HALF)
-    await until(lambda: "layer.7 arrived damaged" in head.model().reason)
-    assert len(hashes(head, range(4, 8)) - held(worker)) == 1
+    await until(lambda: f"{source} is damaged" in head.model().reason)
+    assert hashes(head, range(4, 8)) - held(worker)
     source.write_bytes(intact)
     assert await head.ask().is_right()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from stagemesh import Blob, Extent, LinkError, Manifest, MeshError, Model, UsageError
+from stagemesh.runtime.weights.records import Record
 from stagemesh.runtime.weights.store import ModelStore
 
 
@@ -26,7 +27,7 @@ def keep(store, data, used_at=None):
     with store.receive(blob := blob_of(data)) as receiver:
         receiver.write(data)
     if used_at:
-        os.utime(store.locate(blob).path, (used_at, used_at))
+        os.utime(store.folder / "seals" / blob.sha256, (used_at, used_at))
     return blob
 
 
@@ -163,10 +164,12 @@ def test_forgetting_a_model_deletes_only_what_is_the_stores_and_unshared(store, 
         )
         return Model(manifest, {str(n): Extent(str(path)) for n, path in enumerate(paths)})
 
-    store.remember("org/a", "a", model(store.find("own"), store.find("shared"), users))
-    store.remember("org/b", "b", model(store.find("shared")))
-    assert store.forget(store.records()[0]) == [users]
-    assert [record.id for record in store.records()] == ["org/b"]
+    first = store.records.put(
+        Record("org/a", "a", model(store.find("own"), store.find("shared"), users))
+    )
+    store.records.put(Record("org/b", "b", model(store.find("shared"))))
+    assert store.forget(first) == [users]
+    assert [record.id for record in store.records] == ["org/b"]
     assert store.find("own") is None
     assert store.find("shared")
     assert users.exists()

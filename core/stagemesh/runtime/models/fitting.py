@@ -112,6 +112,7 @@ class Fitter:
         inexact = traits.inexact or ("" if offer.arithmetic else "this node computes on a GPU")
         if settings.exact and inexact:
             raise UsageError(f"--exact cannot hold for {name}: {inexact}. Use --no-exact.")
+        options = replace(options, notes=traits.notes)
         if settings.exact is None and traits.exact_is_free and not inexact:
             options = replace(options, exact=True)
 

@@ -21,6 +21,7 @@ from stagemesh.runtime.models.fitting import Fit, Fitter
 from stagemesh.runtime.models.lifecycle import Lifecycle, Loss, Phase
 from stagemesh.runtime.models.placing import Placer
 from stagemesh.runtime.models.speculation import bounds_for, drafting_for, strategy_name
+from stagemesh.runtime.models.upkeep import Upkeep
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.runtime.serving.host import StageHost
@@ -62,7 +63,6 @@ class Head:
         self.id = sources.model_id(settings.model)
         self.settings = settings
         self.life = life
-        self.weights = weights
         self.strategy = "disabled"
         self.fit: Fit | None = None
         self.pipeline: Pipeline | None = None
@@ -70,6 +70,7 @@ class Head:
         self._mesh = mesh
         self._host = host
         self._sources = sources
+        self._upkeep = Upkeep(settings.model, weights, life, sources, mesh)
         self._placer = placer
         self._record = record
         self._progress = progress
@@ -81,6 +82,10 @@ class Head:
     def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
         assert self.pipeline
         return self.pipeline.run(job)
+
+    @property
+    def weights(self) -> Weights | None:
+        return self._upkeep.weights
 
     @property
     def context(self) -> int:
@@ -100,29 +105,31 @@ class Head:
                 while self.weights is weights:
                     self.life.prepared()
                     fit, plan = await self._plan(fitter)
+                    if len(plan.stages) > 1 and not weights.sha256:
+                        if not await self._upkeep.hash(self._note):
+                            break
+                        fit, plan = await self._plan(fitter)  # minutes may have passed
                     pipeline = self.pipeline or self._open_pipeline(fit, fitter)
                     topology = Topology(self.id, weights.manifest, fit.options, plan)
                     loss = await self._serve_on(topology, pipeline, fitter)
                     await self._recover(topology, pipeline, loss)
-                    await self._obtain_weights()
+                    await self._upkeep.obtain_again(self._note)
                 tasks.cancel_scope.cancel()
         finally:
+            self._upkeep.close()
             if self.pipeline:
                 self.pipeline.fail_all(unavailable(f"{self.id} is no longer served here."))
 
     async def _prepare(self, tasks: TaskGroup) -> tuple[Weights, Fitter]:
         settings, template = self.settings, self.settings.chat_template_file
         source = read_text(template, "chat template") if template else None
-        weights = await self._obtain_weights()
+        weights = await self._upkeep.obtain(self._note, hashed=settings.split)
+        tasks.start_soon(self._upkeep.hash_for_peers, self._progress)
         backend, model = self._sources.without_layers(weights)
         self.tokenizer = await backend.tokenizer(model, source)
         draft_model = await self._start_draft_model(tasks, model.manifest.context)
         self._drafting = drafting_for(settings.strategy, self.tokenizer, draft_model)
         return weights, Fitter(self._placer, backend, model, settings, self._alone)
-
-    async def _obtain_weights(self) -> Weights:
-        self.weights = await self._sources.obtain(self.settings.model, self.weights, self._note)
-        return self.weights
 
     async def _start_draft_model(self, tasks: TaskGroup, trained: int) -> "Head | None":
         settings, spec = self.settings, self.settings.strategy.proposer
@@ -192,6 +199,7 @@ class Head:
                 costs = await warm_up(ring, topology.options)
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(pipeline.drive, ring, costs)
+                    tasks.start_soon(self._upkeep.doubt_on, pipeline.not_finite, topology.workers)
                     fitter.served = tuple(stage.node for stage in topology.plan.stages)
                     self.life.loaded()
                     self._report()
@@ -228,6 +236,8 @@ class Head:
             self._record(StageLost(model=self.id, reason=self.life.reason))
         self._report()
         pipeline.disconnect(loss.reason if loss and loss.cause in ("crash", "stuck") else None)
+        if self.life.suspects_weights:
+            await self._upkeep.doubt(topology.workers, self.life.reason)
         # Adverts then show the memory that the topology held as free, and who was lost.
         with anyio.move_on_after(RELEASE_SECONDS):
             while any(topology.generation in a.leases for _, a in self._mesh.members().values()):
@@ -241,7 +251,8 @@ class Head:
             await anyio.sleep(1)
             if pipeline := self.pipeline:
                 generated = pipeline.scheduler.counters.generated_tokens
-                if self.life.ticked(1, self.requests, generated):
+                transfers = self.topology.transfers if self.topology else {}
+                if self.life.ticked(1, self.requests, generated, transfers):
                     reason = self.life.reason or "it is loading"
                     pipeline.fail_all(unavailable(f"{self.id} is not ready: {reason}"))
 

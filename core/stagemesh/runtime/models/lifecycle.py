@@ -7,12 +7,14 @@
 Any phase can go back to STANDING_BY, or on to ENDED. `head.py` does the work of each phase.
 """
 
+import math
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Literal
 
 from msgspec import Struct
 
-from stagemesh.runtime.serving.messages import Cause
+from stagemesh.runtime.serving.messages import NOT_FINITE, Cause
 from stagemesh.status import Transfer
 
 SHUN_SECONDS = 30.0
@@ -20,6 +22,9 @@ SHUN_SECONDS = 30.0
 
 LONGEST_PAUSE = 10
 """Seconds between topologies, when one after another has failed before it was ready."""
+
+CHECK_SECONDS = 300.0
+"""The least time between two checks of the weights. One is dear, and a prompt can cause it."""
 
 
 class Phase(Enum):
@@ -61,6 +66,9 @@ class Lifecycle:
         self._shunned: dict[str, float] = {}
         self._waited = 0.0
         self._generated = 0
+        self._furthest: dict[tuple[str, str, int], int] = {}
+        self._crashes = 0
+        self._checked = -math.inf
 
     @property
     def state(self) -> Literal["loading", "waiting", "ready"]:
@@ -77,6 +85,9 @@ class Lifecycle:
 
     def prepared(self) -> None:
         self._move(Phase.PLANNING, Phase.PREPARING)
+
+    def found_no_weights(self, reason: str) -> None:
+        self._move(Phase.PREPARING, Phase.PREPARING, reason=reason)
 
     def found_no_plan(self, reason: str) -> None:
         self._move(Phase.WAITING, Phase.PLANNING, Phase.WAITING, reason=reason)
@@ -96,11 +107,23 @@ class Lifecycle:
         self.pause = 0 if was_ready else min(self.pause + 1, LONGEST_PAUSE)
         if not loss:
             return False
+        self._crashes += loss.cause == "crash"
         # A stage that a request has crashed is best started again where its weights are.
         blameless = loss.cause == "link" or (was_ready and loss.cause == "crash")
         if loss.worker and not blameless:
             self._shunned[loss.worker] = now + SHUN_SECONDS
         return was_ready
+
+    @property
+    def suspects_weights(self) -> bool:
+        """Whether the loss that it is recovering from calls for a check."""
+        return self._crashes >= 2 or NOT_FINITE in self.reason
+
+    def doubted(self, now: float) -> bool:
+        """The weights are under suspicion. Returns whether to check them."""
+        if due := now >= self._checked + CHECK_SECONDS:
+            self._checked, self._crashes = now, 0
+        return due
 
     def recovered(self) -> None:
         self._move(Phase.PREPARING, Phase.RECOVERING)
@@ -117,10 +140,21 @@ class Lifecycle:
     def progressed(self, transfer: Transfer) -> None:
         self.transfer = transfer
 
-    def ticked(self, seconds: float, requests: int, generated: int) -> bool:
-        """Time has passed. Returns whether the requests have now waited too long for a topology."""
+    def ticked(
+        self, seconds: float, requests: int, generated: int, transfers: Mapping[str, Transfer] = {}
+    ) -> bool:
+        """Time has passed. Returns whether the requests have now waited too long for a topology.
+
+        Work at the head, or in the workers' `transfers`, starts the wait again if it has come
+        further than before. A load that fails again and again does not.
+        """
         stalled = requests and generated == self._generated
         self._generated = generated
+        for node, work in {"": self.transfer, **transfers}.items():
+            if work and work.done > self._furthest.get(key := (node, work.what, work.total), 0):
+                self._furthest[key], self._waited = work.done, 0.0
+        if not stalled:
+            self._furthest.clear()
         self._waited = self._waited + seconds * (self.phase is not Phase.READY) if stalled else 0.0
         if expired := self._waited > self.patience:
             self._waited = 0.0

@@ -13,6 +13,7 @@ from stagemesh.placement.planner import NoPlanError, Plan
 from stagemesh.runtime.models.fitting import Fitter
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.placing import Placer
+from stagemesh.runtime.weights.library import Weights
 from stagemesh.runtime.weights.sourcing import Sources
 
 
@@ -47,10 +48,12 @@ async def preview(
     model_id = sources.model_id(question.model)
     changes = {name: value for name, value in asdict(question).items() if value}
     settings = replace(head.settings if head else defaults, **changes)
-    if head and head.weights:
-        backend, model = sources.without_layers(head.weights)
-    else:
-        backend, model = await sources.resolve(question.model, progress)
+    weights = head and head.weights
+    if not weights:
+        weights = sources.library.add((await sources.resolve(question.model, progress))[1])
+    if placer.lock:
+        await _hash(weights, sources, progress)
+    backend, model = sources.without_layers(weights)
 
     fit, now = (head.fit, head.topology.plan) if head and head.topology else (None, None)
     resized = question.ctx_size or question.parallel
@@ -61,5 +64,13 @@ async def preview(
             fit, plan = await Fitter(placer, backend, model, settings).choose(freed=now)
         except NoPlanError as error:
             raise UsageError(str(error)) from None
-    pinned = lock_for(model_id, model.manifest, plan) if len(plan.stages) > 1 else None
+    pinned = None
+    if len(plan.stages) > 1:
+        await _hash(weights, sources, progress)
+        pinned = lock_for(model_id, weights.manifest, plan)
     return Preview(model_id, plan is now, fit.options.context, fit.parallel, plan, pinned)
+
+
+async def _hash(weights: Weights, sources: Sources, progress: Progress) -> None:
+    if not await sources.library.hash(weights, progress):
+        raise UsageError(f"The files of {weights.model} changed while they were hashed. Try again.")

@@ -1,22 +1,25 @@
 """The stages that run on this node, whether for its own models or for other heads'."""
 
+import inspect
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import anyio
 from msgspec.structs import replace
 
-from stagemesh.backend import Backend, Hardware, Machine, Progress
+from stagemesh.backend import Backend, Hardware, Machine, Model, Progress, Stage, StageOptions
 from stagemesh.errors import LinkError
 from stagemesh.runtime.peers.adverts import Advert
 from stagemesh.runtime.resources import Ledger
 from stagemesh.runtime.serving.messages import Assign
 from stagemesh.runtime.serving.ring import LocalStage
 from stagemesh.runtime.serving.watchdog import Watchdog
+from stagemesh.runtime.weights.guard import Guard
 from stagemesh.runtime.weights.transfer import Transfers
 
 LOAD_SECONDS, SLOWEST_DISK = 120.0, 5e6
-"""A stage may take this long to load, plus the time to read its weights at these bytes a second."""
+"""A stage that is loading may go this long without progress. If its backend reports none, it also
+gets the time to read its weights at these bytes a second."""
 
 
 class StageHost:
@@ -75,13 +78,38 @@ class StageHost:
                 hardware = self._hardware
                 if vram < assign.memory and vram:
                     hardware = replace(hardware, max_vram=vram)
-                reading = sum(blob.size for blob in blobs) / SLOWEST_DISK
-                watchdog.arm(anyio.current_time(), LOAD_SECONDS + reading)
+                guard = Guard(self._library, blobs, model)
+                opening = _load(
+                    backend, model, layers, assign.options, hardware, watchdog, progress
+                )
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(watchdog.run)
-                    async with backend.stage(model, layers, assign.options, hardware) as stage:
+                    async with opening as stage:
                         watchdog.disarm()
-                        yield LocalStage(stage, manifest, layers, assign.options, watchdog)
+                        guard.loaded()
+                        tasks.start_soon(guard.run)
+                        yield LocalStage(stage, manifest, layers, assign.options, watchdog, guard)
                     tasks.cancel_scope.cancel()
             finally:
                 del self.leases[assign.generation]
+
+
+def _load(
+    backend: Backend,
+    model: Model,
+    layers: range,
+    options: StageOptions,
+    hardware: Hardware,
+    watchdog: Watchdog,
+    progress: Progress,
+) -> AbstractAsyncContextManager[Stage]:
+    def note(what: str, done: int, total: int) -> None:
+        watchdog.feed()
+        progress(what, done, total)
+
+    reports = "progress" in inspect.signature(backend.stage).parameters
+    unseen = 0 if reports else sum(blob.size for blob in model.manifest.needed(layers))
+    watchdog.arm(anyio.current_time(), LOAD_SECONDS + unseen / SLOWEST_DISK)
+    return backend.stage(
+        model, layers, options, hardware, **({"progress": note} if reports else {})
+    )

@@ -15,6 +15,9 @@ STAGE, RING = "stage", "ring"
 Cause = Literal["crash", "stuck", "link", "refusal"]
 """A request may be behind a crash or a stuck stage. Nobody is blamed for a link."""
 
+NOT_FINITE = "not finite"
+"""An outcome's error that holds these words has the model's weights checked."""
+
 
 class Assign(Struct, frozen=True, kw_only=True, tag=True):
     """The head's first message on a stage's link. The lease lasts as long as the link."""

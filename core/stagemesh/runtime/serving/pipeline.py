@@ -15,6 +15,7 @@ from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import LinkError, RequestError
 from stagemesh.proposer import Draft
 from stagemesh.runtime.serving.drafting import Drafting, SequenceDrafter
+from stagemesh.runtime.serving.messages import NOT_FINITE
 from stagemesh.runtime.serving.outbox import Outbox
 from stagemesh.runtime.serving.ring import LINK_PATIENCE, Ring
 from stagemesh.runtime.serving.tracer import Tracer
@@ -33,6 +34,8 @@ class Pipeline:
         self.scheduler = scheduler
         self.busy_seconds: list[float] = []
         """For each stage of this topology."""
+        self.not_finite = Wakeup()
+        """A sequence has failed in the way that damaged weights make it fail."""
         self._drafting = drafting
         self._tracer = Tracer(model, record)
         self._outboxes: dict[Sequence, Outbox] = {}
@@ -141,6 +144,8 @@ class Pipeline:
                 committed += len(result.tokens)
                 if self._drafting:
                     self._drafting.reward(result.accepted)
+            elif NOT_FINITE in str(result):
+                self.not_finite.notify()
         for index, visit in enumerate(frame.visits):
             self.busy_seconds[index] += visit.busy
         if flight and flight.width:

@@ -9,6 +9,7 @@ from stagemesh.backend import Manifest, Stage, StageOptions, StageOutput
 from stagemesh.decoding.frames import Frame, Inbox, Visit
 from stagemesh.runtime.serving.watchdog import Watchdog
 from stagemesh.runtime.wakeup import Wakeup
+from stagemesh.runtime.weights.guard import Guard
 
 LINK_PATIENCE = 30.0
 """Seconds that a frame may spend on links, beyond what its stages may spend on it."""
@@ -24,10 +25,12 @@ class LocalStage:
         layers: range,
         options: StageOptions,
         watchdog: Watchdog,
+        guard: Guard,
     ) -> None:
         last = layers.stop == manifest.layers
         self._stage = stage
         self._watchdog = watchdog
+        self._guard = guard
         self._inbox = Inbox(options, manifest.vocabulary, stage.row_bytes, last)
         self._arrival = Wakeup()
 
@@ -44,6 +47,7 @@ class LocalStage:
         tokens = sum(len(window.tokens) for window in frame.windows)
         output = StageOutput()
         if frame.windows:
+            self._guard.before_frame(start)
             self._watchdog.arm(start, frame.patience)
             output = await self._stage.run(frame.windows, frame.activations)
             self._watchdog.disarm()

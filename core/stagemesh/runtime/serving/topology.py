@@ -32,11 +32,12 @@ class Topology:
     def __init__(self, model: str, manifest: Manifest, options: StageOptions, plan: Plan) -> None:
         self.plan = plan
         self.options = options
+        self.workers = [stage.node for stage in plan.stages[1:]]
         self.generation = secrets.token_hex(8)
         """Never used twice, even by a head that has restarted."""
         self.transfers: dict[str, Transfer] = {}
-        """By node, while it fetches its weights."""
-        workers = [None, *(stage.node for stage in plan.stages[1:]), None]
+        """By node, while it fetches or reads its weights."""
+        workers = [None, *self.workers, None]
         self._assigns = [
             Assign(
                 model=model,

@@ -19,6 +19,7 @@ class Watchdog:
     def __init__(self) -> None:
         self.deadline = math.inf
         self._patience = 0.0
+        self._fed = False
 
     def arm(self, now: float, patience: float) -> None:
         self.deadline, self._patience = now + patience, patience
@@ -26,7 +27,14 @@ class Watchdog:
     def disarm(self) -> None:
         self.deadline = math.inf
 
+    def feed(self) -> None:
+        """The work has made progress, so the wait starts again. Any thread may call this."""
+        self._fed = True
+
     async def run(self) -> None:
-        while (left := self.deadline - anyio.current_time()) > 0:  # noqa: ASYNC110
+        while (left := self.deadline - anyio.current_time()) > 0:
             await anyio.sleep(min(left, POLL_SECONDS))
+            if self._fed:
+                self._fed = False
+                self.deadline = max(self.deadline, anyio.current_time() + self._patience)
         raise StuckError(f"it made no progress in {self._patience:.0f} s")

@@ -1,13 +1,24 @@
-"""The models of which this node has blobs, and where those lie."""
+"""The models of which this node has blobs, where those lie, and whether they can be trusted."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import anyio
+import structlog
+from anyio import to_thread
 
-from stagemesh.backend import Blob, Extent, Manifest, Model
+from stagemesh.backend import Blob, Extent, Manifest, Model, Progress
+from stagemesh.errors import UsageError
+from stagemesh.runtime.wakeup import Wakeup
+from stagemesh.runtime.weights.hashing import digests
+from stagemesh.runtime.weights.records import Record
+from stagemesh.runtime.weights.source import CHECKING, Source
+from stagemesh.runtime.weights.stamps import Seal, stamp
 from stagemesh.runtime.weights.store import ModelStore
+
+log = structlog.get_logger()
 
 
 class Weights:
@@ -16,7 +27,8 @@ class Weights:
     def __init__(self, model: str, manifest: Manifest) -> None:
         self.model = model
         self.manifest = manifest
-        self.sha256 = manifest.sha256
+        self.sha256 = manifest.sha256 if manifest.hashed else ""
+        """Empty until they are hashed. Only this node can use them until then."""
         self.fetching = anyio.Lock()
 
 
@@ -27,34 +39,133 @@ class Library:
         """By the manifest's hash, since two nodes may give one id to different weights."""
         self.in_use: Counter[str] = Counter()
         """The hashes of the blobs of stages that are loading or running. They are not evicted."""
-        self._resolved: dict[str, Extent] = {}
+        self.doubts = Wakeup()
+        self._sources: list[Source] = []
+        """The newest first."""
+        self._checking = anyio.Lock()
+        for learnt in store.learnt:
+            # The blobs that every stage needs may be shared with another model.
+            if learnt.ref or any(b.layers and store.locate(b) for b in learnt.manifest.blobs):
+                self.know(learnt.id, learnt.manifest)
+            else:
+                store.learnt.remove(learnt.key)
 
     @contextmanager
     def using(self, blobs: Sequence[Blob]) -> Iterator[None]:
         hashes = Counter(blob.sha256 for blob in blobs)
         self.in_use += hashes
         try:
-            yield
+            with self.pinned(blobs):
+                yield
         finally:
             self.in_use -= hashes
+            for path in self._kept(blobs).values():
+                self.store.seals.use(path)
+
+    @contextmanager
+    def pinned(self, blobs: Sequence[Blob]) -> Iterator[None]:
+        """Until the block ends, they stay within reach if their files are replaced or deleted."""
+        with ExitStack() as stack:
+            for source in self._holding(blobs):
+                stack.enter_context(source.pinned())
+            yield
 
     def know(self, model_id: str, manifest: Manifest) -> Weights:
         weights = Weights(model_id, manifest)
-        return self.known.setdefault(weights.sha256, weights)
+        return self.known.setdefault(weights.sha256, weights) if manifest.hashed else weights
 
-    def add(self, model_id: str, model: Model) -> Weights:
+    def add(self, record: Record) -> Weights:
         """A model that was resolved here, and so is whole. Its files may have replaced others."""
-        paths = {extent.path for extent in model.extents.values()}
-        self._resolved = {key: e for key, e in self._resolved.items() if e.path not in paths}
-        self._resolved.update(model.extents)
-        return self.know(model_id, model.manifest)
+        manifest = record.model.manifest
+        same = [source for source in self._sources if source.record.model.manifest == manifest]
+        for path, then in (item for source in same for item in source.damaged.items()):
+            if record.stamps.get(path, False) == then:
+                raise UsageError(f"{path} is damaged: its hashes have changed. Replace it.")
+        if not any(source.record == record and source.whole for source in same):
+            self._sources = [Source(record), *(each for each in self._sources if each.extents())]
+        return self.know(record.id, manifest)
 
-    def locate(self, blob: Blob) -> Extent | None:
-        return self._resolved.get(blob.sha256) or self.store.locate(blob)
+    async def hash(self, weights: Weights, progress: Progress) -> bool:
+        """So that peers can have them. False if their files have changed or gone."""
+        async with weights.fetching:
+            for source in [] if weights.sha256 else self._holding(weights.manifest.blobs[-1:]):
+                if source.record.model.manifest.hashed or await source.hash(progress):
+                    weights.manifest = self.store.records.put(source.record).model.manifest
+                    weights.sha256 = weights.manifest.sha256
+                    self.known[weights.sha256] = weights
+                    break
+        return bool(weights.sha256)
+
+    def located(self, blobs: Sequence[Blob]) -> dict[str, Extent]:
+        """Those that are on this node, by hash. `check` them before computing with them."""
+        found = self._in_sources(blobs)
+        rest = (blob for blob in blobs if blob.sha256 not in found)
+        return found | {b.sha256: extent for b in rest if (extent := self.store.locate(b))}
 
     def missing(self, blobs: Sequence[Blob]) -> list[Blob]:
-        return list({blob.sha256: blob for blob in blobs if not self.locate(blob)}.values())
+        found = self.located(blobs)
+        return list({blob.sha256: blob for blob in blobs if blob.sha256 not in found}.values())
 
     def model(self, manifest: Manifest, layers: range) -> Model:
-        located = {blob.sha256: self.locate(blob) for blob in manifest.needed(layers)}
-        return Model(manifest, {key: extent for key, extent in located.items() if extent})
+        return Model(manifest, self.located(manifest.needed(layers)))
+
+    def doubt(self, blobs: Sequence[Blob]) -> None:
+        """Have them checked, whatever their stamps say: now if they are in use, or else first."""
+        for source in self._holding(blobs):
+            source.doubted.update(source.files)
+        for path in self._kept(blobs).values():
+            self.store.seals.doubt(path)
+        self.doubts.notify()
+
+    async def check(self, blobs: Sequence[Blob], progress: Progress) -> None:
+        """Hash those that may have changed. A bad one is missing afterwards."""
+        if not any(source.suspect for source in self._holding(blobs)) and not self._unsealed(blobs):
+            return
+        async with self._checking:
+            for source in self._holding(blobs):
+                await self._check_source(source, progress)
+            unsealed = self._unsealed(blobs)
+            stamps = [stamp(path) for path in unsealed.values()]
+            parts = [(blob, Extent(str(path))) for blob, path in unsealed.items()]
+            found = await digests(parts, CHECKING, progress)
+            for (blob, path), before in zip(unsealed.items(), stamps, strict=True):
+                if found[blob.sha256] == blob.sha256:
+                    self.store.seals.put(path, Seal(blob.sha256, before))
+                else:
+                    about = log.bind(blob=blob.name, path=str(path))
+                    about.warning("a stored blob is damaged, and will be fetched again")
+                    self.store.discard(path)
+
+    async def _check_source(self, source: Source, progress: Progress) -> None:
+        store = self.store
+        if not source.record.model.manifest.hashed:  # but the store knows its own files' hashes
+            for path in filter(store.owns, sorted(source.doubted)):
+                store.seals.doubt(Path(path))
+                if not await to_thread.run_sync(store.intact, Path(path), abandon_on_cancel=True):
+                    source.give_up(path)
+        for path in await source.check(progress):
+            if store.owns(path):
+                log.warning("a stored file is damaged, and will be fetched again", path=path)
+                store.discard(Path(path))
+            else:
+                log.warning("weights have changed on disk", path=path)
+
+    def _holding(self, blobs: Sequence[Blob]) -> list[Source]:
+        return [source for source in self._sources if any(blob in source for blob in blobs)]
+
+    def _in_sources(self, blobs: Sequence[Blob]) -> dict[str, Extent]:
+        found: dict[str, Extent] = {}
+        for source in reversed(self._holding(blobs)):
+            found |= source.extents()
+        return {blob.sha256: found[blob.sha256] for blob in blobs if blob.sha256 in found}
+
+    def _kept(self, blobs: Sequence[Blob]) -> dict[Blob, Path]:
+        """Those that are read from the store's copies of peers' blobs."""
+        own = self._in_sources(blobs)
+        rest = {blob.sha256: blob for blob in blobs if blob.sha256 not in own}.values()
+        return {blob: Path(extent.path) for blob in rest if (extent := self.store.locate(blob))}
+
+    def _unsealed(self, blobs: Sequence[Blob]) -> dict[Blob, Path]:
+        return {
+            b: path for b, path in self._kept(blobs).items() if not self.store.seals.holds(path)
+        }

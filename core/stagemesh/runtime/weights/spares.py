@@ -30,7 +30,7 @@ async def stock_up(
             status.generation: (peer.id, status)
             for peer, advert in mesh.members().values()
             for status in advert.heads
-            if status.state == "ready"
+            if status.state == "ready" and status.manifest_sha256
         }
 
     while True:

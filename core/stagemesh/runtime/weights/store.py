@@ -3,40 +3,39 @@
 version       the layout's version
 files/        what backends have made, by key
 peers/        other nodes' blobs, by hash; the least recently used are evicted
+seals/        for each of those two's files, its hash and its stamp when it had that hash
 models/       one record for each model that was resolved here
-unfinished/   files being written, each locked by its writer and renamed once it is whole
+manifests/    those of the models that peers' blobs belong to
+unfinished/   files being written
+
+A store may lack `seals/` and `manifests/`, and a reader may ignore them.
 """
 
-import errno
-import fcntl
 import hashlib
 import os
 import re
 import shutil
-import time
-import uuid
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from io import BufferedRandom
 from pathlib import Path
 
-import msgspec
-from msgspec import Struct
+import structlog
 
-from stagemesh.backend import Blob, Extent, Model
+from stagemesh.backend import Blob, Extent
 from stagemesh.errors import MeshError, UsageError
+from stagemesh.runtime.weights.hashing import digest
+from stagemesh.runtime.weights.records import Entries, Learnt, Record, paths_of
+from stagemesh.runtime.weights.stamps import Seal, Seals, stamp
+from stagemesh.runtime.weights.writing import Unfinished, file_name
+
+__all__ = ["ModelStore", "paths_of"]
 
 VERSION = 1
-RESUME_SECONDS = 7 * 24 * 3600
-"""How long an interrupted download or transfer is kept, to be continued."""
 IDLE_PEER_BYTES = 32 << 30
 """With no limit given, how much is kept of the peers' blobs that no stage is using."""
 
-
-class Record(Struct, frozen=True):
-    id: str
-    ref: str
-    model: Model
+log = structlog.get_logger()
 
 
 class Receiver:
@@ -66,8 +65,10 @@ class ModelStore:
         self._peer_limit = peer_limit
         self._files = self.folder / "files"
         self._peers = self.folder / "peers"
-        self._models = self.folder / "models"
-        self._unfinished = self.folder / "unfinished"
+        self._unfinished = Unfinished(self.folder / "unfinished")
+        self.seals = Seals(self.folder / "seals")
+        self.records = Entries(self.folder / "models", Record, self._unfinished)
+        self.learnt = Entries(self.folder / "manifests", Learnt, self._unfinished)
         try:
             self._open()
         except OSError as error:
@@ -77,38 +78,63 @@ class ModelStore:
             ) from error
 
     def find(self, key: str) -> Path | None:
-        path = self._files / _file_name(key)
-        return path if path.exists() else None
+        path = self._files / file_name(key)
+        return path if self.intact(path) else None
 
     @contextmanager
     def make(self, key: str, *, resume: bool = False) -> Iterator[Path]:
-        with self._writing(self._files / _file_name(key), resume=resume) as (path, _):
+        target = self._files / file_name(key)
+        with self._unfinished.writing(target, resume=resume, publish=self._publish) as (path, _):
             yield path
 
+    def intact(self, path: Path) -> bool:
+        """Whether a made file is there. If it may have changed it is read, and goes if it has."""
+        seal, before = self.seals.get(path), stamp(path)
+        if not (seal and before) or seal.stamp == before:
+            return before is not None
+        if digest(Extent(str(path)), before.size) == seal.sha256:
+            self.seals.put(path, Seal(seal.sha256, before))
+        elif self.seals.get(path) == seal:  # or another process has just made it anew
+            log.warning("a stored file is damaged, and will be fetched again", path=str(path))
+            self.discard(path)
+        return path.exists()
+
+    def discard(self, path: Path) -> None:
+        # A process that has mapped the file keeps its pages.
+        path.unlink(missing_ok=True)
+        self.seals.drop(path)
+
+    def owns(self, path: Path | str) -> bool:
+        return Path(path).parent.resolve() == self._files.resolve()
+
+    def sealed(self) -> list[tuple[Path, str]]:
+        """Every file whose hash is known, with that hash."""
+        made = [
+            (path, seal.sha256) for path in self._files.iterdir() if (seal := self.seals.get(path))
+        ]
+        return sorted([*made, *((path, path.name) for path in self._peers.iterdir())])
+
     def locate(self, blob: Blob) -> Extent | None:
-        """A peer's blob that was kept here. Asking for it counts as using it."""
+        """A peer's blob that was kept here, whether or not its seal holds."""
         path = self._peer_path(blob)
-        with suppress(FileNotFoundError):
-            if path.stat().st_size == blob.size:
-                os.utime(path)
-                return Extent(str(path))
-        return None
+        return Extent(str(path)) if path.exists() else None
 
     def received(self, blob: Blob) -> int:
         """How much of a blob an interrupted transfer has left."""
-        with suppress(FileNotFoundError):
-            return (self._unfinished / f"{self._peer_path(blob).name}.resume").stat().st_size
-        return 0
+        found = stamp(self._unfinished.folder / f"{self._peer_path(blob).name}.resume")
+        return found.size if found else 0
 
     @contextmanager
     def receive(self, blob: Blob) -> Iterator[Receiver]:
         """Keep a peer's blob. If the block is interrupted, the next one goes on from there."""
-        with self._writing(self._peer_path(blob), resume=True, wait=False) as (path, file):
+        target = self._peer_path(blob)
+        with self._unfinished.writing(target, resume=True, wait=False) as (path, file):
             receiver = Receiver(blob, file)
             yield receiver
             if not receiver.intact:
                 path.unlink()
                 raise MeshError(f"{blob.name} arrived damaged: its size or SHA-256 is wrong.")
+        self.seals.put(target, Seal(blob.sha256, stamp(target)))
 
     def make_room(self, wanted: Sequence[Blob], keep: Collection[str]) -> None:
         """Evict peers' blobs, but none whose hash is in `keep`, until `wanted` will fit."""
@@ -136,40 +162,29 @@ class ModelStore:
             excess = max(excess, total - self._peer_limit)
         for path, size in spare:
             if excess > 0:
-                # A process that has mapped the file keeps its pages.
-                path.unlink(missing_ok=True)
+                self.discard(path)
                 excess -= size
 
     def peer_bytes(self) -> int:
         return sum(stat.st_size for _, stat in self._held())
 
-    def remember(self, model_id: str, ref: str, model: Model) -> Record:
-        record = Record(model_id, ref, model)
-        with self._writing(self._models / _file_name(model_id), wait=False) as (_, file):
-            file.write(msgspec.json.encode(record))
-        return record
-
-    def records(self) -> list[Record]:
-        found = []
-        for path in self._models.iterdir():
-            # A record that is damaged or gone is written again when its model is next resolved.
-            with suppress(FileNotFoundError, msgspec.DecodeError):
-                found.append(msgspec.json.decode(path.read_bytes(), type=Record))
-        return sorted(found, key=lambda record: record.id)
-
     def forget(self, record: Record) -> list[Path]:
         """Remove a model, and return those of its files that are not the store's to delete."""
-        (self._models / _file_name(record.id)).unlink(missing_ok=True)
-        (self._files / _file_name(record.ref)).unlink(missing_ok=True)
-        shared = {path for other in self.records() for path in paths_of(other.model)}
+        self.records.remove(record.id)
+        self.learnt.remove(record.ref)
+        self.discard(self._files / file_name(record.ref))
+        shared = {path for other in self.records for path in paths_of(other.model)}
         paths = paths_of(record.model)
         for path in paths:
-            if self._owns(path) and path not in shared:
-                path.unlink(missing_ok=True)
-        return [path for path in paths if not self._owns(path)]
+            if self.owns(path) and path not in shared:
+                self.discard(path)
+        return [path for path in paths if not self.owns(path)]
 
-    def _owns(self, path: Path) -> bool:
-        return path.parent.resolve() == self._files.resolve()
+    def _publish(self, path: Path, target: Path) -> None:
+        sha256 = digest(Extent(str(path)), path.stat().st_size)
+        self.seals.drop(target)
+        path.replace(target)
+        self.seals.put(target, Seal(sha256, stamp(target)))
 
     def _open(self) -> None:
         marker = self.folder / "version"
@@ -178,15 +193,12 @@ class ModelStore:
                 f"The model store {self.folder} has layout {found[:20].decode(errors='replace')}, "
                 f"and this stagemesh reads layout {VERSION}. Upgrade, or use another --cache-dir."
             )
-        for folder in (self._files, self._peers, self._models, self._unfinished):
+        for folder in (self._files, self._peers, self.records.folder, self._unfinished.folder):
             folder.mkdir(parents=True, exist_ok=True)
         if not marker.exists():
-            with self._writing(marker) as (_, file):
+            with self._unfinished.writing(marker) as (_, file):
                 file.write(b"%d\n" % VERSION)
-        for path in self._unfinished.iterdir():
-            with suppress(BlockingIOError), _locked(path, wait=False):
-                if path.suffix != ".resume" or path.stat().st_mtime < time.time() - RESUME_SECONDS:
-                    path.unlink()
+        self._unfinished.sweep()
 
     def _peer_path(self, blob: Blob) -> Path:
         if not re.fullmatch("[0-9a-f]{64}", blob.sha256):
@@ -196,74 +208,10 @@ class ModelStore:
     def _held(self) -> list[tuple[Path, os.stat_result]]:
         """Peers' blobs, whole or not, the least recently used first."""
         held = []
-        for path in (*self._peers.iterdir(), *self._unfinished.glob("?" * 64 + ".resume")):
+        for path in (*self._peers.iterdir(), *self._unfinished.folder.glob("?" * 64 + ".resume")):
             with suppress(FileNotFoundError):
                 held.append((path, path.stat()))
-        return sorted(held, key=lambda entry: entry[1].st_mtime_ns)
-
-    @contextmanager
-    def _writing(
-        self, target: Path, *, resume: bool = False, wait: bool = True
-    ) -> Iterator[tuple[Path, BufferedRandom]]:
-        """A file that becomes `target` once the block has ended well."""
-        path = self._unfinished / (target.name + (".resume" if resume else ".part"))
-        try:
-            with ExitStack() as stack:
-                try:
-                    file = stack.enter_context(_locked(path, wait=wait))
-                except BlockingIOError:
-                    path, resume = self._unfinished / f"{uuid.uuid4().hex}.part", False
-                    file = stack.enter_context(_locked(path, wait=True))
-                if not resume:
-                    file.truncate()
-                try:
-                    yield path, file
-                    file.flush()
-                    os.fsync(file.fileno())
-                except BaseException as error:
-                    if not resume or _is_full(error):
-                        path.unlink(missing_ok=True)
-                    raise
-                if target.exists() and not path.stat().st_size:
-                    path.unlink()
-                else:
-                    path.replace(target)
-        except OSError as error:
-            if not _is_full(error):
-                raise
-            raise UsageError(
-                f"The model store {self.folder} cannot grow: {error.strerror}. "
-                "Free some space, or name another folder with --cache-dir."
-            ) from error
-
-
-def paths_of(model: Model) -> list[Path]:
-    return sorted({Path(extent.path) for extent in model.extents.values()})
-
-
-@contextmanager
-def _locked(path: Path, *, wait: bool) -> Iterator[BufferedRandom]:
-    while True:
-        with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            try:
-                current = os.path.samestat(os.fstat(file.fileno()), path.stat())
-            except FileNotFoundError:
-                current = False
-            # Otherwise the previous holder has published or removed the file that we locked.
-            if current:
-                yield file
-                return
-
-
-def _file_name(key: str) -> str:
-    """Unique by its hash, and recognizable by its end. It is never as long as a blob's name."""
-    readable = re.sub(r"[^A-Za-z0-9._-]+", "-", key)[-44:]
-    return f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}-{readable}"
-
-
-def _is_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        return sorted(held, key=lambda entry: self.seals.used_ns(entry[0]) or entry[1].st_mtime_ns)
 
 
 def _megabytes(size: int) -> str:

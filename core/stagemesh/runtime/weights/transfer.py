@@ -16,6 +16,7 @@ from stagemesh.errors import LinkError, MeshError
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.weights.library import Library, Weights
+from stagemesh.runtime.weights.records import Learnt
 from stagemesh.status import ModelStatus
 from stagemesh.transport import Link
 
@@ -32,6 +33,8 @@ class Ask(Struct, frozen=True):
     """Its hash."""
     blobs: list[tuple[str, int]] = []
     """Each blob's hash, and the offset to start from."""
+    doubt: bool = False
+    """The model has misbehaved, so its blobs should be checked."""
 
 
 class Holdings(Struct, frozen=True):
@@ -49,29 +52,41 @@ class Transfers:
     async def give(self, served: frozenset[str], link: Link) -> None:
         """Only the blobs of a model that the mesh is serving can be asked for."""
         channel = Channel[Ask](link, Ask)
-        weights = self.library.known.get((await channel.receive()).manifest)
+        first = await channel.receive()
+        weights = self.library.known.get(first.manifest)
         manifest = weights.manifest if weights and weights.model in served else None
         blobs = manifest.blobs if manifest else ()
-        held = {b.sha256: (b, extent) for b in blobs if (extent := self.library.locate(b))}
+        if first.doubt:
+            self.library.doubt(blobs)
+        located = self.library.located(blobs)
+        held = {blob.sha256: blob for blob in blobs if blob.sha256 in located}
         await channel.send(Holdings(manifest, frozenset(held)))
         while True:
             for sha256, offset in (await channel.receive()).blobs:
                 if sha256 not in held or offset < 0:
                     raise LinkError(f"node {link.peer[:8]} asked for a blob that was not offered")
-                blob, extent = held[sha256]
-                try:
-                    with Path(extent.path).open("rb") as file:  # noqa: ASYNC230
-                        file.seek(extent.offset + offset)
-                        for start in range(offset, blob.size, PIECE):
-                            await link.send(file.read(min(PIECE, blob.size - start)))
-                except OSError as error:
-                    log.warning("weights cannot be read", path=extent.path, reason=error.strerror)
+                if not await self._send(held[sha256], offset, link):
                     return
 
-    async def holdings(self, peer: str, manifest: str) -> Holdings:
+    async def _send(self, blob: Blob, offset: int, link: Link) -> bool:
+        """It is found anew, since its file may have been replaced while others were being sent."""
+        if not (extent := self.library.located([blob]).get(blob.sha256)):
+            return False
+        try:
+            with Path(extent.path).open("rb") as file:  # noqa: ASYNC230
+                file.seek(extent.offset + offset)
+                for start in range(offset, blob.size, PIECE):
+                    size = min(PIECE, blob.size - start)
+                    await link.send(await _on_disk(blob.size, partial(file.read, size)))
+        except OSError as error:
+            log.warning("weights cannot be read", path=extent.path, reason=error.strerror)
+            return False
+        return True
+
+    async def holdings(self, peer: str, manifest: str, doubt: bool = False) -> Holdings:
         try:
             async with aclosing(await self._mesh.connect(peer, PURPOSE)) as link:
-                return await _ask(link, manifest)
+                return await _ask(link, manifest, doubt)
         except LinkError:
             return Holdings(None)
 
@@ -87,12 +102,15 @@ class Transfers:
     ) -> None:
         """Get those of the blobs that are not here, from the peer `first` or else the nearest."""
         library = self.library
+        await library.check(blobs, progress)
         if not library.missing(blobs):
             return
         async with weights.fetching:
             missing = library.missing(blobs)
             in_use = {*library.in_use, *(blob.sha256 for blob in blobs)}
             library.store.make_room(missing, in_use)
+            if weights.sha256:
+                library.store.learnt.put(Learnt(weights.model, weights.manifest))
             total, cause = sum(blob.size for blob in missing), "no member has them"
             members = sorted(
                 self._mesh.members().values(), key=lambda m: (m[0].id != first, m[0].rtt)
@@ -137,12 +155,12 @@ class Transfers:
             done += blob.size
 
 
-async def _ask(link: Link, manifest: str) -> Holdings:
+async def _ask(link: Link, manifest: str, doubt: bool = False) -> Holdings:
     channel = Channel[Holdings](link, Holdings)
-    await channel.send(Ask(manifest))
+    await channel.send(Ask(manifest, doubt=doubt))
     return await channel.receive()
 
 
 async def _on_disk(size: int, work: Callable[[], T]) -> T:
-    """Hashing or syncing a large blob takes seconds, in which heartbeats must go on."""
-    return await to_thread.run_sync(work) if size > 16 * PIECE else work()
+    """Reading, hashing or syncing a large blob can take seconds, in which heartbeats must go on."""
+    return await to_thread.run_sync(work) if size > 1 << 20 else work()
