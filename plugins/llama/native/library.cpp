@@ -4,6 +4,11 @@
 #include "llama.h"
 #include "log.h"
 
+#include <cxxabi.h>
+
+#include <map>
+#include <memory>
+
 extern "C" {
 #include "include/library.h"
 }
@@ -19,6 +24,46 @@ void set_error(const std::string & message) {
 
 std::string with_logged_errors(const std::string & what) {
     return logged_errors.empty() ? what : what + ": " + logged_errors.substr(0, logged_errors.find('\n'));
+}
+
+static std::string activity(const std::string & function) {
+    static const std::map<std::string, std::string> known = {
+        { "sm_chat_open", "applying the chat template" },
+        { "sm_chat_read", "parsing the answer" },
+        { "sm_devices", "timing this machine's devices" },
+        { "sm_index", "reading the model's header" },
+        { "sm_quantize", "quantizing the model" },
+        { "sm_stage_open", "loading the stage" },
+        { "sm_stage_run", "computing a frame" },
+        { "sm_survey", "building the model's graph" },
+        { "sm_tokenize", "tokenizing" },
+        { "sm_tokenizer_load", "loading the tokenizer" },
+    };
+    const auto found = known.find(function);
+    return found == known.end() ? "in " + function : "while " + found->second;
+}
+
+std::string explain_exception(const char * function) {
+    const char *                                  mangled = abi::__cxa_current_exception_type()->name();
+    const std::unique_ptr<char, decltype(&free)> readable(abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr), free);
+    const std::string                             type = readable ? readable.get() : mangled;
+    std::string                                   detail;
+    try {
+        throw;
+    } catch (const std::runtime_error & error) {
+        return error.what();
+    } catch (const std::invalid_argument & error) {
+        return error.what();
+    } catch (const std::bad_alloc &) {
+        return "llama.cpp ran out of memory " + activity(function);
+    } catch (const std::exception & error) {
+        if (type == "jinja::raised_exception" || type == "jinja::rethrown_exception") {
+            return error.what();  // a template's own words
+        }
+        detail = error.what() == std::string(std::exception().what()) ? "" : std::string(": ") + error.what();
+    } catch (...) {
+    }
+    return with_logged_errors("llama.cpp failed " + activity(function) + " (" + type + ")" + detail);
 }
 
 const char * reply(std::string text) {

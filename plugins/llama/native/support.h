@@ -23,15 +23,18 @@ inline const char * reply_json(const json & value) {
     return reply(value.dump(-1, ' ', false, json::error_handler_t::replace));
 }
 
+// The message for the exception that is being handled, in the C function of this name. One that was
+// not written for people, such as `std::bad_alloc`, is told with its type and what was being done.
+std::string explain_exception(const char * function);
+
 // Runs the body of a C function. If it throws, the result is false or NULL.
-template <typename Body> auto guarded(Body body) noexcept -> decltype(body()) {
+template <typename Body>
+auto guarded(Body body, const char * function = __builtin_FUNCTION()) noexcept -> decltype(body()) {
     try {
         set_error("");
         return body();
-    } catch (const std::exception & error) {
-        set_error(error.what());
     } catch (...) {
-        set_error("unknown error");
+        set_error(explain_exception(function));
     }
     return {};
 }

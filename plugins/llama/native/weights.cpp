@@ -7,25 +7,51 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <map>
 #include <system_error>
 
+extern "C" {
+#include "include/model.h"
+}
+
+static std::atomic<size_t> bytes_read;
+
+size_t sm_weights_read() {
+    return bytes_read;
+}
+
 namespace stagemesh {
 
-static std::shared_ptr<char> map_tensor(const ggml_tensor * tensor, const json & extent) {
+static const size_t PAGE = sysconf(_SC_PAGESIZE);
+
+// Advice alone reads ahead only so far, and a frame reads only the experts that it is routed to.
+static void read_in(char * base, size_t length) {
+    posix_madvise(base, length, POSIX_MADV_SEQUENTIAL);
+    for (size_t at = 0; at < length; at += PAGE) {
+        [[maybe_unused]] const char first = static_cast<volatile char *>(base)[at];
+        bytes_read.store(bytes_read.load(std::memory_order_relaxed) + std::min(PAGE, length - at), std::memory_order_relaxed);
+    }
+    posix_madvise(base, length, POSIX_MADV_NORMAL);
+}
+
+// With `copied`, it is about to be read anyway, whether or not it would stay in memory.
+static std::shared_ptr<char> mapped(const ggml_tensor * tensor, const json & extent, bool copied = true) {
     const std::string path   = extent[0];
     const size_t      offset = extent[1];
     const llama_file  file(path.c_str(), "rb");
     if (offset + ggml_nbytes(tensor) > file.size()) {
         throw std::runtime_error(path + " ends before " + tensor->name + " does");
     }
-    const size_t lead   = offset % sysconf(_SC_PAGESIZE);
+    const size_t lead   = offset % PAGE;
     const size_t length = lead + ggml_nbytes(tensor);
     void *       base   = mmap(nullptr, length, PROT_READ, MAP_SHARED, file.file_id(), offset - lead);
     if (base == MAP_FAILED) {
         throw std::system_error(errno, std::generic_category(), "cannot map " + path);
     }
-    posix_madvise(base, length, POSIX_MADV_WILLNEED);
+    if (copied || extent[2]) {
+        read_in(static_cast<char *>(base), length);
+    }
     return { static_cast<char *>(base) + lead, [=](char *) { munmap(base, length); } };
 }
 
@@ -44,7 +70,7 @@ void Weights::load(llama_model & model, const json & extents, bool with_output) 
             to_copy[type].push_back(tensor);
             continue;
         }
-        char * data = mappings.emplace_back(map_tensor(tensor, extents[name])).get();
+        char * data = mappings.emplace_back(mapped(tensor, extents[name], false)).get();
         buffers.emplace_back(ggml_backend_cpu_buffer_from_ptr(data, ggml_nbytes(tensor)));
         ggml_backend_tensor_alloc(buffers.back().get(), tensor, data);
     }
@@ -54,7 +80,7 @@ void Weights::load(llama_model & model, const json & extents, bool with_output) 
             throw std::runtime_error(std::string("the weights do not fit in ") + ggml_backend_buft_name(type));
         }
         for (ggml_tensor * tensor : tensors) {
-            ggml_backend_tensor_set(tensor, map_tensor(tensor, extents[tensor->name]).get(), 0, ggml_nbytes(tensor));
+            ggml_backend_tensor_set(tensor, mapped(tensor, extents[tensor->name]).get(), 0, ggml_nbytes(tensor));
         }
     }
     for (auto & buffer : buffers) {

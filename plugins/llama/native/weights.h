@@ -13,7 +13,8 @@ namespace stagemesh {
 
 class Weights {
   public:
-    // `extents` maps a tensor's name to its [path, offset]. The others stay placeholders.
+    // `extents` maps a tensor's name to its [path, offset, whether to read it now]. The others stay
+    // placeholders.
     void load(llama_model & model, const json & extents, bool with_output);
 
   private:

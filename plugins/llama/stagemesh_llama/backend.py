@@ -1,14 +1,14 @@
 """The backend contract, over GGUF files and a child process."""
 
-import hashlib
-from collections.abc import AsyncIterator, Sequence
+import platform
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 import structlog
-from anyio import to_thread
+from anyio import from_thread, to_thread
+from msgspec.structs import replace
 
 from stagemesh import (
     Hardware,
@@ -28,17 +28,14 @@ from stagemesh import (
 from stagemesh_llama import refs
 from stagemesh_llama.binding import NativeError, gpu_backend, library, text
 from stagemesh_llama.child import Assess, Call, Open, Probe, ReadIndex
-from stagemesh_llama.manifest import BACKEND, Index, describe
+from stagemesh_llama.manifest import BACKEND, Index, keep_model, recall_model, versions
 from stagemesh_llama.process import Child, open_child
 from stagemesh_llama.stage import Report
-from stagemesh_llama.survey import header_file
+from stagemesh_llama.survey import header_file, scratch_file
 from stagemesh_llama.tokenizer import load_tokenizer
 
 T = TypeVar("T")
 log = structlog.get_logger()
-
-_MANIFEST_VERSION = 2
-"""Raise it when a survey would find something else. Stored manifests are then made again."""
 
 
 class LlamaBackend:
@@ -56,21 +53,19 @@ class LlamaBackend:
         return refs.identify(ref)
 
     async def resolve(self, ref: str, store: Store, progress: Progress) -> Model:
-        found = await to_thread.run_sync(refs.fetch, ref, store, progress, abandon_on_cancel=True)
+        def watched(what: str, done: int, total: int) -> None:
+            from_thread.check_cancelled()  # or a download would outlive the wish for it
+            progress(what, done, total)
+
+        found = await _in_thread(refs.fetch, ref, store, watched)
         paths = [str(path.absolute()) for path in found]
-        key = _key(paths)
-        if (stored := store.find(f"{key}.json")) and (header := store.find(f"{key}.header")):
-            model = msgspec.json.decode(stored.read_bytes(), type=Model)
-            if {extent.path for extent in model.extents.values()} <= {*paths, str(header)}:
-                return model
-        with store.make(f"{key}.header") as path:
-            index = await _once(ReadIndex(paths, str(path)), Index, f"Cannot use {ref}")
-        header = store.find(f"{key}.header")
-        assert header is not None
-        model = await to_thread.run_sync(describe, index, header, progress, abandon_on_cancel=True)
-        with store.make(f"{key}.json") as path:
-            path.write_bytes(msgspec.json.encode(model))
-        return model
+        if not (model := await _in_thread(recall_model, paths, store)):
+            before = versions(paths)
+            with scratch_file() as header:
+                index = await _once(ReadIndex(paths, str(header)), Index, f"Cannot use {ref}")
+                written = header.read_bytes()
+            model = await _in_thread(keep_model, paths, before, index, written, store)
+        return replace(model, side_files=await _in_thread(refs.side_files, ref, found, store))
 
     async def probe(self, hardware: Hardware) -> Machine:
         if hardware not in self._machines:
@@ -85,7 +80,13 @@ class LlamaBackend:
         return self._machines[hardware]
 
     async def assess(self, model: Model, options: StageOptions) -> Traits:
-        return await _once(Assess(model, options), Traits, "Cannot run the model")
+        traits = await _once(Assess(model, options), Traits, "Cannot run the model")
+        return replace(traits, notes=self._processor() + traits.notes)
+
+    def _processor(self) -> bytes:
+        """A survey holds only where the same kernels run."""
+        instructions = sorted({machine.arithmetic for machine in self._machines.values()})
+        return msgspec.json.encode([platform.machine(), instructions])
 
     async def tokenizer(self, model: Model, chat_template: str | None = None) -> Tokenizer:
         with header_file(model) as header:
@@ -93,15 +94,28 @@ class LlamaBackend:
 
     @asynccontextmanager
     async def stage(
-        self, model: Model, layers: range, options: StageOptions, hardware: Hardware
+        self,
+        model: Model,
+        layers: range,
+        options: StageOptions,
+        hardware: Hardware,
+        progress: Progress = lambda what, done, total: None,
     ) -> AsyncIterator[Stage]:
         gpus = [device for device in (await self.probe(hardware)).devices if device.gpu]
+        options = replace(options, notes=options.notes.partition(self._processor())[2])
+        total = sum(blob.size for blob in model.manifest.needed(layers))
+        what = "Reading the weights"
         async with open_child() as child:
             call = Open(model, layers.start, layers.stop, options, hardware, gpus)
             try:
-                row_bytes, report = await child.call(call, tuple[int, Report])
+                row_bytes, report = await child.call(
+                    call,
+                    tuple[int, Report],
+                    lambda done: progress(what, done, max(done + 1, total)),
+                )
             except NativeError as error:
                 raise StageError(str(error)) from None
+            progress(what, total, total)
             log.info(
                 "stage loaded",
                 layers=f"{layers.start}-{layers.stop}",
@@ -131,7 +145,6 @@ async def _once(call: Call, returns: type[T], failure: str) -> T:
             raise UsageError(f"{failure}: {error}") from None
 
 
-def _key(paths: Sequence[str]) -> str:
-    stats = [(path, (stat := Path(path).stat()).st_size, stat.st_mtime_ns) for path in paths]
-    digest = hashlib.sha256(msgspec.json.encode([_MANIFEST_VERSION, stats])).hexdigest()
-    return f"manifest-{digest[:32]}"
+async def _in_thread(work: Callable[..., T], *arguments: object) -> T:
+    """The store's locks are taken only here: on the event loop, a holder could never go on."""
+    return await to_thread.run_sync(work, *arguments, abandon_on_cancel=True)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -15,14 +16,20 @@ FOLDER = Path(str(files("stagemesh_llama") / "lib"))
 _GPU_BACKENDS = {"cuda": "CUDA", "hip": "ROCm", "metal": "Metal", "vulkan": "Vulkan"}
 
 ffi = FFI()
+_loading = threading.Lock()
 
 
 class NativeError(MeshError):
     """A native call has failed, and has left the process sound."""
 
 
-@cache
 def library() -> Any:
+    with _loading:  # `cache` alone would let two threads declare the same types at once
+        return _load()
+
+
+@cache
+def _load() -> Any:
     for header in sorted(FOLDER.glob("*.h")):
         ffi.cdef(re.sub(r"(?m)^#.*", "", header.read_text(encoding="utf-8")))
     loaded: Any = ffi.dlopen(str(next(FOLDER.glob("libstagemesh-llama.*"))))

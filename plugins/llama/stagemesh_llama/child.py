@@ -9,20 +9,25 @@ import os
 import signal
 import socket
 import struct
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import msgspec
 from msgspec import Struct
 
 from stagemesh import Device, Hardware, MeshError, Model, StageOptions
+from stagemesh_llama.binding import library
 from stagemesh_llama.devices import probe
 from stagemesh_llama.manifest import read_index
 from stagemesh_llama.stage import NativeStage
 from stagemesh_llama.survey import assess
 
 HEADER = struct.Struct("=III")
-"""Before each message: its length, that of the activations behind it, and 1 for an error's text."""
+"""Before each message: its length, that of the activations behind it, and its kind."""
+ANSWER, ERROR, PROGRESS = range(3)
+"""An error is text. Progress is the bytes of weights read so far, and may precede an answer."""
+_PROGRESS_SECONDS = 0.2
 _SOCKET = 0
 
 
@@ -56,10 +61,33 @@ class Open(_Call, frozen=True):
 Call = ReadIndex | Probe | Assess | Open
 
 
-def _answer(call: Call, reply: Callable[[object], None]) -> None:
+@contextmanager
+def _reporting(send: Callable[[bytes, int], None]) -> Iterator[None]:
+    ended, count = threading.Event(), library().sm_weights_read
+
+    def report() -> None:
+        told, last = 0, False
+        while not last:
+            last = ended.wait(_PROGRESS_SECONDS)
+            if (read := count()) != told:
+                send(msgspec.msgpack.encode(told := read), PROGRESS)
+
+    (thread := threading.Thread(target=report)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def _answer(call: Call, send: Callable[[bytes, int], None]) -> None:
+    def reply(answer: object) -> None:
+        send(msgspec.msgpack.encode(answer), ANSWER)
+
     match call:
         case Open(model, start, end, options, hardware, gpus):
-            stage = NativeStage(model, range(start, end), options, hardware, gpus)
+            with _reporting(send):
+                stage = NativeStage(model, range(start, end), options, hardware, gpus)
             reply((stage.row_bytes, stage.report()))
             stage.serve(_SOCKET)
         case Assess(model, options):
@@ -77,16 +105,16 @@ def main() -> None:
     os.environ["GGML_NO_BACKTRACE"] = "1"  # or an abort waits for a debugger to print one
     with socket.socket(fileno=_SOCKET) as parent, parent.makefile("rb") as incoming:
 
-        def send(message: bytes, failed: bool = False) -> None:
+        def send(message: bytes, kind: int) -> None:
             with suppress(ConnectionError):
-                parent.sendall(HEADER.pack(len(message), 0, failed) + message)
+                parent.sendall(HEADER.pack(len(message), 0, kind) + message)
 
         if header := incoming.read(HEADER.size):
             call = msgspec.msgpack.decode(incoming.read(HEADER.unpack(header)[0]), type=Call)
             try:
-                _answer(call, lambda answer: send(msgspec.msgpack.encode(answer)))
+                _answer(call, send)
             except (MeshError, OSError) as error:
-                send(str(error).encode(errors="replace"), failed=True)
+                send(str(error).encode(errors="replace"), ERROR)
 
 
 if __name__ == "__main__":

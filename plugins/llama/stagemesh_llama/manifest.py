@@ -1,21 +1,23 @@
-"""Describes GGUF files as hashed blobs. The files stay as they are: a blob is a range of one."""
+"""Describes GGUF files as blobs. The files stay as they are: a blob is a range of one."""
 
 import hashlib
 import os
 import re
 import shutil
-import tempfile
-from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
-from stagemesh import Blob, Extent, Manifest, Model, Progress, StageOptions, UsageError
+from stagemesh import Blob, Extent, Manifest, Model, StageOptions, Store, UsageError
 from stagemesh_llama.binding import checked, library, text
-from stagemesh_llama.survey import HEADER, Survey, make_room, survey
+from stagemesh_llama.survey import HEADER, Survey, make_room, scratch_file, survey
 
 BACKEND = "llama"
+
+_VERSION = 3
+"""Raise it when a survey would find something else. Stored manifests are then made again."""
 
 
 class Tensor(Struct, frozen=True):
@@ -41,16 +43,69 @@ def read_index(paths: list[str], header: str) -> Index:
             raise UsageError(
                 f"{path} is truncated: it has {size:,} of {end:,} bytes. Download it again."
             )
-    with tempfile.NamedTemporaryFile() as copy:
-        shutil.copyfile(header, copy.name)
-        make_room(Path(copy.name), [tensor.size for tensor in tensors])
-        return Index(tensors, survey(Path(copy.name), StageOptions(context=256, slots=1, width=16)))
+    with scratch_file() as copy:
+        shutil.copyfile(header, copy)
+        make_room(copy, [tensor.size for tensor in tensors])
+        return Index(tensors, survey(copy, StageOptions(context=256, slots=1, width=16)))
 
 
-def describe(index: Index, header: Path, progress: Progress) -> Model:
+class _Kept(Struct, frozen=True):
+    versions: list[str]
+    header: str
+    """Its key in the store."""
+    index: Index
+
+
+def recall_model(paths: list[str], store: Store) -> Model | None:
+    """Unless one of its files may have changed since it was kept."""
+    if stored := store.find(_key(paths)):
+        with suppress(msgspec.DecodeError):
+            kept = msgspec.json.decode(stored.read_bytes(), type=_Kept)
+            if kept.versions == versions(paths) and (header := store.find(kept.header)):
+                return describe(kept.index, header)
+    return None
+
+
+def keep_model(paths: list[str], before: list[str], index: Index, header: bytes, store: Store) -> Model:
+    """`before` is the files' versions when the index was begun."""
+    if versions(paths) != before:
+        raise UsageError(f"{paths[0]} is still being written. Try again once it is whole.")
+    key = f"{hashlib.sha256(header).hexdigest()}.header"
+    with store.make(key) as path:
+        if not store.find(key):
+            path.write_bytes(header)
+    with store.make(_key(paths)) as kept:
+        kept.write_bytes(msgspec.json.encode(_Kept(before, key, index)))
+    return describe(index, store.find(key) or path)
+
+
+def versions(paths: list[str]) -> list[str]:
+    """For each file, a text that changes whenever the file may have."""
+    try:
+        stats = [Path(path).stat() for path in paths]
+    except OSError as error:
+        raise UsageError(f"{error.filename}: {error.strerror}.") from error
+    return [f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}" for stat in stats]
+
+
+def stand_ins(tensors: list[Tensor]) -> dict[str, str]:
+    """By name, what takes the place of each one's hash until the core has need of that."""
+    paths = sorted({tensor.path for tensor in tensors})
+    version = dict(zip(paths, versions(paths), strict=True))
+    return {
+        tensor.name: hashlib.sha256(msgspec.json.encode([tensor, version[tensor.path]])).hexdigest()
+        for tensor in tensors
+    }
+
+
+def _key(paths: list[str]) -> str:
+    return f"{_VERSION} {paths} index.json"
+
+
+def describe(index: Index, header: Path, _: object = None) -> Model:
     found = index.survey
     parts = [Tensor(HEADER, str(header), 0, header.stat().st_size), *index.tensors]
-    hashes = _hashes(parts, progress)
+    hashes = stand_ins(parts)
     manifest = Manifest(
         backend=BACKEND,
         architecture=found.architecture,
@@ -60,6 +115,7 @@ def describe(index: Index, header: Path, progress: Progress) -> Model:
         vocabulary=found.vocabulary,
         mtp=found.mtp,
         blobs=tuple(Blob(p.name, hashes[p.name], p.size, _readers(p.name, found)) for p in parts),
+        hashed=False,
     )
     return Model(manifest, {hashes[part.name]: Extent(part.path, part.offset) for part in parts})
 
@@ -73,18 +129,3 @@ def _readers(name: str, found: Survey) -> tuple[int, ...]:
     elif found.mtp and name.startswith("token_embd."):
         layers.add(last)
     return tuple(sorted(layers))
-
-
-def _hashes(parts: Sequence[Tensor], progress: Progress) -> dict[str, str]:
-    hashes = {}
-    done, total = 0, sum(part.size for part in parts)
-    for part in parts:
-        digest = hashlib.sha256()
-        with Path(part.path).open("rb") as file:
-            file.seek(part.offset)
-            for start in range(0, part.size, 1 << 22):
-                digest.update(chunk := file.read(min(1 << 22, part.size - start)))
-                done += len(chunk)
-                progress("Hashing the weights", done, total)
-        hashes[part.name] = digest.hexdigest()
-    return hashes

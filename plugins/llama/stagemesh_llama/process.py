@@ -3,7 +3,7 @@
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
@@ -13,7 +13,7 @@ from anyio.abc import Process
 
 from stagemesh import StageOutput, Window
 from stagemesh_llama.binding import NativeError
-from stagemesh_llama.child import HEADER, Call
+from stagemesh_llama.child import ANSWER, ERROR, HEADER, PROGRESS, Call
 from stagemesh_llama.stage import decode_outcomes
 
 T = TypeVar("T")
@@ -28,8 +28,10 @@ class Child:
         self._connection = connection
         connection.setblocking(False)
 
-    async def call(self, call: Call, returns: type[T]) -> T:
-        answer, _ = await self._exchange(msgspec.msgpack.encode(call), b"")
+    async def call(
+        self, call: Call, returns: type[T], on_read: Callable[[int], None] | None = None
+    ) -> T:
+        answer, _ = await self._exchange(msgspec.msgpack.encode(call), b"", on_read)
         return msgspec.msgpack.decode(answer, type=returns)
 
     async def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
@@ -37,9 +39,11 @@ class Child:
         outcomes, rows = await self._exchange(msgspec.msgpack.encode(windows), activations)
         return StageOutput(rows, decode_outcomes(outcomes))
 
-    async def _exchange(self, message: bytes, rows: bytes) -> tuple[bytes, bytes]:
+    async def _exchange(
+        self, message: bytes, rows: bytes, on_read: Callable[[int], None] | None = None
+    ) -> tuple[bytes, bytes]:
         try:
-            unsent = memoryview(HEADER.pack(len(message), len(rows), False) + message + rows)
+            unsent = memoryview(HEADER.pack(len(message), len(rows), ANSWER) + message + rows)
             while unsent:
                 try:
                     unsent = unsent[self._connection.send(unsent) :]
@@ -47,17 +51,23 @@ class Child:
                     await anyio.wait_writable(self._connection)
 
             reply = bytearray()
-            while len(reply) < HEADER.size:
-                reply += await self._receive()
-            size, row_bytes, failed = HEADER.unpack_from(reply)
-            while len(reply) < HEADER.size + size + row_bytes:
-                reply += await self._receive()
+            while True:
+                while len(reply) < HEADER.size:
+                    reply += await self._receive()
+                size, row_bytes, kind = HEADER.unpack_from(reply)
+                while len(reply) < (end := HEADER.size + size + row_bytes):
+                    reply += await self._receive()
+                if kind != PROGRESS:
+                    break
+                if on_read:
+                    on_read(msgspec.msgpack.decode(reply[HEADER.size : end]))
+                del reply[:end]
         except ConnectionError:
             code = await self._process.wait()
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             raise NativeError(f"llama.cpp crashed ({cause})") from None
         body = memoryview(reply)[HEADER.size :]
-        if failed:
+        if kind == ERROR:
             raise NativeError(str(body, "utf-8", "replace"))
         return bytes(body[:size]), bytes(body[size:])
 

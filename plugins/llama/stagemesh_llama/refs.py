@@ -1,11 +1,13 @@
 """Every way of naming a model, and how each becomes GGUF files on this machine."""
 
+import hashlib
 import json
 import os
 import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import structlog
 from msgspec import Struct
 
 from stagemesh import Progress, Store, UsageError
@@ -22,6 +24,8 @@ _HUB_PAGE = re.compile(
     rf"https://(?:huggingface|hf)\.co/(?P<repo>{_NAME}/{_NAME})"
     r"(?:/(?:blob|resolve|tree)/(?P<revision>[^/?#]+)(?:/(?P<file>[^?#]+))?)?/?(?:\?.*)?"
 )
+
+log = structlog.get_logger()
 
 
 class Local(Struct, frozen=True):
@@ -92,8 +96,7 @@ def fetch(ref: str, store: Store, progress: Progress) -> list[Path]:
         if paths := _fetched(ref, store):
             return paths
         paths = _download(ref, source, store, progress)
-        with store.make(ref) as note:
-            note.write_text(json.dumps([str(path) for path in paths]))
+        _note(ref, paths, store)
         return paths
     except OSError as error:
         raise UsageError(f"{error.filename or ref}: {error.strerror or error}.") from error
@@ -130,7 +133,28 @@ def _gguf_names(folder: Path) -> list[str]:
 def _fetched(ref: str, store: Store) -> list[Path]:
     note = store.find(ref)
     paths = [Path(name) for name in json.loads(note.read_text())] if note else []
-    return paths if all(path.exists() for path in paths) else []
+    if not (note and all(path.exists() for path in paths)):
+        return []
+    # The hub's cache names a large file by its hash. The store checks its own files itself.
+    touched = [
+        blob
+        for blob in map(Path.resolve, paths)
+        if re.fullmatch("[0-9a-f]{64}", blob.name) and blob.stat().st_ctime > note.stat().st_mtime
+    ]
+    for blob in touched:
+        with blob.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != blob.name:
+                log.warning("a downloaded file is damaged, and will be fetched again", path=str(blob))
+                blob.unlink()
+                return []
+    if touched:
+        _note(ref, paths, store)
+    return paths
+
+
+def _note(ref: str, paths: list[Path], store: Store) -> None:
+    with store.make(ref) as note:
+        note.write_text(json.dumps([str(path) for path in paths]))
 
 
 def _download(ref: str, source: Hub | Url, store: Store, progress: Progress) -> list[Path]:

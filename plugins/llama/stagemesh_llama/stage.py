@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 import msgspec
+import psutil
 from msgspec import Struct
 
 from stagemesh import Device, Hardware, Model, Outcome, StageOptions, StageOutput, Window
 from stagemesh_llama.binding import checked, ffi, library, text
 from stagemesh_llama.devices import offload
-from stagemesh_llama.survey import HEADER, header_file, survey
+from stagemesh_llama.survey import HEADER, header_file, recall
 
 decode_outcomes = msgspec.json.Decoder(list[Outcome]).decode
 
@@ -30,14 +31,10 @@ class NativeStage:
     ) -> None:
         self._vocabulary = model.manifest.vocabulary
         with header_file(model) as header:
-            found = survey(header, options)
+            found = recall(header, options)
             settings = {
                 "header": str(header),
-                "extents": {
-                    blob.name: msgspec.structs.astuple(model.extents[blob.sha256])
-                    for blob in model.manifest.needed(layers)
-                    if blob.name != HEADER
-                },
+                "extents": _extents(model, layers),
                 "options": options,
                 "start": layers.start,
                 "end": layers.stop,
@@ -74,3 +71,13 @@ class NativeStage:
 
     def close(self) -> None:
         ffi.release(self._stage)
+
+
+def _extents(model: Model, layers: range) -> dict[str, tuple[str, int, bool]]:
+    """Tensors are read ahead of the first frame as far as memory allows, and experts last."""
+    extents, room = {}, psutil.virtual_memory().available
+    for blob in sorted(model.manifest.needed(layers), key=lambda blob: "_exps." in blob.name):
+        if blob.name != HEADER:
+            extent, room = model.extents[blob.sha256], room - blob.size
+            extents[blob.name] = extent.path, extent.offset, room >= 0
+    return extents

@@ -1,9 +1,10 @@
 """What a dry run of a model's graph shows, and what follows from it for the core."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -58,12 +59,22 @@ def header_file(model: Model) -> Iterator[Path]:
     blobs = model.manifest.blobs
     header = next(blob for blob in blobs if blob.name == HEADER)
     extent = model.extents[header.sha256]
-    with Path(extent.path).open("rb") as source, tempfile.NamedTemporaryFile() as file:
+    with Path(extent.path).open("rb") as source, scratch_file() as file:
         source.seek(extent.offset)
-        file.write(source.read(header.size))
-        file.flush()
-        make_room(Path(file.name), [blob.size for blob in blobs])
-        yield Path(file.name)
+        file.write_bytes(source.read(header.size))
+        make_room(file, [blob.size for blob in blobs])
+        yield file
+
+
+@contextmanager
+def scratch_file() -> Iterator[Path]:
+    """One that child processes can open too. On Linux it is in memory, as the disk may be full."""
+    if sys.platform == "linux":
+        with os.fdopen(os.memfd_create("header")) as memory:
+            yield Path(f"/proc/{os.getpid()}/fd/{memory.fileno()}")
+    else:
+        with tempfile.NamedTemporaryFile() as file:
+            yield Path(file.name)
 
 
 def make_room(header: Path, sizes: list[int]) -> None:
@@ -73,6 +84,14 @@ def make_room(header: Path, sizes: list[int]) -> None:
 def survey(header: Path, options: StageOptions) -> Survey:
     found = checked(library().sm_survey(os.fsencode(header), msgspec.json.encode(options)))
     return msgspec.json.decode(text(found), type=Survey)
+
+
+def recall(header: Path, options: StageOptions) -> Survey:
+    """The head's survey, if it has sent one."""
+    if options.notes:
+        with suppress(msgspec.DecodeError):  # another version's
+            return msgspec.msgpack.decode(options.notes, type=Survey)
+    return survey(header, options)
 
 
 def assess(model: Model, options: StageOptions) -> Traits:
@@ -99,6 +118,7 @@ def assess(model: Model, options: StageOptions) -> Traits:
         rewind=options.context if whole_cache else last_window,
         pipelined=whole_cache,
         inexact=inexact,
+        notes=msgspec.msgpack.encode(msgspec.structs.replace(found, weights={})),
         exact_is_free=not inexact
         and found.window_kernels
         and found.memory == "attention"

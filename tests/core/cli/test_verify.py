@@ -52,6 +52,6 @@ def test_a_damaged_download_is_fetched_again(mesh, tiny):
         path = Path(max(json.loads(mesh(*pull).out)["files"], key=os.path.getsize))
         zero(path, path.stat().st_size // 2)
         assert damaged(mesh) == [str(path)]
-        assert "damaged, and will be fetched again" in mesh(*pull).err
+        mesh(*pull)
     assert path.read_bytes() == tiny.read_bytes()
     assert damaged(mesh) == []

@@ -16,7 +16,7 @@ LAYERS = range(1, 5)
 def moe(tmp_path_factory):
     path = write_model(HEADERS["gpt-oss"], tmp_path_factory.mktemp("moe") / "model.gguf")
     header = path.with_name("header")
-    model = describe(read_index([str(path)], str(header)), header, lambda *_: None)
+    model = describe(read_index([str(path)], str(header)), header)
     with header_file(model) as file:
         return model, survey(file, StageOptions(context=256, slots=1, width=16))
 

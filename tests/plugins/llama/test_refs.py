@@ -265,3 +265,11 @@ def test_a_folder_of_side_files_alone_says_so(fetch, tmp_path):
     (tmp_path / "sides/mtp-tiny.gguf").write_bytes(content(""))
     with pytest.raises(UsageError, match=r"only mtp-tiny.gguf, and no model"):
         fetch(tmp_path / "sides")
+
+
+def test_a_file_in_the_hubs_cache_is_checked_once_it_may_have_changed(fetch, hub, tmp_path):
+    (path,) = refs.fetch(REPO, ModelStore(tmp_path / "store"), lambda *_: None)
+    path.touch()
+    assert (fetch(REPO), hub.sent) == (["tiny-Q4_K_M.gguf"], 1000)
+    path.write_bytes(content("damaged"))
+    assert (fetch(REPO), hub.sent) == (["tiny-Q4_K_M.gguf"], 2000)
