@@ -75,7 +75,7 @@ def test_a_state_folder_keeps_its_key_mesh_and_members_and_its_token_still_admit
 def test_a_store_keeps_its_models_and_what_backends_made(files):
     store = ModelStore(files / "head-store")
     assert store.find("https://example.org/made-by-a-backend").read_text() == "kept\n"
-    (record,) = store.records()
+    (record,) = store.records
     locked = json.loads((files / "lock.json").read_text())["manifest_sha256"]
     assert (record.id, record.model.manifest.sha256) == ("tiny", locked)
 

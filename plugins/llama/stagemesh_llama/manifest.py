@@ -66,7 +66,9 @@ def recall_model(paths: list[str], store: Store) -> Model | None:
     return None
 
 
-def keep_model(paths: list[str], before: list[str], index: Index, header: bytes, store: Store) -> Model:
+def keep_model(
+    paths: list[str], before: list[str], index: Index, header: bytes, store: Store
+) -> Model:
     """`before` is the files' versions when the index was begun."""
     if versions(paths) != before:
         raise UsageError(f"{paths[0]} is still being written. Try again once it is whole.")

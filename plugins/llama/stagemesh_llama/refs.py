@@ -144,7 +144,9 @@ def _fetched(ref: str, store: Store) -> list[Path]:
     for blob in touched:
         with blob.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != blob.name:
-                log.warning("a downloaded file is damaged, and will be fetched again", path=str(blob))
+                log.warning(
+                    "a downloaded file is damaged, and will be fetched again", path=str(blob)
+                )
                 blob.unlink()
                 return []
     if touched:

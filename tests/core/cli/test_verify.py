@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -45,13 +46,17 @@ def test_a_users_own_file_is_named_with_its_tensor_and_left_alone(mesh, tiny):
     assert f"{tiny} has been moved or deleted" in mesh("models", "verify").out
 
 
-def test_a_damaged_download_is_fetched_again(mesh, tiny):
+@pytest.mark.parametrize("sealed", [True, False])
+def test_a_damaged_download_is_fetched_again(mesh, tiny, tmp_path, sealed):
     with StandInHub() as hub:
         hub.publish("acme/tiny", {"tiny.gguf": tiny})
         pull = ("models", "pull", f"{hub.url}/acme/tiny/resolve/main/tiny.gguf", "--json")
         path = Path(max(json.loads(mesh(*pull).out)["files"], key=os.path.getsize))
         zero(path, path.stat().st_size // 2)
-        assert damaged(mesh) == [str(path)]
+        if sealed:
+            assert damaged(mesh) == [str(path)]
+        else:
+            shutil.rmtree(tmp_path / "cache/seals")
         mesh(*pull)
     assert path.read_bytes() == tiny.read_bytes()
     assert damaged(mesh) == []

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from stagemesh.backend import Blob, Extent, Model, Progress
 from stagemesh.errors import UsageError
 
+CHECKING = "Checking the weights"
 THREADS = 4
 _PIECE = 1 << 20
 

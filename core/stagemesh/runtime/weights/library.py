@@ -12,9 +12,9 @@ from anyio import to_thread
 from stagemesh.backend import Blob, Extent, Manifest, Model, Progress
 from stagemesh.errors import UsageError
 from stagemesh.runtime.wakeup import Wakeup
-from stagemesh.runtime.weights.hashing import digests
+from stagemesh.runtime.weights.hashing import CHECKING, digests
 from stagemesh.runtime.weights.records import Record
-from stagemesh.runtime.weights.source import CHECKING, Source
+from stagemesh.runtime.weights.source import Source
 from stagemesh.runtime.weights.stamps import Seal, stamp
 from stagemesh.runtime.weights.store import ModelStore
 
@@ -145,8 +145,7 @@ class Library:
                     source.give_up(path)
         for path in await source.check(progress):
             if store.owns(path):
-                log.warning("a stored file is damaged, and will be fetched again", path=path)
-                store.discard(Path(path))
+                store.discard_damaged(Path(path))
             else:
                 log.warning("weights have changed on disk", path=path)
 

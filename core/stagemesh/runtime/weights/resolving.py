@@ -1,11 +1,12 @@
 """Turns a REF into a record in the store. A large model is hashed only once that is needed."""
 
 import structlog
+from anyio import to_thread
 from msgspec.structs import replace
 
 from stagemesh.backend import Backend, Model, Progress
 from stagemesh.errors import UsageError
-from stagemesh.runtime.weights.hashing import true_hashes, with_hashes
+from stagemesh.runtime.weights.hashing import CHECKING, digests, true_hashes, with_hashes
 from stagemesh.runtime.weights.records import Record, paths_of
 from stagemesh.runtime.weights.stamps import stamp
 from stagemesh.runtime.weights.store import ModelStore
@@ -18,9 +19,10 @@ log = structlog.get_logger()
 
 async def resolve(backend: Backend, ref: str, store: ModelStore, progress: Progress) -> Record:
     model_id = backend.identify(ref) or ref
+    if earlier := store.records.get(model_id):
+        await _discard_damaged(earlier, store, progress)
     model = await backend.resolve(ref, store, progress)
     stamps = {str(path): found for path in paths_of(model) if (found := stamp(path))}
-    earlier = store.records.get(model_id)
     if not model.manifest.hashed:
         known = _known_hashes(model, earlier) if earlier else {}
         if sum(b.size for b in model.manifest.blobs if b.sha256 not in known) <= HASHED_AT_ONCE:
@@ -38,6 +40,21 @@ async def hashed(record: Record, store: ModelStore, progress: Progress) -> Recor
     for path in record.changed():
         raise UsageError(f"{path} changed while it was being hashed. Try again once it is whole.")
     return store.records.put(replace(record, model=model))
+
+
+async def _discard_damaged(record: Record, store: ModelStore, progress: Progress) -> None:
+    """Of the store's own files, so that the backend makes them again."""
+    manifest, extents = record.model.manifest, record.model.extents
+    for path in filter(store.owns, paths_of(record.model)):
+        if store.seals.get(path):
+            if not store.seals.holds(path):
+                await to_thread.run_sync(store.intact, path, abandon_on_cancel=True)
+        elif manifest.hashed and stamp(path) not in (None, record.stamps.get(str(path))):
+            # Version 0.1 made it, and kept only its blobs' hashes.
+            parts = [(b, e) for b in manifest.blobs if (e := extents[b.sha256]).path == str(path)]
+            found = await digests(parts, CHECKING, progress)
+            if any(claimed != actual for claimed, actual in found.items()):
+                store.discard_damaged(path)
 
 
 def _known_hashes(model: Model, earlier: Record) -> dict[str, str]:

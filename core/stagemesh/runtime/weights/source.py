@@ -7,11 +7,9 @@ from msgspec.structs import replace
 
 from stagemesh.backend import Blob, Extent, Model, Progress
 from stagemesh.errors import UsageError
-from stagemesh.runtime.weights.hashing import digests, true_hashes, with_hashes
+from stagemesh.runtime.weights.hashing import CHECKING, digests, true_hashes, with_hashes
 from stagemesh.runtime.weights.records import Record, paths_of
 from stagemesh.runtime.weights.stamps import Stamp, WatchedFile, stamp
-
-CHECKING = "Checking the weights"
 
 
 class Source:

@@ -95,9 +95,12 @@ class ModelStore:
         if digest(Extent(str(path)), before.size) == seal.sha256:
             self.seals.put(path, Seal(seal.sha256, before))
         elif self.seals.get(path) == seal:  # or another process has just made it anew
-            log.warning("a stored file is damaged, and will be fetched again", path=str(path))
-            self.discard(path)
+            self.discard_damaged(path)
         return path.exists()
+
+    def discard_damaged(self, path: Path) -> None:
+        log.warning("a stored file is damaged, and will be fetched again", path=str(path))
+        self.discard(path)
 
     def discard(self, path: Path) -> None:
         # A process that has mapped the file keeps its pages.
