@@ -9,7 +9,7 @@ if(NOT TARGET llama-common)
   include(cmake/llama.cmake)
 endif()
 
-file(GLOB own_sources CONFIGURE_DEPENDS *.cpp kernels/*.cpp)
+file(GLOB own_sources CONFIGURE_DEPENDS *.cpp kernels/*.cpp kernels/products/*.cpp)
 add_library(stagemesh-llama SHARED ${own_sources})
 target_include_directories(stagemesh-llama PRIVATE . "${LLAMA_SOURCE}/src" "${LLAMA_SOURCE}/ggml/src")
 target_compile_options(stagemesh-llama PRIVATE -Wall -Wextra -Wno-unused-function)

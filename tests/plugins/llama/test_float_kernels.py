@@ -3,16 +3,19 @@
 import numpy as np
 import pytest
 
-from plugins.llama.test_kernels import (
+from plugins.llama.probes import (
+    ISAS,
     assert_close,
     assert_same_bits,
+    capped,
+    needs_kernels,
     normal,
-    only_avx2,
-    pytestmark,  # noqa: F401
     run,
     tensor,
 )
 from stagemesh_llama.binding import library
+
+pytestmark = needs_kernels
 
 SEQUENCES, TOKENS, HEADS = 2, 9, 4
 
@@ -26,7 +29,7 @@ def checked_against_upstream(name, sources, size):
     ours, theirs = apply(name, sources, size), apply(name, sources, size, kernels=False)
     assert_close(ours, theirs, 1e-5)
     assert_same_bits(apply(name, sources, size, threads=3), ours)
-    with only_avx2():
+    with capped(ISAS[0]):
         assert_same_bits(apply(name, sources, size), ours)
     return ours, theirs
 

@@ -85,4 +85,4 @@ def test_the_kernels_predict_what_upstream_does(model, tokens, alone):
         library().sm_use_kernels(True)
     theirs, ours = log_probabilities(upstream), log_probabilities(alone)
     divergence = (np.exp(theirs) * (theirs - ours)).sum(axis=1).mean()
-    assert 0 < divergence < 0.03  # each side rounds its activations, which gives about 0.01
+    assert 0 < divergence < 0.01  # each side rounds its activations

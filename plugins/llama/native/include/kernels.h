@@ -8,11 +8,12 @@ typedef struct {
     void * data;
 } sm_tensor;
 
-// Returns whether this CPU has AVX-512 VNNI.
-bool sm_allow_vnni(bool allowed);
+// The instruction set that the kernels use.
+const char * sm_isa(void);
 
-// With `experts`, each token is multiplied by the matrices that it names.
-bool sm_multiply(sm_tensor weights, sm_tensor input, sm_tensor experts, int32_t threads, float * output);
+// With `experts`, each token is multiplied by the matrices that it names. With `packed`, the weights
+// are packed first, as a stage's are at load; their type must have a format.
+bool sm_multiply(sm_tensor weights, sm_tensor input, sm_tensor experts, bool packed, int32_t threads, float * output);
 
 // The shape of `q`, `k` and `v` is head size, heads, tokens or cells, slices.
 bool sm_attend(sm_tensor q, sm_tensor k, sm_tensor v, sm_tensor mask, sm_tensor cells, sm_tensor sinks,

@@ -13,3 +13,4 @@
 
 #include "ggml.h"
 #include "ops.h"
+#include "target.h"

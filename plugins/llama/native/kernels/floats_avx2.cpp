@@ -1,6 +1,7 @@
 #ifdef __x86_64__
 
-#include "avx2.h"
+#include <immintrin.h>
+
 #include "floats.h"
 
 BEGIN_TARGET("avx2,fma,f16c")

@@ -6,7 +6,8 @@
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 
-#include "avx2.h"
+#include <immintrin.h>
+
 #include "floats.h"
 
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")

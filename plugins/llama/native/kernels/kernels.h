@@ -9,10 +9,8 @@
 namespace stagemesh::kernels {
 
 // Makes the CPU backend, which must be loaded, try these kernels before its own. Affects the process.
+// STAGEMESH_ISA caps the instruction set that they use.
 void install(bool on);
-
-// Lets a test compare AVX-512 VNNI, which is allowed at first, with AVX2. Says whether the CPU has it.
-bool allow_vnni(bool allowed);
 
 // Whether they are on, and this CPU has one for matrices of this type.
 bool multiplies(ggml_type weight);

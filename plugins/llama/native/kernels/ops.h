@@ -5,17 +5,13 @@
 
 namespace stagemesh::kernels {
 
-// Weight rows that are multiplied together. A matrix needs at least this many.
-constexpr int panel_rows = 16;
-
 struct Kernel {
     size_t (*work_size)(const ggml_tensor * op, int threads);
     void (*compute)(ggml_tensor * op, const ggml_cpu_team & team);
 };
 
 // Each gives NULL for what it leaves to upstream, and never decides by the window's width.
-const Kernel * avx2_product(ggml_type weight);
-const Kernel * vnni_product(ggml_type weight);
+const Kernel * product_kernel(const ggml_tensor * op);
 const Kernel * avx2_floats(const ggml_tensor * op);
 const Kernel * avx512_floats(const ggml_tensor * op);
 

@@ -1,5 +1,6 @@
 #include "ggml-cpp.h"
-#include "kernels.h"
+#include "isa.h"
+#include "products/panels.h"
 #include "support.h"
 
 extern "C" {
@@ -35,15 +36,16 @@ static bool run(ggml_context * context, ggml_tensor * op, int threads, float * o
     return true;
 }
 
-bool sm_allow_vnni(bool allowed) {
-    return kernels::allow_vnni(allowed);
+const char * sm_isa() {
+    return kernels::name_of(kernels::isa());
 }
 
-bool sm_multiply(sm_tensor weights, sm_tensor input, sm_tensor experts, int32_t threads, float * output) {
+bool sm_multiply(sm_tensor weights, sm_tensor input, sm_tensor experts, bool packed, int32_t threads, float * output) {
     return guarded([&] {
         const auto owner = small_context();
         ggml_context * c = owner.get();
         ggml_tensor *a = wrap(c, weights), *b = wrap(c, input), *ids = wrap(c, experts);
+        const auto panels = packed ? kernels::Panels({ a }, threads, [](char *, size_t) {}) : kernels::Panels();
         return run(c, ids ? ggml_mul_mat_id(c, a, b, ids) : ggml_mul_mat(c, a, b), threads, output);
     });
 }
