@@ -25,7 +25,7 @@ class LocalStage:
         layers: range,
         options: StageOptions,
         watchdog: Watchdog,
-        guard: Guard,
+        guard: Guard | None = None,
     ) -> None:
         last = layers.stop == manifest.layers
         self._stage = stage
@@ -47,7 +47,8 @@ class LocalStage:
         tokens = sum(len(window.tokens) for window in frame.windows)
         output = StageOutput()
         if frame.windows:
-            self._guard.before_frame(start)
+            if self._guard:
+                self._guard.before_frame(start)
             self._watchdog.arm(start, frame.patience)
             output = await self._stage.run(frame.windows, frame.activations)
             self._watchdog.disarm()
