@@ -68,6 +68,8 @@
               pkgs.ninja
               pkgs.python3
             ];
+            # Or Nix's compiler wrapper drops -march=native, and ggml gets no vector instructions.
+            NIX_ENFORCE_NO_NATIVE = "0";
             # ./run and ./test install binary wheels, which expect these on the system.
             LD_LIBRARY_PATH = lib.makeLibraryPath [
               pkgs.stdenv.cc.cc

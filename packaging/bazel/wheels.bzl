@@ -88,14 +88,16 @@ def wheels(native_sources, python_sources):
             continue
         narrow = {"%s-%s" % (backend, each): [each] for each in row["architectures"]}
         for name, architectures in ({backend: row["architectures"]} | narrow).items():
-            real = ";".join([each.removeprefix("sm") + "-real" for each in architectures])
+            codes = [each.removeprefix("sm") + "-real" for each in architectures]
+            if name == backend and "ptx" in row:
+                codes.append(row["ptx"].removeprefix("sm") + "-virtual")
             _add_step(
                 "ggml-" + name,
                 "upstream",
                 backend = backend,
                 srcs = cmake + ["@llama//:gpu"],
                 arguments = [commit, "-DGPU=" + row["ggml"]] +
-                            (["-DCMAKE_CUDA_ARCHITECTURES=" + real] if real else []),
+                            (["-DCMAKE_CUDA_ARCHITECTURES=" + ";".join(codes)] if codes else []),
             )
             gpu_parts[name] = [":ggml-" + name]
 

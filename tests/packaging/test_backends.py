@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-CUDA = json.loads((ROOT / "pins.json").read_text())["backends"]["cuda"]
+BACKENDS = json.loads((ROOT / "pins.json").read_text())["backends"]
+PTX = "compute90"
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("cmake") and shutil.which("make")), reason="needs cmake and make"
@@ -31,7 +32,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-def configure(folder, backend, portable=False, cards=""):
+def configure(folder, backend, portable=False, cards="", toolkit="12.9"):
     return subprocess.run(
         [
             *("cmake", "-S", ROOT, "-B", folder / "build", "-G", "Unix Makefiles"),
@@ -40,34 +41,41 @@ def configure(folder, backend, portable=False, cards=""):
             f"-DSTAGEMESH_BACKEND={backend}",
             f"-DSTAGEMESH_PORTABLE={portable}",
         ],
-        env=os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "CARDS": cards},
+        env=os.environ
+        | {"PATH": f"{folder}:{os.environ['PATH']}", "CARDS": cards, "TOOLKIT": toolkit},
         capture_output=True,
         text=True,
     )
 
 
 @pytest.mark.parametrize(
-    ("backend", "portable", "cards", "expected"),
+    ("backend", "portable", "cards", "toolkit", "expected"),
     [
-        ("CUDA-sm89", False, "8.6", ["sm89"]),
-        ("cuda", False, "8.6 9.0 8.6", ["sm86", "sm90"]),
-        ("cuda", False, "", CUDA["architectures"]),
-        ("cuda", True, "8.6", CUDA["architectures"]),
+        ("CUDA-sm89", False, "8.6", "12.9", ["sm89"]),
+        ("cuda", False, "8.6 9.0 8.6", "13.0", ["sm86", "sm90"]),
+        ("cuda", False, "", "13.0", [*BACKENDS["cuda13"]["architectures"], PTX]),
+        ("cuda", True, "8.6", "12.9", [*BACKENDS["cuda"]["architectures"], PTX]),
     ],
 )
 def test_nvcc_runs_behind_ccache_for_those_architectures_alone(
-    folder, backend, portable, cards, expected
+    folder, backend, portable, cards, toolkit, expected
 ):
-    configured = configure(folder, backend, portable, cards)
+    configured = configure(folder, backend, portable, cards, toolkit)
     assert configured.returncode == 0, configured.stderr
     make = ["make", "--silent", "-C", folder / "build/ggml/src/ggml-cuda", "acc.cu.o"]
     output = subprocess.check_output(make, text=True)
     (line,) = re.findall("through ccache\nnvcc ran: (.*)", output)
-    assert re.findall(r"code=\[(.*?)a?]", line) == [each.replace("sm", "sm_") for each in expected]
+    assert [code.replace("_", "") for code in re.findall(r"code=\[(.*?)a?]", line)] == expected
+
+
+def test_a_card_that_the_toolkit_has_dropped_is_named(folder):
+    refused = configure(folder, "cuda", cards="6.1", toolkit="13.0")
+    assert refused.returncode != 0
+    assert "CUDA 13.0 cannot build for 61" in refused.stderr
 
 
 def test_an_unknown_backend_is_refused_with_the_known_ones(folder):
-    refused = configure(folder, "cuda-sm61")
+    refused = configure(folder, "cuda-sm35")
     assert refused.returncode != 0
-    assert "'cuda-sm61'" in refused.stderr
+    assert "'cuda-sm35'" in refused.stderr
     assert "cuda-sm89" in refused.stderr

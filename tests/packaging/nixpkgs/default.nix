@@ -82,7 +82,8 @@ let
       cc = empty [ "cc" ];
       hostPlatform = { inherit system; isLinux = lib.match ".*-linux" system != null; };
     };
-    cudaPackages_13_0 = unfree (empty [ "cuda_cccl" "cuda_cudart" "cuda_nvcc" "cuda_nvml_dev" "libcublas" ]);
+    cudaPackages_12_9 = unfree (empty [ "cuda_cccl" "cuda_cudart" "cuda_nvcc" "cuda_nvml_dev" "libcublas" ]);
+    cudaPackages_13_0 = pkgs.cudaPackages_12_9;
     rocmPackages = empty [ "hipblas" "rocblas" ] // {
       clr = runCommand "clr" { passthru.hipClangPath = "/clang"; } "mkdir $out";
     };

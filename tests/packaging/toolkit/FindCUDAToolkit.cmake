@@ -1,14 +1,16 @@
 # Stands in for a CUDA toolkit, and spares its nvcc the probes of a real compiler.
 set(CUDAToolkit_FOUND TRUE)
-set(CUDAToolkit_VERSION 13.0)
+set(CUDAToolkit_VERSION $ENV{TOOLKIT})
 foreach(library cudart cublas cublasLt cuda_driver)
-  add_library(CUDA::${library} INTERFACE IMPORTED)
+  if(NOT TARGET CUDA::${library})
+    add_library(CUDA::${library} INTERFACE IMPORTED)
+  endif()
 endforeach()
 
 file(WRITE "${CMAKE_BINARY_DIR}/CMakeFiles/${CMAKE_VERSION}/CMakeCUDACompiler.cmake" "
   set(CMAKE_CUDA_COMPILER \"${CMAKE_CUDA_COMPILER}\")
   set(CMAKE_CUDA_COMPILER_ID NVIDIA)
-  set(CMAKE_CUDA_COMPILER_VERSION 13.0)
+  set(CMAKE_CUDA_COMPILER_VERSION ${CUDAToolkit_VERSION})
   set(CMAKE_CUDA_STANDARD_COMPUTED_DEFAULT 17)
   set(CMAKE_CUDA_EXTENSIONS_COMPUTED_DEFAULT ON)
   set(CMAKE_CUDA_COMPILER_LOADED TRUE)
