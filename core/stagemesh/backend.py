@@ -112,6 +112,10 @@ class Hardware(Struct, frozen=True, kw_only=True):
     gpu_layers: int | None = None
     cpu_moe: bool = False
     max_vram: int | None = None
+    gpu_shares: tuple[int, ...] | None = None
+    """For a stage, how many layers each GPU of the `Machine` holds. The first has the last ones."""
+    cpu_expert_layers: int = 0
+    """How many of those layers, from the first, keep their experts in RAM."""
 
 
 class Device(Struct, frozen=True):
@@ -120,6 +124,8 @@ class Device(Struct, frozen=True):
     gpu: bool
     free: int
     total: int
+    shared: bool = False
+    """Whether a GPU's memory is part of the RAM."""
 
 
 class Machine(Struct, frozen=True):
@@ -152,6 +158,14 @@ class Traits(Struct, frozen=True, kw_only=True):
     inexact: str = ""
     """Why `exact` cannot hold, if it cannot."""
     exact_is_free: bool = False
+    gpu_bytes: int = 0
+    """What a stage takes of each GPU that it uses, beyond its layers and `scratch_bytes`."""
+    ram_blobs: tuple[str, ...] = ()
+    """The names of those that never go to a GPU."""
+    expert_blobs: tuple[str, ...] = ()
+    """The names of those that can stay in RAM while the rest of their layer is on a GPU."""
+    row_bytes: int = 0
+    """The most that crosses a cut for one token."""
     notes: bytes = b""
     """What the backend has learnt, for each of its stages, so that they need not learn it again."""
 
@@ -173,7 +187,11 @@ class Stage(Protocol):
 
 
 class Backend(Protocol):
-    """Its methods raise `UsageError` for a bad model or option, and never block the event loop."""
+    """Its methods raise `UsageError` for a bad model or option, and never block the event loop.
+
+    It may also have `outline(ref, store, progress)`, an async context manager for a `Model` with
+    only the tokenizer's blobs. A plan for described machines then needs no download.
+    """
 
     @property
     def name(self) -> str: ...

@@ -1,23 +1,36 @@
 """`mesh plan`."""
 
 from pathlib import Path
+from typing import Annotated
 
 import anyio
 import httpx
 import msgspec
-from msgspec.structs import replace
+from cyclopts import Parameter
+from msgspec.structs import asdict, replace
 
 from stagemesh.cli.flags import configured
 from stagemesh.cli.output import Json, err, out, print_json, printable, table
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect
 from stagemesh.config.settings import SETTINGS, NodeSettings
-from stagemesh.config.values import convert, format_size
+from stagemesh.config.values import convert, format_size, read_text
 from stagemesh.errors import UsageError
-from stagemesh.runtime.models.preview import Preview, Question
+from stagemesh.placement.described import Described, parse_machines
+from stagemesh.placement.offload import Offload
+from stagemesh.runtime.models.preview import Preview, Question, preview_described
 from stagemesh.runtime.node import open_node
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
+from stagemesh.runtime.weights.store import ModelStore
+
+
+class _Stage(msgspec.Struct):
+    node: str
+    layer_start: int
+    layer_end: int
+    gpu_layers: int
+    cpu_expert_layers: int
 
 
 @configured("split", "ctx_size", "parallel", "cache_dir")
@@ -28,6 +41,7 @@ def plan(
     /,
     *,
     url: Url = DEFAULT_URL,
+    machines: Annotated[Path | None, Parameter(metavar="FILE")] = None,
     lock: bool = False,
     json: Json = False,
 ) -> None:
@@ -40,30 +54,52 @@ def plan(
     ----------
     ref
         As for `mesh serve --model`.
+    machines
+        Plan for the machines that this TOML file describes. A GGUF model is not downloaded.
     lock
         Plan a split, and print it as a file for `--split-topology-lock`.
     """
     ref = convert(SETTINGS["model"], ref, "REF", Path.cwd())
     wanted = next((model for model in settings.models if model.model == ref), settings.defaults)
     question = Question(ref, wanted.split or lock, wanted.ctx_size, wanted.parallel)
+    if machines and lock:
+        raise UsageError("--lock pins a running mesh, so it cannot go with --machines.")
+    if machines:
+        described, store = _read_machines(machines), ModelStore(settings.cache_dir)
+        with show_progress() as progress:
+            arguments = replace(wanted, model=ref), described, plugins, store, progress
+            preview = anyio.run(preview_described, *arguments)
+    else:
+        preview = _ask(url, replace(settings, defaults=wanted), plugins, question)
+    if lock:
+        print_json(preview.lock)
+    elif json:
+        speed = 1 / preview.plan.seconds
+        print_json({**asdict(preview), "stages": _stages(preview), "tokens_per_second": speed})
+    else:
+        _print(preview)
+
+
+def _read_machines(path: Path) -> Described:
+    try:
+        return parse_machines(read_text(path, "file of machines"))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"The file of machines {path} cannot be used: {error}.") from error
+
+
+def _ask(url: str, settings: NodeSettings, plugins: Plugins, question: Question) -> Preview:
     try:
         with connect(url) as client:
             answer = client.post("/api/plan", json=msgspec.to_builtins(question))
-        preview = msgspec.json.decode(answer.content, type=Preview)
+        return msgspec.json.decode(answer.content, type=Preview)
     except msgspec.DecodeError as error:
         raise UsageError(f"{url} is not a stagemesh node: {error}") from error
     except UsageError as error:
         absent = isinstance(error.__cause__, httpx.ConnectError)
         if not absent or url != DEFAULT_URL or question.split:
             raise
-        err.print(
-            f"No node answers at {url}, so this plan is for this machine alone.", soft_wrap=True
-        )
-        preview = anyio.run(_alone, replace(settings, defaults=wanted), plugins, question)
-    if lock or json:
-        print_json(preview.lock if lock else preview)
-    else:
-        _print(preview)
+    err.print(f"No node answers at {url}, so this plan is for this machine alone.", soft_wrap=True)
+    return anyio.run(_alone, settings, plugins, question)
 
 
 async def _alone(settings: NodeSettings, plugins: Plugins, question: Question) -> Preview:
@@ -85,17 +121,34 @@ async def _alone(settings: NodeSettings, plugins: Plugins, question: Question) -
 _LENT = ("threads", "max_memory", "max_vram", "device", "gpu_layers", "cpu_moe")
 
 
+def _stages(preview: Preview) -> list[_Stage]:
+    return [
+        _Stage(s.name, s.start, s.end, sum(s.offload.layers), s.offload.cpu_expert_layers)
+        for s in preview.plan.stages
+    ]
+
+
 def _print(preview: Preview) -> None:
-    seconds = preview.plan.seconds
+    plan = preview.plan
     out.print(
         f"{printable(preview.model)} {'runs' if preview.running else 'would run'} like this, with"
         f" --ctx-size {preview.ctx_size} and --parallel {preview.parallel}:\n"
     )
-    rows = table("node", "layers", ">memory", ">ms a token")
-    for stage in preview.plan.stages:
+    gpus = any(stage.offload.layers for stage in plan.stages)
+    rows = table("node", "layers", ">memory", ">ms a token", *["on GPUs"] * gpus)
+    for stage in plan.stages:
         layers, memory = f"{stage.start} to {stage.end - 1}", format_size(stage.memory)
-        rows.add_row(printable(stage.name), layers, memory, f"{stage.seconds * 1000:.1f}")
+        cells = [printable(stage.name), layers, memory, f"{stage.seconds * 1000:.1f}"]
+        rows.add_row(*cells, *[_on_gpus(stage.offload)] * gpus)
     out.print(rows)
-    out.print(f"\nAbout {1 / seconds:.1f} tokens a second without drafts, by estimate.")
-    for reason in preview.plan.reasons:
+    out.print(f"\nAbout {1 / plan.seconds:.1f} tokens a second without drafts, by estimate.")
+    for reason in plan.reasons:
         out.print(printable(reason), soft_wrap=True)
+
+
+def _on_gpus(offload: Offload) -> str:
+    if not offload.layers:
+        return "nothing"
+    text = f"{sum(offload.layers)} layers in {' + '.join(map(format_size, offload.memory))}"
+    spilled = offload.cpu_expert_layers
+    return f"{text}, less the experts of {spilled}" if spilled else text

@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 from msgspec import Struct, structs
 
 from stagemesh.backend import Manifest, Traits
+from stagemesh.placement.offload import Gpus, Offload, Offloader
 
 HOP_SECONDS = 0.0005
 """What handing a frame to the next stage costs, beside the link's delay."""
@@ -23,23 +24,36 @@ class Candidate(Struct, frozen=True, kw_only=True):
     id: str
     name: str
     ram: int
-    vram: int = 0
-    """With `ram`, the free bytes that it lends. Layers fill this first."""
+    """The free bytes that it lends."""
+    gpus: Gpus = Gpus()
     speed: float
     """Bytes of weights a second, on its best device."""
     cpu_speed: float
     """The same, for the layers that are in RAM."""
     rtts: Mapping[str, float]
     """Seconds, by node id. A pair with no entry either way has no link."""
+    row_seconds: float = 0.0
+    """How long its link takes to carry one token's activations."""
+
+    @property
+    def vram(self) -> int:
+        return sum(self.gpus.free)
 
     @property
     def memory(self) -> int:
-        return self.ram + self.vram
+        return self.ram + (0 if self.gpus.shared else self.vram)
 
-    def seconds(self, work: float, memory: float) -> float:
-        """One token's time in a stage that takes `memory` bytes and reads `work` of them."""
-        on_gpu = min(1.0, self.vram / memory)
-        return work * (on_gpu / self.speed + (1 - on_gpu) / self.cpu_speed)
+    def seconds(self, work: float, on_gpus: float) -> float:
+        """One token's time, if it reads `work` bytes, and `on_gpus` of them are there."""
+        return on_gpus / self.speed + (work - on_gpus) / self.cpu_speed
+
+
+class Cost(Struct, frozen=True):
+    """Of one stage on one node."""
+
+    ram: int
+    offload: Offload
+    seconds: float
 
 
 class Sizes:
@@ -56,6 +70,7 @@ class Sizes:
         self._always = weights.pop((), 0) + traits.scratch_bytes
         self._shared = weights
         self._work = [0, *accumulate(traits.work_bytes)]
+        self._offloader = Offloader(manifest, traits)
 
     def memory(self, start: int, end: int) -> int:
         shared = sum(
@@ -65,6 +80,11 @@ class Sizes:
 
     def work(self, start: int, end: int) -> int:
         return self._work[end] - self._work[start]
+
+    def cost(self, node: Candidate, start: int, end: int) -> Cost:
+        offload, moved, on_gpus = self._offloader.fill(start, end, node.gpus)
+        ram = self.memory(start, end) - moved + node.gpus.shared * sum(offload.memory)
+        return Cost(max(0, ram), offload, node.seconds(self.work(start, end), on_gpus))
 
 
 def rtt(a: Candidate, b: Candidate) -> float:
@@ -78,7 +98,9 @@ def hop_seconds(a: Candidate, b: Candidate, max_rtt: float = math.inf) -> float:
     if a.id == b.id:
         return 0.0
     seconds = rtt(a, b)
-    return seconds / 2 + HOP_SECONDS if seconds <= max_rtt else math.inf
+    if seconds > max_rtt:
+        return math.inf
+    return seconds / 2 + HOP_SECONDS + max(a.row_seconds, b.row_seconds)
 
 
 def ring_seconds(route: Sequence[Candidate], max_rtt: float = math.inf) -> float:

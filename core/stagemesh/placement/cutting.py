@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stagemesh.placement.costs import Candidate, Sizes
+from stagemesh.placement.offload import Gpus
 
 Table = NDArray[np.float64]
 """A stage's cost, by the numbers of the bounds where it starts and ends. Infinite: impossible."""
@@ -14,6 +16,7 @@ Table = NDArray[np.float64]
 
 class Cutter:
     def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
         self._bounds = bounds = sizes.bounds
         self._memory = np.full((len(bounds), len(bounds)), math.inf)
         self._work = np.zeros_like(self._memory)
@@ -21,6 +24,7 @@ class Cutter:
             self._memory[i, i + 1 :] = [sizes.memory(start, end) for end in bounds[i + 1 :]]
             self._work[i, i + 1 :] = [sizes.work(start, end) for end in bounds[i + 1 :]]
         self._seconds: dict[str, Table] = {}
+        self._costs: dict[tuple[Gpus, float, float], tuple[Table, Table]] = {}
 
     def fastest(
         self, route: Sequence[Candidate], slowest: float = math.inf
@@ -49,7 +53,7 @@ class Cutter:
         for route in sorted(routes, key=self._surplus, reverse=True):
             if -self._surplus(route) >= least:
                 break
-            tables = (np.maximum(self._memory - node.memory, 0) for node in route)
+            tables = (np.maximum(self._ram_and_seconds(node)[0] - node.ram, 0) for node in route)
             least = min(least, self._cheapest(tables)[0])
         return int(least)
 
@@ -58,10 +62,19 @@ class Cutter:
 
     def _seconds_on(self, node: Candidate) -> Table:
         if node.id not in self._seconds:
-            on_gpu = np.minimum(1.0, node.vram / self._memory)
-            seconds = self._work * (on_gpu / node.speed + (1 - on_gpu) / node.cpu_speed)
-            self._seconds[node.id] = np.where(self._memory <= node.memory, seconds, math.inf)
+            ram, seconds = self._ram_and_seconds(node)
+            self._seconds[node.id] = np.where(ram <= node.ram, seconds, math.inf)
         return self._seconds[node.id]
+
+    def _ram_and_seconds(self, node: Candidate) -> tuple[Table, Table]:
+        if not node.vram:
+            return self._memory, self._work / node.cpu_speed
+        if (kind := (node.gpus, node.speed, node.cpu_speed)) not in self._costs:
+            ram, seconds = self._costs[kind] = self._memory.copy(), np.zeros_like(self._memory)
+            for (i, start), (j, end) in combinations(enumerate(self._bounds), 2):
+                cost = self._sizes.cost(node, start, end)
+                ram[i, j], seconds[i, j] = cost.ram, cost.seconds
+        return self._costs[kind]
 
     def _cheapest(self, tables: Iterable[Table]) -> tuple[float, list[int]]:
         reach = np.full(len(self._bounds), math.inf)

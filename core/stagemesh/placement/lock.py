@@ -71,7 +71,7 @@ def follow(
     bounds = [0, *(stage.layer_end for stage in lock.stages)]
     locked = lay_out(Sizes(manifest, traits), route, bounds, ["The topology lock sets the stages."])
     for node, stage in zip(route, locked.stages, strict=True):
-        if (missing := stage.memory - node.memory) > 0:
+        if (missing := stage.ram - node.ram) > 0:
             raise NoPlanError(
                 f"{node.name} needs {format_size(missing)} more memory for layers {stage.start} to"
                 f" {stage.end}, which the topology lock gives it. Raise its --max-memory, lower"

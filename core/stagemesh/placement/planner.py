@@ -16,6 +16,7 @@ from stagemesh.placement.costs import (
     ring_seconds,
     rtt,
 )
+from stagemesh.placement.offload import Offload
 from stagemesh.placement.routes import routes
 
 __all__ = ["Candidate", "NoPlanError", "Placement", "Plan", "lay_out", "plan"]
@@ -32,6 +33,8 @@ class Placement(Struct, frozen=True):
     end: int
     memory: int
     seconds: float
+    ram: int = 0
+    offload: Offload = Offload()
 
 
 class Plan(Struct, frozen=True):
@@ -39,6 +42,11 @@ class Plan(Struct, frozen=True):
     seconds: float
     """For one token: every stage, and one trip around the ring."""
     reasons: tuple[str, ...]
+
+    @property
+    def on_gpus(self) -> bool:
+        """Whether no layer and no expert is computed from RAM."""
+        return all(stage.offload.whole(stage.end - stage.start) for stage in self.stages)
 
 
 class NoPlanError(MeshError):
@@ -62,16 +70,19 @@ def plan(
 ) -> Plan:
     """Of the plans within `SLACK` of the least time a token, that with the fastest slowest stage.
 
-    The head holds the first stage, and the whole model if it can and `split` is false. Ties
-    keep nodes in their places in `previous`, the last topology, where they have the weights.
+    The head holds the first stage. Unless `split` is set, it keeps a model that it can hold,
+    except where a peer's GPU would be quicker than the head's RAM. Ties keep nodes in their places
+    in `previous`, the last topology, where they have the weights.
     """
     sizes = Sizes(manifest, traits)
     whole = sizes.memory(0, sizes.layers)
     alone = (
         f"The model needs {format_size(whole)}, and {head.name} lends {format_size(head.memory)}"
     )
-    if whole <= head.memory and not split:
-        return lay_out(sizes, [head], [0, sizes.layers], [f"{alone}, so it stays on one node."])
+    single = lay_out(sizes, [head], [0, sizes.layers], [f"{alone}, so it stays on one node."])
+    fits = single.stages[0].ram <= head.ram
+    if fits and not split and (single.on_gpus or not any(node.vram for node in others)):
+        return single
 
     # numpy takes a tenth of a second to import, which a node that serves alone is spared.
     from stagemesh.placement.cutting import Cutter
@@ -88,6 +99,8 @@ def plan(
     cutter = Cutter(sizes)
     timed = [(cutter.fastest(ring)[0] + ring_seconds(ring), ring) for ring in rings]
     least = min((seconds for seconds, _ in timed), default=math.inf)
+    if fits and not split and single.seconds <= least * (1 + SLACK):
+        return single
     if least == math.inf:
         missing = cutter.shortfall(rings if split else [(head,), *rings])
         lent = format_size(sum(node.memory for node in (head, *peers)))
@@ -109,8 +122,11 @@ def plan(
         if cutter.fastest(ring, slowest * 0.99)[0] <= budget:
             route = ring
             slowest, bounds = cutter.balanced(ring, budget)
+    why = f"{alone}, so it is split."
+    if fits:
+        why = "A split was asked for." if split else f"GPUs are quicker than {head.name}'s RAM."
     reasons = [
-        "A split was asked for." if whole <= head.memory else f"{alone}, so it is split.",
+        why,
         f"The quickest plan takes {least * 1000:.1f} ms a token. Of those within {SLACK:.0%} of"
         f" that, this one has the fastest slowest stage ({slowest * 1000:.1f} ms), which sets the"
         " pace when windows are pipelined.",
@@ -127,9 +143,10 @@ def lay_out(
     """The plan in which these nodes hold the layers between these bounds."""
     stages = []
     for node, (start, end) in zip(route, pairwise(bounds), strict=True):
-        memory = sizes.memory(start, end)
-        seconds = node.seconds(sizes.work(start, end), memory)
-        stages.append(Placement(node.id, node.name, start, end, memory, seconds))
+        memory, cost = sizes.memory(start, end), sizes.cost(node, start, end)
+        stages.append(
+            Placement(node.id, node.name, start, end, memory, cost.seconds, cost.ram, cost.offload)
+        )
     seconds = sum(stage.seconds for stage in stages) + ring_seconds(route)
     return Plan(tuple(stages), seconds, tuple(reasons))
 

@@ -24,7 +24,8 @@ def routes(
         left = whole - sum(held.memory for held in route[1:]) if len(route) < 3 else whole
         share = min(node.memory, max(left, whole // longest))
         detour = hop_seconds(route[-1], node, max_rtt) + hop_seconds(node, head, max_rtt)
-        return (detour + node.seconds(work * share / whole, share)) / share
+        read = work * share / whole
+        return (detour + node.seconds(read, read * min(1, node.vram / share))) / share
 
     def smallness(route: Route, node: Candidate) -> float:
         return hop_seconds(route[-1], node, max_rtt) - node.memory
@@ -59,7 +60,7 @@ def _could_hold(sizes: Sizes, route: Route) -> bool:
         first = start
         for end in sizes.bounds:
             if end > first:
-                if sizes.memory(first, end) > node.memory:
+                if sizes.cost(node, first, end).ram > node.ram:
                     break
                 start = end
     return start == sizes.layers

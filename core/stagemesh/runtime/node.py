@@ -74,7 +74,9 @@ class Node:
         hardware = hardware_of(settings)
         self._host = host = StageHost(machine, hardware, ledger, transfers, plugins.backend_named)
         self._worker = Worker(mesh, host, progress)
-        self._placer = placer = Placer(mesh, host.offer, self._lock, settings.max_rtt_ms / 1000)
+        self._placer = placer = Placer.of_mesh(
+            mesh, host.offer, self._lock, settings.max_rtt_ms / 1000
+        )
         new_head = partial(
             Head,
             mesh=mesh,

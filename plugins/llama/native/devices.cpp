@@ -56,6 +56,12 @@ static std::string vector_instructions(ggml_backend_dev_t cpu) {
     return names;
 }
 
+// Metal calls its device a GPU, not an integrated one.
+static bool shares_ram(ggml_backend_dev_t device) {
+    return ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_IGPU ||
+           ggml_backend_reg_name(ggml_backend_dev_backend_reg(device)) == std::string("MTL");
+}
+
 const char * sm_devices(int threads) {
     return guarded([&] {
         json devices = json::array();
@@ -66,11 +72,15 @@ const char * sm_devices(int threads) {
             const bool cpu = props.type == GGML_BACKEND_DEVICE_TYPE_CPU;
             if (props.type != GGML_BACKEND_DEVICE_TYPE_ACCEL) {
                 devices.push_back({
-                    { "name", props.name },
-                    { "description", props.description },
-                    { "gpu", !cpu },
-                    { "free", props.memory_free },
-                    { "total", props.memory_total },
+                    { "device",
+                      {
+                          { "name", props.name },
+                          { "description", props.description },
+                          { "gpu", !cpu },
+                          { "free", props.memory_free },
+                          { "total", props.memory_total },
+                          { "shared", shares_ram(device) },
+                      } },
                     { "speed", speed(device, threads) },
                     { "instructions", cpu ? vector_instructions(device) : "" },
                 });

@@ -55,6 +55,17 @@ static std::shared_ptr<char> mapped(const ggml_tensor * tensor, const json & ext
     return { static_cast<char *>(base) + lead, [=](char *) { munmap(base, length); } };
 }
 
+// Whether weights in this kind of memory can stay in their file: RAM's, and Metal's, which is RAM.
+static bool maps(ggml_backend_buffer_type_t type) {
+    ggml_backend_dev_t device = ggml_backend_buft_get_device(type);
+    if (!device || ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU) {
+        return type == ggml_backend_cpu_buffer_type();
+    }
+    ggml_backend_dev_props props;
+    ggml_backend_dev_get_props(device, &props);
+    return props.caps.buffer_from_host_ptr && type == ggml_backend_dev_buffer_type(device);
+}
+
 void Weights::load(llama_model & model, const json & extents, bool with_output) {
     ggml_backend_buffer_type_t ram = ggml_backend_cpu_buffer_type();
 
@@ -66,12 +77,16 @@ void Weights::load(llama_model & model, const json & extents, bool with_output) 
         }
         ggml_backend_buffer_type_t type = ggml_backend_buffer_get_type(tensor->buffer);
         tensor->buffer                  = nullptr;
-        if (type != ram || extents[name][1].get<size_t>() % ggml_backend_buft_get_alignment(ram) != 0) {
+        if (!maps(type) || extents[name][1].get<size_t>() % ggml_backend_buft_get_alignment(type) != 0) {
             to_copy[type].push_back(tensor);
             continue;
         }
         char * data = mappings.emplace_back(mapped(tensor, extents[name], false)).get();
-        buffers.emplace_back(ggml_backend_cpu_buffer_from_ptr(data, ggml_nbytes(tensor)));
+        const size_t size = ggml_nbytes(tensor);
+        if (!buffers.emplace_back(type == ram ? ggml_backend_cpu_buffer_from_ptr(data, size)
+                                              : ggml_backend_dev_buffer_from_host_ptr(ggml_backend_buft_get_device(type), data, size, size))) {
+            throw std::runtime_error(name + " cannot be mapped into " + ggml_backend_buft_name(type));
+        }
         ggml_backend_tensor_alloc(buffers.back().get(), tensor, data);
     }
 

@@ -3,6 +3,8 @@
 import platform
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 import msgspec
@@ -26,9 +28,10 @@ from stagemesh import (
     Window,
 )
 from stagemesh_llama import refs
-from stagemesh_llama.binding import NativeError, gpu_backend, library, text
+from stagemesh_llama.binding import NativeError, gpu_backend, gpu_library, library, text
 from stagemesh_llama.child import Assess, Call, Open, Probe, ReadIndex
-from stagemesh_llama.manifest import BACKEND, Index, keep_model, recall_model, versions
+from stagemesh_llama.driver import why_no_gpu
+from stagemesh_llama.manifest import BACKEND, Index, describe, keep_model, recall_model, versions
 from stagemesh_llama.process import Child, open_child
 from stagemesh_llama.stage import Report
 from stagemesh_llama.survey import header_file, scratch_file
@@ -67,15 +70,28 @@ class LlamaBackend:
             model = await _in_thread(keep_model, paths, before, index, written, store)
         return replace(model, side_files=await _in_thread(refs.side_files, ref, found, store))
 
+    @asynccontextmanager
+    async def outline(self, ref: str, store: Store, progress: Progress) -> AsyncIterator[Model]:
+        from stagemesh_llama.outline import fetch_starts  # the hub's client is slow to import
+
+        with TemporaryDirectory() as folder:
+            if paths := await _in_thread(fetch_starts, ref, store, Path(folder)):
+                call = ReadIndex(paths, f"{folder}/header", whole=False)
+                yield describe(await _once(call, Index, f"Cannot use {ref}"), Path(call.header))
+            else:
+                yield await self.resolve(ref, store, progress)
+
     async def probe(self, hardware: Hardware) -> Machine:
+        # A stage's share is no part of the question, and a second probe would find less memory.
+        hardware = replace(hardware, max_vram=None, gpu_shares=None, cpu_expert_layers=0)
         if hardware not in self._machines:
             found = await _once(Probe(hardware), Machine, "Cannot use this machine")
             self._machines[hardware] = found
-            wanted = hardware.devices is None and hardware.gpu_layers != 0 and gpu_backend()
+            wanted = hardware.devices is None and hardware.gpu_layers != 0 and gpu_library()
             if wanted and not any(device.gpu for device in found.devices):
                 log.warning(
-                    f"This build is for {wanted}, but found no GPU, so it computes on the CPU. "
-                    f"Check that the driver and {wanted}'s libraries are installed."
+                    f"This build is for {gpu_backend()}, but found no GPU, so it computes on the "
+                    f"CPU. {await _in_thread(why_no_gpu, wanted)}"
                 )
         return self._machines[hardware]
 

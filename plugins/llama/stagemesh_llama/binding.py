@@ -40,8 +40,12 @@ def _load() -> Any:
 
 def gpu_backend() -> str | None:
     """The kind of GPU that this build can use."""
-    built = (name for key, name in _GPU_BACKENDS.items() if any(FOLDER.glob(f"libggml-{key}.*")))
-    return next(built, None)
+    built = gpu_library()
+    return _GPU_BACKENDS[built.stem.removeprefix("libggml-")] if built else None
+
+
+def gpu_library() -> Path | None:
+    return next((path for key in _GPU_BACKENDS for path in FOLDER.glob(f"libggml-{key}.*")), None)
 
 
 def checked(result: Any) -> Any:

@@ -38,6 +38,8 @@ class _Call(Struct, frozen=True, tag=True, array_like=True):
 class ReadIndex(_Call, frozen=True):
     paths: list[str]
     header: str
+    whole: bool = True
+    """False if the files may end after their headers."""
 
 
 class Probe(_Call, frozen=True):
@@ -94,8 +96,8 @@ def _answer(call: Call, send: Callable[[bytes, int], None]) -> None:
             reply(assess(model, options))
         case Probe(hardware):
             reply(probe(hardware))
-        case ReadIndex(paths, header):
-            reply(read_index(paths, header))
+        case ReadIndex(paths, header, whole):
+            reply(read_index(paths, header, whole))
 
 
 def main() -> None:

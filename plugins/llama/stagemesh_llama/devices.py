@@ -1,74 +1,80 @@
-"""This node's devices, and which of a stage's layers go on them."""
+"""This node's devices, and a stage's share of them in llama.cpp's terms."""
 
 from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
 
-from stagemesh import Device, Hardware, Machine, Model, UsageError
+from stagemesh import Device, Hardware, Machine, UsageError
 from stagemesh_llama.binding import checked, library, text
 from stagemesh_llama.survey import Survey
 
 
-class _Found(Device, frozen=True):
+class Found(Struct, frozen=True):
+    device: Device
     speed: float
     instructions: str
 
 
 class Offload(Struct, frozen=True):
-    """In llama.cpp's terms, where the GPUs take a number of layers from the model's end."""
+    """The GPUs take a number of layers from the model's end, and share them out in order."""
 
     gpus: Sequence[str] = ()
     gpu_shares: Sequence[int] = ()
     gpu_layers: int = 0
+    cpu_expert_layers: Sequence[int] = ()
 
 
 def probe(hardware: Hardware) -> Machine:
     listed = text(checked(library().sm_devices(hardware.threads)))
-    found = msgspec.json.decode(listed, type=list[_Found])
-    cpu = next(device for device in found if not device.gpu)
-    gpus = [device for device in found if device.gpu]
-    if hardware.devices is not None:
-        names = {device.name.lower(): device for device in found}
+    return choose(msgspec.json.decode(listed, type=list[Found]), hardware)
+
+
+def choose(found: Sequence[Found], hardware: Hardware) -> Machine:
+    cpu = next(each for each in found if not each.device.gpu)
+    gpus = [each for each in found if each.device.gpu]
+    if hardware.devices is None:
+        # An integrated GPU is hardly faster than the CPU, and would set a card's pace.
+        gpus = [each for each in gpus if not each.device.shared] or gpus
+    else:
+        known = [each.device.name for each in found]
         for name in hardware.devices:
-            if name.lower() not in {*names, "none"}:
-                known = ", ".join(device.name for device in found)
-                raise UsageError(f"--device {name} is not on this machine, which has {known}.")
-        gpus = [gpu for gpu in gpus if gpu.name.lower() in map(str.lower, hardware.devices)]
+            if name.lower() not in {*map(str.lower, known), "none"}:
+                raise UsageError(
+                    f"--device {name} is not on this machine, which has {', '.join(known)}."
+                )
+        gpus = [gpu for gpu in gpus if gpu.device.name.lower() in map(str.lower, hardware.devices)]
     if hardware.gpu_layers and not gpus:
         raise UsageError("--gpu-layers is set, but this build finds no GPU. Run `mesh doctor`.")
     if hardware.gpu_layers == 0:
         gpus = []
+    gpus.sort(key=lambda each: -each.speed)
     return Machine(
-        devices=tuple(Device(d.name, d.description, d.gpu, d.free, d.total) for d in (*gpus, cpu)),
+        devices=tuple(each.device for each in (*gpus, cpu)),
         arithmetic="" if gpus else cpu.instructions,
-        speed=min(device.speed for device in gpus or [cpu]),
+        speed=min(each.speed for each in gpus or [cpu]),
         cpu_speed=cpu.speed,
     )
 
 
-def offload(
-    model: Model, found: Survey, layers: range, hardware: Hardware, gpus: Sequence[Device]
-) -> Offload:
-    """Fill the GPUs from the stage's last layer backwards. The rest stays on the CPU."""
-    room = sum(gpu.free for gpu in gpus)
-    if hardware.max_vram is not None:
-        room = min(room, hardware.max_vram)
-    room -= found.scratch_bytes * len(gpus)
-
-    def fits(own: range) -> bool:
-        blobs = model.manifest.needed(own)
-        weights = sum(b.size for b in blobs if not (hardware.cpu_moe and "_exps." in b.name))
-        return weights + sum(found.cache_bytes[layer] for layer in own) <= room
-
-    count = hardware.gpu_layers
-    if count is None:
-        count = next((n for n in range(len(layers), 0, -1) if fits(layers[-n:])), 0)
-    count = min(count, len(layers))
-    if not gpus or not count:
+def offload(found: Survey, layers: range, hardware: Hardware, gpus: Sequence[Device]) -> Offload:
+    """Follow the plan, but give the GPUs as many layers as the user has asked for."""
+    if not gpus:
         return Offload()
-    shares = [count * gpu.free // sum(each.free for each in gpus) for gpu in gpus]
+    planned = hardware.gpu_shares
+    shares = [len(layers)] if planned is None else list(planned) or [0]
+    if hardware.gpu_layers is not None:
+        roomiest = shares.index(max(shares))
+        shares[roomiest] += min(hardware.gpu_layers, len(layers)) - sum(shares)
+    used = [(gpu.name, share) for gpu, share in zip(gpus, shares, strict=False) if share]
+    if not used:
+        return Offload()
+    names, shares = [name for name, _ in reversed(used)], [share for _, share in reversed(used)]
+    first = layers.stop - sum(shares)
     # Every later layer counts too, up to the output layer, though it may hold nothing here.
-    total = count + found.layers + found.mtp_layers - layers.stop + 1
-    shares[-1] += total - sum(shares)
-    return Offload([gpu.name for gpu in gpus], shares, total)
+    after = found.layers + found.mtp_layers + 1
+    shares[-1] += after - layers.stop
+    experts_from = layers.stop - sum(planned or ()) + hardware.cpu_expert_layers
+    in_ram = range(first, after if hardware.cpu_moe else experts_from)
+    spills = hardware.cpu_moe or hardware.cpu_expert_layers
+    return Offload(names, shares, after - first, list(in_ram) if spills else [])

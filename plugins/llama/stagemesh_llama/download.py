@@ -25,20 +25,22 @@ class Remote(Struct, frozen=True):
     headers: Mapping[str, str] = {}
 
 
-def fetch_url(url: str, store: Store, progress: Progress) -> list[Path]:
-    """A GGUF file and its fellow shards. The URL may end in `#sha256=HEX`."""
+def shard_urls(url: str) -> dict[httpx.URL, str | None]:
+    """A GGUF file and its fellow shards, with any hash: the URL may end in `#sha256=HEX`."""
     try:
         address = httpx.URL(url)
     except httpx.InvalidURL as error:
         raise UsageError(f"{url} is not a URL: {error}.") from error
     folder, _, named = address.path.rpartition("/")
     digest = address.fragment.lower().partition("sha256=")[2] or None
-    paths = []
-    for name in files.shards(named):
-        own = name == named
-        shard = address if own else address.copy_with(path=f"{folder}/{name}")
-        paths.append(_fetch_file(shard, digest if own else None, store, progress))
-    return paths
+    return dict(
+        (address, digest) if name == named else (address.copy_with(path=f"{folder}/{name}"), None)
+        for name in files.shards(named)
+    )
+
+
+def fetch_url(url: str, store: Store, progress: Progress) -> list[Path]:
+    return [_fetch_file(*shard, store, progress) for shard in shard_urls(url).items()]
 
 
 def _fetch_file(url: httpx.URL, digest: str | None, store: Store, progress: Progress) -> Path:
@@ -86,6 +88,14 @@ def download(remote: Remote, path: Path, progress: Progress) -> None:
     if fault := _fault(remote, path):
         path.unlink()
         raise UsageError(f"{remote.name} arrived damaged, and was discarded: {fault}. Try again.")
+
+
+def download_start(remote: Remote, path: Path, size: int) -> None:
+    try:
+        with _get(remote.url, remote.name, remote.headers) as response:
+            path.write_bytes(next(response.iter_bytes(size), b""))
+    except (httpx.RequestError, httpx.HTTPStatusError) as error:
+        raise UsageError(f"{remote.name} cannot be downloaded: {_cause(error)}.") from error
 
 
 def _append(remote: Remote, path: Path, progress: Progress) -> None:

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http.client import responses
 from pathlib import Path
 
 import huggingface_hub as hf
@@ -49,19 +50,22 @@ class Repository:
     def version(self) -> str:
         return self._commit
 
-    def get(self, name: str, progress: Progress) -> Path:
-        if (self._snapshot / name).exists():
-            return self._snapshot / name
+    def remote(self, name: str) -> Remote:
         with self._explained():
             url = hf.hf_hub_url(self.label, name, revision=self._revision)
             file = hf.get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)
+        return Remote(name, url, file.size, file.etag, build_hf_headers())
+
+    def get(self, name: str, progress: Progress) -> Path:
+        if (self._snapshot / name).exists():
+            return self._snapshot / name
+        remote = self.remote(name)
+        with self._explained():
             # huggingface_hub neither resumes an earlier run's download nor checks its hash. So a
             # large file's blob is put in its cache first, and it only has to make the links.
-            is_large = re.fullmatch("[0-9a-f]{64}", file.etag or "")
-            if is_large and (file.size or 0) <= constants.MAX_HTTP_DOWNLOAD_SIZE:
-                self._put_blob(
-                    Remote(name, url, file.size, file.etag, build_hf_headers()), progress
-                )
+            is_large = re.fullmatch("[0-9a-f]{64}", remote.sha256 or "")
+            if is_large and (remote.size or 0) <= constants.MAX_HTTP_DOWNLOAD_SIZE:
+                self._put_blob(remote, progress)
             return Path(hf.hf_hub_download(self.label, name, revision=self._revision))
 
     @property
@@ -107,7 +111,7 @@ class Repository:
             status = error.response.status_code
             kind = UsageError if status < 500 and status != 429 else _UnreachableError
             raise kind(
-                f"{hub} answers {status} {error.response.reason_phrase} for {repo}. "
+                f"{hub} answers {status} {responses.get(status, '')} for {repo}. "
                 "Check its spelling, HF_TOKEN and HF_ENDPOINT."
             ) from error
         except Exception as error:

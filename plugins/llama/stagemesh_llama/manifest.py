@@ -32,14 +32,14 @@ class Index(Struct, frozen=True):
     survey: Survey
 
 
-def read_index(paths: list[str], header: str) -> Index:
+def read_index(paths: list[str], header: str, whole: bool = True) -> Index:
     """Write the files' merged header, and find what it says. Native code does the reading."""
     listed = checked(library().sm_index(msgspec.json.encode(paths), os.fsencode(header)))
     tensors = msgspec.json.decode(text(listed), type=list[Tensor])
     for path in paths:
         size = Path(path).stat().st_size
         end = max((t.offset + t.size for t in tensors if t.path == path), default=0)
-        if size < end:
+        if whole and size < end:
             raise UsageError(
                 f"{path} is truncated: it has {size:,} of {end:,} bytes. Download it again."
             )

@@ -18,6 +18,7 @@ from stagemesh_llama.stage import decode_outcomes
 
 T = TypeVar("T")
 _PIECE = 100 << 10
+_SOCKET_BUFFER = 1 << 20
 
 
 class Child:
@@ -82,6 +83,9 @@ class Child:
 async def open_child() -> AsyncIterator[Child]:
     ours, theirs = socket.socketpair()
     with ours, theirs:
+        for end in ours, theirs:  # macOS gives 8 KiB, and a frame would then cross in many turns
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SOCKET_BUFFER)
         command = [sys.executable, "-P", "-m", "stagemesh_llama.child"]
         process = await anyio.open_process(
             command, stdin=theirs.fileno(), stdout=sys.__stderr__, stderr=None

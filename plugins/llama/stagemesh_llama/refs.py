@@ -93,7 +93,7 @@ def fetch(ref: str, store: Store, progress: Progress) -> list[Path]:
             )
         if isinstance(source, Local):
             return _open(source, store, progress)
-        if paths := _fetched(ref, store):
+        if paths := fetched(ref, store):
             return paths
         paths = _download(ref, source, store, progress)
         _note(ref, paths, store)
@@ -130,7 +130,7 @@ def _gguf_names(folder: Path) -> list[str]:
     return sorted(own + deeper)
 
 
-def _fetched(ref: str, store: Store) -> list[Path]:
+def fetched(ref: str, store: Store) -> list[Path]:
     note = store.find(ref)
     paths = [Path(name) for name in json.loads(note.read_text())] if note else []
     if not (note and all(path.exists() for path in paths)):

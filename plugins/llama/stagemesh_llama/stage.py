@@ -44,8 +44,8 @@ class NativeStage:
                 "pooled": found.pooled,
                 "repack": not (options.exact or found.window_kernels),
                 "threads": hardware.threads,
-                "cpu_moe": hardware.cpu_moe,
-                **msgspec.structs.asdict(offload(model, found, layers, hardware, gpus)),
+                "cpu_moe": hardware.cpu_moe or hardware.cpu_expert_layers > 0,
+                **msgspec.structs.asdict(offload(found, layers, hardware, gpus)),
             }
             opened = checked(library().sm_stage_open(msgspec.json.encode(settings)))
         self._stage = ffi.gc(opened, library().sm_stage_close)

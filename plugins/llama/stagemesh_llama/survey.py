@@ -1,6 +1,7 @@
 """What a dry run of a model's graph shows, and what follows from it for the core."""
 
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -18,6 +19,9 @@ HEADER = "header"
 """The blob that holds a model's metadata and its tensors' shapes. Every other is one tensor."""
 
 _ALIGNMENT = 32
+_GPU_BYTES = 512 << 20
+"""The driver's context for a process, its pools, and the graphs that are kept for narrow frames."""
+_EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(up|down|gate|gate_up)_(ch)?exps")
 
 
 class Crossing(Struct, frozen=True):
@@ -94,6 +98,14 @@ def recall(header: Path, options: StageOptions) -> Survey:
     return survey(header, options)
 
 
+def _lookup_tables(names: list[str]) -> tuple[str, ...]:
+    """llama.cpp keeps these in RAM. Embeddings that are the output layer too are copied."""
+    tables = {"per_layer_token_embd.weight", "position_embd.weight"}
+    if "output.weight" in names:
+        tables.add("token_embd.weight")
+    return tuple(name for name in names if name in tables)
+
+
 def assess(model: Model, options: StageOptions) -> Traits:
     with header_file(model) as header:
         found = survey(header, options)
@@ -111,12 +123,19 @@ def assess(model: Model, options: StageOptions) -> Traits:
     last_window = options.width if found.memory == "sliding" else found.state_rewind
     # A checkpoint is at most a copy of the cache, less the snapshots that it keeps for rollback.
     copies = 1 if whole_cache else 1 + CHECKPOINTS / (1 + found.state_rewind)
+    names = [blob.name for blob in model.manifest.blobs]
     return Traits(
         cache_bytes=tuple(int(size * copies) for size in found.cache_bytes),
         work_bytes=found.work_bytes,
         scratch_bytes=found.scratch_bytes,
         rewind=options.context if whole_cache else last_window,
         pipelined=whole_cache,
+        gpu_bytes=_GPU_BYTES,
+        ram_blobs=_lookup_tables(names),
+        expert_blobs=tuple(
+            name for name in names if (own := _EXPERTS.match(name)) and int(own[1]) < found.layers
+        ),
+        row_bytes=max(map(found.row_bytes, found.cuts), default=0),
         inexact=inexact,
         notes=msgspec.msgpack.encode(msgspec.structs.replace(found, weights={})),
         exact_is_free=not inexact

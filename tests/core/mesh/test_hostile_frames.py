@@ -70,7 +70,7 @@ def messages(draw):
     return bytes(message)
 
 
-CHANGES = st.dictionaries(st.sampled_from(["start", "end", "memory"]), ODD | st.integers(0, 8))
+CHANGES = st.dictionaries(st.sampled_from(["start", "end", "ram"]), ODD | st.integers(0, 8))
 SIZES = st.dictionaries(st.sampled_from(["context", "slots", "width", "mtp_tokens"]), ODD)
 
 
@@ -89,7 +89,7 @@ def lease_in_turn(attempts):
             generation="fuzz",
             start=4,
             end=8,
-            memory=5000,
+            ram=5000,
         )
         for changes, sent in attempts:
             link = await head.node.mesh.connect(cluster["b"].state.id, STAGE)

@@ -7,6 +7,7 @@ import pytest
 from core.placement.shapes import MIB, mesh, model
 from stagemesh.placement.costs import HOP_SECONDS
 from stagemesh.placement.fit import choices
+from stagemesh.placement.offload import Gpus
 from stagemesh.placement.planner import Candidate, NoPlanError, plan
 
 
@@ -41,7 +42,13 @@ def test_a_much_faster_node_takes_most_layers():
 def test_layers_fill_vram_before_ram():
     head, _ = mesh(a=1000, b=1)
     gpu = Candidate(
-        id="b", name="b", ram=1000 * MIB, vram=200 * MIB, speed=1e11, cpu_speed=1e9, rtts={"a": 0}
+        id="b",
+        name="b",
+        ram=1000 * MIB,
+        gpus=Gpus((200 * MIB,)),
+        speed=1e11,
+        cpu_speed=1e9,
+        rtts={"a": 0},
     )
     assert 185 * MIB < planned(model(), [head, gpu], split=True).stages[1].memory <= 200 * MIB
 

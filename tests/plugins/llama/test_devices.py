@@ -1,64 +1,61 @@
-"""Where layers would go. No GPU is needed to decide that."""
+"""Which devices are used, and how llama.cpp is told of a plan. No GPU is needed to decide that."""
 
-import pytest
-from msgspec.structs import replace
+from types import SimpleNamespace
 
-from architectures import HEADERS, write_model
-from stagemesh import Device, Hardware, StageOptions
-from stagemesh_llama.devices import Offload, offload
-from stagemesh_llama.manifest import describe, read_index
-from stagemesh_llama.survey import header_file, survey
+from stagemesh import Device, Hardware
+from stagemesh_llama.devices import Found, choose, offload
 
 LAYERS = range(1, 5)
+CPU = Found(Device("CPU", "", False, 0, 0), 1.0, "AVX2")
 
 
-@pytest.fixture(scope="module")
-def moe(tmp_path_factory):
-    path = write_model(HEADERS["gpt-oss"], tmp_path_factory.mktemp("moe") / "model.gguf")
-    header = path.with_name("header")
-    model = describe(read_index([str(path)], str(header)), header)
-    with header_file(model) as file:
-        return model, survey(file, StageOptions(context=256, slots=1, width=16))
+def gpu(name, speed=10.0, shared=False):
+    return Found(Device(name, "", True, 1 << 30, 1 << 30, shared), speed, "")
 
 
-def room_for(moe, layers):
-    model, found = moe
-    weights = sum(blob.size for blob in model.manifest.needed(layers))
-    return weights + sum(found.cache_bytes[layer] for layer in layers) + found.scratch_bytes
+def used(*gpus, **choices):
+    machine = choose([*gpus, CPU], Hardware(threads=1, **choices))
+    return [device.name for device in machine.devices if device.gpu]
 
 
-def on_gpus(model, found, *sizes, **choices):
-    """Each own layer's GPU, by llama.cpp's rule: they share the model's last `gpu_layers`."""
-    gpus = [Device(f"GPU{n}", "", True, size, size) for n, size in enumerate(sizes)]
-    plan = offload(model, found, LAYERS, Hardware(threads=1, **choices), gpus)
-    if plan == Offload():
-        return {}
-    owners = [gpu for gpu, n in zip(plan.gpus, plan.gpu_shares, strict=True) for _ in range(n)]
-    first = found.layers + found.mtp_layers + 1 - plan.gpu_layers
-    return {layer: gpu for layer, gpu in enumerate(owners, first) if layer < LAYERS.stop}
+def test_an_integrated_gpu_is_left_out_beside_a_card_unless_it_is_named():
+    integrated = gpu("Vulkan0", 2.0, shared=True)
+    assert used(integrated, gpu("Vulkan1")) == ["Vulkan1"]
+    assert used(integrated) == ["Vulkan0"]
+    assert used(integrated, gpu("Vulkan1"), devices=("vulkan0",)) == ["Vulkan0"]
 
 
-def test_what_does_not_fit_overflows_to_the_cpu(moe):
-    room = room_for(moe, range(3, 5))
-    assert list(on_gpus(*moe, room)) == [3, 4]
-    assert list(on_gpus(*moe, room - 1)) == [4]
-    assert list(on_gpus(*moe, 1 << 40)) == [1, 2, 3, 4]
+def test_the_fastest_card_is_filled_first():
+    assert used(gpu("CUDA0"), gpu("CUDA1", 20.0)) == ["CUDA1", "CUDA0"]
 
 
-def test_the_users_limits_hold(moe):
-    assert list(on_gpus(*moe, 1 << 40, gpu_layers=1)) == [4]
-    assert list(on_gpus(*moe, 1 << 40, max_vram=room_for(moe, range(3, 5)))) == [3, 4]
-    assert on_gpus(*moe, 1 << 40, max_vram=0) == {}
+def placed(mtp_layers=0, **choices):
+    """Each own layer's GPU, by llama.cpp's rule, and the layers whose experts stay in RAM."""
+    found = SimpleNamespace(layers=6, mtp_layers=mtp_layers)
+    plan = offload(found, LAYERS, Hardware(threads=1, **choices), [gpu(n).device for n in "ab"])
+    owners = [name for name, n in zip(plan.gpus, plan.gpu_shares, strict=True) for _ in range(n)]
+    assert len(owners) == plan.gpu_layers
+    first = found.layers + mtp_layers + 1 - plan.gpu_layers
+    layers = {layer: name for layer, name in enumerate(owners, first) if layer < LAYERS.stop}
+    return layers, [layer for layer in plan.cpu_expert_layers if layer in LAYERS]
 
 
-def test_experts_in_ram_leave_room_for_more_layers(moe):
-    assert len(on_gpus(*moe, room_for(moe, range(3, 5)), cpu_moe=True)) > 2
+def test_each_card_gets_the_layers_of_the_plan():
+    assert placed(gpu_shares=(2, 1)) == ({2: "b", 3: "a", 4: "a"}, [])
+    assert placed(gpu_shares=(0, 1)) == ({4: "b"}, [])
+    assert placed(gpu_shares=(2, 1), mtp_layers=1) == placed(gpu_shares=(2, 1))
 
 
-def test_gpus_share_the_layers_by_their_free_memory(moe):
-    assert on_gpus(*moe, 3 << 40, 1 << 40) == {1: "GPU0", 2: "GPU0", 3: "GPU0", 4: "GPU1"}
+def test_a_plan_with_nothing_on_the_gpus_is_not_taken_for_no_limit():
+    assert placed(gpu_shares=()) == ({}, [])
 
 
-def test_an_mtp_head_does_not_push_a_layer_off_the_gpu(moe):
-    model, found = moe
-    assert list(on_gpus(model, replace(found, mtp_layers=1), 1 << 40)) == [1, 2, 3, 4]
+def test_the_users_number_of_layers_holds():
+    assert list(placed(gpu_shares=(1, 0), gpu_layers=3)[0]) == [2, 3, 4]
+    assert list(placed(gpu_shares=(), gpu_layers=999)[0]) == [1, 2, 3, 4]
+    assert list(placed(gpu_layers=1)[0]) == [4]
+
+
+def test_the_first_layers_keep_their_experts_in_ram():
+    assert placed(gpu_shares=(4, 0), cpu_expert_layers=2)[1] == [1, 2]
+    assert placed(gpu_shares=(4, 0), cpu_moe=True)[1] == [1, 2, 3, 4]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from stagemesh.backend import Backend, Model, StageOptions, Traits
 from stagemesh.config.settings import ModelSettings
 from stagemesh.errors import UsageError
-from stagemesh.placement.fit import choices
+from stagemesh.placement.fit import CONTEXT_FLOOR, choices, quickest
 from stagemesh.placement.planner import NoPlanError, Plan
 from stagemesh.runtime.models.placing import Placer
 
@@ -51,6 +51,7 @@ class Fitter:
     ) -> tuple[Fit, Plan]:
         """The most generous sizes that fit on this node or, failing that, on the mesh.
 
+        Where there are GPUs, less generous ones or more nodes are taken if they are quicker.
         The memory of `freed`, a plan that is running now, is counted as free.
         """
         settings = self._settings
@@ -62,20 +63,35 @@ class Fitter:
                 if not (settings.split and self.served):
                     raise
             return self.fit, self._place(self.fit, shunned, freed, self._alone, split=False)
+        return await self._search(shunned, freed)
+
+    async def _search(self, shunned: Collection[str], freed: Plan | None) -> tuple[Fit, Plan]:
+        settings = self._settings
         sizes = choices(self._model.manifest, settings.ctx_size, settings.parallel)
+        floor = min(CONTEXT_FLOOR, sizes[0][0])
         spread = [False] if settings.split or self._placer.lock else [True, False]
+        any_gpu = any(node.vram for node in self._placer.nodes(bool(settings.exact)))
+        found: dict[Plan, Fit] = {}
         for alone in [True] if self._alone else spread:
             for size in sizes:
+                if found and size[0] < floor:
+                    break
                 if size not in self._fits:
                     self._fits[size] = await self._assess(*size)
                 fit = self._fits[size]
                 try:
-                    return fit, self._place(fit, shunned, freed, alone, settings.split)
+                    plan = self._place(fit, shunned, freed, alone, settings.split)
                 except NoPlanError as error:
                     problem = error
-                    if not error.missing:
-                        break
-        raise problem
+                    if error.missing:
+                        continue
+                    break
+                found.setdefault(plan, fit)
+                if plan.on_gpus or not any_gpu:
+                    return found[best := quickest(list(found))], best
+        if not found:
+            raise problem
+        return found[best := quickest(list(found))], best
 
     def _place(
         self, fit: Fit, shunned: Collection[str], freed: Plan | None, alone: bool, split: bool

@@ -36,6 +36,8 @@ from stagemesh.telemetry import Measurement, StageLost
 from stagemesh.tokenizer import Tokenizer
 
 RELEASE_SECONDS = 3.0
+WORTH_MOVING = 0.75
+"""A model that is ready moves to a new GPU only if a token would take this share of its time."""
 
 DRAFT_CONTEXT = 8192
 
@@ -215,20 +217,31 @@ class Head:
         return Loss(str(error), Failed.of(error).cause) if error else None
 
     async def _outlived(self, plan: Plan, fitter: Fitter) -> None:
-        """Returns once a draining worker can be spared, or a split that was asked for can form."""
+        """Returns once a draining worker can be spared, a split that was asked for can form, or
+        a GPU has joined that would make the model much quicker."""
         workers = [stage.node for stage in plan.stages[1:]]
+        weighed: set[str] = set()
         while True:
             await self._mesh.changed(within=1)
             members = self._mesh.members()
             leaving = any(node in members and members[node].advert.draining for node in workers)
             if leaving and not self.requests:
                 return
-            if leaving or (self.settings.split and not workers and not self.requests):
+            if self.requests and not leaving:
+                continue
+            unsplit = self.settings.split and not workers
+            before, weighed = weighed, self._other_gpus(plan)
+            if leaving or unsplit or (weighed - before and not plan.on_gpus):
                 with suppress(NoPlanError):
                     shunned = self.life.shunned(anyio.current_time())
                     _, other = await fitter.choose(shunned, freed=plan)
-                    if leaving or len(other.stages) > 1:
+                    quicker = other.seconds < WORTH_MOVING * plan.seconds
+                    if leaving or quicker or (unsplit and len(other.stages) > 1):
                         return
+
+    def _other_gpus(self, plan: Plan) -> set[str]:
+        lending = {node.id for node in self._placer.nodes(bool(self.settings.exact)) if node.vram}
+        return lending - {stage.node for stage in plan.stages}
 
     async def _recover(self, topology: Topology, pipeline: Pipeline, loss: Loss | None) -> None:
         if self.life.lost(loss, anyio.current_time()):

@@ -1,10 +1,12 @@
-"""Gives the planner the mesh as it is now."""
+"""Gives the planner its nodes: the mesh as it is now, or machines that are only described."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from stagemesh.backend import Manifest, Traits
+from stagemesh.placement.described import Described
 from stagemesh.placement.lock import Lock, follow
 from stagemesh.placement.planner import Candidate, Plan, plan
 from stagemesh.runtime.peers.adverts import Advert
@@ -15,13 +17,44 @@ class Placer:
     """Plans topologies that have this node as their head."""
 
     def __init__(
-        self, mesh: MeshView, offer: Callable[[], Advert], lock: Lock | None, max_rtt: float
+        self,
+        offer: Callable[[], Advert],
+        nodes: Callable[[bool], Sequence[Candidate]],
+        lock: Lock | None = None,
+        max_rtt: float = math.inf,
+        bytes_a_second: float = math.inf,
     ) -> None:
         self.offer = offer
         """What this node has left to lend."""
+        self.nodes = nodes
+        """This node, then the peers that could take a stage. If told to, only those as exact."""
         self.lock = lock
-        self._mesh = mesh
         self._max_rtt = max_rtt
+        self._bytes_a_second = bytes_a_second
+
+    @classmethod
+    def of_mesh(
+        cls, mesh: MeshView, offer: Callable[[], Advert], lock: Lock | None, max_rtt: float
+    ) -> "Placer":
+        def nodes(exact: bool) -> list[Candidate]:
+            own, members = offer(), mesh.members().values()
+            rtts = {peer.id: peer.rtt for peer, _ in members}
+            return [_candidate(mesh.id, mesh.name, own, rtts)] + [
+                _candidate(peer.id, peer.name, advert, peer.rtts)
+                for peer, advert in members
+                if peer.settled and advert.computes and not advert.draining and advert.speed > 0
+                if not exact or advert.arithmetic == own.arithmetic
+            ]
+
+        return cls(offer, nodes, lock, max_rtt)
+
+    @classmethod
+    def of_described(cls, described: Described) -> "Placer":
+        head = described.nodes[0]
+        offer = Advert(gpus=head.gpus, arithmetic="" if head.vram else "described")
+        return cls(
+            lambda: offer, lambda _: described.nodes, None, math.inf, described.bytes_a_second
+        )
 
     def place(
         self,
@@ -36,25 +69,20 @@ class Placer:
         previous: Sequence[str],
     ) -> Plan:
         """The memory of `freed`, a plan that is running now, is counted as free."""
-        head, others = self._candidates(exact)
+        held = {stage.node: stage for stage in freed.stages} if freed else {}
+
+        def lent(node: Candidate) -> Candidate:
+            if stage := held.get(node.id):
+                gpus = node.gpus.plus(stage.offload.memory)
+                node = replace(node, ram=node.ram + stage.ram, gpus=gpus)
+            return replace(node, row_seconds=traits.row_bytes / self._bytes_a_second)
+
+        head, *others = map(lent, self.nodes(exact))
         others = [] if alone else [node for node in others if node.id not in shunned]
-        held = {stage.node: stage.memory for stage in freed.stages} if freed else {}
-        head, *others = (replace(n, ram=n.ram + held.get(n.id, 0)) for n in (head, *others))
         if self.lock and not alone:
             return follow(self.lock, manifest, traits, head, others)
         max_rtt = self._max_rtt
         return plan(manifest, traits, head, others, split=split, max_rtt=max_rtt, previous=previous)
-
-    def _candidates(self, exact: bool) -> tuple[Candidate, list[Candidate]]:
-        """This node, and the peers that could take a stage now."""
-        own, members = self.offer(), self._mesh.members().values()
-        rtts = {peer.id: peer.rtt for peer, _ in members}
-        return _candidate(self._mesh.id, self._mesh.name, own, rtts), [
-            _candidate(peer.id, peer.name, advert, peer.rtts)
-            for peer, advert in members
-            if peer.settled and advert.computes and not advert.draining and advert.speed > 0
-            if not exact or advert.arithmetic == own.arithmetic
-        ]
 
 
 def _candidate(node: str, name: str, advert: Advert, rtts: Mapping[str, float]) -> Candidate:
@@ -62,7 +90,7 @@ def _candidate(node: str, name: str, advert: Advert, rtts: Mapping[str, float]) 
         id=node,
         name=name,
         ram=advert.ram,
-        vram=advert.vram,
+        gpus=advert.gpus,
         speed=advert.speed,
         cpu_speed=advert.cpu_speed,
         rtts=dict(rtts),

@@ -1,16 +1,19 @@
 """Answers `mesh plan`: where a model is, or where it would go."""
 
+from contextlib import AsyncExitStack
 from typing import Annotated
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from stagemesh.backend import Progress
+from stagemesh.backend import Progress, Store
+from stagemesh.config.installed import Plugins
 from stagemesh.config.settings import ModelSettings
 from stagemesh.errors import UsageError
+from stagemesh.placement.described import Described
 from stagemesh.placement.lock import Lock, lock_for
 from stagemesh.placement.planner import NoPlanError, Plan
-from stagemesh.runtime.models.fitting import Fitter
+from stagemesh.runtime.models.fitting import Fit, Fitter
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.placing import Placer
 from stagemesh.runtime.weights.library import Weights
@@ -60,15 +63,33 @@ async def preview(
     if fit and now and not resized and len(now.stages) > question.split:
         plan = now
     else:
-        try:
-            fit, plan = await Fitter(placer, backend, model, settings).choose(freed=now)
-        except NoPlanError as error:
-            raise UsageError(str(error)) from None
+        fit, plan = await _choose(Fitter(placer, backend, model, settings), now)
     pinned = None
     if len(plan.stages) > 1:
         await _hash(weights, sources, progress)
         pinned = lock_for(model_id, weights.manifest, plan)
     return Preview(model_id, plan is now, fit.options.context, fit.parallel, plan, pinned)
+
+
+async def preview_described(
+    settings: ModelSettings, machines: Described, plugins: Plugins, store: Store, progress: Progress
+) -> Preview:
+    backend = plugins.backend_for(settings.model)
+    async with AsyncExitStack() as stack:
+        if outline := getattr(backend, "outline", None):
+            model = await stack.enter_async_context(outline(settings.model, store, progress))
+        else:
+            model = await backend.resolve(settings.model, store, progress)
+        fit, plan = await _choose(Fitter(Placer.of_described(machines), backend, model, settings))
+    model_id = plugins.model_id(settings.model)
+    return Preview(model_id, False, fit.options.context, fit.parallel, plan, None)
+
+
+async def _choose(fitter: Fitter, freed: Plan | None = None) -> tuple[Fit, Plan]:
+    try:
+        return await fitter.choose(freed=freed)
+    except NoPlanError as error:
+        raise UsageError(str(error)) from None
 
 
 async def _hash(weights: Weights, sources: Sources, progress: Progress) -> None:

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from stagemesh.placement.offload import Gpus
 from stagemesh.status import ModelStatus
 
 
@@ -9,7 +10,7 @@ class Advert(Struct, frozen=True, kw_only=True):
     computes: bool = False
     draining: bool = False
     ram: int = 0
-    vram: int = 0
+    gpus: Gpus = Gpus()
     speed: float = 0.0
     cpu_speed: float = 0.0
     arithmetic: str = ""
@@ -22,3 +23,7 @@ class Advert(Struct, frozen=True, kw_only=True):
     """The hashes of the manifests of which it may have blobs."""
     leases: tuple[str, ...] = ()
     """The generations of the topologies that it lends memory to."""
+
+    @property
+    def vram(self) -> int:
+        return sum(self.gpus.free)

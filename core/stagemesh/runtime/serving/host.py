@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from stagemesh.backend import Backend, Hardware, Machine, Model, Progress, Stage, StageOptions
 from stagemesh.errors import LinkError
+from stagemesh.placement.offload import Offload
 from stagemesh.runtime.peers.adverts import Advert
 from stagemesh.runtime.resources import Ledger
 from stagemesh.runtime.serving.messages import Assign
@@ -48,7 +49,7 @@ class StageHost:
         return Advert(
             computes=True,
             ram=self._ledger.ram,
-            vram=self._ledger.vram,
+            gpus=self._ledger.gpus,
             speed=self.machine.speed,
             cpu_speed=self.machine.cpu_speed or self.machine.speed,
             arithmetic=self.machine.arithmetic,
@@ -69,15 +70,13 @@ class StageHost:
         backend, blobs = self._backend_named(manifest.backend), manifest.needed(layers)
         if assign.generation in self.leases:
             raise LinkError("it already holds a stage of this topology")
-        with self._ledger.grant(assign.memory) as vram, self._library.using(blobs):
+        with self._ledger.grant(assign.ram, assign.offload.memory), self._library.using(blobs):
             self.leases[assign.generation] = watchdog = Watchdog()
             try:
                 weights = self._library.know(assign.model, manifest)
                 await self._transfers.fetch(weights, blobs, progress, head)
                 model = self._library.model(manifest, layers)
-                hardware = self._hardware
-                if vram < assign.memory and vram:
-                    hardware = replace(hardware, max_vram=vram)
+                hardware = self._share(assign.offload)
                 guard = Guard(self._library, blobs, model)
                 opening = _load(
                     backend, model, layers, assign.options, hardware, watchdog, progress
@@ -92,6 +91,16 @@ class StageHost:
                     tasks.cancel_scope.cancel()
             finally:
                 del self.leases[assign.generation]
+
+    def _share(self, offload: Offload) -> Hardware:
+        if not self._ledger.gpus.free:
+            return self._hardware
+        return replace(
+            self._hardware,
+            max_vram=sum(offload.memory),
+            gpu_shares=offload.layers,
+            cpu_expert_layers=offload.cpu_expert_layers,
+        )
 
 
 def _load(

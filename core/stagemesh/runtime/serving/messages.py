@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from stagemesh.backend import Manifest, StageOptions
 from stagemesh.errors import LinkError, StageError
+from stagemesh.placement.offload import Offload
 from stagemesh.runtime.serving.watchdog import StuckError
 from stagemesh.status import Transfer
 
@@ -28,7 +29,8 @@ class Assign(Struct, frozen=True, kw_only=True, tag=True):
     generation: str
     start: int
     end: int
-    memory: int
+    ram: int
+    offload: Offload = Offload()
     after: str | None = None
     """The worker that sends it frames. None: the head does, on this link."""
     before: str | None = None

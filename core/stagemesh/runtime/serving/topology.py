@@ -46,7 +46,8 @@ class Topology:
                 generation=self.generation,
                 start=stage.start,
                 end=stage.end,
-                memory=stage.memory,
+                ram=stage.ram,
+                offload=stage.offload,
                 after=workers[index - 1] if index else None,
                 before=workers[index + 1],
             )
