@@ -1,9 +1,16 @@
 """`mesh chat`"""
 
+import os
 import re
+import select
+import stat
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from itertools import takewhile
+
+import httpx
+import platformdirs
 
 from stagemesh import MeshError, UsageError
 from stagemesh.cli.completion import Answer, Messages, complete
@@ -11,6 +18,12 @@ from stagemesh.cli.output import err
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect
 
 _TERMINAL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_FENCE = '"""'
+_HISTORY_LINES = 1000
+_HELP = (
+    f"Put several lines between {_FENCE}. Ctrl-C stops an answer, /clear starts afresh, and "
+    "/bye or Ctrl-D ends."
+)
 
 
 def chat(
@@ -28,7 +41,7 @@ def chat(
     Parameters
     ----------
     prompt
-        Ask this and exit. Without it, hold a conversation, or ask what is piped in.
+        Ask this, with whatever is piped in, and exit. Without either, hold a conversation.
     model
         The model's id, if the mesh has several.
     system
@@ -38,49 +51,93 @@ def chat(
     max_tokens
         The most tokens in one answer.
     """
-    opening = [{"role": "system", "content": system}] if system else []
     with connect(url) as client:
+        talk(client, model, prompt, system, temperature=temperature, max_tokens=max_tokens)
 
-        def ask(history: Messages, question: str) -> Messages:
-            messages = [*opening, *history, {"role": "user", "content": question}]
-            answer = complete(
-                client, model, messages, _show, temperature=temperature, max_tokens=max_tokens
-            )
-            print()
-            err.print(_summary(answer), style="dim")
-            return [*history, messages[-1], {"role": "assistant", "content": answer.text}]
 
-        if prompt is None and sys.stdin.isatty():
-            client.get("/v1/models")  # a wrong URL or key is better known before anything is typed
-            _converse(ask)
-            return
-        if prompt is None:
-            prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
-        if not prompt.strip():
-            raise UsageError('There is nothing to ask. Try: mesh chat "Hello"')
-        ask([], prompt)
+def talk(
+    client: httpx.Client,
+    model: str | None,
+    prompt: str | None,
+    system: str | None,
+    **fields: object,
+) -> None:
+    opening = [{"role": "system", "content": system}] if system else []
+
+    def ask(history: Messages, question: str) -> Messages:
+        messages = [*opening, *history, {"role": "user", "content": question}]
+        answer = complete(client, model, messages, _show, **fields)
+        print()
+        err.print(_summary(answer), style="dim")
+        return [*history, messages[-1], {"role": "assistant", "content": answer.text}]
+
+    if prompt is None and sys.stdin.isatty():
+        client.get("/v1/models")  # a wrong URL or key is better known before anything is typed
+        _converse(ask)
+        return
+    piped = sys.stdin.buffer.read() if prompt is None or _is_piped() else b""
+    parts = [prompt or "", piped.decode("utf-8-sig", "replace").replace("\r\n", "\n")]
+    if not (question := "\n\n".join(part for part in parts if part.strip())):
+        raise UsageError('There is nothing to ask. Try: mesh chat "Hello"')
+    ask([], question)
+
+
+def _is_piped() -> bool:
+    """A pipe or a file. A terminal or a socket was only inherited, and may never end."""
+    try:
+        mode = os.fstat(sys.stdin.fileno()).st_mode
+    except (OSError, AttributeError):
+        return False
+    if stat.S_ISFIFO(mode) and not select.select([sys.stdin], [], [], 2)[0]:
+        err.print("Waiting for the piped text. Add </dev/null if there is none.", style="dim")
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
 def _converse(ask: Callable[[Messages, str], Messages]) -> None:
-    err.print("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D ends.", style="dim")
+    err.print(_HELP, style="dim")
     history: Messages = []
-    for line in _typed_lines():
-        try:
-            history = [] if line == "/clear" else ask(history, line)
-        except KeyboardInterrupt:
-            print()
-        except MeshError as error:
-            err.print(str(error), style="red")
+    with _line_editing():
+        for message in takewhile(lambda typed: typed != "/bye", _typed_messages()):
+            try:
+                history = [] if message == "/clear" else ask(history, message)
+            except KeyboardInterrupt:
+                print()
+            except MeshError as error:
+                err.print(str(error), style="red")
 
 
-def _typed_lines() -> Iterator[str]:
-    with suppress(ImportError):
-        import readline  # noqa: F401 (gives `input` a history and editing keys)
+@contextmanager
+def _line_editing() -> Iterator[None]:
+    """Gives `input` editing keys, and the lines of earlier conversations."""
+    try:
+        import readline
+    except ImportError:
+        yield
+        return
+    file = platformdirs.user_state_path("stagemesh") / "chat-history"
+    readline.set_history_length(_HISTORY_LINES)
+    with suppress(OSError):
+        readline.read_history_file(file)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            file.touch(0o600)
+            readline.write_history_file(file)
 
+
+def _typed_messages() -> Iterator[str]:
     with suppress(EOFError):
         while True:
-            if line := input("> ").strip():
-                yield line
+            message = input("> ").strip()
+            if message.startswith(_FENCE):
+                message = message.removeprefix(_FENCE)
+                while not message.rstrip().endswith(_FENCE):
+                    message += "\n" + input(". ")
+                message = message.rstrip().removesuffix(_FENCE).strip("\n")
+            if message.strip():
+                yield message
     print()
 
 

@@ -49,7 +49,7 @@ _CONFIG = Annotated[
 def configure(flags: Mapping[str, object], config: Path | None) -> tuple[NodeSettings, Plugins]:
     """Read every source of settings, start logging as they say, and load the plugins."""
     file = sources.from_file(config) if config else sources.ConfigFile()
-    overrides = sources.from_environment(os.environ) | sources.from_flags(flags)
+    overrides = sources.from_environment(os.environ, flags) | sources.from_flags(flags)
     layer = file.common | overrides
     configure_logs(
         *(

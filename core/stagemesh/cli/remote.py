@@ -1,8 +1,9 @@
 """How commands talk to a running node."""
 
 import os
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Annotated
 
 import httpx
@@ -34,17 +35,31 @@ def connect(url: str) -> Iterator[httpx.Client]:
             # llama-server may close a connection after a stream, just as it is used again.
             limits=httpx.Limits(max_keepalive_connections=0),
             event_hooks={"response": [_check]},
-            trust_env=httpx.URL(address).host not in ("127.0.0.1", "localhost", "::1"),
+            trust_env=not is_this_machine(httpx.URL(address).host),
         ) as client:
             yield client
     except (httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
         raise UsageError(f"{url} is not a URL like {DEFAULT_URL}: {error}") from error
+    except httpx.ProxyError as error:
+        raise UsageError(
+            f"The proxy refuses {url} ({error}). Name its host in NO_PROXY."
+        ) from error
     except (httpx.ConnectError, httpx.ConnectTimeout) as error:
         raise UsageError(
             f"No node answers at {url} ({error}). Start one with `mesh serve`, or pass --url."
         ) from error
     except httpx.TransportError as error:
         raise MeshError(f"The connection to {url} was lost: {error}") from error
+
+
+def is_this_machine(host: str) -> bool:
+    """A proxy would take its addresses for the proxy's own."""
+    with suppress(OSError, UnicodeError):
+        family, _, _, _, address = socket.getaddrinfo(host, 0)[0]
+        with socket.socket(family) as probe:
+            probe.bind(address)
+            return True
+    return False
 
 
 def read_status(client: httpx.Client) -> Status:

@@ -23,7 +23,7 @@ def serve(settings: NodeSettings, plugins: Plugins) -> None:
     Every flag is also a key in the `--config` file, and a variable: `--ctx-size` is
     `MESH_CTX_SIZE`. Flags beat the environment, which beats the file.
     """
-    if not settings.models and not settings.join:
+    if not (settings.models or settings.join or _has_joined(settings)):
         settings = replace(settings, models=(replace(settings.defaults, model=DEFAULT_MODEL),))
     _run(settings, plugins)
 
@@ -31,7 +31,7 @@ def serve(settings: NodeSettings, plugins: Plugins) -> None:
 @configured(*CLIENT_SETTINGS)
 def client(settings: NodeSettings, plugins: Plugins) -> None:
     """Offer a mesh's models on this machine's API, and compute nothing."""
-    if not settings.join:
+    if not (settings.join or _has_joined(settings)):
         raise UsageError("A client needs --join TOKEN. Run `mesh invite` on a member to get one.")
     if settings.models:
         raise UsageError(
@@ -39,6 +39,16 @@ def client(settings: NodeSettings, plugins: Plugins) -> None:
             "Use `mesh serve`, or remove the model from MESH_MODEL or the config file."
         )
     _run(replace(settings, computes=False), plugins)
+
+
+def _has_joined(settings: NodeSettings) -> bool:
+    """Whether the state folder is that of a node which was once given a token."""
+    from stagemesh.runtime.peers.state import read_state
+
+    try:
+        return read_state(settings.state_dir).node.invited
+    except UsageError:  # there is none yet, or the node is about to say what is wrong with it
+        return False
 
 
 def _run(settings: NodeSettings, plugins: Plugins) -> None:

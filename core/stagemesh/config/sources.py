@@ -1,5 +1,6 @@
 """The three places where settings are given. Each value remembers where it came from."""
 
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
@@ -17,6 +18,7 @@ from stagemesh.errors import UsageError
 
 CONFIG_VERSION = 1
 
+_SERVICE_LINK = re.compile("(tcp|udp|sctp)://")
 _NODE_KEYS = {key: setting for setting in NODE_SETTINGS.values() for key in setting.keys}
 _MODEL_KEYS = {
     key: setting
@@ -61,8 +63,13 @@ def from_flags(flags: Mapping[str, object]) -> Layer:
     }
 
 
-def from_environment(environ: Mapping[str, str]) -> Layer:
-    """Every spelling of a flag has a variable. An empty one is unset, and a list has commas."""
+def from_environment(
+    environ: Mapping[str, str], flags: Mapping[str, object] | None = None
+) -> Layer:
+    """Every spelling of a flag has a variable. An empty one is unset, and a list has commas.
+
+    `flags` are a command's own. A variable is not read at all if its flag was typed.
+    """
     known = {
         variable(flag): (setting, flag in setting.negative_flags)
         for setting in SETTINGS.values()
@@ -72,6 +79,15 @@ def from_environment(environ: Mapping[str, str]) -> Layer:
     for name, text in sorted(environ.items()):
         if name in known and text.strip():
             setting, negative = known[name]
+            if flags is not None and flags.get(setting.name) is not None:
+                continue
+            if setting.kind is int and _SERVICE_LINK.match(text):
+                if flags is not None and setting.name not in flags:
+                    continue
+                raise UsageError(
+                    f"{name} is {text[:200]!r}, which Kubernetes or Docker sets for a service of "
+                    f"that name. Pass {setting.flags[0]}, or set enableServiceLinks: false."
+                )
             raw = text.split(",") if setting.many or setting.name == "model" else text
             given = _given(setting, raw, name, Rank.ENVIRONMENT)
             _put(layer, setting, Given(not given.value, name, given.rank) if negative else given)

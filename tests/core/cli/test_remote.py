@@ -1,6 +1,7 @@
 """Commands that talk to a node, against the real HTTP server and a scripted model."""
 
 import json
+import os
 from contextlib import ExitStack
 
 import pytest
@@ -117,3 +118,34 @@ def test_bench_refuses_a_mistake_before_it_starts_anything(mesh, flags, message)
     ended = mesh("bench", "--model", "absent.gguf", *flags)
     assert ended.code == 2
     assert message in ended.err
+
+
+def test_piped_text_reaches_the_model_with_the_prompt(mesh, url_of, monkeypatch):
+    url, (ours, theirs) = url_of(parrot := Parrot()), os.pipe()
+    os.write(theirs, b"\xef\xbb\xbf-old\r\n+new\r\n")
+    os.close(theirs)
+    with os.fdopen(ours) as piped:
+        monkeypatch.setattr("sys.stdin", piped)
+        assert mesh("chat", "Review this", "--url", url).code == 0
+    assert b"Review this\n\n-old\n+new\n" in bytes(parrot.jobs[0].prompt)
+
+
+def test_a_conversation_takes_several_lines_and_keeps_a_history(
+    mesh, url_of, monkeypatch, tmp_path
+):
+    url, typed = url_of(parrot := Parrot()), iter(['"""one', "", '  two"""', "/bye", "unread"])
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    monkeypatch.setattr("builtins.input", lambda _: next(typed))
+    assert mesh("chat", "--url", url).code == 0
+    (job,) = parrot.jobs
+    assert b"one\n\n  two" in bytes(job.prompt)
+    assert (tmp_path / "stagemesh/chat-history").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_socks_proxy_is_not_asked_for_this_machine(mesh, url_of, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{free_port()}")
+    for name in ("NO_PROXY", "no_proxy", "HTTP_PROXY", "http_proxy", "all_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    url = url_of(Parrot()).replace("127.0.0.1", "0.0.0.0")
+    assert mesh("status", "--url", url).code == 0

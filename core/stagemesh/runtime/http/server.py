@@ -27,7 +27,11 @@ def listen(settings: NodeSettings) -> socket.socket:
     Access(settings)
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        sock = socket.create_server((settings.host, settings.port), family=family)
+        both = family == socket.AF_INET6 and not settings.host.strip(":0")
+        address = settings.host, settings.port
+        sock = socket.create_server(
+            address, family=family, dualstack_ipv6=both and socket.has_dualstack_ipv6()
+        )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise UsageError(

@@ -116,9 +116,10 @@ class Discovery:
 
 
 @contextmanager
-def following(token: Token, state: State) -> Iterator[None]:
+def following(token: Token, state: State, given: bool) -> Iterator[None]:
     """Take the token's secret, unless it is an older one of this node's own mesh."""
-    mesh, members = state.mesh, state.node.members
+    mesh, members, invited = state.mesh, state.node.members, state.node.invited
+    state.remember(invited=invited or given)
     if token.mesh.id == mesh.id and token.mesh <= mesh:
         yield
         return
@@ -130,5 +131,5 @@ def following(token: Token, state: State) -> Iterator[None]:
     except UsageError:
         if not state.node.members:  # a wrong token must not cost a node its own mesh
             state.adopt(mesh)
-            state.remember(members=members)
+            state.remember(members=members, invited=invited)
         raise

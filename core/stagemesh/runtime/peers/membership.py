@@ -246,7 +246,7 @@ async def open_membership(
 ) -> AsyncIterator[Membership]:
     """Listen, join and stay joined until the block ends. A wrong token raises `UsageError`."""
     token = Token(state.mesh) if settings.join is None else parse_token(settings.join)
-    with following(token, state), _ungrouped():
+    with following(token, state, settings.join is not None), _ungrouped():
         usual = token.transports or (tuple(state.node.ports) if state.node.members else ())
         specs = choose_transports(settings, usual, transports)
         async with AsyncExitStack() as stack:

@@ -41,6 +41,8 @@ class NodeRecord(Versioned, frozen=True, kw_only=True):
     addresses: tuple[str, ...] = ()
     members: dict[str, tuple[str, ...]] = {}
     """The addresses of each node that it has met, the most recent first."""
+    invited: bool = False
+    """It has been started with a token, and so does not serve the default model."""
 
 
 class MeshRecord(Versioned, frozen=True, kw_only=True):
