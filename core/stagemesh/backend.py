@@ -36,6 +36,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
     """The context that the model was trained for."""
     vocabulary: int
     mtp: bool = False
+    """Whether its last stage can draft, with its own MTP head or with `drafter`."""
+    drafter: str = ""
+    """The kind of side file whose blobs have been attached to the model's, if any have."""
     blobs: tuple[Blob, ...]
     hashed: bool = True
     """False if each blob's `sha256` is a stand-in, which changes whenever its file does. The core
@@ -99,7 +102,7 @@ class StageOptions(Struct, frozen=True, kw_only=True):
     drafts: bool = False
     """Whether windows will be rolled back."""
     mtp_tokens: int = 0
-    """How long a draft the last stage makes with the model's MTP head."""
+    """How long a draft the last stage makes with the model's MTP head or attached drafter."""
     notes: bytes = b""
     """`Traits.notes`, if the head has assessed the model."""
 
