@@ -152,6 +152,7 @@ class Node:
     async def call(
         self, request: Request, forwarded: bool = False
     ) -> AsyncIterator[AsyncIterator[Event]]:
+        request = self._recorder.seeded(request) if self._recorder else request
         async with self._router.call(request, forwarded) as events:
             yield self._recorder.watch(request, events) if self._recorder else events
 

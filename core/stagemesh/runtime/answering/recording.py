@@ -1,6 +1,7 @@
 """`--record`: appends each finished chat to a trace."""
 
 import os
+import secrets
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -27,10 +28,16 @@ class Recorder:
             raise UsageError(f"--record {path} cannot be written: {error.strerror}.") from None
         log.warning("every chat's text is being recorded", file=str(path))
 
+    def seeded(self, request: Request) -> Request:
+        """With a seed, so that a replay's drafter can make the draws that the model made."""
+        if isinstance(request, Generate) and request.sampling.seed is None:
+            return replace(request, sampling=replace(request.sampling, seed=secrets.randbits(53)))
+        return request
+
     def watch(self, request: Request, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
         """The same events. The chat is in the trace by the time that `Finished` is passed on."""
         if isinstance(request, Generate) and isinstance(request.prompt, Chat):
-            return _Watched(self, request.prompt, request.caller, events)
+            return _Watched(self, request.prompt, request, events)
         return events
 
     async def append(self, conversation: Conversation) -> None:
@@ -53,11 +60,11 @@ class Recorder:
 
 class _Watched:
     def __init__(
-        self, recorder: Recorder, chat: Chat, caller: str, events: AsyncIterator[Event]
+        self, recorder: Recorder, chat: Chat, request: Generate, events: AsyncIterator[Event]
     ) -> None:
         self._recorder = recorder
         self._chat = chat
-        self._caller = caller
+        self._request = request
         self._events = events
         self._deltas: list[Delta] = []
 
@@ -73,7 +80,9 @@ class _Watched:
             conversation = Conversation(
                 chat=replace(self._chat, messages=(*asked, _answer(self._deltas))),
                 history=len(asked),
-                caller=self._caller,
+                caller=self._request.caller,
+                sampling=self._request.sampling,
+                prediction=self._request.prediction,
                 cut_short=event.reason == "length" or event.stop is not None,
             )
             await self._recorder.append(conversation)

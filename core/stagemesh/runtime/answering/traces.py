@@ -6,13 +6,17 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+import structlog
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from stagemesh.errors import UsageError
-from stagemesh.requests import Chat, Message, Tool, ToolCall
+from stagemesh.requests import Chat, Message, Sampling, Tool, ToolCall
 from stagemesh.runtime.answering.limits import MAX_BODY_BYTES
 
 VERSION = 1
+
+log = structlog.get_logger()
 
 _LONGEST_LINE = 2 * MAX_BODY_BYTES  # the largest request, and its answer
 _SHAPE = 'Each line must be one conversation, such as {"messages": [...]}.'
@@ -25,6 +29,9 @@ class Conversation(Struct, frozen=True, kw_only=True):
     caller: str = ""
     cut_short: bool = False
     """The last answer did not reach an end token."""
+    sampling: Sampling = Sampling()
+    prediction: str = ""
+    """Both are the last answer's."""
 
 
 class _Invocation(Struct):
@@ -73,6 +80,9 @@ class _Line(Struct, omit_defaults=True):
     history: Annotated[int, Meta(ge=0)] = 0
     caller: str = ""
     cut_short: bool = False
+    # A line of 0.1 may hold anything under these names, so what does not fit is ignored.
+    sampling: Any = None
+    prediction: Any = None
 
 
 def read_trace(path: Path) -> Iterator[tuple[str, Conversation]]:
@@ -111,8 +121,19 @@ def _parse(text: str, place: str) -> Conversation:
     )
     if not any(message.role == "assistant" for message in chat.messages[max(line.history, 1) :]):
         raise UsageError(f"{place} has no answer to score. Add the assistant's, or drop the line.")
+    sampling = Sampling()
+    if line.sampling is not None:
+        try:
+            sampling = msgspec.convert(line.sampling, Sampling)
+        except msgspec.ValidationError as error:
+            log.warning("a line's sampling is ignored", place=place, reason=str(error))
     return Conversation(
-        chat=chat, history=line.history, caller=line.caller, cut_short=line.cut_short
+        chat=chat,
+        history=line.history,
+        caller=line.caller,
+        cut_short=line.cut_short,
+        sampling=replace(sampling, seed=sampling.seed and sampling.seed % 2**64),
+        prediction=line.prediction if isinstance(line.prediction, str) else "",
     )
 
 
@@ -142,6 +163,8 @@ def line_of(conversation: Conversation) -> bytes:
         conversation.history,
         conversation.caller,
         conversation.cut_short,
+        conversation.sampling,
+        conversation.prediction or None,
     )
     return msgspec.json.encode({"version": VERSION} | msgspec.to_builtins(line)) + b"\n"
 
