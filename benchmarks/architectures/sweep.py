@@ -48,14 +48,14 @@ def compare(path: Path) -> dict[str, Any]:
     return found
 
 
-def verdict(found: dict[str, Any]) -> tuple[str, str]:
+def verdict(found: dict[str, Any]) -> tuple[str, str, str]:
     if found.get("faults"):
-        return "FAILS", "; ".join(found["faults"])
+        return "FAILS", "; ".join(found["faults"]), ""
     if "refused" in found:
-        return "refused", "does not generate a token at a time"
+        return "refused", "does not generate a token at a time", ""
     cuts, boundaries = len(found["cuts"]), found["layers"] - 1
     where = "at every layer" if cuts == boundaries else "at some layers" if cuts else "runs whole"
-    return where, found["rewind"]
+    return where, found["rewind"], "yes" if found["exact"] else "no"
 
 
 def main() -> int:
@@ -76,12 +76,21 @@ def main() -> int:
     with ThreadPoolExecutor(arguments.jobs) as pool:
         findings = list(pool.map(compare, paths := sorted(paths)))
 
-    rows: dict[tuple[str, str], dict[str, None]] = {}
+    rows: dict[tuple[str, str, str], dict[str, None]] = {}
     for path, found in zip(paths, findings, strict=True):
         rows.setdefault(verdict(found), {})[path.name.rsplit(".", 2)[0]] = None
-    print("| Cuts | Rewinds | Count | Architectures |\n|---|---|---|---|")
-    for (where, rewind), names in sorted(rows.items()):
-        print(f"| {where} | {rewind} | {len(names)} | {', '.join(names)} |")
+    print("| Cuts | Rewinds | Exact | Count | Architectures |\n|---|---|---|---|---|")
+    for (where, rewind, exact), names in sorted(rows.items()):
+        print(f"| {where} | {rewind} | {exact} | {len(names)} | {', '.join(names)} |")
+    best = {"any", "in flight"}
+    short = {
+        name
+        for key, names in rows.items()
+        if key[1] not in best or key[2] != "yes"
+        for name in names
+    }
+    count = len({name for names in rows.values() for name in names} - short)
+    print(f"\n{count} are exact and pipelined by default.")
     return any(found.get("faults") for found in findings)
 
 

@@ -158,6 +158,10 @@ class Traits(Struct, frozen=True, kw_only=True):
     pipelined: bool = True
     """False if only the last window can be rolled back, and so only one may be in flight. That
     window's first token then stays, and it may have no more than `rewind` others."""
+    drafts_only: bool = False
+    """True if a pipelined model keeps only what takes drafts back. Nothing can then be rolled back
+    before a window that went back, or before the end of one that has no outputs, or that has more
+    than `rewind` tokens after its first."""
     inexact: str = ""
     """Why `exact` cannot hold, if it cannot."""
     exact_is_free: bool = False

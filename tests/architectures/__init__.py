@@ -18,7 +18,11 @@ def write_model(header, path):
     """Its weights are as large as training leaves them, so every layer shows in the logits."""
     path.write_bytes(lzma.decompress(header.read_bytes()))
     os.truncate(path, 1 << 30)
-    tensors = gguf.GGUFReader(path, "r+").tensors
+    reader = gguf.GGUFReader(path, "r+")
+    tensors = reader.tensors
+    for key, field in reader.fields.items():
+        if key.endswith("indexer.top_k"):
+            field.parts[-1][0] = 16  # so that short prompts have positions to leave out
     random = np.random.default_rng(0)
     pool = random.standard_normal(65521, np.float32)
     for tensor in tensors:

@@ -18,13 +18,15 @@ from architectures import write_model
 from stagemesh import Hardware, MeshError, Model, StageOptions, Window
 from stagemesh_llama.manifest import describe, read_index
 from stagemesh_llama.stage import NativeStage
-from stagemesh_llama.survey import assess
+from stagemesh_llama.survey import assess, header_file, survey
 
-OPTIONS = StageOptions(context=512, slots=3, width=64, drafts=True)
+OPTIONS = StageOptions(context=1280, slots=3, width=64, drafts=True)
 TEXTS = np.random.default_rng(0).integers(0, 128, (OPTIONS.slots + 1, OPTIONS.context)).tolist()
 JUNK = TEXTS[-1]
-LONG_PROMPT = 288
-"""More tokens than a sliding window's cache has cells, so that it wraps round."""
+SHORT_PROMPT, LONG_PROMPT = 56, 1100
+"""The long one has more tokens than a sliding window's cache has cells, so that it wraps round."""
+PADDED_PROMPT = 250
+"""Its windows cross a multiple of 256, to which the positions that an indexer scores are padded."""
 TOLERANCE = 0.05
 """For logits that were summed in another order, as a share of their spread."""
 
@@ -42,9 +44,8 @@ def prefill(slot, stop):
     return [[window(slot, at, min(at + 48, stop), int(at + 48 >= stop))] for at in starts]
 
 
-def script(traits):
+def script(traits, n):
     """Frames that take every path of a stage: chunks, one token, several slots, going back."""
-    n = 56 if traits.pipelined else LONG_PROMPT
     frames = prefill(0, n)
     frames += [[window(0, at, at + 1)] for at in range(n, n + 3)]
     frames += [[window(2, 0, 9), window(0, n + 3, n + 8, 5), window(1, 0, 20)]]
@@ -52,9 +53,11 @@ def script(traits):
     frames += [[window(0, n + 8, n + 9), window(2, 12, 13), window(1, 23, 24)]]
     if traits.rewind:
         frames += [[wrong_draft(0, n + 9, 2, 3), wrong_draft(1, 24, 1, 2)]]
+        if traits.pipelined:
+            frames += [[wrong_draft(0, at, 0, 40)] for at in (n + 14, n + 54)]
     else:
         frames += [[window(0, n + 9, n + 11), window(1, 24, 25)]]
-    saved = None if traits.pipelined else 0
+    saved = None if traits.rewind >= OPTIONS.context else 0
     frames += [[window(0, n + 11, n + 13, 2, checkpoint=saved), window(1, 25, 26)]]
     frames += [[Window(0, 0, at, JUNK[:40])] for at in (n + 13, n + 53)]
     frames += [[window(0, n + 13, n + 16, 3)]]
@@ -98,11 +101,19 @@ def straight(model, wanted, options=OPTIONS):
     return run(model, [], frames, options)[0]
 
 
-def is_exact(model, frames):
-    options = replace(OPTIONS, exact=True)
+def faults_when_whole(model, traits):
+    with header_file(model) as header:
+        found = survey(header, OPTIONS)
+    length = LONG_PROMPT if found.slides else PADDED_PROMPT if found.indexed else SHORT_PROMPT
+    frames = script(traits, length)
+    options = replace(OPTIONS, exact=not traits.inexact)
     batched = run(model, [], frames, options)[0]
     alone = straight(model, batched, options)
-    return all(batched[key].tobytes() == alone[key].tobytes() for key in batched)
+    error = max(np.std(batched[key] - alone[key]) / np.std(alone[key]) for key in batched)
+    if not all(np.isfinite(logits).all() for logits in batched.values()) or not error < TOLERANCE:
+        yield f"batching or going back moves its logits by {error:.2f}"
+    elif options.exact and any(batched[key].tobytes() != alone[key].tobytes() for key in batched):
+        yield "it is said to be exact, but batching or going back changes its bits"
 
 
 def faults_of(model, cuts, frames, whole, report):
@@ -121,6 +132,12 @@ def size(by_memory):
     return sum(by_memory.values())
 
 
+def rewinds(traits):
+    if traits.rewind >= OPTIONS.context:
+        return "any"
+    return "in flight" if traits.pipelined else "window" if traits.rewind else "checkpoint"
+
+
 def compare(path):
     header = path.with_name("header")
     try:
@@ -128,16 +145,10 @@ def compare(path):
     except MeshError as error:
         return {"refused": str(error)}
     traits, legal = assess(model, OPTIONS), model.manifest.cuts
-    frames = script(traits)
+    frames = script(traits, SHORT_PROMPT)
     whole, (report,) = run(model, [], frames)
 
-    faults = []
-    expected = straight(model, whole)
-    errors = [np.std(whole[key] - expected[key]) / np.std(expected[key]) for key in whole]
-    if not np.max(errors) < TOLERANCE:
-        faults.append(f"whole: batching or going back moves its logits by {np.max(errors):.2f}")
-    if traits.exact_is_free and not is_exact(model, frames):
-        faults.append("whole: it is exact by default, but batching changes its bits")
+    faults = [f"whole: {fault}" for fault in faults_when_whole(model, traits)]
     count = len(legal)
     splits = [legal[count // 2 :][:1], legal[count // 4 :][:1] + legal[-1:], legal]
     for cuts in dict.fromkeys(tuple(sorted(set(cuts))) for cuts in splits if cuts):
@@ -145,10 +156,9 @@ def compare(path):
     return {
         "layers": model.manifest.layers,
         "cuts": legal,
-        "rewind": "any" if traits.pipelined else "window" if traits.rewind else "checkpoint",
+        "rewind": rewinds(traits),
         "exact": traits.exact_is_free,
         "reuses_graph": report.graphs_reused > 0,
-        "error": float(np.max(errors)),
         "faults": faults,
     }
 

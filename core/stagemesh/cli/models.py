@@ -203,8 +203,10 @@ def _summary(record: Record) -> Summary:
 
 
 def _sheet(model: Details) -> Table:
-    if model.pipelined:
+    if model.rewind >= model.ctx_size:
         rewinds = "to any position"
+    elif model.pipelined:
+        rewinds = f"by up to {model.rewind} tokens, which may be in many drafts in flight"
     elif model.rewind:
         rewinds = f"by up to {model.rewind} tokens, so one draft is in flight at a time"
     else:

@@ -137,7 +137,7 @@ class Scheduler:
         full = not sequence.behind and len(sequence.returns) >= depth
         if full or sequence.strikes or sequence.job.embed:
             return 0
-        before = len(sequence.draft.guessed) if self._traits.pipelined else sequence.behind - 1
+        before = len(sequence.draft.guessed) + max(sequence.behind - 1, 0)
         return max(min(sequence.room, self._traits.rewind - before), 0)
 
     def next_frame(self, now: float) -> Frame | None:

@@ -24,6 +24,8 @@ class Slot:
         self._traits = traits
         self._floor: float = 0
         """The earliest position that a window may start at without a checkpoint."""
+        self._end = 0
+        """Of the last window sent."""
         self._checkpoints: dict[int, int] = {}
 
     def shared(self, caller: str, tokens: Sequence[int]) -> int:
@@ -49,10 +51,16 @@ class Slot:
     def sent(self, window: Window) -> None:
         self.confirmed = min(self.confirmed, window.position)
         end, rewind = window.position + len(window.tokens), self._traits.rewind
-        if self._traits.pipelined:
-            self._floor = max(min(self._floor, window.position), end - rewind)
+        short = len(window.tokens) <= rewind + 1
+        if not self._traits.pipelined:
+            self._floor = window.position + 1 if short else end
+        elif self._traits.drafts_only and not (short and window.outputs):
+            self._floor = end
         else:
-            self._floor = window.position + 1 if len(window.tokens) <= rewind + 1 else end
+            final = self._traits.drafts_only and window.position < self._end
+            self._floor = max(min(self._floor, window.position), end - rewind)
+            self._floor = max(self._floor, window.position if final else 0)
+        self._end = end
         if self._checkpoints:
             self._checkpoints = {
                 number: at

@@ -48,6 +48,7 @@ class FakeBackend:
     rewind: int | None = None
     """None: any distance."""
     pipelined: bool = True
+    drafts_only: bool = False
     mtp: bool = False
     arithmetic: str = "fake"
     speed: float = 1e6
@@ -134,6 +135,7 @@ class FakeBackend:
             scratch_bytes=options.width,
             rewind=options.context if self.rewind is None else self.rewind,
             pipelined=self.pipelined,
+            drafts_only=self.drafts_only,
             exact_is_free=True,
         )
 

@@ -132,9 +132,13 @@ class FakeStage:
             slot.states.append(language.advance(self._weights, before, value))
         if self._backend.rewind is not None:
             slot.floor = max(slot.floor, len(slot.states) - self._backend.rewind)
+        short = len(window.tokens) <= (self._backend.rewind or 0) + 1
         if not self._backend.pipelined:
-            short = len(window.tokens) <= (self._backend.rewind or 0) + 1
             slot.floor = position + 1 if short else len(slot.states)
+        elif self._backend.drafts_only and not (short and window.outputs):
+            slot.floor = len(slot.states)
+        elif self._backend.drafts_only and position < held:
+            slot.floor = max(slot.floor, position)
         if window.checkpoint is not None:
             slot.checkpoints[window.checkpoint] = len(slot.states)
         return [states[-1] for states in slot.states[position:]]

@@ -1,9 +1,12 @@
 #include "options.h"
 
+#include "llama-model.h"
+
 namespace stagemesh {
 
-// Each token that a recurrent model can roll back costs a copy of its whole state.
-static constexpr uint32_t RECURRENT_REWIND = 7;
+// DeepSeek V4's compressors roll back by upstream's snapshots, each of which is a copy of their state.
+// Other recurrent state has a journal.
+static constexpr uint32_t SNAPSHOTS = 7;
 
 static ggml_type cache_type(const std::string & name) {
     std::string known;
@@ -33,12 +36,12 @@ llama_context_params context_params(const json & options, bool pooled) {
     params.n_ctx                = params.n_seq_max * GGML_PAD(options.at("context").get<uint32_t>(), 256);
     params.n_batch              = options.at("width");
     params.n_ubatch             = params.n_batch;
-    params.n_rs_seq             = options.at("drafts") ? RECURRENT_REWIND : 0;
+    params.n_rs_seq             = options.at("drafts") ? SNAPSHOTS : 0;
     params.type_k               = cache_type(options.at("cache_type_k"));
     params.type_v               = cache_type(options.at("cache_type_v"));
     params.pooling_type         = LLAMA_POOLING_TYPE_NONE;  // a long input is pooled over its windows
     params.kv_unified           = pooled;
-    params.swa_full             = options.at("exact");  // a cache that wraps round is summed out of order
+    params.swa_full             = options.at("exact") && !pooled;  // only a pool is read in the order of positions
     params.no_perf              = false;
     return params;
 }
@@ -51,7 +54,10 @@ llama_model_ptr open_model(const std::string & path, const llama_model_params & 
     return model;
 }
 
-llama_context_ptr open_context(llama_model * model, const llama_context_params & params) {
+llama_context_ptr open_context(llama_model * model, llama_context_params params) {
+    if (model->arch != LLM_ARCH_DEEPSEEK4 && model->arch != LLM_ARCH_DEEPSEEK41) {
+        params.n_rs_seq = 0;
+    }
     llama_context_ptr context(llama_init_from_model(model, params));
     if (!context) {
         throw std::runtime_error(with_logged_errors("llama.cpp cannot run it with these settings"));

@@ -12,6 +12,6 @@ llama_model_params model_params(const json & options);
 llama_context_params context_params(const json & options, bool pooled);
 
 llama_model_ptr   open_model(const std::string & path, const llama_model_params & params);
-llama_context_ptr open_context(llama_model * model, const llama_context_params & params);
+llama_context_ptr open_context(llama_model * model, llama_context_params params);
 
 }  // namespace stagemesh

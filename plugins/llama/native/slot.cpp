@@ -1,6 +1,8 @@
 #include "slot.h"
 
-#include <algorithm>
+#include "caches.h"
+#include "llama-kv-cache.h"
+
 #include <stdexcept>
 #include <string>
 
@@ -22,23 +24,26 @@ void SlotCache::rewind(llama_pos position) {
         return;
     }
 
+    bool restored = position == 0;
     for (auto it = checkpoints.begin(); it != checkpoints.end();) {
         const auto & [saved_at, state] = it->second;
         if (saved_at == position && !llama_state_seq_set_data_ext(context, state.data(), state.size(), id, PARTIAL)) {
             refuse("its checkpoint does not load");
         }
+        restored |= saved_at == position;
         it = saved_at > position ? checkpoints.erase(it) : std::next(it);
     }
-    if (!llama_memory_seq_rm(memory, id, position, -1)) {
+    if (journal && restored) {
+        journal->forget(id);
+    }
+    if ((journal && !restored && !journal->rewind(context, id, position)) || !llama_memory_seq_rm(memory, id, position, -1)) {
         refuse("its state does not roll back that far");
     }
 
     // A sliding window that has moved on gives wrong logits, not an error.
-    const llama_model * model  = llama_get_model(context);
-    const int           window = llama_model_n_swa(model);
-    if (position > 0 && window > 0 && !llama_model_is_hybrid(model)) {
-        const llama_pos oldest = llama_memory_seq_pos_min(memory, id);
-        if (oldest < 0 || oldest > std::max(0, position - window + 1)) {
+    if (const llama_kv_cache * sliding = Caches(context).sliding) {
+        const llama_pos oldest = sliding->seq_pos_min(id), lost = (oldest < 0 ? position : oldest) - 1;
+        if (lost >= 0 && !has_slid_past(llama_get_model(context), lost, position)) {
             refuse("its sliding window has moved on");
         }
     }

@@ -1,7 +1,7 @@
 // One slot's cache on one stage: going back in it, and saving states to go back to.
 #pragma once
 
-#include "llama.h"
+#include "journal.h"
 
 #include <map>
 #include <vector>
@@ -10,7 +10,8 @@ namespace stagemesh {
 
 class SlotCache {
   public:
-    SlotCache(llama_context * context, llama_seq_id id) : context(context), id(id) {}
+    // `journal` is null unless drafts are taken back by one.
+    SlotCache(llama_context * context, Journal * journal, llama_seq_id id) : context(context), journal(journal), id(id) {}
 
     // Drops all from `position` on. Throws unless all that comes before it is still held.
     void rewind(llama_pos position);
@@ -25,6 +26,7 @@ class SlotCache {
     };
 
     llama_context *           context;
+    Journal *                 journal;
     llama_seq_id              id;
     std::map<int, Checkpoint> checkpoints;
 };

@@ -33,6 +33,7 @@ struct sm_stage : llama_stage_i {
     Weights            weights;
     llama_model_ptr    model;
     llama_context_ptr  context;
+    std::unique_ptr<Journal> journal;
     std::optional<Mtp> mtp;
     common_batch       batch;
     std::vector<Slot>  slots;
@@ -44,6 +45,9 @@ struct sm_stage : llama_stage_i {
         cut = { settings.at("start"), settings.at("end"), settings.at("layers"), { settings.at("inputs") }, { settings.at("outputs") } };
         load_model();
 
+        if (settings.at("journaled") && options.at("drafts")) {
+            journal = std::make_unique<Journal>(options.at("slots"));
+        }
         llama_context_params params = context_params(options, settings.at("pooled"));
         params.n_threads = params.n_threads_batch = settings.at("threads");
         context                                   = open_context(model.get(), params);
@@ -52,7 +56,7 @@ struct sm_stage : llama_stage_i {
             mtp.emplace(model.get(), context.get(), params, options.at("mtp_tokens"));
         }
         for (uint32_t id = 0; id < params.n_seq_max; id++) {
-            slots.push_back({ SlotCache(context.get(), id), {}, {} });
+            slots.push_back({ SlotCache(context.get(), journal.get(), id), {}, {} });
         }
     }
 
@@ -92,6 +96,9 @@ struct sm_stage : llama_stage_i {
             ggml_backend_reg_get_proc_address(cpu, "ggml_backend_cpu_set_use_ref"))(params.backend_cpu, exact);
         if (params.cparams.ctx_type == LLAMA_CONTEXT_TYPE_DEFAULT) {
             cut.apply(result, params);
+            if (journal) {
+                journal->edit_graph(result, params);
+            }
         }
     }
 
@@ -103,6 +110,9 @@ struct sm_stage : llama_stage_i {
                 continue;
             }
             slots.at(window.slot).cache.rewind(window.position);
+            if (journal) {
+                journal->expect(context.get(), window.slot, window.position, window.size(), window.outputs > 0);
+            }
             if (mtp) {
                 mtp->rewind(window.slot, window.position);
             }
@@ -222,6 +232,9 @@ struct sm_stage : llama_stage_i {
             if (type != ggml_backend_dev_buffer_type(nowhere())) {
                 cache_bytes[ggml_backend_buft_name(type)] += bytes;
             }
+        }
+        if (journal) {
+            journal->add_bytes(cache_bytes);
         }
         return {
             { "graphs_reused", llama_perf_context(context.get()).n_reused },

@@ -1,11 +1,12 @@
 // A dry run: the graph is built for a few widths, with nothing allocated, and read.
+#include "caches.h"
 #include "cut.h"
+#include "journal.h"
 #include "kernels/kernels.h"
 #include "levels.h"
 #include "llama-context.h"
-#include "llama-kv-cache-dsa.h"
-#include "llama-kv-cache-iswa.h"
-#include "llama-kv-cache-msa.h"
+#include "llama-kv-rewind.h"
+#include "llama-memory.h"
 #include "llama-model.h"
 #include "llama-stage.h"
 #include "options.h"
@@ -84,6 +85,9 @@ struct Survey : llama_stage_i {
     std::map<std::string, std::set<int>> weights;
     std::vector<double>                  work;
     std::map<const ggml_tensor *, int>   caches;
+    std::set<const ggml_tensor *>        states;             // the caches that are recurrent
+    std::vector<size_t>                  journal_bytes;      // for each layer and slot
+    bool                                 replayable = true;  // whether a journal can take every state back
     bool                                 window_kernels = kernels::attends();
     bool                                 in_cell_order  = false;  // whether the last graph attends with no list of cells
 
@@ -102,6 +106,7 @@ struct Survey : llama_stage_i {
         const int    n_layer = params.model->hparams.n_layer();
         const Levels levels(result.get_gf(), n_layer);
         work.assign(n_layer, 0);
+        read_recurrences(result.get_gf(), n_layer);
         for (int layer = 0; layer < n_layer; layer++) {
             if (layer > 0) {
                 cuts[layer].push_back(shapes_of(levels.crossing(layer)));
@@ -109,6 +114,17 @@ struct Survey : llama_stage_i {
             for (const ggml_tensor * tensor : levels.needed(layer, layer + 1)) {
                 read(tensor, layer, levels.of(tensor) == layer);
             }
+        }
+    }
+
+    void read_recurrences(ggml_cgraph * graph, int n_layer) {
+        const Recurrences recurrences(graph);
+        const int         nodes = ggml_graph_n_nodes(graph) + Journal::NODES * recurrences.found.size();
+        replayable &= recurrences.all && nodes < ggml_graph_size(graph);
+        states = recurrences.caches;
+        journal_bytes.assign(n_layer, 0);
+        for (const Recurrence & recurrence : recurrences.found) {
+            journal_bytes.at(Levels::cache_layer(recurrence.cache)) += Journal::bytes_a_slot(recurrence);
         }
     }
 
@@ -127,15 +143,6 @@ struct Survey : llama_stage_i {
         }
     }
 };
-
-const char * memory_kind(const llama_model & model, llama_memory_t memory) {
-    const bool sliding = model.hparams.swa_type != LLAMA_SWA_TYPE_NONE;
-    if (typeid(*memory) == typeid(llama_kv_cache) || typeid(*memory) == typeid(llama_kv_cache_iswa)) {
-        return sliding ? "sliding" : "attention";
-    }
-    const bool indexed = typeid(*memory) == typeid(llama_kv_cache_dsa) || typeid(*memory) == typeid(llama_kv_cache_msa);
-    return indexed && !sliding ? "indexed" : "state";
-}
 
 // The working memory of a stage, which grows with the slots that a frame can reach.
 size_t scratch_bytes(llama_model & model, const json & options, bool pooled) {
@@ -161,20 +168,28 @@ json survey(const std::string & header, const json & options) {
         throw std::runtime_error("the " + model->arch_name() + " architecture does not generate a token at a time");
     }
     // A graph for one sequence can only be built over the cache of one.
-    json one_slot                   = options;
-    one_slot["slots"]               = 1;
-    const llama_context_ptr context = open_context(model.get(), context_params(one_slot, false));
+    json one_slot             = options;
+    one_slot["slots"]         = 1;
+    one_slot["exact"]         = false;
+    llama_context_ptr context = open_context(model.get(), context_params(one_slot, false));
     if (!context->get_memory()) {
         throw std::runtime_error("the " + model->arch_name() + " architecture keeps no cache to generate from");
     }
-    const std::string memory = memory_kind(*model, context->get_memory());
+    const Caches kind(context.get());
     // llama.cpp reserves these two's graph for one sequence, and aborts if each slot has its own cache.
-    bool   pooled  = memory == "attention" || model->arch == LLM_ARCH_KIMI_LINEAR || model->arch == LLM_ARCH_MINIMAX_01;
-    size_t scratch = scratch_bytes(*model, options, pooled);
-    if (memory == "attention" && found.in_cell_order) {
+    const bool must_pool = model->arch == LLM_ARCH_KIMI_LINEAR || model->arch == LLM_ARCH_MINIMAX_01;
+    bool       pooled    = must_pool || !(kind.indexed || kind.opaque);
+    size_t     scratch   = scratch_bytes(*model, options, pooled);
+    if (pooled && found.in_cell_order && !must_pool) {
         // Latent attention would read the whole pool, in an order that depends on the other slots.
         pooled  = false;
         scratch = scratch_bytes(*model, options, pooled);
+    }
+    const bool listed = pooled && !found.in_cell_order;
+    const bool slides = kind.sliding && has_slid_past(model.get(), 0, options.at("context").get<int>() - 1);
+    if (kind.sliding && !pooled && options.at("exact")) {
+        one_slot["exact"] = true;  // which keeps the whole context
+        context           = open_context(model.get(), context_params(one_slot, false));
     }
 
     found.reading = true;
@@ -188,10 +203,21 @@ json survey(const std::string & header, const json & options) {
             cuts[std::to_string(layer)] = tensors;
         }
     }
-    std::vector<size_t> cache_bytes(shape.n_layer());
+    const size_t        slots     = options.at("slots");
+    const bool          journaled = kind.recurrent && found.replayable;
+    std::vector<size_t> cache_bytes(shape.n_layer()), checkpoint_bytes(shape.n_layer());
     for (const auto & [tensor, layer] : found.caches) {
-        cache_bytes[layer] += ggml_nbytes(tensor) * options.at("slots").get<size_t>();
+        const bool fleeting = kind.opaque || found.states.count(tensor) || (slides && (shape.is_swa(layer) || !shape.is_swa_any()));
+        cache_bytes[layer] += ggml_nbytes(tensor) * slots;
+        checkpoint_bytes[layer] += fleeting ? ggml_nbytes(tensor) / (1 + llama_n_rs_seq(context.get())) : 0;
     }
+    for (size_t layer = 0; journaled && options.at("drafts") && layer < cache_bytes.size(); layer++) {
+        cache_bytes[layer] += found.journal_bytes[layer] * slots;
+    }
+    const int rewind = journaled                     ? (options.at("drafts") ? Journal::REWIND : 0) :
+                       kind.recurrent || kind.opaque ? llama_n_rs_seq(context.get()) :
+                       slides                        ? LLAMA_SWA_REWIND :
+                                                       options.at("context").get<int>();
     return {
         { "architecture", model->arch_name() },
         { "layers", shape.n_layer() },
@@ -204,9 +230,14 @@ json survey(const std::string & header, const json & options) {
         { "work_bytes", std::vector<size_t>(found.work.begin(), found.work.end()) },
         { "cache_bytes", cache_bytes },
         { "scratch_bytes", scratch },
-        { "memory", memory },
+        { "checkpoint_bytes", checkpoint_bytes },
+        { "slides", slides },
+        { "opaque", kind.opaque || (kind.recurrent && !journaled) },
+        { "journaled", journaled },
+        { "indexed", kind.indexed },
         { "pooled", pooled },
-        { "state_rewind", llama_n_rs_seq(context.get()) },
+        { "listed", listed },
+        { "rewind", rewind },
         { "flash_attention", context->get_cparams().flash_attn && kernels::attends() },
         { "window_kernels", found.window_kernels },
     };

@@ -42,6 +42,7 @@ class NativeStage:
                 "inputs": found.cuts[layers.start] if layers.start else [],
                 "outputs": found.cuts[layers.stop] if layers.stop < found.layers else [],
                 "pooled": found.pooled,
+                "journaled": found.journaled,
                 "repack": not (options.exact or found.window_kernels),
                 "threads": hardware.threads,
                 "cpu_moe": hardware.cpu_moe or hardware.cpu_expert_layers > 0,

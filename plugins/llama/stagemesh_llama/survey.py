@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -43,12 +42,21 @@ class Survey(Struct, frozen=True):
     work_bytes: tuple[int, ...]
     cache_bytes: tuple[int, ...]
     scratch_bytes: int
-    memory: Literal["attention", "indexed", "sliding", "state"]
-    """`indexed` attends to a chosen few positions. `state` is recurrent or hybrid, or any other
-    cache that is not known to rewind."""
+    checkpoint_bytes: tuple[int, ...]
+    """For each layer, of one slot."""
+    rewind: int
+    slides: bool
+    """Whether some layers forget cells within the context."""
+    journaled: bool
+    """Whether it has recurrent state, all of which a journal can take back."""
+    indexed: bool
+    """Whether it attends to a chosen few positions."""
+    opaque: bool
+    """Whether it has any other state, which only llama.cpp can take back, if at all."""
     pooled: bool
     """Whether the slots share one cache."""
-    state_rewind: int
+    listed: bool
+    """Whether attention reads cells in the order of their positions, wherever they lie."""
     flash_attention: bool
     window_kernels: bool
     """Whether they cover every matrix."""
@@ -110,26 +118,21 @@ def assess(model: Model, options: StageOptions) -> Traits:
     with header_file(model) as header:
         found = survey(header, options)
 
-    inexact = ""
-    if found.memory == "state":
-        inexact = "its state is summed in one order for a token, and in another for a window"
-    elif found.memory == "indexed":
-        inexact = "the positions that it attends to are chosen by sums that depend on the window"
-    elif not found.flash_attention:
-        inexact = "that needs flash attention on an x86-64 CPU with AVX2"
-
-    whole_cache = found.memory != "state" and (found.memory != "sliding" or options.exact)
-    # Only the window just computed is sure to have left a sliding window's older cells alone.
-    last_window = options.width if found.memory == "sliding" else found.state_rewind
-    # A checkpoint is at most a copy of the cache, less the snapshots that it keeps for rollback.
-    copies = 1 if whole_cache else 1 + CHECKPOINTS / (1 + found.state_rewind)
+    inexact = _why_inexact(found)
+    saved = CHECKPOINTS * options.slots
+    # The core takes a rewind as long as the context to be a free one.
+    rewind = min(found.rewind, options.context - found.journaled)
     names = [blob.name for blob in model.manifest.blobs]
     return Traits(
-        cache_bytes=tuple(int(size * copies) for size in found.cache_bytes),
+        cache_bytes=tuple(
+            held + saved * checkpoint
+            for held, checkpoint in zip(found.cache_bytes, found.checkpoint_bytes, strict=True)
+        ),
         work_bytes=found.work_bytes,
         scratch_bytes=found.scratch_bytes,
-        rewind=options.context if whole_cache else last_window,
-        pipelined=whole_cache,
+        rewind=rewind,
+        pipelined=rewind > 0 and not found.opaque,
+        drafts_only=found.journaled,
         gpu_bytes=_GPU_BYTES,
         ram_blobs=_lookup_tables(names),
         expert_blobs=tuple(
@@ -138,8 +141,16 @@ def assess(model: Model, options: StageOptions) -> Traits:
         row_bytes=max(map(found.row_bytes, found.cuts), default=0),
         inexact=inexact,
         notes=msgspec.msgpack.encode(msgspec.structs.replace(found, weights={})),
-        exact_is_free=not inexact
-        and found.window_kernels
-        and found.memory == "attention"
-        and options.cache_type_k == options.cache_type_v == "f16",
+        # Without a list, a window's cells stay in order only if the whole context is kept.
+        exact_is_free=not inexact and found.window_kernels and (found.listed or not found.slides),
     )
+
+
+def _why_inexact(found: Survey) -> str:
+    if found.opaque:
+        return "its state is summed in one order for a token, and in another for a window"
+    if not found.flash_attention:
+        return "that needs flash attention on an x86-64 CPU with AVX2"
+    if found.pooled and not found.listed:
+        return "its attention sums cells in an order that depends on the other slots"
+    return ""

@@ -68,6 +68,7 @@ async def test_the_answer_is_that_of_plain_decoding(seed, tmp_path):
     backend = FakeBackend(
         tmp_path, layers=4, mean_length=60, rewind=rewind, pipelined=pipelined, mtp=seed % 5 == 0
     )
+    backend.drafts_only = rewind == 5 and seed % 3 > 0
     jobs = some_jobs(rng, backend)
     error_rate, rtt = rng.choice([0, 0.05, 0.5]), rng.choice([0, 0.002, 0.05])
     oracle = Oracle(backend, jobs, lambda _: rng.random() < error_rate, rng.choice([None, 0.99]))

@@ -8,7 +8,7 @@ import pytest
 
 from architectures import HEADERS
 
-EXACT_BY_DEFAULT = {"cogvlm", "deepseek2", "hrm_text", "llama"}
+INEXACT = {"kimi-linear"}
 
 
 @pytest.mark.parametrize("name", HEADERS)
@@ -18,4 +18,5 @@ def test_stages_give_the_whole_models_logits(name):
     found = json.loads(ran.stdout)
     assert found["faults"] == []
     assert len(found["cuts"]) >= 2
-    assert found["exact"] == (name in EXACT_BY_DEFAULT)
+    assert found["exact"] == (name not in INEXACT)
+    assert found["rewind"] in {"any", "in flight"}

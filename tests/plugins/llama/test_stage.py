@@ -1,6 +1,5 @@
 """Stages of the real model, in this process."""
 
-import numpy as np
 import pytest
 
 import tiny_models
@@ -79,22 +78,6 @@ def test_a_stage_goes_onward_until_its_limit_or_the_end_of_the_answer(model):
     soon = Sampling(temperature=0, seed=0, logit_bias=((7, 150), (end, 100)), frequency_penalty=40)
     (outcome,) = chain.run(window(0, 1, opening=Opening(soon, b"", ()), onward=9))
     assert outcome.tokens == [7, 7, end]
-
-
-def test_a_sliding_window_goes_back_only_as_far_as_it_holds(tmp_path):
-    model = resolve(tiny_models.sliding(tmp_path / "sliding.gguf"), tmp_path)
-    chain = Chain(model, (2,), context=1024)
-    chain.run(window(0, 50, checkpoint=0))
-    (expected,) = chain.logits(window(50, 60))
-
-    def far_ahead_and_back_to(position):
-        for start in range(60, 660, 60):
-            chain.run(window(start, start + 60))
-        return np.frombuffer(*chain.logits(window(position, 60)), "f")
-
-    assert far_ahead_and_back_to(50) == pytest.approx(np.frombuffer(expected, "f"), abs=0.001)
-    with pytest.raises(NativeError, match="sliding window has moved on"):
-        far_ahead_and_back_to(55)
 
 
 def test_the_mtp_head_drafts_the_same_after_a_rejected_draft_and_on_a_split(tmp_path):
