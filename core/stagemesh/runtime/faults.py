@@ -4,12 +4,15 @@ A request, a peer's link, a model and a background task each have one boundary. 
 nobody foresaw is logged there, and ends that thing alone.
 """
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
+import anyio
 import structlog
 
 from stagemesh.errors import MeshError, RequestError, UsageError, first_error
+
+RESTART_SECONDS = 5.0
 
 log = structlog.get_logger()
 
@@ -34,6 +37,14 @@ def contained(event: str, **about: object) -> Iterator[None]:
         raise
     except* Exception as errors:
         log.error(event, exc_info=first_error(errors), **about)
+
+
+async def keep_running(event: str, task: Callable[[], Awaitable[None]]) -> None:
+    """For a task that is meant to last as long as the node. After a fault it starts again."""
+    while True:
+        with contained(event):
+            await task()
+        await anyio.sleep(RESTART_SECONDS)
 
 
 def explained(error: BaseException, event: str, **about: object) -> str:

@@ -20,6 +20,8 @@ from stagemesh.requests import Event, Request
 from stagemesh.runtime.answering import forwarding
 from stagemesh.runtime.answering.recording import Recorder
 from stagemesh.runtime.answering.routing import Router
+from stagemesh.runtime.answering.transcript import Transcript
+from stagemesh.runtime.faults import keep_running
 from stagemesh.runtime.models.catalog import Catalog
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.lifecycle import Lifecycle, Phase
@@ -97,7 +99,7 @@ class Node:
             STAGE: self._worker.serve_stage,
             RING: self._worker.serve_ring,
             transfer.PURPOSE: self._give_weights,
-            forwarding.PURPOSE: partial(forwarding.answer, partial(self.call, forwarded=True)),
+            forwarding.PURPOSE: partial(forwarding.answer, self.call),
         }
 
     def start(self, tasks: TaskGroup) -> None:
@@ -105,9 +107,10 @@ class Node:
         tasks.start_soon(self._relay_changes)
         if self._host.machine:
             wanted = () if self._lock else self._models
-            tasks.start_soon(
+            stock = partial(
                 stock_up, mesh, self.transfers, self._host.offer, wanted, self._progress
             )
+            tasks.start_soon(keep_running, "fetching ahead of need failed", stock)
         self._catalog.start(
             tasks, settings.models, bool(settings.join) or not mesh.membership.joined
         )
@@ -117,6 +120,7 @@ class Node:
             self._host.offer(),
             draining=self.mesh.draining,
             wants=tuple(self._models),
+            resting=tuple(k for k, m in self._models.items() if m.life.phase is Phase.FAILED),
             heads=tuple(head.status() for head in self._catalog.heads().values()),
             replicas=tuple(key for key, model in self._models.items() if model.replica),
         )
@@ -127,11 +131,12 @@ class Node:
         models = [status for advert in (own, *adverts.values()) for status in advert.heads]
         listed = {status.id for status in models}
         models += [
-            ModelStatus(id=key, state="loading", head="", reason=model.awaited)
+            ModelStatus(id=key, state=model.life.state, head="", reason=model.awaited)
             for key, model in self._models.items()
             if key not in listed
         ]
         ready = {status.id for status in models if status.state == "ready"}
+        joining = not self._models and mesh.joining(serves=False)
         return Status(
             node=NodeStatus(
                 id=mesh.id,
@@ -143,14 +148,14 @@ class Node:
             ),
             peers=tuple(_peer(p, adverts.get(p.id)) for p in mesh.membership.peers().values()),
             models=tuple(models),
-            ready=ready >= self._models.keys() and not mesh.draining,
+            ready=ready >= self._models.keys() and not (mesh.draining or joining),
             draining=mesh.draining,
             stalled=self._host.stalled,
         )
 
     @asynccontextmanager
     async def call(
-        self, request: Request, forwarded: bool = False
+        self, request: Request, forwarded: Transcript | None = None
     ) -> AsyncIterator[AsyncIterator[Event]]:
         request = self._recorder.seeded(request) if self._recorder else request
         async with self._router.call(request, forwarded) as events:
@@ -194,7 +199,7 @@ class Node:
         mesh.draining = True
         mesh.announce()
         with anyio.move_on_after(DRAIN_SECONDS):
-            while self._router.under_way.total():  # noqa: ASYNC110
+            while self._router.requests.total():  # noqa: ASYNC110
                 await anyio.sleep(0.1)
             for model in self._models.values():
                 model.scope.cancel()

@@ -181,7 +181,8 @@ class _End:
         self._post(bytes(message))
 
     async def receive(self) -> bytes:
-        await anyio.lowlevel.checkpoint()
+        if self._closed or self._inbox:  # otherwise it waits below, and a turn is dear
+            await anyio.lowlevel.checkpoint()
         while True:
             await self._activity.until(lambda: self._closed or self._inbox)
             if self._closed:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import anyio
 import trio
+from msgspec.structs import replace
 from trio.testing import MockClock
 
 from stagemesh import Delta, Draft, Finished, Generate, ProposerSpec, RequestError, Sampling
@@ -62,11 +63,24 @@ def locked(folder, *names):
     return {"split_topology_lock": folder / "lock.json"}
 
 
-async def until(probe, seconds=120):
+async def until(probe, seconds=120, every=0.05):
     with anyio.fail_after(seconds):
         while not (value := probe()):  # noqa: ASYNC110
-            await anyio.sleep(0.05)
+            await anyio.sleep(every)
     return value
+
+
+async def appliances(cluster, order="abcd", gap=0, served=None, **settings):
+    """Each knows the others' addresses, and nothing more."""
+    peers = tuple(f"{name}:1" for name in order)
+    for name in order:
+        cluster.addresses.clear()
+        await cluster.add(name, served or model(), peer=peers, **settings)
+        await anyio.sleep(gap)
+    await until(lambda: all(m.node.status().ready for m in cluster.members.values()))
+    await anyio.sleep(5)
+    (status,) = cluster[order[0]].node.status().models
+    return cluster[status.head]
 
 
 @dataclass
@@ -74,13 +88,21 @@ class Reply:
     """An answer, as far as it has come."""
 
     right: str
+    usage: tuple[int, int]
+    """The right counts of the prompt's tokens and the answer's."""
     text: str = ""
     error: RequestError | None = None
     timings: object = None
+    starts: int = 0
+    logprobs: list[int] = field(default_factory=list)
     pause: float = 0.0
     """The longest wait for more text."""
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     ended: anyio.Event = field(default_factory=anyio.Event)
+
+    @property
+    def prompt_tokens(self):
+        return self.timings.prompt_n + self.timings.cache_n
 
     async def end(self):
         with anyio.fail_after(900):
@@ -141,9 +163,27 @@ class Member:
         self._scope.cancel()
         await self._stopped.wait()
 
+    def forget_token(self):
+        self.settings = replace(self.settings, join=None)
+
+    def start_soon(self, function, *arguments):
+        """Run it as a request to this node. Returns an event that is set when it has ended."""
+        ended = anyio.Event()
+
+        async def run():
+            try:
+                await function(*arguments)
+            finally:
+                ended.set()
+
+        self._clients.start_soon(run)
+        return ended
+
     def ask(self, prompt=PROMPT, tokens=150, sampling=SEEDED, ref="fake", read_seconds=0):
         """Start a request, which ends with this node if not before."""
-        reply = Reply(self.backend.plain_text(prompt, sampling, tokens, ref))
+        right = self.backend.plain(prompt, sampling, tokens, ref)
+        text = bytes(token for token in right if token != language.END).decode()
+        reply = Reply(text, (len(prompt), len(right)))
         name = self.backend.identify(ref)
         request = Generate(model=name, prompt=prompt, sampling=sampling, max_tokens=tokens)
         self._clients.start_soon(self._read, request, reply, read_seconds)
@@ -157,11 +197,14 @@ class Member:
                     async for event in events:
                         if isinstance(event, Delta):
                             reply.text += event.text
+                            reply.logprobs += (each.token for each in event.logprobs)
                             reply.pause = max(reply.pause, anyio.current_time() - last)
                             await anyio.sleep(read_seconds)
                             last = anyio.current_time()
                         elif isinstance(event, Finished):
                             reply.timings = event.timings
+                        else:
+                            reply.starts += 1
         except RequestError as error:
             reply.error = error
         finally:
@@ -175,6 +218,12 @@ class Member:
         """The stages' nodes in order, if the model is ready."""
         status = self.model(name)
         return [stage.node for stage in status.stages] if status and status.state == "ready" else []
+
+    def serving(self):
+        return any(m.id == "fake" and m.state == "ready" for m in self.node.status().models)
+
+    def busy(self):
+        return any(status.active_requests for status in self.node.advert().heads)
 
     async def ready(self, name="fake", seconds=120):
         return await until(lambda: self.layout(name), seconds)

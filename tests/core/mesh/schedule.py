@@ -2,30 +2,35 @@
 
 import random
 from collections import Counter
+from contextlib import nullcontext, suppress
 
 import anyio
 
 from core.mesh.cluster import HALF, MEMORY, PROMPT, THIRD, Cluster, model, until
-from stagemesh import Sampling
+from core.mesh.sabotage import IN_A_LOAD, IN_AN_ANSWER, InjectedError, sabotaged
+from stagemesh import MeshError, Sampling
+from stagemesh.runtime.models.preview import Question
 from stagemesh.testing.network import Network
 
 FAULTS = ["kill", "kill", "kill", "freeze", "cut", "delay", "hang", "drain"]
 TRAITS = [{}, {}, {"mtp": True}, {"rewind": 6, "pipelined": False}, {"rewind": 24}]
+COMMANDS = ["load", "load", "plan", "unload", "unload"]
 
 
 class Schedule:
     def __init__(self, folder, seed):
         self.seed = seed
         self.random = pick = random.Random(seed)
-        self.names = "abcd"[: pick.choice([2, 3, 3, 3, 4])]
+        self.names = "abcd"[: pick.choice([2, 3, 3, 3, 3, 4])]
         self.memory = pick.choice([MEMORY, HALF, HALF, THIRD if self.names[2:] else HALF])
         self.impatient = pick.random() < 0.15
-        self.appliances = pick.random() < 0.2
+        self.appliances = pick.random() < 0.3
         self.delay = pick.choice([0.0005, 0.01, 0.04])
         network = Network(self.delay, jitter=self.delay * pick.random(), seed=seed)
         self.cluster = Cluster(folder, network, mean_length=100, **pick.choice(TRAITS))
         self.replies = []
         self.faults = []
+        self.injected = []
         self.tally = Counter(schedules=1)
 
     def run(self):
@@ -45,17 +50,41 @@ class Schedule:
             )
         await cluster["a"].ready()
         self.head = cluster["a"].model().head
+        with self._sabotage() as self.injected:
+            await self._storm()
+        self.tally["exceptions"] += len(self.injected)
+        for asked, reply, hung_up in self.replies:
+            self._judge(asked, reply, hung_up)
+        await self._calm()
+
+    def _sabotage(self):
+        pick = self.random
+        if pick.random() < 0.6:
+            return nullcontext([])
+        if pick.random() < 0.4:
+            return sabotaged(*pick.choice(IN_A_LOAD), times=pick.choice([1, 2]))
+        return sabotaged(*pick.choice(IN_AN_ANSWER), after=pick.choice([0, 1, 3, 9]))
+
+    async def _storm(self):
+        pick = self.random
         async with anyio.create_task_group() as tasks:
             for _ in range(pick.randint(1, 3)):
                 tasks.start_soon(self._client, pick.uniform(0, 0.3))
             for victim in pick.sample(self.names, pick.choice([1, 1, 2])):
-                if victim == self.head and pick.random() < 0.7:
-                    continue
                 tasks.start_soon(self._fault, victim, pick.choice(FAULTS), pick.uniform(0, 0.5))
-        for asked, reply, hung_up in self.replies:
-            self._judge(asked, reply, hung_up)
+            for _ in range(pick.randint(2, 5) if pick.random() < 0.2 else 0):
+                tasks.start_soon(self._operator, pick.choice(COMMANDS), pick.uniform(0, 0.6))
 
-        await until(lambda: all(cluster[name].layout() for name in self.names), 200)
+    async def _calm(self):
+        """Every node still runs, the model is served again, and nothing else is held."""
+        pick, cluster = self.random, self.cluster
+        if any(fault in COMMANDS for fault, _ in self.faults):
+            for member in cluster.members.values():
+                with suppress(MeshError):
+                    await member.node.unload("two")
+            if not any("fake" in m.node.advert().wants for m in cluster.members.values()):
+                await cluster["a"].node.load("fake")
+        await until(lambda: all(cluster[name].serving() for name in self.names), 200, every=0.25)
         for _ in range(20):  # two heads may still be becoming one
             last = await cluster[pick.choice(self.names)].ask(PROMPT[:20], tokens=4).end()
             await anyio.sleep(0.5)
@@ -67,7 +96,7 @@ class Schedule:
     async def _client(self, start):
         pick = self.random
         await anyio.sleep(start)
-        asked = self.cluster[self.head if pick.random() < 0.8 else pick.choice(self.names)]
+        asked = self.cluster[self.head if pick.random() < 0.4 else pick.choice(self.names)]
         if not asked.running:
             return
         prompt = PROMPT[: pick.randint(1, 80)] + pick.choice(["", "x", "yz"])
@@ -80,6 +109,27 @@ class Schedule:
             reply.scope.cancel()
         self.replies.append((asked.name, await reply.end(), hung_up))
 
+    async def _operator(self, command, start):
+        """A command may be refused, or end with its node. It may not hang."""
+        pick = self.random
+        member = self.cluster[pick.choice([self.head, *self.names])]
+        name = pick.choice(["fake", "two", "two"])
+        await anyio.sleep(start)
+        if not member.running:
+            return
+        self.faults.append((command, {name}))
+        self.tally[command] += 1
+
+        async def run(node):
+            with suppress(MeshError, InjectedError):  # either is the HTTP request's error
+                if command == "plan":
+                    await node.plan(Question(f"fake:{name}"))
+                else:
+                    await (node.load(f"fake:{name}") if command == "load" else node.unload(name))
+
+        with anyio.fail_after(200):
+            await member.start_soon(run, member.node).wait()
+
     async def _fault(self, name, fault, start):
         pick, network, victim = self.random, self.cluster.network, self.cluster[name]
         other = pick.choice(self.names.replace(name, ""))
@@ -91,6 +141,7 @@ class Schedule:
             case "kill" | "drain":
                 if fault == "drain":
                     await victim.node.drain()
+                self.tally["heads stopped"] += name == self.head
                 await victim.kill()
                 await anyio.sleep(lasts / 4)
                 await victim.start()
@@ -113,23 +164,26 @@ class Schedule:
 
     def _judge(self, asked, reply, hung_up):
         """Its text so far is right. An answer may end early only for a cause that excuses it."""
-        if not reply.error and reply.timings:
-            assert reply.text == reply.right
-            self.tally["right"] += 1
-            self.tally["right after a pause"] += reply.pause > 1
-            return
         kinds = [fault for fault, _ in self.faults]
         stopped = {n for fault, names in self.faults if fault in ("kill", "drain") for n in names}
-        disturbed = {name for _, names in self.faults for name in names}
+        if not reply.error and reply.timings:
+            assert reply.text == reply.right
+            assert (reply.prompt_tokens, reply.timings.predicted_n) == reply.usage
+            self.tally["right"] += 1
+            self.tally["right after a pause"] += reply.pause > 1
+            self.tally["right after its head stopped"] += reply.pause > 1 and self.head in stopped
+            return
         if not reply.error:
             assert hung_up or asked in stopped
             self.tally["hung up"] += 1
             return
-        lost_head = self.head in stopped or (asked != self.head and {asked, self.head} & disturbed)
-        outranked = self.appliances and {"cut", "freeze"} & set(kinds)
         if reply.error.code == "stage_crashed":
-            assert kinds.count("hang") > 1
+            assert kinds.count("hang") + len(self.injected) > 1
+        elif reply.error.code == "internal_error":
+            assert self.injected
         else:
-            assert self.impatient or lost_head or outranked, reply.error
-            assert reply.error.status in (404, 503)
+            crowded = "load" in kinds and "memory" in str(reply.error)
+            unloaded = ("unload", {"fake"}) in self.faults
+            assert self.impatient or asked in stopped or unloaded or crowded, reply.error
+            assert reply.error.status == 503 or (reply.error.status == 404 and unloaded)
         self.tally["clear error"] += 1

@@ -5,25 +5,12 @@ from itertools import permutations
 import anyio
 import pytest
 
-from core.mesh.cluster import HALF, PROMPT, model, until
+from core.mesh.cluster import HALF, PROMPT, appliances, model, until
 from stagemesh import RequestError, UsageError
 
 
 def downloads(cluster):
     return sum(member.backend.downloads for member in cluster.members.values())
-
-
-async def appliances(cluster, order="abcd", gap=0, served=None, **settings):
-    """Each knows the others' addresses, and nothing more."""
-    peers = tuple(f"{name}:1" for name in order)
-    for name in order:
-        cluster.addresses.clear()
-        await cluster.add(name, served or model(), peer=peers, **settings)
-        await anyio.sleep(gap)
-    await until(lambda: all(m.node.status().ready for m in cluster.members.values()))
-    await anyio.sleep(5)
-    (status,) = cluster[order[0]].node.status().models
-    return cluster[status.head]
 
 
 @pytest.mark.parametrize("gap", [0, 1.1, 20])
@@ -108,17 +95,6 @@ async def test_hanging_up_at_a_client_frees_the_slot_at_the_head(cluster):
     await anyio.sleep(2)
     assert head.model().counters.generated_tokens < 50
     assert not cluster.leaks()
-
-
-async def test_a_forwarded_answer_ends_clearly_when_its_head_is_lost(cluster):
-    head = await cluster.serve("", model())
-    client = await cluster.add("c", computes=False)
-    await client.ready()
-    reply = client.ask()
-    await until(lambda: reply.text)
-    await head.kill()
-    await reply.end()
-    assert (reply.error.status, "head, a, was lost" in str(reply.error)) == (503, True)
 
 
 async def replicas(cluster):

@@ -1,4 +1,4 @@
-"""1,000 schedules of delays, lost nodes and restarts. To replay one with its logs:
+"""1,000 schedules of lost nodes, exceptions and commands. To replay one with its logs:
 
 STAGEMESH_SEED=17 pytest tests/core/mesh/test_simulation.py
 """
@@ -35,4 +35,6 @@ def test_every_request_ends_with_the_right_text_or_a_clear_error(first, tmp_path
         shutil.rmtree(tmp_path / "mesh")
     print(dict(tally))
     assert tally["right"] > BATCH
+    assert tally["exceptions"] > BATCH / 10
+    assert tally["right after its head stopped"]
     assert tally["right after a pause"]

@@ -2,20 +2,35 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
+from functools import partial
+from typing import Literal
 
 import anyio
 from msgspec import Struct
 
 from stagemesh.errors import LinkError, RequestError
 from stagemesh.requests import Event, Request
-from stagemesh.runtime.faults import unavailable
+from stagemesh.runtime.answering.transcript import Transcript
+from stagemesh.runtime.faults import HeadLostError
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.transport import Link
 
 PURPOSE = "call"
 
-Call = Callable[[Request], AbstractAsyncContextManager[AsyncIterator[Event]]]
+Call = Callable[[Request, Transcript], AbstractAsyncContextManager[AsyncIterator[Event]]]
+
+
+class Asked(Struct, frozen=True):
+    request: Request
+    transcript: Transcript
+
+
+class Told(Struct, frozen=True, tag=True):
+    """An event, with the tokens behind it. So the node that asked has all that its client has."""
+
+    event: Event
+    transcript: Transcript
 
 
 class Refused(Struct, frozen=True, tag=True):
@@ -24,65 +39,86 @@ class Refused(Struct, frozen=True, tag=True):
     code: str
     param: str | None
     retry_after: int | None
+    head: Literal["stays", "lost", "not taken"]
 
 
 class Done(Struct, frozen=True, tag=True):
     pass
 
 
-Reply = Event | Refused | Done
+Reply = Told | Refused | Done
+
+
+class NotTakenError(HeadLostError):
+    """The head had gone, or was not ready, before it could take the request."""
 
 
 @asynccontextmanager
 async def forward(
-    mesh: MeshView, head: str, request: Request
-) -> AsyncIterator[AsyncIterator[Event] | None]:
-    """None if that head has gone, or stepped down, without taking the request."""
-    name = mesh.members()[head].peer.name
+    mesh: MeshView, head: str, name: str, request: Request, transcript: Transcript
+) -> AsyncIterator[AsyncIterator[Event]]:
+    """Entering, or any step, raises `HeadLostError` if that head goes or steps down."""
     async with AsyncExitStack() as stack:
         try:
             link = await stack.enter_async_context(aclosing(await mesh.connect(head, PURPOSE)))
             channel = Channel[Reply](link, Reply)
-            await channel.send(request)
-            first = await channel.receive()
-        except LinkError:
-            first = None
+            await channel.send(Asked(request, transcript))
+        except LinkError as error:
+            raise NotTakenError(f"The model's head, {name}, was lost: {error}.") from None
         except OverflowError:
             raise RequestError("The request holds an integer of more than 64 bits.") from None
-        if first is None or (isinstance(first, Refused) and first.status == 503):
-            yield None
-        else:
-            yield await stack.enter_async_context(aclosing(_events(name, first, channel)))
+        first = await _receive(name, channel)
+        yield await stack.enter_async_context(aclosing(_events(name, first, channel, transcript)))
 
 
-async def _events(name: str, reply: Reply, channel: Channel[Reply]) -> AsyncGenerator[Event, None]:
-    while not isinstance(reply, Done):
-        if isinstance(reply, Refused):
-            raise RequestError(
-                reply.message,
-                status=reply.status,
-                code=reply.code,
-                param=reply.param,
-                retry_after=reply.retry_after,
-            )
-        yield reply
-        try:
-            reply = await channel.receive()
-        except LinkError as error:
-            raise unavailable(f"The model's head, {name}, was lost: {error}") from None
+async def _events(
+    name: str, told: Told | None, channel: Channel[Reply], transcript: Transcript
+) -> AsyncGenerator[Event, None]:
+    while told:
+        transcript.extend(told.transcript)
+        yield told.event
+        told = await _receive(name, channel)
+
+
+async def _receive(name: str, channel: Channel[Reply]) -> Told | None:
+    try:
+        reply = await channel.receive()
+    except LinkError as error:
+        raise HeadLostError(f"The model's head, {name}, was lost: {error}.") from None
+    if not isinstance(reply, Refused):
+        return reply if isinstance(reply, Told) else None
+    if reply.head != "stays":
+        raise (HeadLostError if reply.head == "lost" else NotTakenError)(reply.message)
+    raise RequestError(
+        reply.message,
+        status=reply.status,
+        code=reply.code,
+        param=reply.param,
+        retry_after=reply.retry_after,
+    )
 
 
 async def answer(call: Call, link: Link) -> None:
-    channel = Channel[Request](link, Request)
-    request = await channel.receive()
+    channel = Channel[Asked](link, Asked)
+    asked = await channel.receive()
+    transcript = asked.transcript
+    told = len(transcript.steps), transcript.beginning is not None
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(link.receive)  # raises when the caller hangs up, which cancels the call
         try:
-            async with call(request) as events:
+            async with call(asked.request, transcript) as events:
                 async for event in events:
-                    await channel.send(event)
+                    await channel.send(Told(event, transcript.after(*told)))
+                    told = len(transcript.steps), True
         except RequestError as e:
-            await channel.send(Refused(str(e), e.status, e.code, e.param, e.retry_after))
+            await channel.send(_refusal(e))
         else:
             await channel.send(Done())
         tasks.cancel_scope.cancel()
+
+
+def _refusal(e: RequestError) -> Refused:
+    refused = partial(Refused, str(e), e.status, e.code, e.param, e.retry_after)
+    if isinstance(e, NotTakenError):
+        return refused("not taken")
+    return refused("lost" if isinstance(e, HeadLostError) else "stays")

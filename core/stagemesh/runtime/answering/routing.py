@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 import anyio
 from msgspec.structs import replace
@@ -11,6 +12,8 @@ from msgspec.structs import replace
 from stagemesh.errors import RequestError
 from stagemesh.requests import Chat, Event, Generate, Request
 from stagemesh.runtime.answering import calls, forwarding
+from stagemesh.runtime.answering.relay import Relay
+from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.faults import unavailable
 from stagemesh.runtime.models.wanted import WantedModel
 from stagemesh.runtime.peers.view import MeshView
@@ -28,6 +31,8 @@ class Router:
         patience: float,
         record: Callable[[Measurement], None],
     ) -> None:
+        self.requests: Counter[str] = Counter()
+        """By model: those that this node has taken, whether they are at a head or wait for one."""
         self.under_way: Counter[tuple[str, str]] = Counter()
         """By model and head. An advert comes too late to spread a burst."""
         self._mesh = mesh
@@ -53,52 +58,99 @@ class Router:
 
     @asynccontextmanager
     async def call(
-        self, request: Request, forwarded: bool = False
+        self, request: Request, forwarded: Transcript | None = None
     ) -> AsyncIterator[AsyncIterator[Event]]:
         """A model that is on its way is waited for. A request is never forwarded twice."""
         mesh = self._mesh
-        self.observe()
-        known = {*self._models, *(m for models, _ in self._wanted.values() for m in models)}
-        model = request.model if forwarded and request.model else _named(request.model, known)
+        if mesh.draining:
+            raise (forwarding.NotTakenError if forwarded else unavailable)(
+                f"{mesh.name} is stopping."
+            )
+        model = request.model if forwarded and request.model else await self._name(request.model)
         request = replace(request, model=model)
+        opening = partial(self._open_here if forwarded else self._open, model)
+        self.requests[model] += 1
+        try:
+            async with Relay(
+                request, forwarded or Transcript(), opening, mesh.name, moves=not forwarded
+            ) as events:
+                yield events
+        finally:
+            self.requests -= Counter([model])
+
+    async def _name(self, model: str | None) -> str:
+        """A node that has just started cannot yet say that the mesh has no such model."""
         deadline = anyio.current_time() + self._patience
         while True:
-            if mesh.draining:
-                raise unavailable(f"{mesh.name} is stopping.")
-            head = self._models[model].head if model in self._models else None
-            heads = {mesh.id: head.status()} if head else {}
-            heads |= {} if forwarded else self._elsewhere(model)
-            if forwarded and not head:
-                raise unavailable(f"{mesh.name} no longer heads {model}.")
-            chosen = self._choose(request, heads)
+            try:
+                return _named(model, self._known())
+            except RequestError:
+                if not self._mesh.joining(serves=bool(self._models)):
+                    raise
+            if (left := deadline - anyio.current_time()) <= 0:
+                raise unavailable(f"{self._mesh.name} has not reached the mesh's other members.")
+            await self._mesh.changed(within=min(left, 1))
+
+    def _known(self) -> set[str]:
+        self.observe()
+        return {*self._models, *(m for models, _ in self._wanted.values() for m in models)}
+
+    async def _open(
+        self, model: str, request: Request, transcript: Transcript, stack: AsyncExitStack
+    ) -> AsyncIterator[Event]:
+        """It waits for as long as the model's loading gets further, and its patience after that."""
+        mesh, furthest = self._mesh, Counter[tuple[str, str]]()
+        deadline = anyio.current_time() + self._patience
+        while True:
+            heads = self._heads(model)
+            able = {node: s for node, s in heads.items() if _can_go_on(transcript, s)}
+            chosen = self._choose(request, able)
             if chosen and heads[chosen].state == "ready":
-                async with AsyncExitStack() as stack:
-                    self.under_way[model, chosen] += 1
-                    stack.callback(self.under_way.subtract, [(model, chosen)])
-                    events: AsyncIterator[Event] | None
-                    if head and chosen == mesh.id:
-                        events = await stack.enter_async_context(
-                            calls.call(head, request, self._record)
-                        )
-                    else:
-                        events = await stack.enter_async_context(
-                            forwarding.forward(mesh, chosen, request)
-                        )
-                    if events:
-                        yield events
-                        return
+                pinned, transcript.weights = transcript.weights, heads[chosen].manifest_sha256
+                try:
+                    return await self._put(model, chosen, request, transcript, stack)
+                except forwarding.NotTakenError:  # its advert was out of date
+                    transcript.weights = pinned
+                    await stack.aclose()
+            elif chosen and _got_further(heads[chosen], furthest):
+                deadline = anyio.current_time() + self._patience
             if (left := deadline - anyio.current_time()) <= 0:
                 reason = heads[chosen].reason or "it is loading" if chosen else "it has no head"
+                reason = "its head has other weights now" if heads and not able else reason
                 raise unavailable(f"{model} is not ready: {reason}")
-            with anyio.move_on_after(min(left, 1)):
-                await mesh.changed()
+            if not heads and model not in self._known():
+                raise unavailable(f"{model} is no longer served: its head has gone.")
+            await mesh.changed(within=min(left, 1))
 
-    def _elsewhere(self, model: str) -> dict[str, ModelStatus]:
-        return {
+    async def _open_here(
+        self, model: str, request: Request, transcript: Transcript, stack: AsyncExitStack
+    ) -> AsyncIterator[Event]:
+        status = self._heads(model).get(self._mesh.id)
+        if not (status and status.state == "ready" and _can_go_on(transcript, status)):
+            raise forwarding.NotTakenError(f"{self._mesh.name} cannot serve {model} now.")
+        return await self._put(model, self._mesh.id, request, transcript, stack)
+
+    async def _put(
+        self, model: str, node: str, request: Request, transcript: Transcript, stack: AsyncExitStack
+    ) -> AsyncIterator[Event]:
+        self.under_way[model, node] += 1
+        stack.callback(self.under_way.subtract, [(model, node)])
+        if node != self._mesh.id:
+            name = self._mesh.members()[node].peer.name
+            call = forwarding.forward(self._mesh, node, name, request, transcript)
+        else:
+            head = self._models[model].head
+            assert head
+            call = calls.call(head, request, self._record, transcript)
+        return await stack.enter_async_context(call)
+
+    def _heads(self, model: str) -> dict[str, ModelStatus]:
+        """This node first, if it is one."""
+        own = self._models[model].head if model in self._models else None
+        return ({self._mesh.id: own.status()} if own else {}) | {
             peer.id: status
-            for peer, advert in self._mesh.members().values()
-            for status in advert.heads
-            if status.id == model and not advert.draining
+            for (peer, advert), status in self._mesh.heads(model)
+            if not advert.draining
         }
 
     def _choose(self, request: Request, heads: Mapping[str, ModelStatus]) -> str | None:
@@ -138,3 +190,18 @@ def _named(model: str | None, known: set[str]) -> str:
     problem = "The request names no model" if model is None else f"There is no model {model!r}"
     message = f"{problem}. The mesh serves {', '.join(sorted(known)) or 'none'}."
     raise RequestError(message, status=404, code="model_not_found", param="model")
+
+
+def _can_go_on(transcript: Transcript, head: ModelStatus) -> bool:
+    """An answer is never finished by other weights than began it."""
+    unknown = not head.manifest_sha256 and head.state != "ready"
+    return unknown or transcript.weights in ("", head.manifest_sha256)
+
+
+def _got_further(head: ModelStatus, furthest: Counter[tuple[str, str]]) -> bool:
+    """Work that has started again counts only once it has passed where it was."""
+    before = furthest.total()
+    for node, work in [("", head.progress), *((s.node_id, s.progress) for s in head.stages)]:
+        if work:
+            furthest[node, work.what] = max(furthest[node, work.what], work.done)
+    return furthest.total() > before

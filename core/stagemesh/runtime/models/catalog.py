@@ -6,7 +6,8 @@ import structlog
 from anyio.abc import TaskGroup
 
 from stagemesh.config.settings import ModelSettings
-from stagemesh.errors import MeshError, UsageError, first_error
+from stagemesh.errors import UsageError
+from stagemesh.runtime.faults import explained
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.lifecycle import Phase
 from stagemesh.runtime.models.wanted import NewHead, WantedModel
@@ -61,11 +62,11 @@ class Catalog:
         try:
             with model.scope:
                 await model.run(self._new_head, self._expects_peers)
-        except* MeshError as errors:
+        except* Exception as errors:
             if configured:
                 raise
-            reason = str(first_error(errors))
-            log.error("model failed", model=model.id, reason=reason)
+            reason = explained(errors, "model failed", model=model.id)
+            log.error("model not loaded", model=model.id, reason=reason)
         finally:
             del self.models[model.id]
             model.life.ended(reason)

@@ -14,7 +14,7 @@ def is_next(model: str, node_id: str, members: Mapping[str, Member]) -> bool:
     """Nobody heads the model, and of those that want it this node has the lowest id."""
     return not any(
         any(status.id == model for status in advert.heads)
-        or (model in advert.wants and peer.id < node_id)
+        or (model in advert.wants and model not in advert.resting and peer.id < node_id)
         for peer, advert in members.values()
         if not advert.draining
     )

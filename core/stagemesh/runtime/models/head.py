@@ -15,7 +15,7 @@ from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import MeshError, UsageError, first_error
 from stagemesh.placement.planner import NoPlanError, Plan
-from stagemesh.runtime.faults import unavailable
+from stagemesh.runtime.faults import HeadLostError, unavailable
 from stagemesh.runtime.models import report
 from stagemesh.runtime.models.fitting import Fit, Fitter
 from stagemesh.runtime.models.lifecycle import Lifecycle, Loss, Phase
@@ -35,7 +35,6 @@ from stagemesh.status import ModelStatus, Transfer
 from stagemesh.telemetry import Measurement, StageLost
 from stagemesh.tokenizer import Tokenizer
 
-RELEASE_SECONDS = 3.0
 WORTH_MOVING = 0.75
 """A model that is ready moves to a new GPU only if a token would take this share of its time."""
 
@@ -82,7 +81,8 @@ class Head:
         self._reported = life.state, life.reason
 
     def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
-        assert self.pipeline
+        if not self.pipeline:  # it has ended since the request was sent here
+            raise self._gone()
         return self.pipeline.run(job)
 
     @property
@@ -119,8 +119,13 @@ class Head:
                 tasks.cancel_scope.cancel()
         finally:
             self._upkeep.close()
+            self.life.stepped_down()
             if self.pipeline:
-                self.pipeline.fail_all(unavailable(f"{self.id} is no longer served here."))
+                self.pipeline.fail_all(self._gone())
+            self.pipeline = None
+
+    def _gone(self) -> HeadLostError:
+        return HeadLostError(f"{self._mesh.name} no longer heads {self.id}.")
 
     async def _prepare(self, tasks: TaskGroup) -> tuple[Weights, Fitter]:
         settings, template = self.settings, self.settings.chat_template_file
@@ -251,10 +256,7 @@ class Head:
         pipeline.disconnect(loss.reason if loss and loss.cause in ("crash", "stuck") else None)
         if self.life.suspects_weights:
             await self._upkeep.doubt(topology.workers, self.life.reason)
-        # Adverts then show the memory that the topology held as free, and who was lost.
-        with anyio.move_on_after(RELEASE_SECONDS):
-            while any(topology.generation in a.leases for _, a in self._mesh.members().values()):
-                await self._mesh.changed()
+        await self._mesh.released(topology.generation)  # which also shows who was lost
         # At random, or two heads that want the same memory would collide again.
         await anyio.sleep(random.uniform(0.5, 1.5) * self.life.pause)
         self.life.recovered()

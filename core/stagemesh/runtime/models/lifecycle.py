@@ -4,7 +4,8 @@
                       ↑                               ↓        ↓
                       └────────────────────────── RECOVERING ←─┘
 
-Any phase can go back to STANDING_BY, or on to ENDED. `head.py` does the work of each phase.
+Any phase can go back to STANDING_BY, by way of FAILED after a fault, or on to ENDED. `head.py` does
+the work of each phase.
 """
 
 import math
@@ -26,6 +27,9 @@ LONGEST_PAUSE = 10
 CHECK_SECONDS = 300.0
 """The least time between two checks of the weights. One is dear, and a prompt can cause it."""
 
+LONGEST_REST = 60
+"""Seconds before a model starts again, when it has failed again and again."""
+
 
 class Phase(Enum):
     STANDING_BY = auto()
@@ -40,6 +44,8 @@ class Phase(Enum):
     READY = auto()
     RECOVERING = auto()
     """A topology has ended, and what it held is being given back."""
+    FAILED = auto()
+    """A fault has ended its head. It rests, and meanwhile another node may take over."""
     ENDED = auto()
 
 
@@ -61,6 +67,10 @@ class Lifecycle:
         """How far the work of this phase has come."""
         self.pause = 0
         """About how many seconds to leave before the next topology."""
+        self.proven = False
+        """It has been ready, here or at another head. So its failure is not a user's mistake."""
+        self.rest = 0
+        """Seconds to stay in FAILED."""
         self.patience = patience
         """How long requests wait for a topology, in all, between one token and the next."""
         self._shunned: dict[str, float] = {}
@@ -71,10 +81,12 @@ class Lifecycle:
         self._checked = -math.inf
 
     @property
-    def state(self) -> Literal["loading", "waiting", "ready"]:
+    def state(self) -> Literal["loading", "waiting", "ready", "failed"]:
         """The phase, as the status reports it."""
         if self.phase is Phase.READY:
             return "ready"
+        if self.phase is Phase.FAILED:
+            return "failed"
         return "waiting" if self.phase is Phase.WAITING else "loading"
 
     def shunned(self, now: float) -> tuple[str, ...]:
@@ -98,6 +110,7 @@ class Lifecycle:
 
     def loaded(self) -> None:
         self._move(Phase.READY, Phase.LOADING, reason="")
+        self.proven, self.rest = True, 0
 
     def lost(self, loss: Loss | None, now: float) -> bool:
         """A topology has failed or, with no loss, given way. Returns whether this is a failover."""
@@ -132,6 +145,16 @@ class Lifecycle:
         """Its head has gone, and all that it knew with it."""
         self._move(Phase.STANDING_BY, *set(Phase) - {Phase.ENDED}, reason="")
         self.pause, self._shunned, self._waited, self._generated = 0, {}, 0.0, 0
+
+    def saw_ready_elsewhere(self) -> None:
+        self.proven = True
+
+    def failed(self, reason: str) -> None:
+        self._move(Phase.FAILED, Phase.STANDING_BY, reason=reason)
+        self.rest = min(2 * self.rest or 1, LONGEST_REST)
+
+    def rested(self) -> None:
+        self._move(Phase.STANDING_BY, Phase.FAILED, reason="")
 
     def ended(self, reason: str = "") -> None:
         """It was unloaded or, with a reason, can never be served."""

@@ -6,16 +6,16 @@ import anyio
 import structlog
 
 from stagemesh.config.settings import ModelSettings
+from stagemesh.errors import MeshError, first_error
 from stagemesh.placement.lock import Lock
+from stagemesh.runtime.faults import explained
 from stagemesh.runtime.models import election
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.lifecycle import Lifecycle, Phase
-from stagemesh.runtime.peers.view import MeshView
+from stagemesh.runtime.peers.view import JOIN_SECONDS, MeshView
 from stagemesh.runtime.weights.library import Weights
 from stagemesh.runtime.weights.sourcing import Sources
 
-JOIN_SECONDS = 5.0
-"""How long a node that was told of other members looks for them before it serves alone."""
 GATHER_SECONDS = 1.0
 
 NewHead = Callable[[ModelSettings, Lifecycle, Weights | None], Head]
@@ -46,7 +46,7 @@ class WantedModel:
         self._lock = lock
 
     async def run(self, new_head: NewHead, expects_peers: bool) -> None:
-        """Raises `MeshError` if the model can never be served."""
+        """This is where a model's faults stop, unless it has never run and is not likely to."""
         mesh = self._mesh
         if self._lock:
             if not self._elected():
@@ -57,26 +57,54 @@ class WantedModel:
                     await mesh.changed()
             await anyio.sleep(GATHER_SECONDS)
         while True:
-            weights = None
-            while not self._elected():
-                weights = await self._learn_weights() or weights
-                await mesh.changed(within=1)
-            self.life.elected()
-            self.head = head = new_head(self._settings, self.life, weights)
-            mesh.announce()
             try:
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(self._step_down, head, tasks.cancel_scope)
-                    await head.serve()
-                    tasks.cancel_scope.cancel()
-            finally:
-                self.head = None
-                self.life.stepped_down()
+                await self._head(new_head, *await self._stand_by())
+            except* Exception as errors:
+                error = first_error(errors)
+                if not self.life.proven and (self.replica or isinstance(error, MeshError)):
+                    raise
+                self.life.failed(explained(error, "model failed", model=self.id))
+                log.warning("model will start again", model=self.id, reason=self.life.reason)
+            if self.life.phase is Phase.FAILED:
+                await anyio.sleep(self.life.rest)
+                self.life.rested()
                 mesh.announce()
+
+    async def _stand_by(self) -> tuple[Weights | None, str]:
+        """Until it is elected. Returns the weights and the generation of the last head."""
+        weights, generation = None, ""
+        while not self._elected():
+            for (peer, _), status in self._mesh.heads(self.id):
+                generation = status.generation
+                if status.state == "ready":
+                    self.life.saw_ready_elsewhere()
+                if status.manifest_sha256:
+                    weights = await self._sources.learn(peer.id, status) or weights
+            if not self._elected():
+                await self._mesh.changed(within=1)
+        return weights, generation
+
+    async def _head(self, new_head: NewHead, weights: Weights | None, generation: str) -> None:
+        self.life.elected()
+        try:
+            self.head = head = new_head(self._settings, self.life, weights)
+            self._mesh.announce()
+            # Or the memory of the last head's stages would seem taken, and the context be cut.
+            await self._mesh.released(generation)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._step_down, head, tasks.cancel_scope)
+                await head.serve()
+                tasks.cancel_scope.cancel()
+        finally:
+            self.head = None
+            self.life.stepped_down()
+            self._mesh.announce()
 
     @property
     def awaited(self) -> str:
         """Why no node heads the model yet."""
+        if self.life.phase is Phase.FAILED:
+            return self.life.reason
         if self._lock and not self._elected():
             return f"the topology lock leaves it to {self._lock.stages[0].node!r} to serve it"
         return "its head is being chosen"
@@ -100,10 +128,3 @@ class WantedModel:
         if self.replica or self._lock or (head.requests and ready):
             return False
         return election.outranked(self.id, self._mesh.id, ready, self._mesh.members())
-
-    async def _learn_weights(self) -> Weights | None:
-        """So that, on taking over, it can tell whether the survivors hold every blob."""
-        for (peer, _), status in self._mesh.heads(self.id):
-            if status.manifest_sha256:
-                return await self._sources.learn(peer.id, status)
-        return None

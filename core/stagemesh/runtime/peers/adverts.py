@@ -16,6 +16,8 @@ class Advert(Struct, frozen=True, kw_only=True):
     arithmetic: str = ""
     wants: tuple[str, ...] = ()
     """The ids of the models that it was asked to serve, as their head or standing by."""
+    resting: tuple[str, ...] = ()
+    """Those of `wants` that have failed here just now, and are left to other nodes."""
     heads: tuple[ModelStatus, ...] = ()
     replicas: tuple[str, ...] = ()
     """Those of `heads` that it serves whoever else does."""

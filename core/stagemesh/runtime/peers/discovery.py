@@ -10,6 +10,7 @@ from anyio.abc import TaskGroup
 
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import LinkError, NotAdmittedError, UsageError
+from stagemesh.runtime.faults import contained
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.peers.switchboard import Switchboard, transport_of
 from stagemesh.runtime.peers.token import Token
@@ -64,6 +65,11 @@ class Discovery:
             self._tasks.start_soon(browse, self._state, settings.bind_ip, self._seek)
         return bool(self._hopes or (settings.auto and settings.join))
 
+    @property
+    def unreached(self) -> bool:
+        """It knows of a member that it is not in touch with."""
+        return any(peer not in self._in_touch for peer in self._members)
+
     def hear_of(self, members: Mapping[str, tuple[str, ...]]) -> None:
         for peer, addresses in members.items():
             if peer != self._id and addresses:
@@ -87,19 +93,21 @@ class Discovery:
                 pause, complaint = FIRST_PAUSE, ""
                 await anyio.sleep(1)
                 continue
-            try:
-                link, address = await self._board.dial(self._members[peer] if peer else place, peer)
-                found = link.peer
-                await self._meet(link, address)
-            except LinkError as error:
-                reason = str(error)
-                if isinstance(error, NotAdmittedError):
-                    reason = self._refused(place, error)
-                # A member that cannot be dialled is given a moment to dial this node instead.
-                early = peer is not None and pause == FIRST_PAUSE
-                if reason != complaint and not early and found not in self._in_touch:
-                    complaint = reason
-                    log.warning("member not reached; still trying", reason=reason)
+            with contained("dialling a member failed"):
+                try:
+                    addresses = self._members[peer] if peer else place
+                    link, address = await self._board.dial(addresses, peer)
+                    found = link.peer
+                    await self._meet(link, address)
+                except LinkError as error:
+                    reason = str(error)
+                    if isinstance(error, NotAdmittedError):
+                        reason = self._refused(place, error)
+                    # A member that cannot be dialled is given a moment to dial this node instead.
+                    early = peer is not None and pause == FIRST_PAUSE
+                    if reason != complaint and not early and found not in self._in_touch:
+                        complaint = reason
+                        log.warning("member not reached; still trying", reason=reason)
             await anyio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
         self._hopes.discard(place)

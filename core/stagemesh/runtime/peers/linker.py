@@ -12,7 +12,8 @@ import anyio
 import msgspec
 import structlog
 
-from stagemesh.errors import LinkError, NotAdmittedError
+from stagemesh.errors import LinkError, NotAdmittedError, first_error
+from stagemesh.runtime.faults import explained
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.contact import HEARTBEAT, Contact, Greeting
 from stagemesh.runtime.peers.switchboard import OPEN_SECONDS, Switchboard
@@ -59,8 +60,9 @@ class Linker:
     async def call_back(self, contact: Contact, address: str, number: int, purpose: str) -> None:
         try:
             link = await self._dial(contact, address, Greeting(answers=number))
-        except LinkError as error:
-            log.warning("link not opened", peer=contact.hello.name, reason=str(error))
+        except Exception as error:
+            reason = explained(error, "dialling failed", peer=contact.hello.name)
+            log.warning("link not opened", peer=contact.hello.name, reason=reason)
         else:
             await self._serve(contact, link, purpose)
 
@@ -103,3 +105,5 @@ class Linker:
                     about.debug("link ended", reason=str(errors.exceptions[0]))
                 except* msgspec.DecodeError as errors:
                     about.warning("malformed message", reason=str(errors.exceptions[0]))
+                except* Exception as errors:
+                    about.error("link failed", exc_info=first_error(errors))

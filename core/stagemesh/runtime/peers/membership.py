@@ -14,6 +14,7 @@ from msgspec import Struct
 from stagemesh import __version__
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import LinkError, UsageError
+from stagemesh.runtime.faults import contained, keep_running
 from stagemesh.runtime.peers.channel import PROTOCOL, Channel
 from stagemesh.runtime.peers.contact import Beat, Contact, Gossip, Greeting, Hello
 from stagemesh.runtime.peers.discovery import Discovery, following
@@ -67,6 +68,8 @@ class Membership:
         self.id = state.id
         self.joined = True
         """It has reached another member at least once, or was told of none."""
+        self.met: float | None = None
+        """When it first reached another member."""
         self._hello = Hello(name, __version__, PROTOCOL, secrets.token_bytes(8))
         self._board = board
         self._state = state
@@ -78,12 +81,18 @@ class Membership:
         self._change = Wakeup()
         self.discovery = Discovery(board, state, tasks, self._contacts, self._meet)
         for transport in board.transports:
-            tasks.start_soon(self._accept, transport)
-        tasks.start_soon(self._watch_addresses)
+            tasks.start_soon(keep_running, "listening failed", partial(self._accept, transport))
+        tasks.start_soon(keep_running, "listing addresses failed", self._watch_addresses)
 
     def peers(self) -> Mapping[str, Peer]:
         """Those that are alive now."""
         return {peer: _describe(each) for peer, each in self._contacts.items() if each.alive}
+
+    @property
+    def complete(self) -> bool:
+        """It has heard from every member that it knows of."""
+        heard = all(contact.alive for contact in self._contacts.values())
+        return self.joined and heard and not self.discovery.unreached
 
     def announce(self) -> None:
         """Send the advert now, rather than with the next heartbeat."""
@@ -112,7 +121,7 @@ class Membership:
             self._tasks.start_soon(self._answer, link, transport)
 
     async def _answer(self, link: Link, transport: str) -> None:
-        with suppress(LinkError, TimeoutError):
+        with contained("link failed", peer=link.peer[:8]), suppress(LinkError, TimeoutError):
             with anyio.fail_after(OPEN_SECONDS):
                 greeting = await Channel[Greeting](link, Greeting).receive()
             if greeting == Greeting():
@@ -207,6 +216,7 @@ class Membership:
             self._tasks.start_soon(self._settle, contact)
         contact.measured.set()
         self.joined = True
+        self.met = anyio.current_time() if self.met is None else self.met
         self._change.notify()
         self.announce()
 

@@ -14,6 +14,11 @@ from stagemesh.runtime.wakeup import Wakeup
 from stagemesh.status import ModelStatus
 from stagemesh.transport import Link
 
+JOIN_SECONDS = 5.0
+"""How long a node that has just started looks for the members that it knows of."""
+
+RELEASE_SECONDS = 3.0
+
 
 class Member(NamedTuple):
     peer: Peer
@@ -30,6 +35,7 @@ class MeshView:
         self.draining = False
         """This node is leaving, and takes no more work."""
         self._change = Wakeup()
+        self._started = anyio.current_time()
 
     def members(self) -> dict[str, Member]:
         """The peers that this node can work with."""
@@ -43,6 +49,23 @@ class MeshView:
         """The peers that head a model, each with its status there."""
         for member in self.members().values():
             yield from ((member, status) for status in member.advert.heads if status.id == model)
+
+    def joining(self, serves: bool) -> bool:
+        """Whether there may be models in the mesh that this node has yet to hear of.
+
+        One that `serves` models of its own is a mesh by itself if it finds nobody.
+        """
+        met = self.membership.met
+        if met is not None and anyio.current_time() > met + JOIN_SECONDS:
+            return False
+        early = met is not None or anyio.current_time() < self._started + JOIN_SECONDS
+        return (early or not serves) and not self.membership.complete
+
+    async def released(self, generation: str) -> None:
+        """Wait a moment for adverts to show the memory that a topology held as free."""
+        with anyio.move_on_after(RELEASE_SECONDS):
+            while any(generation in advert.leases for _, advert in self.members().values()):
+                await self.changed()
 
     async def connect(self, peer: str, purpose: str) -> Link:
         return await self.membership.connect(peer, purpose)

@@ -7,7 +7,8 @@ import structlog
 
 from stagemesh.backend import Progress
 from stagemesh.decoding.frames import Frame
-from stagemesh.errors import LinkError, MeshError, first_error
+from stagemesh.errors import LinkError, MeshError, StageError, first_error
+from stagemesh.runtime.faults import explained
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.host import StageHost
@@ -34,8 +35,10 @@ class Worker:
         try:
             self._check(assign)
             await _Lease(self._mesh, self._progress, assign, head, self._expected).run(self._host)
-        except* MeshError as errors:
+        except* Exception as errors:
             error = first_error(errors)
+            if not isinstance(error, MeshError):
+                error = StageError(explained(error, "stage failed", model=assign.model))
             about.info("stage ended", reason=str(error))
             await head.send(Failed.of(error))
 
