@@ -1,0 +1,128 @@
+"""Plans for described machines, on the shapes of the models that people buy GPUs for."""
+
+import json
+
+import pytest
+
+import real_shapes
+from stagemesh.placement.described import parse_machines
+from stagemesh_llama import outline
+from stand_in_hub import StandInHub
+
+GIB = 1 << 30
+DESK = """version = 1
+rtt_ms = 0.5
+mbit = 1000
+
+[[machines]]  # the head
+name = "desk"
+ram = "32G"
+ram_gb_s = 50
+vram = "12G"
+vram_gb_s = 500
+shared_memory = false
+"""
+
+
+def machine(name, ram, vram=None, more=""):
+    card = f"vram = {json.dumps(vram)}\nvram_gb_s = 900\n" if vram else ""
+    return f'[[machines]]\nname = "{name}"\nram = "{ram}"\nram_gb_s = 50\n{card}{more}\n'
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shapes")
+    names = {"8B": "LLAMA_8B", "70B": "LLAMA_70B", "120B": "GPT_OSS_120B"}
+    return {
+        size: real_shapes.outline(folder / f"{size}.gguf", getattr(real_shapes, name))
+        for size, name in names.items()
+    }
+
+
+@pytest.fixture
+def ask(mesh, tmp_path):
+    def ask(ref, text, *flags):
+        (tmp_path / "machines.toml").write_text(text)
+        return mesh("plan", ref, "--machines", tmp_path / "machines.toml", *flags)
+
+    return ask
+
+
+@pytest.fixture
+def plan(ask, models):
+    def plan(size, text, *flags):
+        ended = ask(models[size], text, "--json", *flags)
+        assert ended.code == 0, ended.err
+        return json.loads(ended.out)
+
+    return plan
+
+
+def test_an_8b_model_is_wholly_on_a_12_gib_card(plan, models):
+    assert models["8B"].stat().st_size == pytest.approx(4.92e9, rel=0.01)
+    shown = plan("8B", DESK)
+    (stage,) = shown["stages"]
+    assert (stage["node"], stage["layer_start"], stage["layer_end"]) == ("desk", 0, 32)
+    assert stage["gpu_layers"] == 32
+    assert shown["ctx_size"] >= 16384
+    assert 60 < shown["tokens_per_second"] < 90
+
+
+def test_a_70b_model_is_wholly_on_two_24_gib_cards_though_one_machines_ram_holds_it(plan, models):
+    assert models["70B"].stat().st_size == pytest.approx(42.5e9, rel=0.01)
+    shown = plan("70B", machine("a", "64G", "24G") + machine("b", "64G", "24G"))
+    assert [stage["node"] for stage in shown["stages"]] == ["a", "b"]
+    assert sum(stage["gpu_layers"] for stage in shown["stages"]) == 80
+    assert shown["ctx_size"] == 8192
+
+
+def test_a_120b_mixture_spills_its_experts_and_keeps_its_attention_on_the_card(plan):
+    (stage,) = plan("120B", machine("a", "96G", "24G"), "--ctx-size", 8192, "--parallel", 1)["stages"]
+    assert stage["gpu_layers"] == 36
+    assert 20 < stage["cpu_expert_layers"] < 28
+
+
+def test_shared_memory_counts_once(ask, models):
+    mac = machine("mac", "36G", "27G", "shared_memory = true")
+    ended = ask(models["70B"], mac, "--ctx-size", 2048, "--parallel", 1)
+    assert (ended.code, "GiB more memory" in ended.err) == (2, True)
+
+
+def test_a_model_on_the_hub_is_planned_from_its_header(ask, tmp_path, monkeypatch):
+    monkeypatch.setattr(outline, "FIRST_BYTES", 1 << 20)
+    shape = real_shapes.Shape(4, 1024, 32768, 8, 128, 1000)
+    path = real_shapes.outline(tmp_path / "model.Q4_K_M.gguf", shape)
+    with StandInHub() as hub:
+        hub.redirect(monkeypatch, tmp_path / "hf")
+        hub.publish("org/repo", {path.name: path})
+        ended = ask("org/repo", DESK, "--ctx-size", 64)
+    assert "4 layers in" in ended.out, ended.err
+    assert not [file for file in tmp_path.glob("[hc]*/**/*") if file.stat().st_size > 1 << 20]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("version = 1", "version = 2", "reads version 1"),
+        ("ram_gb_s = 50\n", "", "machines[0].ram_gb_s is missing"),
+        ("vram_gb_s = 500", "vram_gb_s = nan", "vram_gb_s is nan"),
+        ('"32G"', "32", "a quoted size with a unit"),
+        ('"12G"', '["12G", "12"]', "a quoted size with a unit"),
+        ('vram = "12G"', "", "but not its vram"),
+        ("vram =", "VRAM =", "The nearest is vram"),
+        ("shared_memory = false", "mbit = 10", "at the top of the file"),
+        ("[[machines]]", "[machines]", "[[machines]] tables"),
+        ("false\n", "false\n" + machine("Desk", "1G"), "as another's is"),
+        ('"desk"', "desk", "line 6"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(ask, old, new, said):
+    ended = ask("unread.gguf", DESK.replace(old, new))
+    assert (ended.code, said in ended.err) == (2, True), ended.err
+
+
+def test_the_file_may_be_saved_on_windows_and_typed_loosely(ask, models):
+    loose = "\ufeff" + DESK.replace('"12G"', '" 12 gib"').replace("\n", "\r\n\r\n")
+    flags = ("--ctx-size", 64, "--parallel", 1)
+    assert ask(models["8B"], loose, *flags) == ask(models["8B"], DESK, *flags)
+    assert parse_machines(DESK).nodes[0].gpus.free == (11 * GIB,)
