@@ -5,24 +5,40 @@
 
 #include <vector>
 
+// Its fields in order: type, name, and the value for None. A test holds this to the Python class.
+#define WINDOW_FIELDS(FIELD, UNUSED)    \
+    FIELD(int, slot, 0)                 \
+    UNUSED(epoch)                       \
+    FIELD(int, position, 0)             \
+    FIELD(std::vector<int>, tokens, {}) \
+    FIELD(int, outputs, 0)              \
+    FIELD(json, opening, nullptr)       \
+    FIELD(int, checkpoint, -1)          \
+    FIELD(bool, embed, false)           \
+    FIELD(int, onward, 0)
+
 namespace stagemesh {
 
 struct Window {
-    int              slot, position;
-    std::vector<int> tokens;
-    int              outputs;
-    json             opening;     // null for none
-    int              checkpoint;  // -1 for none
-    bool             embed;
-    int              onward;
+#define DECLARE(type, name, none) type name = none;
+#define OMIT(name)
+    WINDOW_FIELDS(DECLARE, OMIT)
+#undef DECLARE
+#undef OMIT
 
     int size() const { return tokens.size(); }
 };
 
 inline void from_json(const json & fields, Window & window) {
-    const json & checkpoint = fields.at(6);
-    window = { fields.at(0), fields.at(2), fields.at(3), fields.at(4), fields.at(5),
-               checkpoint.is_null() ? -1 : checkpoint.get<int>(), fields.at(7), fields.at(8) };
+    size_t next = 0;
+#define READ(type, name, none)                                       \
+    if (const json & field = fields.at(next++); !field.is_null()) { \
+        window.name = field.get<type>();                             \
+    }
+#define SKIP(name) next++;
+    WINDOW_FIELDS(READ, SKIP)
+#undef READ
+#undef SKIP
 }
 
 }  // namespace stagemesh
