@@ -44,6 +44,12 @@ class RequestError(MeshError):
         self.retry_after = retry_after
 
 
+def internal_error(request: str, node: str = "this node") -> RequestError:
+    """All that a client is told of an exception that nobody foresaw."""
+    message = f"The server failed. The log of {node} has the cause, under request {request}."
+    return RequestError(message, status=500, code="internal_error")
+
+
 def first_error(error: BaseException) -> BaseException:
     """Of the errors that come out of task groups, the one that set the others off."""
     while isinstance(error, BaseExceptionGroup):

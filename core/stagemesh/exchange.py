@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 import anyio
 import msgspec
 
-from stagemesh.errors import RequestError, first_error
+from stagemesh.errors import RequestError, first_error, internal_error
 
 if TYPE_CHECKING:
     from starlette.types import Receive, Scope, Send
@@ -127,8 +127,11 @@ class Endpoint:
                 tasks.cancel_scope.cancel()
         except ExceptionGroup as group:
             error = first_error(group)
-            if exchange._on_error is None or not isinstance(error, RequestError):
-                raise error from error.__cause__
-            await exchange.send(exchange._on_error(error))
-        if exchange._on_error:
-            await send({"type": "http.response.body"})
+            if exchange._on_error:
+                told = error if isinstance(error, RequestError) else internal_error(exchange.id)
+                await send({"type": "http.response.body", "body": exchange._on_error(told)})
+            if not (exchange._on_error and isinstance(error, RequestError)):
+                raise error from error.__cause__  # for the runtime to log, or to answer
+        else:
+            if exchange._on_error:
+                await send({"type": "http.response.body"})

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import anyio
 import structlog
 
-from stagemesh.errors import MeshError, RequestError, UsageError, first_error
+from stagemesh.errors import MeshError, RequestError, UsageError, first_error, internal_error
 
 RESTART_SECONDS = 5.0
 
@@ -56,7 +56,6 @@ def explained(error: BaseException, event: str, **about: object) -> str:
     return f"an internal error ({type(error).__name__}), which that node's log has"
 
 
-def request_failed(error: BaseException, request: str, node: str) -> RequestError:
+def request_failed(error: BaseException, request: str, node: str = "this node") -> RequestError:
     log.error("request failed", request=request, exc_info=first_error(error))
-    message = f"The server failed. The log of {node} has the cause, under request {request}."
-    return RequestError(message, status=500, code="internal_error")
+    return internal_error(request, node)

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import anyio
 import pytest
+from structlog.testing import capture_logs
 
 from parrot import Parrot, serving, settings_with
 from stagemesh import UsageError
@@ -263,3 +264,15 @@ async def test_an_offer_of_http_2_is_declined_and_the_body_is_read(chunked):
             answer = await client.post(CHAT, headers=offer, **body)
             assert answer.json()["choices"][0]["message"]["content"] == "Hello."
         assert (await client.get("/health", headers=offer)).status_code == 200
+
+
+async def test_a_stream_that_meets_a_bug_ends_with_an_error_event(monkeypatch):
+    parrot = Parrot()
+    monkeypatch.setattr("stagemesh.decoding.answer.Answer.add", lambda *_: 1 / 0)
+    with capture_logs() as logs:
+        async with serving(parrot) as client:
+            response = await client.post(CHAT, content=STREAMED)
+    last = json.loads(response.text.strip().rpartition("data: ")[2])["error"]
+    assert (last["code"], parrot.running) == ("internal_error", 0)
+    assert response.headers["x-request-id"] in last["message"]
+    assert [type(entry["exc_info"]) for entry in logs if "exc_info" in entry] == [ZeroDivisionError]

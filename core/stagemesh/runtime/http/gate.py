@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 
-import structlog
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -14,9 +13,8 @@ from starlette.types import Message, Receive, Scope, Send
 from stagemesh.errors import RequestError, UsageError
 from stagemesh.frontend import FrontendSpec
 from stagemesh.runtime.answering.limits import MAX_BODY_BYTES, check_nesting
+from stagemesh.runtime.faults import request_failed
 from stagemesh.runtime.http.access import Access
-
-log = structlog.get_logger()
 
 ErrorShape = Callable[[RequestError], object]
 
@@ -120,9 +118,7 @@ def _as_request_error(error: Exception, request_id: str) -> RequestError:
         return RequestError(str(error))
     if isinstance(error, HTTPException):
         return RequestError(error.detail, status=error.status_code)
-    log.error("request failed", request=request_id, exc_info=error)
-    message = f"The server failed. Its log has the cause, under request {request_id}."
-    return RequestError(message, status=500, code="internal_error")
+    return request_failed(error, request_id)
 
 
 def _plain_error(error: RequestError) -> object:
