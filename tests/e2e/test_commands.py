@@ -3,6 +3,8 @@
 import json
 import re
 import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -60,3 +62,14 @@ def test_load_status_and_unload(lab, fake, mesh):
         refused = mesh(command, "absent.gguf", *url)
         assert refused.code == 2
         assert "absent.gguf" in refused.err
+
+
+def test_unloading_cancels_a_load_whose_source_has_stalled(lab):
+    with socket.create_server(("127.0.0.1", 0)) as source, ThreadPoolExecutor() as pool:
+        node = lab.node("a", "--join", lab.run("invite", "--new").stdout)
+        ref = f"http://127.0.0.1:{source.getsockname()[1]}/slow.gguf"
+        loading = pool.submit(node.http, "POST", "/api/models", json={"model": ref})
+        with source.accept()[0]:  # and it is never answered
+            assert node.http("DELETE", "/api/models/slow").json()["unloaded"]
+            assert "was unloaded" in loading.result().json()["error"]["message"]
+            assert node.status()["models"] == []

@@ -1,8 +1,11 @@
 """Real processes that die, freeze and take over from each other."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
+
+import openai
 
 from lab import Node, until
 from namespaces import require_namespaces
@@ -29,6 +32,41 @@ def test_a_short_soak(smol):
     assert "plain: right" in printed
 
 
+def constrained_streams(node):
+    """A long tool call, and a long answer in a schema."""
+    numbers = {"type": "array", "items": {"enum": [10, 25, 77]}, "minItems": 40, "maxItems": 40}
+    schema = {"type": "object", "properties": {"numbers": numbers}, "required": ["numbers"]}
+    schema["additionalProperties"] = False
+    formats = [
+        {
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "n", "schema": schema},
+            }
+        },
+        {
+            "tools": [{"type": "function", "function": {"name": "add", "parameters": schema}}],
+            "tool_choice": "required",
+            "parallel_tool_calls": False,
+        },
+    ]
+    asked = {"messages": [{"role": "user", "content": "Pick numbers."}]}
+    asked |= {"model": node.status()["models"][0]["id"], "seed": 1, "temperature": 1}
+    asked |= {"stream": True, "stream_options": {"include_usage": True}}
+    client = openai.OpenAI(base_url=f"{node.url}/v1", api_key="none", max_retries=0)
+    return [client.chat.completions.create(**asked, **each) for each in reversed(formats)]
+
+
+def read(stream):
+    """Its text or arguments, how many calls it began, and its usage."""
+    *chunks, last = stream
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    calls = [call for delta in deltas for call in delta.tool_calls or ()]
+    pieces = [delta.content or "" for delta in deltas] + [c.function.arguments or "" for c in calls]
+    usage = last.usage.prompt_tokens, last.usage.completion_tokens
+    return "".join(pieces), sum(bool(call.id) for call in calls), usage
+
+
 def test_identical_nodes_download_once_and_outlive_their_head(lab, smol, tmp_path):
     token = lab.run("invite", "--new").stdout.strip()
     config = tmp_path / "mesh.toml"
@@ -36,7 +74,8 @@ def test_identical_nodes_download_once_and_outlive_their_head(lab, smol, tmp_pat
     peers = [f"127.0.0.1:{node.bind_port}" for node in nodes]
     config.write_text(
         f'version = 1\njoin = "{token}"\npeer = {peers}\n'
-        '[[models]]\nmodel = "org/smol:Q8_0"\nmodel_fit.ctx_size = 512\n'
+        '[[models]]\nmodel = "org/smol:Q8_0"\nmodel_fit.ctx_size = 512\nexact = true\n'
+        'speculative.strategy = "disabled"\n'  # or the answers would end in a few chunks
     )
     with StandInHub() as hub:
         hub.publish("org/smol", {"smol-Q8_0.gguf": smol})
@@ -52,7 +91,13 @@ def test_identical_nodes_download_once_and_outlive_their_head(lab, smol, tmp_pat
         (head,) = [node for node in nodes if node.name == model["head"]]
         nodes.remove(head)
         until(lambda: any("weights fetched ahead of need" in node.log() for node in nodes))
+        right = [read(stream) for stream in constrained_streams(nodes[0])]
+        streams = constrained_streams(nodes[0])
+        begun = [[next(stream) for _ in range(4)] for stream in streams]
         head.kill()
+        assert [read([*first, *rest]) for first, rest in zip(begun, streams, strict=True)] == right
+        assert all(len(json.loads(text)["numbers"]) == 40 for text, *_ in right)
+        assert nodes[0].log().count("request handed on") == 2
         assert {node.chat("Hello")["choices"][0]["message"]["content"] for node in nodes} == answers
         assert len(nodes[0].status()["models"]) == 1
         assert hub.sent // size == 1

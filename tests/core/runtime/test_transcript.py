@@ -1,0 +1,89 @@
+"""A second head, given the first one's transcript, completes the stream from any point."""
+
+from contextlib import asynccontextmanager
+
+import pytest
+from msgspec.structs import replace
+
+from parrot import READ, THINKS_AND_CALLS, Parrot, qwen
+from stagemesh import Chat, Delta, Finished, Generate, Message, RequestError, Sampling, Tool
+from stagemesh.runtime.answering.calls import call
+from stagemesh.runtime.answering.relay import Relay
+from stagemesh.runtime.answering.transcript import Transcript
+from stagemesh.runtime.faults import HeadLostError
+
+pytestmark = pytest.mark.anyio
+
+CHAT = Chat(messages=(Message("user", "Read."),), tools=(Tool("read", "", READ),))
+
+
+@pytest.fixture
+def qwen_parrot(smol):
+    return qwen(smol)
+
+
+async def until_lost(events, count):
+    for _ in range(count):
+        yield await anext(events)
+    raise HeadLostError("It has gone.")
+
+
+async def relayed(request, first, second, lost_after):
+    heads = [first, second]
+
+    @asynccontextmanager
+    async def at_next_head(request, transcript):
+        head = heads.pop(0)
+        async with call(head, request, head.measured.append, transcript) as events:
+            yield until_lost(events, lost_after) if heads and lost_after is not None else events
+
+    async def open_at_head(request, transcript, stack):
+        return await stack.enter_async_context(at_next_head(request, transcript))
+
+    async with Relay(request, Transcript(), open_at_head, "a", moves=True) as events:
+        return [event async for event in events]
+
+
+def without_ids_and_times(event):
+    if isinstance(event, Delta):
+        return replace(event, calls=tuple(replace(c, id=bool(c.id)) for c in event.calls))
+    if isinstance(event, Finished):
+        counts = event.timings
+        return event.reason, counts.prompt_n, counts.predicted_n, counts.draft_n_accepted
+    return event
+
+
+async def test_reasoning_text_and_calls_are_the_same_wherever_the_head_is_lost(qwen_parrot):
+    request = Generate(prompt=CHAT, sampling=Sampling(logprobs=1))
+    whole = await relayed(request, qwen_parrot, None, None)
+    assert {call.index for e in whole if isinstance(e, Delta) for call in e.calls} == {0, 1}
+    for lost_after in range(len(whole) + 1):
+        events = await relayed(request, qwen_parrot, qwen_parrot, lost_after)
+        assert [*map(without_ids_and_times, events)] == [*map(without_ids_and_times, whole)]
+    assert qwen_parrot.running == 0
+
+
+async def test_half_a_character_is_completed_by_the_next_head():
+    parrot = Parrot("é🙂é🙂", window=3)
+    for lost_after in range(1, 5):
+        events = await relayed(Generate(prompt="x"), parrot, parrot, lost_after)
+        assert "".join(e.text for e in events if isinstance(e, Delta)) == "é🙂é🙂"
+
+
+async def test_a_head_that_would_tell_it_differently_ends_the_answer(qwen_parrot, monkeypatch):
+    other = Parrot(THINKS_AND_CALLS, qwen_parrot.tokenizer)
+    prepare = other.tokenizer.prepare
+    other.tokenizer = type(
+        "Raw", (), {"__getattr__": lambda _, n: getattr(qwen_parrot.tokenizer, n)}
+    )()
+    other.tokenizer.prepare = lambda _, sampling: prepare("no template", sampling)
+    whole = await relayed(Generate(prompt=CHAT), qwen_parrot, None, None)
+    with pytest.raises(RequestError, match="same chat template"):
+        await relayed(Generate(prompt=CHAT), qwen_parrot, other, len(whole) - 2)
+
+
+async def test_a_head_with_too_short_a_context_says_so():
+    first, second = Parrot("a long answer"), Parrot("a long answer")
+    second.context = 5
+    with pytest.raises(RequestError, match="too short a context"):
+        await relayed(Generate(prompt="x"), first, second, 8)
