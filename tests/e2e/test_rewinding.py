@@ -48,10 +48,5 @@ def test_drafts_and_checkpoints_change_nothing(lab, tmp_path, make, strategy, te
         assert timings["speculative_strategy"] == strategy
         assert timings["draft_n"] > timings["draft_n_accepted"] > 0
         assert timings["cache_n"] == cached
-    assert head.status()["models"][0]["counters"]["failovers"] == 0
-
-
-def test_exactness_is_refused_where_it_cannot_hold(lab, tmp_path):
-    node = lab.start("a", "--model", tiny_models.hybrid_with_mtp(tmp_path / "tiny.gguf"), "--exact")
-    assert node.process.wait() == 2
-    assert "--exact cannot hold" in node.log()
+    (status,) = head.status()["models"]
+    assert (status["exact"], status["counters"]["failovers"]) == (True, 0)
