@@ -1,5 +1,6 @@
 """What a window costs, and whether the window kernels change a model's quality or its bits."""
 
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from statistics import median
 
 import anyio
 import cyclopts
+import gguf
 import numpy as np
 import numpy.typing as npt
 from loopback import resolve
@@ -105,6 +107,43 @@ def perplexity(ref: str, *, tokens: int = 2048, threads: int = 2) -> None:
         results.append(np.exp(np.mean(losses)))
     theirs, ours = results
     print(f"upstream {theirs:.4f}, kernels {ours:.4f}: {ours / theirs - 1:+.3%}")
+
+
+def write_in_floats(source: Path, target: Path) -> None:
+    """The same weights as F32, whose products round no activation."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@app.command
+def divergence(path: Path, *, texts: int = 16, tokens: int = 128, threads: int = 2) -> None:
+    """Mean KL divergence from the same weights with unrounded activations, for a GGUF file."""
+
+    def predictions(ref: Path, kernels: bool) -> Iterator[npt.NDArray[np.float64]]:
+        arm = Arm(str(ref), tokens, threads, kernels)
+        for start in np.linspace(0, len(arm.tokens) - tokens, texts, dtype=int):
+            for row in arm.logits(arm.tokens[start : start + tokens], tokens):
+                shifted = row.astype(float) - row.max()
+                yield shifted - np.log(np.exp(shifted).sum())
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_in_floats(path, floats := Path(folder, "floats.gguf"))
+        arms = predictions(floats, True), predictions(path, False), predictions(path, True)
+        each = [
+            [np.exp(exact) @ (exact - row) for row in rows]
+            for exact, *rows in zip(*arms, strict=True)
+        ]
+    (theirs, ours), errors = np.mean(each, axis=0), np.std(each, axis=0) / len(each) ** 0.5
+    print(f"upstream {theirs:.5f} ± {errors[0]:.5f}, kernels {ours:.5f} ± {errors[1]:.5f}")
 
 
 @app.command

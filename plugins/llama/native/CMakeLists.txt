@@ -9,8 +9,11 @@ if(NOT TARGET llama-common)
   include(cmake/llama.cmake)
 endif()
 
-file(GLOB own_sources CONFIGURE_DEPENDS *.cpp kernels/*.cpp kernels/products/*.cpp)
-add_library(stagemesh-llama SHARED ${own_sources})
+file(GLOB own_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
+add_library(stagemesh-llama SHARED ${own_sources} ${kernel_sources})
+# The kernels' bits must not depend on which products and sums a compiler would fuse.
+set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_include_directories(stagemesh-llama PRIVATE . "${LLAMA_SOURCE}/src" "${LLAMA_SOURCE}/ggml/src")
 target_compile_options(stagemesh-llama PRIVATE -Wall -Wextra -Wno-unused-function)
 target_compile_definitions(stagemesh-llama PRIVATE LLAMA_COMMIT="${pin_commit}")

@@ -58,6 +58,8 @@ struct sm_stage : llama_stage_i {
         for (uint32_t id = 0; id < params.n_seq_max; id++) {
             slots.push_back({ SlotCache(context.get(), journal.get(), id), {}, {} });
         }
+        // A GPU takes a prompt's weights from RAM as the file has them, so a packed copy would be a second one.
+        weights.read(settings.at("gpus").empty(), params.n_threads);
     }
 
     void load_model() {
@@ -100,6 +102,7 @@ struct sm_stage : llama_stage_i {
                 journal->edit_graph(result, params);
             }
         }
+        weights.note(result.get_gf());
     }
 
     void forward(const std::vector<Window> & windows) {

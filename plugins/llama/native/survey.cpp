@@ -88,7 +88,6 @@ struct Survey : llama_stage_i {
     std::set<const ggml_tensor *>        states;             // the caches that are recurrent
     std::vector<size_t>                  journal_bytes;      // for each layer and slot
     bool                                 replayable = true;  // whether a journal can take every state back
-    bool                                 window_kernels = kernels::attends();
     bool                                 in_cell_order  = false;  // whether the last graph attends with no list of cells
 
     void load_weights(llama_model &) override {}
@@ -135,11 +134,9 @@ struct Survey : llama_stage_i {
             caches[tensor] = layer;
         } else if (own && tensor->op == GGML_OP_MUL_MAT && Levels::is_weight(tensor->src[0])) {
             work[layer] += ggml_nbytes(tensor->src[0]);
-            window_kernels &= kernels::multiplies(tensor->src[0]->type);
         } else if (own && tensor->op == GGML_OP_MUL_MAT_ID) {
             const int64_t experts_used = tensor->src[2]->ne[0];
             work[layer] += tensor->src[0]->nb[2] * experts_used;
-            window_kernels &= kernels::multiplies(tensor->src[0]->type);
         }
     }
 };
@@ -238,8 +235,8 @@ json survey(const std::string & header, const json & options) {
         { "pooled", pooled },
         { "listed", listed },
         { "rewind", rewind },
-        { "flash_attention", context->get_cparams().flash_attn && kernels::attends() },
-        { "window_kernels", found.window_kernels },
+        { "flash_attention", context->get_cparams().flash_attn && kernels::available() },
+        { "window_kernels", kernels::available() },
     };
 }
 

@@ -1,6 +1,7 @@
 #include "weights.h"
 
 #include "ggml-backend-impl.h"
+#include "kernels/kernels.h"
 #include "llama-mmap.h"
 #include "llama-model.h"
 
@@ -10,6 +11,7 @@
 #include <atomic>
 #include <map>
 #include <system_error>
+#include <utility>
 
 extern "C" {
 #include "include/model.h"
@@ -25,18 +27,32 @@ namespace stagemesh {
 
 static const size_t PAGE = sysconf(_SC_PAGESIZE);
 
-// Advice alone reads ahead only so far, and a frame reads only the experts that it is routed to.
-static void read_in(char * base, size_t length) {
-    posix_madvise(base, length, POSIX_MADV_SEQUENTIAL);
-    for (size_t at = 0; at < length; at += PAGE) {
-        [[maybe_unused]] const char first = static_cast<volatile char *>(base)[at];
-        bytes_read.store(bytes_read.load(std::memory_order_relaxed) + std::min(PAGE, length - at), std::memory_order_relaxed);
-    }
-    posix_madvise(base, length, POSIX_MADV_NORMAL);
+static void advise(const ggml_tensor * tensor, const char * data, int advice) {
+    const size_t lead = (uintptr_t) data % PAGE;
+    posix_madvise(const_cast<char *>(data) - lead, lead + ggml_nbytes(tensor), advice);
 }
 
-// With `copied`, it is about to be read anyway, whether or not it would stay in memory.
-static std::shared_ptr<char> mapped(const ggml_tensor * tensor, const json & extent, bool copied = true) {
+// Advice alone reads ahead only so far, and a frame reads only the experts that it is routed to.
+static void read_in(const ggml_tensor * tensor, const char * data) {
+    advise(tensor, data, POSIX_MADV_SEQUENTIAL);
+    for (size_t at = 0, length = ggml_nbytes(tensor); at < length; at += PAGE) {
+        [[maybe_unused]] const char first = static_cast<const volatile char *>(data)[at];
+        bytes_read.fetch_add(std::min(PAGE, length - at), std::memory_order_relaxed);
+    }
+    advise(tensor, data, POSIX_MADV_NORMAL);
+}
+
+// The pages stay in the system's cache, as the first to go when memory runs short.
+static void let_go(char * data, size_t bytes) {
+    const size_t lead = (uintptr_t) data % PAGE;
+#ifdef MADV_COLD
+    madvise(data - lead, lead + bytes, MADV_COLD);
+#endif
+    madvise(data - lead, lead + bytes, MADV_DONTNEED);
+    bytes_read += bytes;
+}
+
+static std::shared_ptr<char> mapped(const ggml_tensor * tensor, const json & extent) {
     const std::string path   = extent[0];
     const size_t      offset = extent[1];
     const llama_file  file(path.c_str(), "rb");
@@ -48,9 +64,6 @@ static std::shared_ptr<char> mapped(const ggml_tensor * tensor, const json & ext
     void *       base   = mmap(nullptr, length, PROT_READ, MAP_SHARED, file.file_id(), offset - lead);
     if (base == MAP_FAILED) {
         throw std::system_error(errno, std::generic_category(), "cannot map " + path);
-    }
-    if (copied || extent[2]) {
-        read_in(static_cast<char *>(base), length);
     }
     return { static_cast<char *>(base) + lead, [=](char *) { munmap(base, length); } };
 }
@@ -81,13 +94,18 @@ void Weights::load(llama_model & model, const json & extents, bool with_output) 
             to_copy[type].push_back(tensor);
             continue;
         }
-        char * data = mappings.emplace_back(mapped(tensor, extents[name], false)).get();
+        char * data = mappings.emplace_back(mapped(tensor, extents[name])).get();
         const size_t size = ggml_nbytes(tensor);
         if (!buffers.emplace_back(type == ram ? ggml_backend_cpu_buffer_from_ptr(data, size)
                                               : ggml_backend_dev_buffer_from_host_ptr(ggml_backend_buft_get_device(type), data, size, size))) {
             throw std::runtime_error(name + " cannot be mapped into " + ggml_backend_buft_name(type));
         }
         ggml_backend_tensor_alloc(buffers.back().get(), tensor, data);
+        if (extents[name][2]) {
+            unread.push_back(tensor);
+        } else {
+            all_fit = false;
+        }
     }
 
     for (auto & [type, tensors] : to_copy) {
@@ -95,11 +113,39 @@ void Weights::load(llama_model & model, const json & extents, bool with_output) 
             throw std::runtime_error(std::string("the weights do not fit in ") + ggml_backend_buft_name(type));
         }
         for (ggml_tensor * tensor : tensors) {
-            ggml_backend_tensor_set(tensor, mapped(tensor, extents[tensor->name]).get(), 0, ggml_nbytes(tensor));
+            const auto data = mapped(tensor, extents[tensor->name]);
+            read_in(tensor, data.get());
+            ggml_backend_tensor_set(tensor, data.get(), 0, ggml_nbytes(tensor));
         }
     }
     for (auto & buffer : buffers) {
         ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    }
+}
+
+void Weights::note(ggml_cgraph * graph) {
+    for (int i = 0; i < ggml_graph_n_nodes(graph) && !unread.empty(); i++) {
+        if (const ggml_tensor * node = ggml_graph_node(graph, i); kernels::reads_panels(node)) {
+            multiplied.insert(node->src[0]);
+        }
+    }
+}
+
+void Weights::read(bool pack, int threads) {
+    std::vector<ggml_tensor *> to_pack;
+    for (ggml_tensor * tensor : std::exchange(unread, {})) {
+        if (pack && all_fit && multiplied.count(tensor)) {
+            to_pack.push_back(tensor);
+        } else {
+            read_in(tensor, (char *) tensor->data);
+        }
+    }
+    for (const ggml_tensor * tensor : to_pack) {
+        advise(tensor, (char *) tensor->data, POSIX_MADV_SEQUENTIAL);
+    }
+    panels = kernels::Panels(to_pack, threads, let_go);
+    for (const ggml_tensor * tensor : to_pack) {
+        advise(tensor, (char *) tensor->data, POSIX_MADV_RANDOM);  // as an embedding's rows are
     }
 }
 

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "ggml-cpp.h"
+#include "kernels/products/panels.h"
 #include "support.h"
 
 #include <memory>
+#include <set>
 #include <vector>
 
 struct llama_model;
@@ -13,11 +15,22 @@ namespace stagemesh {
 
 class Weights {
   public:
-    // `extents` maps a tensor's name to its [path, offset, whether to read it now]. The others stay
+    // `extents` maps a tensor's name to its [path, offset, whether memory has room for it]. The others stay
     // placeholders.
     void load(llama_model & model, const json & extents, bool with_output);
 
+    // Learns which weights a graph multiplies.
+    void note(ggml_cgraph * graph);
+
+    // Reads those that stay in their files. With `pack`, and memory for all, the kernels get a packed
+    // copy of each that is multiplied, and its file's pages are let go.
+    void read(bool pack, int threads);
+
   private:
+    std::vector<ggml_tensor *>           unread;
+    std::set<const ggml_tensor *>        multiplied;
+    bool                                 all_fit = true;
+    kernels::Panels                      panels;
     std::vector<std::shared_ptr<char>>   mappings;
     std::vector<ggml_backend_buffer_ptr> buffers;
 };

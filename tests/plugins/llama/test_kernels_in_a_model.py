@@ -1,9 +1,11 @@
 """The window kernels under the real model. `benchmarks/windows.py` tries every width."""
 
+import gc
 from pathlib import Path
 
 import anyio
 import numpy as np
+import psutil
 import pytest
 
 from stagemesh import Hardware, Opening, Sampling, StageOptions, Window
@@ -86,3 +88,33 @@ def test_the_kernels_predict_what_upstream_does(model, tokens, alone):
     theirs, ours = log_probabilities(upstream), log_probabilities(alone)
     divergence = (np.exp(theirs) * (theirs - ours)).sum(axis=1).mean()
     assert 0 < divergence < 0.01  # each side rounds its activations
+
+
+def test_weights_are_packed_in_place_of_their_file_s_pages(model, tokens, smol):
+    def resident():
+        mapped = psutil.Process().memory_maps()
+        return np.array(
+            [
+                sum(each.rss for each in mapped if each.path == str(smol.resolve())),
+                sum(each.anonymous for each in mapped),
+            ]
+        )
+
+    gc.collect()
+    before = resident()
+    stage = open_stage(model)
+    logits(stage, window(0, tokens, 0, 3))
+    of_file, own = (resident() - before) / smol.stat().st_size
+    assert of_file < 0.25  # the embeddings are looked up there
+    assert 0.9 < own < 1.3
+
+
+def test_weights_with_no_room_are_read_from_their_file(model, tokens, alone, smol, monkeypatch):
+    scarce = psutil.virtual_memory()._replace(available=smol.stat().st_size // 2)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: scarce)
+    gc.collect()
+    before = psutil.Process().memory_info()
+    stage = open_stage(model)
+    assert logits(stage, window(0, tokens, 0, 5)) == alone[:5]
+    after = psutil.Process().memory_info()
+    assert after.shared - before.shared > 0.9 * smol.stat().st_size

@@ -6,21 +6,28 @@
 #include "isa.h"
 #include "ops.h"
 #include "products/generic.h"
+#include "products/multiplication.h"
 
 namespace stagemesh::kernels {
 
 static bool installed;
 
 static const Kernel * floats([[maybe_unused]] const ggml_tensor * op) {
-#ifdef __x86_64__
+#if defined(__x86_64__)
     return isa() >= Isa::avx512 ? avx512_floats(op) : isa() >= Isa::avx2 ? avx2_floats(op) : nullptr;
+#elif defined(__aarch64__)
+    return isa() == Isa::neon ? neon_floats(op) : nullptr;
 #else
     return nullptr;
 #endif
 }
 
-static const Kernel * kernel_for(const ggml_tensor * op) {
-    const Kernel * product = op->op == GGML_OP_MUL_MAT || op->op == GGML_OP_MUL_MAT_ID ? product_kernel(op) : nullptr;
+static bool is_product(const ggml_tensor * op) {
+    return op->op == GGML_OP_MUL_MAT || op->op == GGML_OP_MUL_MAT_ID;
+}
+
+const Kernel * kernel_for(const ggml_tensor * op) {
+    const Kernel * product = is_product(op) ? product_kernel(op) : nullptr;
     return product ? product : floats(op);
 }
 
@@ -52,12 +59,16 @@ void install(bool on) {
     installed = on;
 }
 
-bool multiplies(ggml_type) {
-    return installed && isa() != Isa::none;
+bool reads_panels(const ggml_tensor * op) {
+    if (!installed || !is_product(op) || !product_kernel(op)) {
+        return false;
+    }
+    const ggml_tensor * weights = op->src[0];
+    return product_of(weights) && count_panels(weights) * panel_rows <= weights->ne[1] + weights->ne[1] / 32;
 }
 
-bool attends() {
-    return installed && isa() >= Isa::avx2;
+bool available() {
+    return installed && isa() != Isa::none;
 }
 
 }  // namespace stagemesh::kernels

@@ -12,10 +12,10 @@ namespace stagemesh::kernels {
 // STAGEMESH_ISA caps the instruction set that they use.
 void install(bool on);
 
-// Whether they are on, and this CPU has one for matrices of this type.
-bool multiplies(ggml_type weight);
+// Whether the op is a product that would read its weights from `Panels`, which would be about as large.
+bool reads_panels(const ggml_tensor * op);
 
-// Whether they are on, and this CPU has the one for attention.
-bool attends();
+// Whether they are on, and this CPU can run them.
+bool available();
 
 }  // namespace stagemesh::kernels

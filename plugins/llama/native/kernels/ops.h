@@ -11,8 +11,10 @@ struct Kernel {
 };
 
 // Each gives NULL for what it leaves to upstream, and never decides by the window's width.
+const Kernel * kernel_for(const ggml_tensor * op);
 const Kernel * product_kernel(const ggml_tensor * op);
 const Kernel * avx2_floats(const ggml_tensor * op);
 const Kernel * avx512_floats(const ggml_tensor * op);
+const Kernel * neon_floats(const ggml_tensor * op);
 
 }  // namespace stagemesh::kernels

@@ -13,11 +13,6 @@ namespace stagemesh::kernels {
 // Threads take the file's bytes in order, this many at a time, so a disk still reads ahead.
 constexpr size_t chunk_bytes = 4 << 20;
 
-bool Panels::pay_for(const ggml_tensor * weights) {
-    return product_of(weights) && ggml_is_contiguous(weights) &&
-           count_panels(weights) * panel_rows <= weights->ne[1] + weights->ne[1] / 32;
-}
-
 static int64_t all_panels(const ggml_tensor * weights) {
     return count_matrices(weights) * count_panels(weights);
 }

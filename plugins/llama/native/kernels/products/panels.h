@@ -16,9 +16,6 @@ class Panels {
     // Is told of each range of a tensor's data as soon as it is packed, from any thread.
     using Packed = std::function<void(char * data, size_t bytes)>;
 
-    // Whether the copy would be read by a kernel, and be about as large as the tensor.
-    static bool pay_for(const ggml_tensor * weights);
-
     Panels() = default;
     Panels(const std::vector<ggml_tensor *> & tensors, int threads, const Packed & packed);
 
