@@ -77,7 +77,9 @@ def test_a_70b_model_is_wholly_on_two_24_gib_cards_though_one_machines_ram_holds
 
 
 def test_a_120b_mixture_spills_its_experts_and_keeps_its_attention_on_the_card(plan):
-    (stage,) = plan("120B", machine("a", "96G", "24G"), "--ctx-size", 8192, "--parallel", 1)["stages"]
+    (stage,) = plan("120B", machine("a", "96G", "24G"), "--ctx-size", 8192, "--parallel", 1)[
+        "stages"
+    ]
     assert stage["gpu_layers"] == 36
     assert 20 < stage["cpu_expert_layers"] < 28
 
