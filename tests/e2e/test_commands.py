@@ -52,6 +52,14 @@ def test_bench_compares_strategies_over_a_slow_link(lab, fake):
     assert plain["decode_tok_s"] < 1000 / 10
 
 
+def test_bench_takes_turns_with_another_server_at_a_temperature(lab, fake, mesh):
+    ours, theirs = (lab.serve("fake", env=fake).url for _ in range(2))
+    flags = "--workload chat --runs 2 --max-tokens 20 --seed 1 --temperature 0.7 --json"
+    ended = mesh("bench", "--url", ours, "--against", theirs, *flags.split())
+    _, other = json.loads(ended.out)["results"]
+    assert (other["strategy"], other["matched"]) == (theirs, 2)
+
+
 def test_load_status_and_unload(lab, fake, mesh):
     url = "--url", lab.serve("fake", env=fake).url
     assert "second  ready" in mesh("load", "fake:second", *url).out

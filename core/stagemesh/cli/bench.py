@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import httpx
 from cyclopts import Parameter, validators
@@ -26,6 +26,9 @@ from stagemesh.runtime.plugins import Plugins
 
 USUAL_RUNS = 3
 USUAL_CONTEXT = 4096
+USUAL_WORKLOADS = ("edit", "tools", "chat")
+FILTERS = {"top_k": 40, "top_p": 0.95, "min_p": 0}
+"""Sent with a temperature, since each server has defaults of its own."""
 MODEL_OPTIONS = ("ctx_size", "cache_type_k", "cache_type_v", "exact", "prefix_cache")
 WARM_UP: Messages = [{"role": "user", "content": "Copy this line twice: one, two, three, four."}]
 
@@ -40,9 +43,9 @@ class Arm(Struct, frozen=True):
     model: str
     has_status: bool = True
 
-    def sample(self, messages: Messages, max_tokens: int) -> Sample:
+    def sample(self, messages: Messages, fields: Mapping[str, Any]) -> Sample:
         before = self.status()
-        answer = complete(self.client, self.model, messages, temperature=0, max_tokens=max_tokens)
+        answer = complete(self.client, self.model, messages, **fields)
         if not answer.tokens:
             raise UsageError(f"{self.client.base_url} reports no `usage`, so it cannot be timed.")
         return Sample(answer, before, self.status())
@@ -58,10 +61,12 @@ def bench(
     plugins: Plugins,
     *,
     strategy: list[str] | None = None,
-    workload: list[Literal["edit", "tools", "chat"]] | None = None,
+    workload: list[Literal["edit", "tools", "chat", "long"]] | None = None,
     prompts: Path | None = None,
     rtt: Annotated[float | None, Parameter(validator=validators.Number(gte=0, lte=2000))] = None,
     url: str | None = None,
+    against: list[str] | None = None,
+    temperature: Annotated[float, Parameter(validator=validators.Number(gte=0, lte=2))] = 0,
     runs: Count = None,
     max_tokens: Annotated[int, Parameter(validator=validators.Number(gte=2))] = 160,
     seed: int | None = None,
@@ -78,13 +83,17 @@ def bench(
         A strategy, then any `[speculative]` keys: `suffix,ngram_min=3`. Repeatable. By default
         `disabled` and `auto`. Answers are compared with the first one's.
     workload
-        Repeatable. By default all of them, unless `--prompts` is given.
+        Repeatable. By default all but `long`, unless `--prompts` is given.
     prompts
         Your own prompts, one a line: text or, in a `.jsonl` file, `{"messages": [...]}`.
     rtt
         Split the model in two, over a link with this round trip in milliseconds.
     url
         Measure this running server. `--model` then picks among its models.
+    against
+        The URL of another server, such as `llama-server`, to take turns with. Repeatable.
+    temperature
+        Above 0, every server is also given one seed, top-k 40, top-p 0.95 and no min-p.
     runs
         Prompts for each workload. By default 3, or all of your own.
     max_tokens
@@ -93,15 +102,20 @@ def bench(
         Picks the prompts. By default each run of this command has new ones.
     """
     seed = random.randrange(10_000) if seed is None else seed
-    work = _gather(workload or (() if prompts else list(WORKLOADS)), prompts, runs, seed)
+    work = _gather(workload or (() if prompts else USUAL_WORKLOADS), prompts, runs, seed)
     model = settings.models[0] if settings.models else settings.defaults
     options = {name: getattr(model, name) for name in MODEL_OPTIONS}
 
+    fields = {"temperature": temperature, "max_tokens": max_tokens}
+    fields |= {**FILTERS, "seed": seed} if temperature else {}
+
     with ExitStack() as stack:
+        rivals = {each: _running(stack.enter_context(connect(each))) for each in against or ()}
         if url:
+            wanted = the_model(settings) if settings.models else None
             hardware = {name: getattr(settings, name) for name in HARDWARE}
             _refuse_with_url({"--strategy": strategy, "--rtt": rtt}, options | hardware)
-            arms = {"": _running(stack.enter_context(connect(url)), settings)}
+            arms = {"": _running(stack.enter_context(connect(url)), wanted)}
         else:
             options["ctx_size"] = model.ctx_size or USUAL_CONTEXT
             texts = strategy or ("disabled", "auto")
@@ -112,7 +126,7 @@ def bench(
                 client, ready = stack.enter_context(trials.serve(keys, rtt))
                 arms[text] = Arm(client, ready.id)
         with spinner() as tell:
-            scores = _race(arms, work, max_tokens, tell)
+            scores = _race(arms | rivals, work, fields, tell)
 
     model_id = next(iter(arms.values())).model
     if json:
@@ -161,12 +175,14 @@ def _parse_strategy(text: str, plugins: Plugins) -> dict[str, object]:
     return keys
 
 
-def _running(client: httpx.Client, settings: NodeSettings) -> Arm:
+def _running(client: httpx.Client, wanted: str | None = None) -> Arm:
     try:
         served = [entry["id"] for entry in client.get("/v1/models").json()["data"]]
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{client.base_url} does not list models as OpenAI's API does.") from error
-    model = the_model(settings) if settings.models or not served else served[0]
+    if not served:
+        raise UsageError(f"{client.base_url} serves no model.")
+    model = wanted or served[0]
     if model not in served:
         raise UsageError(f"{client.base_url} does not serve {model}. {suggest(model, served)}")
     try:
@@ -177,18 +193,21 @@ def _running(client: httpx.Client, settings: NodeSettings) -> Arm:
 
 
 def _race(
-    arms: Mapping[str, Arm], work: Mapping[str, Sequence[Messages]], max_tokens: int, tell: Tell
+    arms: Mapping[str, Arm],
+    work: Mapping[str, Sequence[Messages]],
+    fields: Mapping[str, Any],
+    tell: Tell,
 ) -> list[Score]:
     tell("warming up")
     for arm in arms.values():
-        arm.sample(WARM_UP, min(24, max_tokens))
+        arm.sample(WARM_UP, {**fields, "max_tokens": min(24, fields["max_tokens"])})
     scores = []
     for workload, prompts in work.items():
         samples: dict[str, list[Sample]] = {name: [] for name in arms}
         for run, messages in enumerate(prompts):
             for name in list(arms)[:: -1 if run % 2 else 1]:
                 tell(f"{workload}, run {run + 1} of {len(prompts)}  {name}")
-                samples[name].append(arms[name].sample(messages, max_tokens))
+                samples[name].append(arms[name].sample(messages, fields))
         first = next(iter(samples.values()))
         for name, taken in samples.items():
             label = name or taken[0].answer.timings.speculative_strategy or "unknown"

@@ -21,13 +21,12 @@ _NOUNS = ("invoice", "sensor", "garden", "ledger", "ticket", "parcel", "recipe",
 _SUBJECTS = ("lighthouse", "bicycle", "library", "volcano", "telescope", "glacier", "windmill")
 _READERS = ("a child", "an engineer", "a historian", "a traveller", "a painter", "a shopkeeper")
 _FORMS = ("a letter to", "a short lecture for", "a magazine article for", "a radio talk for")
+_LONG_CHARACTERS = 11_000
 
 
 def edit(dice: random.Random) -> Iterator[Messages]:
     """Small changes to real functions, which are stagemesh's own."""
-    files = sorted(Path(stagemesh.__file__).parent.rglob("*.py"))
-    dice.shuffle(files)
-    for file in files:
+    for file in _sources(dice):
         lines = file.read_text(encoding="utf-8").splitlines()
         for node in ast.walk(ast.parse("\n".join(lines))):
             if isinstance(node, ast.FunctionDef):
@@ -35,6 +34,21 @@ def edit(dice: random.Random) -> Iterator[Messages]:
                 if 500 <= len(code) <= 900:
                     task = f"Repeat this function in full, but call it `new_{node.name}`."
                     yield [_user(f"```python\n{code}\n```\n\n{task}")]
+
+
+def long(dice: random.Random) -> Iterator[Messages]:
+    """An edit after some 3,000 tokens of other code, as in an agent's first request."""
+    code = "".join(file.read_text(encoding="utf-8") for file in _sources(dice))
+    starts = range(0, len(code) - _LONG_CHARACTERS, _LONG_CHARACTERS)
+    for start, (task,) in zip(starts, edit(dice), strict=False):
+        shown = code[start : start + _LONG_CHARACTERS]
+        yield [_user(f"{shown}\n\nThat was background.\n\n{task['content']}")]
+
+
+def _sources(dice: random.Random) -> list[Path]:
+    files = sorted(Path(stagemesh.__file__).parent.rglob("*.py"))
+    dice.shuffle(files)
+    return files
 
 
 def tools(dice: random.Random) -> Iterator[Messages]:
@@ -69,6 +83,7 @@ WORKLOADS: dict[str, Callable[[random.Random], Iterator[Messages]]] = {
     "edit": edit,
     "tools": tools,
     "chat": chat,
+    "long": long,
 }
 
 
