@@ -59,8 +59,9 @@ class Parrot:
         node = NodeStatus(id="0", name="a", version="0")
         return Status(node=node, peers=(), models=(model,), ready=self.ready)
 
-    async def load(self, ref):
+    async def load(self, ref, settings=None, keep=True):
         self.loaded.append(ref)
+        self.settings = settings
         return ModelStatus(id=ref, state="loading", head="a")
 
     async def unload(self, model):

@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
@@ -17,10 +19,17 @@ KEEP_ALIVE_SECONDS = 10
 
 T = TypeVar("T")
 
+_current: "ContextVar[Exchange]" = ContextVar("exchange")
 _encode = msgspec.json.Encoder().encode
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _HIGH, _LOW = (rf"\\u[dD][{first}][0-9a-fA-F]{{2}}" for first in ("89abAB", "c-fC-F"))
 _HALF_A_PAIR = re.compile(f"{_HIGH}(?!{_LOW})|{_LOW}(?<!{_HIGH}{_LOW})")
+
+
+def expect_a_wait() -> None:
+    """The runtime's word that the request which is being handled waits for a model to load."""
+    if exchange := _current.get(None):
+        exchange._waits = True
 
 
 def sse(value: object, name: str = "") -> bytes:
@@ -55,6 +64,8 @@ class Exchange:
         self._on_error: Callable[[RequestError], bytes] | None = None
         self._filler: Callable[[], bytes] = _comment
         self._last_sent = math.inf
+        self._begin_early: Callable[[], Awaitable[None]] | None = None
+        self._waits = False
 
     def parse(self, kind: type[T]) -> T:
         """The JSON body, or a 400 that names the field at fault."""
@@ -74,6 +85,10 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 
+    def will_stream(self, on_error: Callable[[RequestError], bytes]) -> None:
+        """If a model is slow to load on request, begin the stream meanwhile and keep it alive."""
+        self._begin_early = partial(self.stream, on_error)
+
     async def stream(
         self,
         on_error: Callable[[RequestError], bytes],
@@ -86,9 +101,9 @@ class Exchange:
         `keep_alive` gives what is sent while there is nothing else to send.
         """
         headers = [(b"content-type", content_type.encode()), *_STREAM_HEADERS]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        self._filler = keep_alive
-        self._on_error = on_error
+        begun, self._on_error, self._filler = self._on_error, on_error, keep_alive
+        if not begun:
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         self._last_sent = anyio.current_time()
 
     async def send(self, events: bytes) -> None:
@@ -98,6 +113,9 @@ class Exchange:
     async def _keep_alive(self) -> None:
         while True:
             await anyio.sleep(KEEP_ALIVE_SECONDS / 2)
+            if self._waits and self._begin_early and not self._on_error:
+                await self._begin_early()
+                await self.send(self._filler())
             if anyio.current_time() - self._last_sent >= KEEP_ALIVE_SECONDS / 2:
                 await self.send(self._filler())
 
@@ -114,6 +132,7 @@ class Endpoint:
     async def __call__(self, scope: "Scope", receive: "Receive", send: "Send") -> None:
         # The runtime has read the whole body, so the only message left is the hang-up.
         exchange = Exchange(scope, (await receive())["body"], send)
+        _current.set(exchange)
 
         async def cancel_on_hang_up() -> None:
             await receive()

@@ -78,6 +78,11 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     speculative_reason: str = ""
     """Why `auto` makes no drafts, if it makes none."""
     counters: Counters | None = None
+    aliases: tuple[str, ...] = ()
+    on_request: bool = False
+    """A request had it loaded, so it gives way to a model that needs its memory."""
+    expires_in: float | None = None
+    """Seconds until it is unloaded, if nothing asks for it. None: it does not expire."""
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -90,3 +95,5 @@ class Status(Struct, frozen=True, kw_only=True):
     draining: bool = False
     stalled: bool = False
     """A stage on this node has work, and has long made no progress."""
+    stored: tuple[str, ...] = ()
+    """The ids of the models that are not loaded, and that a request would load."""

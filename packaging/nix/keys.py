@@ -14,6 +14,8 @@ def type_of(setting: Setting) -> list[str]:
         one = ["enum", *choices]
     elif setting.option.metavar == "SIZE":
         one = ["size"]
+    elif setting.option.metavar == "TIME":
+        one = ["str"]
     else:
         one = [{bool: "bool", int: "int", float: "number"}.get(setting.kind, "str")]
     return ["list", *one] if setting.many else one

@@ -7,6 +7,7 @@ from lab import MESH, Node, until
 PROCESS_KEYS = [
     *("host", "port", "api_key_file", "admin_key_file", "no_auth", "allow_origin", "record"),
     *("name", "state_dir", "cache_dir", "log_format", "log_level"),
+    *("alias", "default_model", "load_on_request", "keep_alive"),  # in test_everyday.py
 ]
 
 

@@ -15,9 +15,11 @@ from rich.padding import Padding
 from rich.text import Text
 
 from stagemesh.config import sources
+from stagemesh.config.loading import FIELDS
 from stagemesh.config.merge import merge
 from stagemesh.config.options import Setting, Topic
 from stagemesh.config.settings import SETTINGS, SPECULATIVE_SETTINGS, NodeSettings
+from stagemesh.config.values import convert
 from stagemesh.runtime.logs import configure_logs
 from stagemesh.runtime.plugins import Plugins, load_plugins
 
@@ -81,19 +83,41 @@ def configured(*names: str) -> Callable[[Callable[..., Result]], Callable[..., R
         async def bind_and_await(*arguments: Any, **keywords: Any) -> Any:
             return await bind(*arguments, **keywords)
 
-        own = list(inspect.signature(command).parameters.values())[2:]
-        added = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
-            for name, hint in (parameters | {"config": _CONFIG}).items()
-        ]
-        wrapper: Any = bind_and_await if inspect.iscoroutinefunction(command) else bind
-        functools.update_wrapper(wrapper, command)
-        del wrapper.__wrapped__
-        wrapper.__signature__ = inspect.Signature(own + added)
-        wrapper.__annotations__ = {each.name: each.annotation for each in own + added}
-        return wrapper  # type: ignore[no-any-return]
+        wrapper = bind_and_await if inspect.iscoroutinefunction(command) else bind
+        return _with_flags(wrapper, command, 2, parameters | {"config": _CONFIG})
 
     return decorate
+
+
+def with_model_flags(command: Callable[..., Result]) -> Callable[..., Result]:
+    """Add a model's flags to `command(fields, ...)`, which gets those typed, for a node to read."""
+
+    def bind(*arguments: Any, **keywords: Any) -> Result:
+        fields = {}
+        for name, setting in FIELDS.items():
+            if (raw := keywords.pop(name, None)) is not None:
+                value = convert(setting, raw, setting.flags[0], Path.cwd())
+                is_path = setting.kind is Path or setting.option.metavar == "REF"
+                fields[name] = str(value) if is_path and not setting.many else raw
+        return command(fields, *arguments, **keywords)
+
+    return _with_flags(bind, command, 1, {n: _annotation(each) for n, each in FIELDS.items()})
+
+
+def _with_flags(
+    wrapper: Any, command: Callable[..., Result], given: int, flags: Mapping[str, Any]
+) -> Callable[..., Result]:
+    """Make `wrapper` look like `command`, with these flags in place of its first parameters."""
+    own = list(inspect.signature(command).parameters.values())[given:]
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
+        for name, hint in flags.items()
+    ]
+    functools.update_wrapper(wrapper, command)
+    del wrapper.__wrapped__
+    wrapper.__signature__ = inspect.Signature(own + added)
+    wrapper.__annotations__ = {each.name: each.annotation for each in own + added}
+    return wrapper  # type: ignore[no-any-return]
 
 
 def describe(setting: Setting) -> str:

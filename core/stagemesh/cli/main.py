@@ -16,15 +16,18 @@ DIAGNOSE = Group("Diagnose", sort_key=3)
 
 # A target is `module:command` in this package: a function, or an `App` if it has subcommands.
 COMMANDS = [
+    (RUN, "run:run", "Pull a model if need be, and talk to it."),
     (RUN, "demo:demo", "Split a small model over two local processes, and watch it run."),
     (RUN, "serve:serve", "Run a node."),
     (RUN, "serve:client", "Offer a mesh's models on this machine, and compute nothing."),
     (RUN, "invite:invite", "Print the token that another machine joins with."),
     (TALK, "chat:chat", "Talk to a model."),
     (TALK, "status:status", "Show the mesh's nodes and models."),
-    (TALK, "status:load", "Serve another model."),
-    (TALK, "status:unload", "Stop serving a model."),
-    (PREPARE, "models:models", "Download, list, inspect and remove models."),
+    (TALK, "status:ps", "List the models that are loaded."),
+    (TALK, "loading:load", "Serve another model."),
+    (TALK, "loading:unload", "Stop serving a model."),
+    (PREPARE, "models:pull", "Download a model."),
+    (PREPARE, "models:models", "Download, list, inspect, verify and remove models."),
     (PREPARE, "bench:bench", "Compare strategies on workloads."),
     (PREPARE, "replay:replay", "Score proposers on recorded conversations."),
     (PREPARE, "plan:plan", "Show which node would hold which layers, and why."),
@@ -44,7 +47,7 @@ def version() -> str:
 def application(arguments: Sequence[str]) -> App:
     app = App(
         name="mesh",
-        help="Pool a few machines to run one language model. Start with `mesh demo`.",
+        help="Pool a few machines to run one language model. Start with `mesh run REF`.",
         version=version,
         version_format="plaintext",
         default_parameter=Parameter(negative=()),

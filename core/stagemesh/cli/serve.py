@@ -13,7 +13,7 @@ CLIENT_SETTINGS = [
     for name, setting in SETTINGS.items()
     if setting.option.topic in (Topic.HTTP, Topic.MESH, Topic.NODE)
     and name not in ("split_topology_lock", "max_rtt_ms")
-]
+] + ["load_on_request"]
 
 
 @configured(*SETTINGS)
@@ -23,7 +23,7 @@ def serve(settings: NodeSettings, plugins: Plugins) -> None:
     Every flag is also a key in the `--config` file, and a variable: `--ctx-size` is
     `MESH_CTX_SIZE`. Flags beat the environment, which beats the file.
     """
-    if not (settings.models or settings.join or _has_joined(settings)):
+    if settings.default_model and not (settings.models or settings.join or _has_joined(settings)):
         settings = replace(settings, models=(replace(settings.defaults, model=DEFAULT_MODEL),))
     _run(settings, plugins)
 

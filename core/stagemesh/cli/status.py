@@ -1,18 +1,13 @@
-"""`mesh status`, `mesh load` and `mesh unload`."""
+"""`mesh status` and `mesh ps`."""
 
-import time
-from pathlib import Path
-from urllib.parse import quote
-
-import httpx
 from rich.text import Text
 
-from stagemesh import ModelStatus, Status, Transfer, UsageError
-from stagemesh.cli.output import Json, out, print_json, printable, spinner, table
+from stagemesh import ModelStatus, Status, Transfer
+from stagemesh.cli.output import Json, out, print_json, printable, table
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect, read_status
-from stagemesh.config.settings import SETTINGS
-from stagemesh.config.values import convert, format_size
+from stagemesh.config.values import format_size
 
+BAR = 24
 _COLOURS = {"ready": "green", "loading": "yellow", "waiting": "yellow", "failed": "red"}
 
 
@@ -26,61 +21,44 @@ def status(*, url: Url = DEFAULT_URL, json: Json = False) -> None:
     _print_nodes(state)
     for model in state.models:
         out.print()
-        _print_model(model)
+        print_model(model)
     if not state.models:
         out.print("\nNo model is loaded. Load one with `mesh load REF`.")
+    if state.stored:
+        out.print(f"\nLoaded on request: {printable(', '.join(state.stored))}", soft_wrap=True)
 
 
-def load(ref: str, /, *, url: Url = DEFAULT_URL, detach: bool = False) -> None:
-    """Have a running node serve a model, and wait until it is ready.
-
-    Parameters
-    ----------
-    ref
-        As for `mesh serve --model`. A path must exist on the node's machine.
-    detach
-        Return once the node has taken the request.
-    """
-    # A path is made absolute, since the node has a working folder of its own.
-    ref = convert(SETTINGS["model"], ref, "REF", Path.cwd())
+def ps(*, url: Url = DEFAULT_URL, json: Json = False) -> None:
+    """List the models that are loaded, where they are, and how long they will stay."""
     with connect(url) as client:
-        model_id = client.post("/api/models", json={"model": ref}).json()["id"]
-        if detach:
-            out.print(f"Loading {model_id}. `mesh status` shows how far it is.")
-        else:
-            _print_model(_wait_until_ready(client, model_id))
+        models = read_status(client).models
+    if json:
+        print_json(models)
+        return
+    rows = table("model", "state", ">memory", "nodes", ">context", "until")
+    for model in models:
+        memory = format_size(sum(stage.memory for stage in model.stages))
+        name = " ".join([model.id, *(f"({alias})" for alias in model.aliases)])
+        nodes = ", ".join(stage.node for stage in model.stages)
+        rows.add_row(
+            *map(
+                printable, (name, model.state, memory, nodes, f"{model.ctx_size:,}", _until(model))
+            )
+        )
+    out.print(rows if models else "No model is loaded.")
 
 
-def unload(model_id: str, /, *, url: Url = DEFAULT_URL) -> None:
-    """Have a running node stop serving a model. Its files stay in the store.
-
-    Parameters
-    ----------
-    model_id
-        As `mesh status` shows it.
-    """
-    with connect(url) as client:
-        client.delete(f"/api/models/{quote(model_id, safe='')}")
-    out.print(f"Unloaded {model_id}.")
+def _until(model: ModelStatus) -> str:
+    if model.expires_in is None:
+        return "its memory is needed" if model.on_request else "it is unloaded"
+    minutes, seconds = divmod(round(model.expires_in), 60)
+    return f"{minutes} min from now" if minutes else f"{seconds} s from now"
 
 
-def doing(model: ModelStatus) -> str:
+def doing(model: ModelStatus, bar: bool = False) -> str:
     """What a model that is not ready is busy with, or waiting for."""
     transfers = [model.progress, *(stage.progress for stage in model.stages)]
-    return printable(next((_transfer(t) for t in transfers if t), model.reason or model.state))
-
-
-def _wait_until_ready(client: httpx.Client, model_id: str) -> ModelStatus:
-    with spinner() as tell:
-        while True:
-            model = next((m for m in read_status(client).models if m.id == model_id), None)
-            if not model or model.state == "failed":
-                reason = printable(model.reason) if model else "It was unloaded meanwhile."
-                raise UsageError(f"{model_id} was not loaded. {reason}")
-            if model.state == "ready":
-                return model
-            tell(f"{model_id}: {doing(model)}")
-            time.sleep(0.25)
+    return printable(next((_transfer(t, bar) for t in transfers if t), model.reason or model.state))
 
 
 def _print_nodes(state: Status) -> None:
@@ -94,7 +72,7 @@ def _print_nodes(state: Status) -> None:
     out.print(rows)
 
 
-def _print_model(model: ModelStatus) -> None:
+def print_model(model: ModelStatus) -> None:
     out.print(
         Text.assemble((printable(model.id), "bold"), "  ", (model.state, _COLOURS[model.state]))
     )
@@ -119,6 +97,8 @@ def _facts(model: ModelStatus) -> list[str]:
     ]
 
 
-def _transfer(transfer: Transfer) -> str:
+def _transfer(transfer: Transfer, bar: bool) -> str:
     share = f" of {format_size(transfer.total)}" if transfer.total else ""
+    if bar and transfer.total:
+        share += f" [{'#' * (BAR * transfer.done // transfer.total):.<{BAR}.{BAR}}]"
     return f"{transfer.what}, {format_size(transfer.done)}{share}"

@@ -7,10 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+from msgspec.structs import replace
 
 from stagemesh.config import strategy
 from stagemesh.config.installed import Plugins
-from stagemesh.config.settings import MODEL_SETTINGS, NODE_SETTINGS, ModelSettings, NodeSettings
+from stagemesh.config.settings import (
+    MODEL_SETTINGS,
+    NODE_SETTINGS,
+    SPECULATIVE_SETTINGS,
+    ModelSettings,
+    NodeSettings,
+    Speculative,
+)
 from stagemesh.config.sources import ConfigFile, Layer
 from stagemesh.config.values import read_text
 from stagemesh.errors import UsageError
@@ -51,10 +59,17 @@ def merge(
     for ref, count in Counter(refs).items():
         if count > 1:
             raise UsageError(f"The model {ref} is listed {count} times. List it once.")
+    if (alias := (file.common | overrides).get("alias")) and len(refs) != 1:
+        raise UsageError(
+            f"{alias.origin} names one model, but {len(refs)} are listed. Give it with one "
+            "--model, in a [[models]] table, or to `mesh load`."
+        )
+    written = {name: given.value for name, given in layer.items() if name in SPECULATIVE_SETTINGS}
     return NodeSettings(
         **node,
+        speculative=Speculative(**written),
         models=tuple(model(ref, tables.get(ref, {})) for ref in refs),
-        defaults=model("", {}),
+        defaults=replace(model("", {}), alias=()),
         plugins=file.plugins,
     )
 

@@ -6,7 +6,13 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 
 from stagemesh.config.options import Option, Topic, declared
-from stagemesh.config.values import parse_endpoint, parse_ip, parse_origin, parse_size
+from stagemesh.config.values import (
+    parse_duration,
+    parse_endpoint,
+    parse_ip,
+    parse_origin,
+    parse_size,
+)
 from stagemesh.proposer import ProposerSpec
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -87,6 +93,10 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         ),
     ]
     strategy: Strategy
+    alias: Annotated[
+        tuple[str, ...],
+        Option(MODEL, "NAME", "Another name for the model. `*` answers to any unknown one."),
+    ] = ()
     ctx_size: Annotated[
         int | None,
         Option(
@@ -154,9 +164,28 @@ class NodeSettings(Struct, frozen=True, kw_only=True):
     models: tuple[ModelSettings, ...] = ()
     defaults: ModelSettings
     """For a model that is loaded at run time. Its `model` is empty."""
+    speculative: Speculative = Speculative()
+    """That model's table as it was written, for a load that changes some of its keys."""
     computes: bool = True
     """False for `mesh client`."""
     plugins: dict[str, dict[str, Any]] = {}
+
+    default_model: Annotated[
+        bool, Option(MODEL, "", "Serve the default model if none is named and no mesh is joined.")
+    ] = True
+    load_on_request: Annotated[
+        bool, Option(MODEL, "", "Load a stored model when a request names it.")
+    ] = True
+    keep_alive: Annotated[
+        float,
+        Option(
+            MODEL,
+            "TIME",
+            "How long such a model stays once it is idle, such as `1h` or `never`.",
+            unset="30m",
+            parse=parse_duration,
+        ),
+    ] = 1800.0
 
     host: Annotated[str, Option(HTTP, "HOST", "Where the API and console listen.")] = DEFAULT_HOST
     port: Annotated[int, Option(HTTP, "PORT", "Their port.", low=0, high=65535)] = DEFAULT_PORT

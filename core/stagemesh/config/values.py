@@ -1,6 +1,7 @@
 """Reads one value, as a user writes it."""
 
 import ipaddress
+import math
 import re
 from fractions import Fraction
 from pathlib import Path
@@ -26,6 +27,17 @@ def parse_size(text: str) -> int:
     if not 0 <= size < 1 << 63:
         raise ValueError("a size such as 512M or 8G")
     return size
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from `90`, `30m` or `1h30m`. `never`, or a negative number, is for ever."""
+    text, units = text.lower().replace(" ", ""), {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
+    number = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
+    if re.fullmatch(f"never|inf|-{number}[dhms]?", text):
+        return math.inf
+    if not re.fullmatch(f"{number}|(?:{number}[dhms]){{1,4}}", text):
+        raise ValueError("a time such as 90s, 30m or 1h30m, or never")
+    return sum(float(n) * units[unit] for n, unit in re.findall(f"({number})([dhms]?)", text))
 
 
 def format_size(size: float) -> str:

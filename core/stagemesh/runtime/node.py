@@ -1,6 +1,6 @@
 """A node: its parts put together, and what frontends, services and the operator see of it."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -12,23 +12,29 @@ from msgspec.structs import replace
 import stagemesh
 from stagemesh.backend import Machine, Progress
 from stagemesh.config.installed import Plugins
+from stagemesh.config.loading import settings_for
 from stagemesh.config.settings import ModelSettings, NodeSettings
 from stagemesh.config.values import read_text
 from stagemesh.errors import RequestError, UsageError
 from stagemesh.placement.lock import Lock, parse_lock
 from stagemesh.requests import Event, Request
 from stagemesh.runtime.answering import forwarding
+from stagemesh.runtime.answering.directory import Directory
 from stagemesh.runtime.answering.recording import Recorder
 from stagemesh.runtime.answering.routing import Router
 from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.faults import keep_running
+from stagemesh.runtime.models import guests
 from stagemesh.runtime.models.catalog import Catalog
+from stagemesh.runtime.models.guests import Guests
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.lifecycle import Lifecycle, Phase
+from stagemesh.runtime.models.orders import Orders
 from stagemesh.runtime.models.placing import Placer
 from stagemesh.runtime.models.preview import Preview, Question, preview
+from stagemesh.runtime.models.room import Room
 from stagemesh.runtime.models.wanted import WantedModel
-from stagemesh.runtime.peers.adverts import Advert
+from stagemesh.runtime.peers.adverts import Advert, Listing
 from stagemesh.runtime.peers.linker import Handler
 from stagemesh.runtime.peers.membership import Peer, open_membership
 from stagemesh.runtime.peers.state import State
@@ -43,6 +49,7 @@ from stagemesh.runtime.weights.library import Library
 from stagemesh.runtime.weights.sourcing import Sources
 from stagemesh.runtime.weights.spares import stock_up
 from stagemesh.runtime.weights.store import ModelStore
+from stagemesh.runtime.weights.stored import StoredModels
 from stagemesh.status import ModelStatus, NodeStatus, PeerStatus, Status
 from stagemesh.telemetry import Measurement
 from stagemesh.transport import Link
@@ -55,7 +62,7 @@ class Node:
         self,
         settings: NodeSettings,
         plugins: Plugins,
-        node_id: str,
+        state: State,
         machine: Machine | None,
         progress: Progress,
         record: Callable[[Measurement], None],
@@ -68,7 +75,7 @@ class Node:
             self._lock = parse_lock(read_text(path, "topology lock"), str(path))
 
         # From the lowest layer up.
-        self.mesh = mesh = MeshView(node_id, settings.name)
+        self.mesh = mesh = MeshView(state.id, settings.name)
         library = Library(ModelStore(settings.cache_dir, settings.max_peer_cache))
         self.transfers = transfers = transfer.Transfers(library, mesh)
         self._sources = sources = Sources(plugins, mesh, transfers)
@@ -79,18 +86,28 @@ class Node:
         self._placer = placer = Placer.of_mesh(
             mesh, host.offer, self._lock, settings.max_rtt_ms / 1000
         )
+        self._room = room = Room(mesh, self.advert)
         new_head = partial(
             Head,
             mesh=mesh,
             host=host,
             sources=sources,
             placer=placer,
+            room=room,
             record=record,
             progress=progress,
         )
-        self._catalog = Catalog(mesh, self._want, new_head)
-        self._models = self._catalog.models
-        self._router = Router(mesh, self._models, settings.failover_seconds, record)
+        self._catalog = catalog = Catalog(mesh, self._want, new_head)
+        self._models = catalog.models
+        self._settings_for = partial(settings_for, node=settings, plugins=plugins)
+        self._orders = Orders(catalog, state, plugins.model_id, self._settings_for)
+        loads, patience = settings.load_on_request and not self._lock, settings.failover_seconds
+        self._stored = StoredModels(library.store)
+        stored = self._stored if loads and machine else dict
+        self._guests = Guests(mesh, catalog, room, stored, settings.defaults, settings.keep_alive)
+        self._capacity = ledger.ram + sum(ledger.gpus.free)
+        self._directory = directory = Directory(mesh, self._listing, patience, loads)
+        self._router = Router(mesh, self._models, directory, self._guests, patience, record)
         self._recorder = Recorder(settings.record) if settings.record else None
 
     def handlers(self) -> dict[str, Handler]:
@@ -98,6 +115,7 @@ class Node:
         return {
             STAGE: self._worker.serve_stage,
             RING: self._worker.serve_ring,
+            guests.PURPOSE: self._guests.answer,
             transfer.PURPOSE: self._give_weights,
             forwarding.PURPOSE: partial(forwarding.answer, self.call),
         }
@@ -114,6 +132,8 @@ class Node:
         self._catalog.start(
             tasks, settings.models, bool(settings.join) or not mesh.membership.joined
         )
+        if self._host.machine:
+            self._orders.restore()
 
     def advert(self) -> Advert:
         return replace(
@@ -121,7 +141,9 @@ class Node:
             draining=self.mesh.draining,
             wants=tuple(self._models),
             resting=tuple(k for k, m in self._models.items() if m.life.phase is Phase.FAILED),
-            heads=tuple(head.status() for head in self._catalog.heads().values()),
+            heads=tuple(status for model in self._models.values() if (status := model.status())),
+            listing=self._listing(),
+            claims=tuple(self._room.claims.values()),
             replicas=tuple(key for key, model in self._models.items() if model.replica),
         )
 
@@ -136,7 +158,7 @@ class Node:
             if key not in listed
         ]
         ready = {status.id for status in models if status.state == "ready"}
-        joining = not self._models and mesh.joining(serves=False)
+        joining = not own.listing.named and mesh.joining(serves=False)
         return Status(
             node=NodeStatus(
                 id=mesh.id,
@@ -148,9 +170,10 @@ class Node:
             ),
             peers=tuple(_peer(p, adverts.get(p.id)) for p in mesh.membership.peers().values()),
             models=tuple(models),
-            ready=ready >= self._models.keys() and not (mesh.draining or joining),
+            ready=ready >= {*own.listing.named} and not (mesh.draining or joining),
             draining=mesh.draining,
             stalled=self._host.stalled,
+            stored=tuple(self._directory.stored()),
         )
 
     @asynccontextmanager
@@ -161,13 +184,23 @@ class Node:
         async with self._router.call(request, forwarded) as events:
             yield self._recorder.watch(request, events) if self._recorder else events
 
-    async def load(self, ref: str) -> ModelStatus:
-        """Returns once the model is ready, or has met something that it must wait out."""
+    async def load(
+        self, ref: str, settings: Mapping[str, object] = {}, keep: bool = True
+    ) -> ModelStatus:
+        """Returns once the model is ready, or has met something that it must wait out.
+
+        Without `keep` it is a guest, as if a request had named it.
+        """
         if not self._host.machine:
             raise UsageError("This node is a client. Load the model on one that computes.")
-        model = self._models.get(self._plugins.model_id(ref)) or self._catalog.add(
-            replace(self._settings.defaults, model=ref)
-        )
+        known = self._stored() | {key: each.settings.model for key, each in self._models.items()}
+        ref = next((known[key] for key in known if key.casefold() == ref.casefold()), ref)
+        if keep:
+            model = await self._orders.load(ref, settings)
+        else:
+            model = await self._guests.invite(
+                self._plugins.model_id(ref), self._settings_for(ref, settings), bool(settings)
+            )
         while model.life.phase is not Phase.ENDED:
             for status in self.status().models:
                 own = status.head == self.mesh.name or not model.replica
@@ -177,13 +210,21 @@ class Node:
         raise UsageError(model.life.reason or f"{model.id} was unloaded.")
 
     async def unload(self, model: str) -> None:
+        model = (
+            next((key for key in self._models if key.casefold() == model.casefold()), model)
+            if model not in self._models
+            else model
+        )
+        remembered = self._orders.forget(model)
         if not (found := self._models.get(model)):
+            if remembered:
+                return
             known = ", ".join(self._models) or "no models"
             heads = " and ".join(s.head for s in self.status().models if s.id == model)
             advice = f"Unload it on {heads}." if heads else f"It has {known}."
             message = f"This node was not asked to serve {model!r}. {advice}"
             raise RequestError(message, status=404, code="model_not_found", param="model")
-        await self._catalog.remove(found)
+        await self._catalog.unload(found)
 
     async def plan(self, question: Question) -> Preview:
         if not self._host.machine:
@@ -206,6 +247,10 @@ class Node:
             while self._host.leases:
                 await mesh.changed()
 
+    def _listing(self) -> Listing:
+        stored = tuple(self._guests.stored())
+        return replace(self._catalog.listing(), stored=stored, capacity=self._capacity)
+
     def _want(self, settings: ModelSettings, replica: bool) -> WantedModel:
         self._check_lock(self._plugins.model_id(settings.model))
         life = Lifecycle(self._settings.failover_seconds)
@@ -222,7 +267,7 @@ class Node:
     async def _relay_changes(self) -> None:
         while True:
             await self.mesh.membership.changed()
-            self._router.observe()
+            self._directory.observe()
             self.mesh.notify()
 
     async def _give_weights(self, link: Link) -> None:
@@ -257,7 +302,7 @@ async def open_node(
     if settings.computes and plugins.backends:
         machine = await plugins.backends[0].probe(hardware_of(settings))
     sinks = Sinks(plugins.sinks)
-    node = Node(settings, plugins, state.id, machine, progress, sinks.record)
+    node = Node(settings, plugins, state, machine, progress, sinks.record)
 
     def advert() -> bytes:
         return msgspec.msgpack.encode(node.advert())

@@ -64,13 +64,15 @@ async def create(mesh: Mesh, exchange: Exchange) -> None:
         stop=tuple(body.stop_sequences or ()),
     )
     writer = _Writer(exchange.id, body.max_tokens)
+    if body.stream:
+        exchange.will_stream(_last_event)
     async with mesh.call(request) as events:
         async for event in events:
             if isinstance(event, Started):
                 written = [*writer.start(event)]
                 if body.stream:
                     await exchange.stream(
-                        lambda error: sse(error_body(error), "error"),
+                        _last_event,
                         keep_alive=lambda: sse({"type": "ping"}, "ping"),
                     )
             elif isinstance(event, Delta):
@@ -176,3 +178,7 @@ def _filled(block: Json, text: str) -> Json:
         return block | {"input": msgspec.json.decode(text, type=dict)}
     except msgspec.DecodeError:  # the token limit fell inside the call
         return block
+
+
+def _last_event(error: RequestError) -> bytes:
+    return sse(error_body(error), "error")

@@ -134,7 +134,7 @@ class LlamaBackend:
             progress(what, total, total)
             log.info(
                 "stage loaded",
-                layers=f"{layers.start}-{layers.stop}",
+                layers=f"{layers.start} to {layers.stop - 1}",
                 weight_bytes=report.weight_bytes,
                 cache_bytes=report.cache_bytes,
             )

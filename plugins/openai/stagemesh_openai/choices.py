@@ -91,6 +91,8 @@ class Completion:
 
     async def _run_choice(self, mesh: Mesh, request: Generate, index: int, count: int) -> None:
         shape, streaming, deltas = self._shape, self._options.stream, []
+        if streaming:
+            self._exchange.will_stream(_last_event)
         async with mesh.call(request) as events:
             async for event in events:
                 if isinstance(event, Delta):
@@ -116,7 +118,7 @@ class Completion:
         self._started += 1
         if self._started == count:
             if self._options.stream:
-                await self._exchange.stream(lambda error: sse(error_body(error)))
+                await self._exchange.stream(_last_event)
             self._all_started.set()
         await self._all_started.wait()
 
@@ -140,3 +142,7 @@ class Completion:
                 for count in ("accepted_prediction_tokens", "rejected_prediction_tokens")
             }
         return usage
+
+
+def _last_event(error: RequestError) -> bytes:
+    return sse(error_body(error))

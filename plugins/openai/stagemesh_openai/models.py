@@ -9,22 +9,27 @@ async def list_all(mesh: Mesh, exchange: Exchange) -> None:
 
 async def retrieve(mesh: Mesh, exchange: Exchange) -> None:
     name = exchange.path_params["id"]
-    if (model := _models(mesh).get(name)) is None:
+    models = _models(mesh)
+    names = {alias: model.id for model in mesh.status().models for alias in model.aliases}
+    names = {key.casefold(): value for key, value in (names | {key: key for key in models}).items()}
+    meant = name if name in models else names.get(name.casefold(), names.get("*", ""))
+    if (model := models.get(meant)) is None:
         message = f"The mesh has no model {name!r}. GET /v1/models lists those that it has."
         raise RequestError(message, status=404, code="model_not_found", param="model")
     await exchange.reply(model)
 
 
 def _models(mesh: Mesh) -> dict[str, object]:
-    """By id, so that a model with replicas is listed once."""
+    """Those that are served, then those that a request would load. Replicas are listed once."""
+    status = mesh.status()
+    contexts = {model.id: model.ctx_size for model in status.models if model.state != "failed"}
     return {
-        model.id: {
-            "id": model.id,
+        key: {
+            "id": key,
             "object": "model",
             "created": 0,
             "owned_by": "stagemesh",
-            "max_model_len": model.ctx_size or None,
+            "max_model_len": contexts.get(key) or None,
         }
-        for model in mesh.status().models
-        if model.state != "failed"
+        for key in (*contexts, *status.stored)
     }

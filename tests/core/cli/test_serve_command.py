@@ -1,5 +1,6 @@
 """What `mesh serve` decides before a node runs."""
 
+import math
 import socket
 
 import pytest
@@ -40,3 +41,18 @@ def test_a_service_link_gives_way_to_the_flag_or_is_named(settings_of, mesh, mon
 def test_every_ipv6_address_means_every_ipv4_one_too(settings_of):
     with listen(settings_of("--host", "::", "--port", 0, "--no-auth")) as sock:
         socket.create_connection(("127.0.0.1", sock.getsockname()[1])).close()
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90", 90), ("0", 0), ("1H 30m", 5400), ("1.5h", 5400), ("-1", math.inf), ("Never", math.inf)],
+)
+def test_a_keep_alive_is_read_as_people_write_it(settings_of, text, seconds):
+    assert settings_of(f"--keep-alive={text}").keep_alive == seconds
+    assert "a time such as" in settings_of("--keep-alive", f"about {text}")
+
+
+def test_an_alias_is_for_one_model_and_not_for_those_loaded_later(settings_of):
+    settings = settings_of("--model", "a.gguf", "--alias", "x", "--alias", "*")
+    assert (settings.models[0].alias, settings.defaults.alias) == (("x", "*"), ())
+    assert "--alias names one" in settings_of("--model", "a/a", "--model", "b/b", "--alias", "x")

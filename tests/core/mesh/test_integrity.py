@@ -255,3 +255,25 @@ async def test_a_load_that_stops_making_progress_is_judged_stuck(cluster, readin
     await anyio.sleep(260)
     assert not head.model().reason
     await until(lambda: "no progress" in head.model().reason, seconds=30)
+
+
+async def test_a_node_that_has_learnt_a_model_restarts_without_its_source(cluster):
+    head = await cluster.serve("", model())
+    standby = await cluster.add("b", model())
+    await anyio.sleep(30)
+    await standby.kill()
+    await head.kill()
+    await standby.start()
+    assert await standby.ask().is_right()
+    assert standby.backend.resolves == 0
+
+
+async def test_an_answer_is_not_finished_by_weights_that_overwrote_its_own(cluster, stand_ins):
+    head = await cluster.serve("", model())
+    reply = head.ask()
+    await until(lambda: reply.text)
+    (source,) = head.backend.folder.iterdir()
+    source.write_bytes(source.read_bytes()[::-1])
+    await reply.ended.wait()
+    assert "have changed" in str(reply.error)
+    assert await head.ready()

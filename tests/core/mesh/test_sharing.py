@@ -145,7 +145,7 @@ async def test_a_client_waits_for_a_head_that_is_restarting(cluster):
     await head.kill()
     await anyio.sleep(1)
     assert (await client.ask().end()).error.status == 503
-    assert (await client.ask().end()).error.status == 404
+    assert "its head, a, is down" in str((await client.ask().end()).error)
 
 
 async def test_unloading_at_another_node_names_the_head(cluster):

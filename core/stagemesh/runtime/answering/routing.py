@@ -1,6 +1,5 @@
 """Takes a request to one of its model's heads, chosen by load and by cached prefix."""
 
-import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -10,11 +9,14 @@ import anyio
 from msgspec.structs import replace
 
 from stagemesh.errors import RequestError
+from stagemesh.exchange import expect_a_wait
 from stagemesh.requests import Chat, Event, Generate, Request
 from stagemesh.runtime.answering import calls, forwarding
+from stagemesh.runtime.answering.directory import Directory
 from stagemesh.runtime.answering.relay import Relay
 from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.faults import unavailable
+from stagemesh.runtime.models.guests import Guests
 from stagemesh.runtime.models.wanted import WantedModel
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.status import ModelStatus
@@ -28,6 +30,8 @@ class Router:
         self,
         mesh: MeshView,
         models: Mapping[str, WantedModel],
+        directory: Directory,
+        guests: Guests,
         patience: float,
         record: Callable[[Measurement], None],
     ) -> None:
@@ -39,22 +43,10 @@ class Router:
         self._patience = patience
         self._record = record
         self._models = models
-        self._wanted: dict[str, tuple[tuple[str, ...], float]] = {}
-        """Each peer's models, and when it was lost. A head that restarts is worth waiting for."""
+        self._directory = directory
+        self._guests = guests
         self._homes: dict[int, str] = {}
         """The node that each recent conversation last went to."""
-
-    def observe(self) -> None:
-        """Call it whenever the mesh has changed."""
-        now, kept = anyio.current_time(), self._patience
-        self._wanted = {
-            peer: (models, min(lost, now))
-            for peer, (models, lost) in self._wanted.items()
-            if now < lost + kept
-        }
-        for peer, advert in self._mesh.members().values():
-            if not advert.draining:
-                self._wanted[peer.id] = advert.wants, math.inf
 
     @asynccontextmanager
     async def call(
@@ -83,7 +75,7 @@ class Router:
         deadline = anyio.current_time() + self._patience
         while True:
             try:
-                return _named(model, self._known())
+                return self._directory.name(model)
             except RequestError:
                 if not self._mesh.joining(serves=bool(self._models)):
                     raise
@@ -91,17 +83,15 @@ class Router:
                 raise unavailable(f"{self._mesh.name} has not reached the mesh's other members.")
             await self._mesh.changed(within=min(left, 1))
 
-    def _known(self) -> set[str]:
-        self.observe()
-        return {*self._models, *(m for models, _ in self._wanted.values() for m in models)}
-
     async def _open(
         self, model: str, request: Request, transcript: Transcript, stack: AsyncExitStack
     ) -> AsyncIterator[Event]:
         """It waits for as long as the model's loading gets further, and its patience after that."""
-        mesh, furthest = self._mesh, Counter[tuple[str, str]]()
+        mesh, directory, furthest = self._mesh, self._directory, Counter[tuple[str, str]]()
+        resumed = bool(transcript.beginning) or directory.is_awaited(model)
         deadline = anyio.current_time() + self._patience
         while True:
+            deadline += await self._load_on_request(model, resumed)
             heads = self._heads(model)
             able = {node: s for node, s in heads.items() if _can_go_on(transcript, s)}
             chosen = self._choose(request, able)
@@ -115,12 +105,25 @@ class Router:
             elif chosen and _got_further(heads[chosen], furthest):
                 deadline = anyio.current_time() + self._patience
             if (left := deadline - anyio.current_time()) <= 0:
-                reason = heads[chosen].reason or "it is loading" if chosen else "it has no head"
+                absence = directory.absence(model)
+                reason = heads[chosen].reason or "it is loading" if chosen else absence
                 reason = "its head has other weights now" if heads and not able else reason
                 raise unavailable(f"{model} is not ready: {reason}")
-            if not heads and model not in self._known():
-                raise unavailable(f"{model} is no longer served: its head has gone.")
+            if not (heads or directory.is_awaited(model) or directory.host(model, resumed)):
+                raise unavailable(f"{model} is not served now: {directory.absence(model)}.")
             await mesh.changed(within=min(left, 1))
+
+    async def _load_on_request(self, model: str, resumed: bool) -> float:
+        """Wait for a guest to be ready, if it is one. Returns how long that took."""
+        start, ready = (
+            anyio.current_time(),
+            (s.state == "ready" for s in self._heads(model).values()),
+        )
+        if any(ready) or not (host := self._directory.host(model, resumed)):
+            return 0.0
+        expect_a_wait()
+        await self._guests.demand(host, model)
+        return anyio.current_time() - start
 
     async def _open_here(
         self, model: str, request: Request, transcript: Transcript, stack: AsyncExitStack
@@ -141,16 +144,19 @@ class Router:
         else:
             head = self._models[model].head
             assert head
+            stack.enter_context(self._models[model].answering())
             call = calls.call(head, request, self._record, transcript)
         return await stack.enter_async_context(call)
 
     def _heads(self, model: str) -> dict[str, ModelStatus]:
-        """This node first, if it is one."""
-        own = self._models[model].head if model in self._models else None
-        return ({self._mesh.id: own.status()} if own else {}) | {
+        """This node first, if it is one. A model that is leaving counts as gone."""
+        own = self._models.get(model)
+        leaving = own and own.life.state == "ready" and not own.is_open
+        return ({self._mesh.id: own.head.status()} if own and own.head and not leaving else {}) | {
             peer.id: status
             for (peer, advert), status in self._mesh.heads(model)
             if not advert.draining
+            and not any(each.model == model and each.leaving for each in advert.listing.guests)
         }
 
     def _choose(self, request: Request, heads: Mapping[str, ModelStatus]) -> str | None:
@@ -179,17 +185,6 @@ def _conversation(request: Request) -> int:
         return hash((request.caller, request.model, prompt[:256]))
     first = next((m.content for m in prompt.messages if m.role == "user"), "")
     return hash((request.caller, request.model, first))
-
-
-def _named(model: str | None, known: set[str]) -> str:
-    if model is None and len(known) == 1:
-        return next(iter(known))
-    for candidate in sorted(known, key=lambda each: each != model):
-        if model is not None and candidate.casefold() == model.casefold():
-            return candidate
-    problem = "The request names no model" if model is None else f"There is no model {model!r}"
-    message = f"{problem}. The mesh serves {', '.join(sorted(known)) or 'none'}."
-    raise RequestError(message, status=404, code="model_not_found", param="model")
 
 
 def _can_go_on(transcript: Transcript, head: ModelStatus) -> bool:

@@ -1,5 +1,6 @@
 """The runtime's own routes: health, status, and the operator's."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 from msgspec import Struct
@@ -16,15 +17,20 @@ from stagemesh.status import ModelStatus
 class NodeApi(Mesh, Protocol):
     """The node, as its operator sees it. These raise `RequestError` or `UsageError`."""
 
-    async def load(self, ref: str) -> ModelStatus: ...
+    async def load(
+        self, ref: str, settings: Mapping[str, object] = ..., keep: bool = ...
+    ) -> ModelStatus: ...
 
     async def unload(self, model: str) -> None: ...
 
     async def plan(self, question: Question) -> Struct: ...
 
 
-class _Ref(Struct, forbid_unknown_fields=True):
+class _Load(Struct):
+    """Every other field is one of the model's settings."""
+
     model: str
+    keep: bool = True
 
 
 class _OperatorEndpoint(Endpoint):
@@ -47,7 +53,9 @@ def own_routes(node: NodeApi) -> FrontendSpec:
         await exchange.reply(node.status())
 
     async def load(exchange: Exchange) -> None:
-        await exchange.reply(await node.load(exchange.parse(_Ref).model))
+        body, fields = exchange.parse(_Load), exchange.parse(dict[str, object])
+        settings = {k: v for k, v in fields.items() if k not in _Load.__struct_fields__}
+        await exchange.reply(await node.load(body.model, settings, body.keep))
 
     async def unload(exchange: Exchange) -> None:
         await node.unload(exchange.path_params["id"])

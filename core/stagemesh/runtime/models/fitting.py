@@ -1,6 +1,6 @@
 """Settles how a model will run: its sizes, exactness and drafts, and then where."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from stagemesh.config.settings import ModelSettings
 from stagemesh.errors import UsageError
 from stagemesh.placement.fit import CONTEXT_FLOOR, choices, quickest
 from stagemesh.placement.planner import NoPlanError, Plan
-from stagemesh.runtime.models.placing import Placer
+from stagemesh.runtime.models.placing import Held, Placer
 
 CPU_WIDTH, GPU_WIDTH = 128, 512
 """The widest frame. A CPU gains nothing from more, and a stage's buffers grow with it."""
@@ -47,25 +47,27 @@ class Fitter:
         self._fits: dict[tuple[int, int, int], Fit] = {}
 
     async def choose(
-        self, shunned: Collection[str] = (), freed: Plan | None = None
+        self, shunned: Collection[str] = (), freed: Sequence[Held] = ()
     ) -> tuple[Fit, Plan]:
         """The most generous sizes that fit on this node or, failing that, on the mesh.
 
         Where there are GPUs, less generous ones or more nodes are taken if they are quicker.
-        The memory of `freed`, a plan that is running now, is counted as free.
+        `freed` is counted as free.
         """
-        settings = self._settings
         if self.fit:
-            try:
-                return self.fit, self._place(self.fit, shunned, freed, self._alone, settings.split)
-            except NoPlanError:
-                # Having split once, a model carries on alone sooner than not at all.
-                if not (settings.split and self.served):
-                    raise
-            return self.fit, self._place(self.fit, shunned, freed, self._alone, split=False)
+            return self.fit, self.place(self.fit, shunned, freed)
         return await self._search(shunned, freed)
 
-    async def _search(self, shunned: Collection[str], freed: Plan | None) -> tuple[Fit, Plan]:
+    def place(self, fit: Fit, shunned: Collection[str], freed: Sequence[Held]) -> Plan:
+        try:
+            return self._place(fit, shunned, freed, self._alone, self._settings.split)
+        except NoPlanError:
+            # Having split once, a model carries on alone sooner than not at all.
+            if not (self._settings.split and self.served):
+                raise
+        return self._place(fit, shunned, freed, self._alone, split=False)
+
+    async def _search(self, shunned: Collection[str], freed: Sequence[Held]) -> tuple[Fit, Plan]:
         settings = self._settings
         sizes = choices(self._model.manifest, settings.ctx_size, settings.parallel)
         floor = min(CONTEXT_FLOOR, sizes[0][0])
@@ -94,7 +96,7 @@ class Fitter:
         return found[best := quickest(list(found))], best
 
     def _place(
-        self, fit: Fit, shunned: Collection[str], freed: Plan | None, alone: bool, split: bool
+        self, fit: Fit, shunned: Collection[str], freed: Sequence[Held], alone: bool, split: bool
     ) -> Plan:
         return self._placer.place(
             self._model.manifest,

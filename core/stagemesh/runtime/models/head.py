@@ -19,7 +19,8 @@ from stagemesh.runtime.faults import HeadLostError, unavailable
 from stagemesh.runtime.models import report
 from stagemesh.runtime.models.fitting import Fit, Fitter
 from stagemesh.runtime.models.lifecycle import Lifecycle, Loss, Phase
-from stagemesh.runtime.models.placing import Placer
+from stagemesh.runtime.models.placing import Placer, held_by
+from stagemesh.runtime.models.room import Room
 from stagemesh.runtime.models.speculation import bounds_for, drafting_for, strategy_name
 from stagemesh.runtime.models.upkeep import Upkeep
 from stagemesh.runtime.peers.view import MeshView
@@ -58,6 +59,7 @@ class Head:
         placer: Placer,
         record: Callable[[Measurement], None],
         progress: Progress,
+        room: Room,
         alone: bool = False,
     ) -> None:
         """`weights` are those of the head that it takes over from."""
@@ -75,6 +77,7 @@ class Head:
         self._placer = placer
         self._record = record
         self._progress = progress
+        self._room = room
         self._alone = alone
         self._drafting: Drafting | None = None
         self._log = log.bind(model=self.id)
@@ -108,6 +111,7 @@ class Head:
                     self.life.prepared()
                     fit, plan = await self._plan(fitter)
                     if len(plan.stages) > 1 and not weights.sha256:
+                        self._room.withdraw(self.id)
                         if not await self._upkeep.hash(self._note):
                             break
                         fit, plan = await self._plan(fitter)  # minutes may have passed
@@ -116,9 +120,12 @@ class Head:
                     loss = await self._serve_on(topology, pipeline, fitter)
                     await self._recover(topology, pipeline, loss)
                     await self._upkeep.obtain_again(self._note)
+                if self.pipeline:  # with no hash to tell by, another head would finish its answers
+                    self.pipeline.fail_all(unavailable(f"The weights of {self.id} have changed."))
                 tasks.cancel_scope.cancel()
         finally:
             self._upkeep.close()
+            self._room.withdraw(self.id, for_good=True)
             self.life.stepped_down()
             if self.pipeline:
                 self.pipeline.fail_all(self._gone())
@@ -158,25 +165,25 @@ class Head:
             host=self._host,
             sources=self._sources,
             placer=self._placer,
+            room=self._room,
             record=self._record,
             progress=self._progress,
             alone=True,
         )
         tasks.start_soon(head.serve)
         while life.phase is not Phase.READY:
-            if life.phase is Phase.WAITING:
+            if life.phase is Phase.WAITING and head.id not in self._room.claims:
                 raise UsageError(f"The draft model does not fit on this node. {life.reason}")
             await self._mesh.changed()
         return head
 
     async def _plan(self, fitter: Fitter) -> tuple[Fit, Plan]:
         while True:
-            for shunned in dict.fromkeys([self.life.shunned(anyio.current_time()), ()]):
-                try:
-                    return await fitter.choose(shunned)
-                except NoPlanError as error:
-                    reason = str(error)
-            self.life.found_no_plan(reason)
+            try:
+                shunned = self.life.shunned(anyio.current_time())
+                return await self._room.find(self.id, fitter, shunned)
+            except NoPlanError as error:
+                self.life.found_no_plan(str(error))
             self._report()
             await self._mesh.changed(within=1)  # round-trip times change without notice
 
@@ -199,6 +206,7 @@ class Head:
         """Returns when the topology has failed or, with no loss, should give way to another."""
         self.topology, error = topology, None
         self.life.planned()
+        self._room.planned(self.id, topology.generation, topology.plan)
         self._report()
         self._mesh.announce()
         try:
@@ -209,12 +217,14 @@ class Head:
                     tasks.start_soon(self._upkeep.doubt_on, pipeline.not_finite, topology.workers)
                     fitter.served = tuple(stage.node for stage in topology.plan.stages)
                     self.life.loaded()
+                    self._room.withdraw(self.id)
                     self._report()
                     await self._outlived(topology.plan, fitter)
                     tasks.cancel_scope.cancel()
         except* MeshError as errors:
             error = first_error(errors)
         self.topology = None
+        self._room.withdraw(self.id)
         if isinstance(error, UsageError):
             raise error
         if isinstance(error, WorkerError):
@@ -239,7 +249,7 @@ class Head:
             if leaving or unsplit or (weighed - before and not plan.on_gpus):
                 with suppress(NoPlanError):
                     shunned = self.life.shunned(anyio.current_time())
-                    _, other = await fitter.choose(shunned, freed=plan)
+                    _, other = await fitter.choose(shunned, freed=held_by(plan))
                     quicker = other.seconds < WORTH_MOVING * plan.seconds
                     if leaving or quicker or (unsplit and len(other.stages) > 1):
                         return
@@ -285,7 +295,9 @@ class Head:
             status = self.status()
             self._log.info(
                 "model ready",
-                stages=", ".join(f"{s.node} {s.layer_start}-{s.layer_end}" for s in status.stages),
+                stages=", ".join(
+                    f"{s.node} {s.layer_start} to {s.layer_end - 1}" for s in status.stages
+                ),
                 ctx_size=status.ctx_size,
                 parallel=status.parallel,
                 exact=status.exact,
@@ -304,6 +316,7 @@ class Head:
             progress=self.life.transfer,
             manifest_sha256=self.weights.sha256 if self.weights else "",
             speculative_strategy=self.strategy,
+            aliases=self.settings.alias,
         )
         if self.fit and self.pipeline:
             status = report.with_decoding(status, self.fit, self.pipeline)

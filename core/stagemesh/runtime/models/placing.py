@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,6 +12,18 @@ from stagemesh.placement.lock import Lock, follow
 from stagemesh.placement.planner import Candidate, Plan, plan
 from stagemesh.runtime.peers.adverts import Advert
 from stagemesh.runtime.peers.view import MeshView
+
+
+class Held(NamedTuple):
+    """Memory that a stage has on a node."""
+
+    node: str
+    ram: int
+    vram: Sequence[int]
+
+
+def held_by(plan: Plan | None) -> list[Held]:
+    return [Held(s.node, s.ram, s.offload.memory) for s in plan.stages] if plan else []
 
 
 class Placer:
@@ -65,16 +78,15 @@ class Placer:
         alone: bool,
         split: bool,
         shunned: Collection[str],
-        freed: Plan | None,
+        freed: Sequence[Held],
         previous: Sequence[str],
     ) -> Plan:
-        """The memory of `freed`, a plan that is running now, is counted as free."""
-        held = {stage.node: stage for stage in freed.stages} if freed else {}
+        """`freed` is counted as free."""
 
         def lent(node: Candidate) -> Candidate:
-            if stage := held.get(node.id):
-                gpus = node.gpus.plus(stage.offload.memory)
-                node = replace(node, ram=node.ram + stage.ram, gpus=gpus)
+            for held in freed:
+                if held.node == node.id:
+                    node = replace(node, ram=node.ram + held.ram, gpus=node.gpus.plus(held.vram))
             return replace(node, row_seconds=traits.row_bytes / self._bytes_a_second)
 
         head, *others = map(lent, self.nodes(exact))

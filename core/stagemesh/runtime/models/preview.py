@@ -15,7 +15,7 @@ from stagemesh.placement.lock import Lock, lock_for
 from stagemesh.placement.planner import NoPlanError, Plan
 from stagemesh.runtime.models.fitting import Fit, Fitter
 from stagemesh.runtime.models.head import Head
-from stagemesh.runtime.models.placing import Placer
+from stagemesh.runtime.models.placing import Placer, held_by
 from stagemesh.runtime.weights.library import Weights
 from stagemesh.runtime.weights.sourcing import Sources
 
@@ -87,7 +87,7 @@ async def preview_described(
 
 async def _choose(fitter: Fitter, freed: Plan | None = None) -> tuple[Fit, Plan]:
     try:
-        return await fitter.choose(freed=freed)
+        return await fitter.choose(freed=held_by(freed))
     except NoPlanError as error:
         raise UsageError(str(error)) from None
 

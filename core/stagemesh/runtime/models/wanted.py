@@ -1,9 +1,12 @@
 """A model that this node was asked to serve: it stands by until elected, and then heads it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import anyio
 import structlog
+from msgspec.structs import replace
 
 from stagemesh.config.settings import ModelSettings
 from stagemesh.errors import MeshError, first_error
@@ -12,9 +15,11 @@ from stagemesh.runtime.faults import explained
 from stagemesh.runtime.models import election
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.lifecycle import Lifecycle, Phase
+from stagemesh.runtime.models.stay import Stay
 from stagemesh.runtime.peers.view import JOIN_SECONDS, MeshView
 from stagemesh.runtime.weights.library import Weights
 from stagemesh.runtime.weights.sourcing import Sources
+from stagemesh.status import ModelStatus
 
 GATHER_SECONDS = 1.0
 
@@ -37,10 +42,12 @@ class WantedModel:
         self.life = life
         self.replica = replica
         """It was loaded here on purpose, so it is served whoever else serves it."""
+        self.stay: Stay | None = None
+        """Set while it is a guest: a model that a request had loaded."""
         self.head: Head | None = None
         self.scope = anyio.CancelScope()
         """Cancelled to unload it."""
-        self._settings = settings
+        self.settings = settings
         self._mesh = mesh
         self._sources = sources
         self._lock = lock
@@ -79,7 +86,9 @@ class WantedModel:
                 if status.state == "ready":
                     self.life.saw_ready_elsewhere()
                 if status.manifest_sha256:
-                    weights = await self._sources.learn(peer.id, status) or weights
+                    weights = (
+                        await self._sources.learn(peer.id, status, self.settings.model) or weights
+                    )
             if not self._elected():
                 await self._mesh.changed(within=1)
         return weights, generation
@@ -87,7 +96,7 @@ class WantedModel:
     async def _head(self, new_head: NewHead, weights: Weights | None, generation: str) -> None:
         self.life.elected()
         try:
-            self.head = head = new_head(self._settings, self.life, weights)
+            self.head = head = new_head(self.settings, self.life, weights)
             self._mesh.announce()
             # Or the memory of the last head's stages would seem taken, and the context be cut.
             await self._mesh.released(generation)
@@ -99,6 +108,32 @@ class WantedModel:
             self.head = None
             self.life.stepped_down()
             self._mesh.announce()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it takes requests."""
+        leaving = self.scope.cancel_called or bool(self.stay and self.stay.leaving)
+        return self.life.phase is Phase.READY and not leaving
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        if not (stay := self.stay):
+            yield
+            return
+        stay.began()
+        try:
+            yield
+        finally:
+            stay.ended(anyio.current_time())
+            self._mesh.notify()
+
+    def status(self) -> ModelStatus | None:
+        """None unless this node heads it."""
+        status = self.head.status() if self.head else None
+        if status and self.stay:
+            left = self.stay.left(anyio.current_time())
+            return replace(status, on_request=True, expires_in=left if left < math.inf else None)
+        return status
 
     @property
     def awaited(self) -> str:

@@ -1,14 +1,14 @@
 """What a node remembers across restarts.
 
-`node.json` is written only by the node, which holds the folder's lock. The secret has its own
-file, `mesh.json`, because `mesh invite --rotate` replaces it while the node runs.
+`node.json` and `models.json` are written only by the node, which holds the folder's lock. The
+secret has its own file, `mesh.json`, because `mesh invite --rotate` replaces it at any time.
 """
 
 import fcntl
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -25,6 +25,7 @@ from stagemesh.runtime.peers.token import MeshSecret, Token
 VERSION = 1
 NODE_FILE = "node.json"
 MESH_FILE = "mesh.json"
+MODELS_FILE = "models.json"
 TOKEN_ADDRESSES = 8
 
 log = structlog.get_logger()
@@ -49,6 +50,18 @@ class MeshRecord(Versioned, frozen=True, kw_only=True):
     mesh: MeshSecret
 
 
+class Order(Struct, frozen=True):
+    """A `mesh load` that has not been undone."""
+
+    id: str
+    model: str
+    settings: dict[str, Any] = {}
+
+
+class ModelsRecord(Versioned, frozen=True, kw_only=True):
+    models: tuple[Order, ...] = ()
+
+
 R = TypeVar("R", bound=Versioned)
 
 
@@ -58,6 +71,7 @@ class State:
     def __init__(self, key: bytes | None = None, mesh: MeshSecret | None = None) -> None:
         self.node = NodeRecord(key=key or secrets.token_bytes(32))
         self.folder: Path | None = None
+        self.orders: tuple[Order, ...] = ()
         self._mesh = mesh or MeshSecret.new()
 
     @property
@@ -88,6 +102,14 @@ class State:
                 _write(self.folder / NODE_FILE, node)
             except UsageError as error:
                 log.warning("state not saved", reason=str(error))
+
+    def keep_orders(self, orders: Iterable[Order]) -> None:
+        self.orders = tuple(orders)
+        if self.folder:
+            try:
+                _write(self.folder / MODELS_FILE, ModelsRecord(models=self.orders))
+            except UsageError as error:
+                log.warning("loaded models not saved", reason=str(error))
 
     def token(self, transports: tuple[str, ...] = ()) -> str:
         """Names other members too, so that it still works when this node has gone."""
@@ -131,7 +153,10 @@ def open_state(folder: Path) -> Iterator[State]:
             _write(folder / MESH_FILE, MeshRecord(mesh=MeshSecret.new()))
         if not (folder / NODE_FILE).exists():
             _write(folder / NODE_FILE, State().node)
-        yield read_state(folder)
+        state = read_state(folder)
+        if (folder / MODELS_FILE).exists():
+            state.orders = _read(folder / MODELS_FILE, ModelsRecord).models
+        yield state
 
 
 def _read(path: Path, kind: type[R]) -> R:
@@ -154,7 +179,8 @@ def _read(path: Path, kind: type[R]) -> R:
         ) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UsageError(
-            f"{path} is damaged: {error}. Restore it, or delete it and join the mesh again."
+            f"{path} is damaged: {error}. Restore it, or delete it and "
+            + ("load the models again." if kind is ModelsRecord else "join the mesh again.")
         ) from None
 
 

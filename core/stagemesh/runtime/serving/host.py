@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stagemesh.backend import Backend, Hardware, Machine, Model, Progress, Stage, StageOptions
 from stagemesh.errors import LinkError
 from stagemesh.placement.offload import Offload
-from stagemesh.runtime.peers.adverts import Advert
+from stagemesh.runtime.peers.adverts import Advert, Lease
 from stagemesh.runtime.resources import Ledger
 from stagemesh.runtime.serving.messages import Assign
 from stagemesh.runtime.serving.ring import LocalStage
@@ -36,6 +36,7 @@ class StageHost:
         """None on a node that computes nothing."""
         self.leases: dict[str, Watchdog] = {}
         """Each stage that is loading or running here, by its topology's generation."""
+        self._lent: dict[str, Lease] = {}
         self._hardware = hardware
         self._ledger = ledger
         self._transfers = transfers
@@ -55,6 +56,7 @@ class StageHost:
             arithmetic=self.machine.arithmetic,
             holds=tuple(self._library.known),
             leases=tuple(self.leases),
+            lent=tuple(self._lent.values()),
         )
 
     @property
@@ -72,6 +74,9 @@ class StageHost:
             raise LinkError("it already holds a stage of this topology")
         with self._ledger.grant(assign.ram, assign.offload.memory), self._library.using(blobs):
             self.leases[assign.generation] = watchdog = Watchdog()
+            self._lent[assign.generation] = Lease(
+                assign.generation, assign.model, not assign.start, assign.ram, assign.offload.memory
+            )
             try:
                 weights = self._library.know(assign.model, manifest)
                 await self._transfers.fetch(weights, blobs, progress, head)
@@ -90,7 +95,7 @@ class StageHost:
                         yield LocalStage(stage, manifest, layers, assign.options, watchdog, guard)
                     tasks.cancel_scope.cancel()
             finally:
-                del self.leases[assign.generation]
+                del self.leases[assign.generation], self._lent[assign.generation]
 
     def _share(self, offload: Offload) -> Hardware:
         if not self._ledger.gpus.free:

@@ -31,7 +31,7 @@ class Worker:
     async def serve_stage(self, link: Link) -> None:
         assign = await Channel[Assign](link, Assign).receive()
         head = Channel[Frame](link, Frame)
-        about = log.bind(model=assign.model, layers=f"{assign.start}-{assign.end}")
+        about = log.bind(model=assign.model, layers=f"{assign.start} to {assign.end - 1}")
         try:
             self._check(assign)
             await _Lease(self._mesh, self._progress, assign, head, self._expected).run(self._host)
@@ -63,7 +63,9 @@ class Worker:
             or assign.end not in ends
             or assign.end <= assign.start
         ):
-            raise MeshError(f"layers {assign.start} to {assign.end} are not a stage of the model")
+            raise MeshError(
+                f"layers {assign.start} to {assign.end - 1} are not a stage of the model"
+            )
         if not (0 < options.slots <= 256 and options.context > 0 and 0 < options.width <= 4096):
             raise MeshError("the stage's slots, context or width are out of range")
 

@@ -1,0 +1,112 @@
+"""`mesh run`: from nothing to a conversation."""
+
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import anyio
+import httpx
+
+from stagemesh.cli.chat import talk
+from stagemesh.cli.flags import configure, with_model_flags
+from stagemesh.cli.loading import load_and_wait, whole_ref
+from stagemesh.cli.output import err
+from stagemesh.cli.remote import DEFAULT_URL, Url, connect, is_this_machine, read_status
+from stagemesh.cli.trial.node import MESH, LocalNode
+from stagemesh.errors import UsageError
+from stagemesh.runtime.progress import show_progress
+from stagemesh.runtime.weights import resolving
+from stagemesh.runtime.weights.store import ModelStore
+
+
+@with_model_flags
+def run(
+    fields: Mapping[str, object],
+    ref: str,
+    prompt: str | None = None,
+    /,
+    *,
+    system: str | None = None,
+    max_tokens: int | None = None,
+    cache_dir: Path | None = None,
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Pull a model if need be, and talk to it.
+
+    It uses the node that is running. If none is, it starts one for as long as the conversation.
+
+    Parameters
+    ----------
+    ref
+        A model's id, or as for `mesh serve --model`.
+    prompt
+        Ask this, with whatever is piped in, and exit. Without either, hold a conversation.
+    system
+        A system prompt.
+    max_tokens
+        The most tokens in one answer.
+    cache_dir
+        The model store of the node that it starts, if it starts one.
+    """
+    ref = whole_ref(ref)
+    with ExitStack() as stack:
+        if _is_vacant(url):
+            ref = _pull(ref, cache_dir)
+            stack.enter_context(_own_node(url, cache_dir))
+        client = stack.enter_context(connect(url))
+        talk(client, _have(client, ref, fields), prompt, system, max_tokens=max_tokens)
+
+
+def _is_vacant(url: str) -> bool:
+    """Whether nothing answers there, and a node could."""
+    try:
+        with connect(url) as client:
+            address = client.base_url
+            client.get("/health")
+    except UsageError as error:
+        refused = isinstance(error.__cause__, httpx.ConnectError)
+        if not (refused and address.scheme == "http" and is_this_machine(address.host)):
+            raise
+        return True
+    return False
+
+
+def _pull(ref: str, cache_dir: Path | None) -> str:
+    """Returns the REF that the store has it under."""
+    settings, plugins = configure({"cache_dir": cache_dir and str(cache_dir)}, None)
+    store = ModelStore(settings.cache_dir)
+    ref = next((each.ref for each in store.records if each.id.casefold() == ref.casefold()), ref)
+    with show_progress() as progress:
+        anyio.run(resolving.resolve, plugins.backend_for(ref), ref, store, progress)
+    return ref
+
+
+def _have(client: httpx.Client, ref: str, fields: Mapping[str, object]) -> str:
+    """The model's name, once it is ready. The node unloads it when it has long been idle."""
+    status = read_status(client)
+    names = [*status.stored, *(n for m in status.models for n in (m.id, *m.aliases))]
+    if not fields and ref.casefold() in map(str.casefold, names):
+        return ref  # any member may have it, and asking for it takes no operator's key
+    return load_and_wait(client, {"model": ref, "keep": False, **fields}).id
+
+
+@contextmanager
+def _own_node(url: str, cache_dir: Path | None) -> Iterator[None]:
+    settings, _ = configure({"cache_dir": cache_dir and str(cache_dir)}, None)
+    with tempfile.TemporaryDirectory() as folder, connect(url) as client:
+        node = LocalNode(settings.name, Path(folder))
+        node.port, node.cache_dir = client.base_url.port or 80, settings.cache_dir
+        err.print(f"Starting a node at {node.url}, until this ends.", style="dim", soft_wrap=True)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+        flags = [word for pair in node.flags.items() for word in pair]
+        # In a session of its own, so that the Ctrl-C which stops an answer does not reach it.
+        node.launch([*MESH, "serve", *flags, "--no-default-model"], {}, detach=True)
+        try:
+            node.wait("/health")
+            yield
+        finally:
+            node.kill()
