@@ -56,6 +56,8 @@ class Chat(Struct, frozen=True, kw_only=True):
     schema: dict[str, Any] | None = None
     """A JSON schema that the answer must satisfy."""
     template_kwargs: dict[str, Any] = {}
+    strict: bool = True
+    """If false, a backend may leave the schema's `uniqueItems` and `oneOf` partly unchecked."""
 
 
 class _Request(Struct, frozen=True, kw_only=True, tag=True):
@@ -90,6 +92,8 @@ class Tokenize(_Request, frozen=True, kw_only=True):
     prompt: Chat | str | tuple[int, ...]
     add_special: bool = False
     parse_special: bool = True
+    per_event: int | None = None
+    """Answer with as many `Tokens` as it takes to put at most this many in each."""
 
 
 Request = Generate | Embed | Tokenize

@@ -27,6 +27,7 @@ class Prompt(Protocol):
         """Sort more of the answer into text, reasoning and tool calls.
 
         `pieces` pairs tokens with their bytes, and together they end on a whole character.
+        If it would block, also give it as `async def aread`, which a node then calls instead.
         """
 
 

@@ -14,7 +14,7 @@ let
   wheel =
     pname: attributes:
     let
-      parse = builtins.match "${pname}-([^-]+)-py3-none-(any|${platform})\\.whl";
+      parse = builtins.match "${pname}-([^-]+)-([^-]+)-([^-]+)-(any|${platform})\\.whl";
       file = lib.head (lib.filter (name: parse name != null) (lib.attrNames pins.wheels));
       version = lib.head (parse file);
     in
@@ -25,20 +25,24 @@ let
         src = pkgs.fetchPypi {
           inherit pname version;
           format = "wheel";
-          dist = "py3";
-          python = "py3";
-          platform = lib.elemAt (parse file) 1;
+          dist = lib.elemAt (parse file) 1;
+          python = lib.elemAt (parse file) 1;
+          abi = lib.elemAt (parse file) 2;
+          platform = lib.elemAt (parse file) 3;
           sha256 = pins.wheels.${file};
         };
       }
       // attributes
     );
+
+  compiled = {
+    nativeBuildInputs = lib.optionals host.isLinux [ pkgs.autoPatchelfHook ];
+    buildInputs = lib.optionals host.isLinux [ pkgs.stdenv.cc.cc ];
+  };
 in
 {
   cyclopts = wheel "cyclopts" { dependencies = [ ps.attrs ps.docstring-parser ps.rich ps.rich-rst ]; };
   rich-rst = wheel "rich_rst" { dependencies = [ ps.pygments ps.rich ]; };
-  iroh = wheel "iroh" {
-    nativeBuildInputs = lib.optionals host.isLinux [ pkgs.autoPatchelfHook ];
-    buildInputs = lib.optionals host.isLinux [ pkgs.stdenv.cc.cc ];
-  };
+  iroh = wheel "iroh" compiled;
+  llguidance = wheel "llguidance" compiled;
 }

@@ -82,15 +82,14 @@ def test_a_forced_calls_arguments_are_a_string_of_json(chat):
     assert json.loads(call.function.arguments)["city"] in ("Paris", "Rome")
 
 
-def test_broken_arguments_in_the_history_are_a_400_that_names_the_message(chat):
+def test_broken_arguments_in_the_history_are_answered(chat):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"path": "a.py'}}
     history = [
         {"role": "user", "content": "Hello"},
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "?"},
     ]
-    with pytest.raises(openai.BadRequestError, match=r"messages\[1\]"):
-        chat(messages=history)
+    assert chat(messages=history, max_tokens=2).choices[0].message.content
 
 
 def test_only_include_usage_brings_a_chunk_with_no_choices(chat):
@@ -116,6 +115,22 @@ def test_an_answer_fits_its_schema(client):
         model="smol", messages=messages, response_format=Place, seed=1, max_tokens=80
     )
     assert isinstance(answer.choices[0].message.parsed, Place)
+
+
+def test_a_dead_end_fails_its_own_request_and_no_stage(chat, split):
+    (seven,), formed = tokens_of(split, "7"), split.log().count("stage loaded")
+    with pytest.raises(openai.InternalServerError, match="no token that is not banned"):
+        chat(logit_bias={seven: False}, max_tokens=40, **held_to({"enum": [7]}))
+    nul = chat(**held_to({"type": "string", "pattern": "^\\u0000$"})).choices[0].message.content
+    assert json.loads(nul) == "\0"
+    assert split.log().count("stage loaded") == formed > 0
+
+
+def test_bounds_on_numbers_hold_against_a_model_that_wants_otherwise(chat):
+    share = {"type": "number", "minimum": 0, "maximum": 1, "multipleOf": 0.25}
+    schema = {"type": "array", "items": share, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    answer = chat("Say [500, 700].", **held_to(schema)).choices[0].message.content
+    assert [0 <= each <= 1 for each in json.loads(answer)] == [True, True]
 
 
 def test_characters_split_across_tokens_come_whole(chat):

@@ -1,10 +1,11 @@
 // A conversation to a prompt and a grammar, and the answer back to text, reasoning and tool calls.
 #include "chat-peg-parser.h"
-#include "constraint.h"
-#include "json-schema-to-grammar.h"
+#include "format.h"
 #include "sampling.h"
 #include "support.h"
 #include "tokenizer.h"
+
+#include <optional>
 
 extern "C" {
 #include "include/tokenizer.h"
@@ -21,7 +22,12 @@ struct sm_chat {
     common_chat_parser_params parser;
     common_chat_input         answer;
     common_chat_msg           reported;
+
+    std::optional<common_chat_parser_params> calls;  // if the answer may be calls instead of JSON
 };
+
+// llama.cpp compiles every schema that it is given, so it gets none of the user's.
+static const std::string ANY_ANSWER = R"({"description": "stagemesh holds the answer to its schema"})";
 
 static common_chat_msg message_from(const Json & given) {
     common_chat_msg message;
@@ -42,14 +48,22 @@ static common_chat_templates_inputs inputs_from(const sm_tokenizer & tokenizer, 
     for (const auto & message : chat.at("messages")) {
         inputs.messages.push_back(message_from(message));
     }
+    // The parser is made from the tools' outlines, and the template's variable holds the true ones.
+    Json tools = Json::array();
     for (const auto & tool : chat.at("tools")) {
-        inputs.tools.push_back({ tool.at("name"), tool.at("description"), tool.at("parameters").dump() });
+        const Json outline = chat.value(Json::json_pointer("/outlines/" + std::to_string(tools.size())), Json::object());
+        inputs.tools.push_back({ tool.at("name"), "", outline.dump() });
+        const Json function = { { "name", tool.at("name") }, { "description", tool.at("description") }, { "parameters", tool.at("parameters") } };
+        tools.push_back({ { "type", "function" }, { "function", function } });
+    }
+    if (!tools.empty()) {
+        inputs.chat_template_kwargs["tools"] = tools.dump();
     }
     inputs.tool_choice = common_chat_tool_choice_parse_oaicompat(chat.at("tool_choice"));
     inputs.parallel_tool_calls =
         chat.at("parallel_tool_calls") && tokenizer.abilities.at("supports_parallel_tool_calls").get<bool>();
     if (!chat.at("schema").is_null()) {
-        inputs.json_schema = chat.at("schema").dump();
+        inputs.json_schema = ANY_ANSWER;
     }
     if (inputs.messages.back().role == "assistant" && inputs.messages.back().tool_calls.empty()) {
         inputs.continue_final_message = COMMON_CHAT_CONTINUATION_AUTO;
@@ -73,18 +87,57 @@ static common_chat_templates_inputs inputs_from(const sm_tokenizer & tokenizer, 
     return inputs;
 }
 
-// For a template with no form of its own for calls: [{"name": ..., "arguments": {...}}, ...]
-static void force_json_calls(common_chat_params & params, const std::vector<common_chat_tool> & tools, bool parallel) {
-    params.format = COMMON_CHAT_FORMAT_PEG_NATIVE;
-    params.parser = build_chat_peg_parser([&](common_chat_peg_builder & p) {
-        return p.standard_json_tools("", "", common_chat_tools_to_json_oaicompat(tools), parallel, true, "name",
-                                     "arguments", true);
-    });
-    params.grammar =
-        build_grammar([&](const common_grammar_builder & builder) { params.parser.build_grammar(builder, false); });
+// Gives a template that has no form of its own for what is asked this one.
+static void impose(common_chat_params & params, const std::string & continued,
+                   const std::function<common_peg_parser(common_chat_peg_builder &)> & form) {
+    std::string opening = params.generation_prompt;
+    string_remove_suffix(opening, continued);
+    params.format       = COMMON_CHAT_FORMAT_PEG_NATIVE;
+    params.parser       = build_chat_peg_parser([&](common_chat_peg_builder & p) { return p.literal(opening) + form(p); });
+    params.grammar      = "imposed";
     params.grammar_lazy = false;
-    params.grammar_triggers.clear();
-    params.generation_prompt.clear();
+}
+
+static common_chat_params apply_template(const sm_tokenizer & tokenizer, const common_chat_templates_inputs & inputs, bool parallel) {
+    auto              params    = common_chat_templates_apply(tokenizer.templates.get(), inputs);
+    const std::string continued = inputs.add_generation_prompt ? "" : inputs.messages.back().content;
+    if (inputs.tool_choice == COMMON_CHAT_TOOL_CHOICE_REQUIRED &&
+        (params.grammar.empty() || !tokenizer.abilities.at("supports_tool_calls").get<bool>())) {
+        // [{"name": ..., "arguments": {...}}, ...]
+        impose(params, continued, [&](common_chat_peg_builder & p) {
+            return p.standard_json_tools("", "", common_chat_tools_to_json_oaicompat(inputs.tools), parallel, true, "name",
+                                         "arguments", true);
+        });
+    }
+    if (!inputs.json_schema.empty() && !stagemesh::holds_an_answer(params.parser)) {
+        impose(params, continued, [&](common_chat_peg_builder & p) {
+            return p.content(p.schema(p.json(), "response-format", common_json::object()));
+        });
+    }
+    return params;
+}
+
+static common_chat_parser_params parser_of(const sm_tokenizer & tokenizer, common_chat_params & params) {
+    common_chat_parser_params parser;
+    parser.format            = params.format;
+    parser.parser            = std::move(params.parser);
+    parser.generation_prompt = common_chat_input_tokenize(tokenizer.vocab, params.generation_prompt);
+    return parser;
+}
+
+// See Constraint in stagemesh_llama/grammar/constraint.py.
+static Json constraint_of(const sm_tokenizer & tokenizer, const common_chat_params & params, const common_chat_input & opening) {
+    Json constraint = { { "thinking_start", params.thinking_start_tag }, { "thinking_ends", params.thinking_end_tags } };
+    for (const auto & trigger : params.grammar_lazy ? params.grammar_triggers : std::vector<common_grammar_trigger>()) {
+        constraint[trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_PATTERN ? "patterns" : "words"].push_back(trigger.value);
+    }
+    const bool tokenized = !opening.tokens.empty() && opening.tokens[0] != LLAMA_TOKEN_NULL;
+    for (size_t at = 0; at < opening.size(); at++) {
+        if (!tokenized || opening.tokens[at] != LLAMA_TOKEN_NULL) {
+            constraint["opening"].push_back(tokenized ? opening.tokens[at] : tokenizer.alphabet().of_byte(opening.text[at]));
+        }
+    }
+    return constraint;
 }
 
 static bool answers_in_plain_text(const common_chat_params & params, const sm_chat & chat) {
@@ -100,43 +153,51 @@ static bool answers_in_plain_text(const common_chat_params & params, const sm_ch
 }
 
 static sm_chat * open_chat(const sm_tokenizer & tokenizer, const std::string & text) {
-    const Json given  = Json::parse(text);
-    const auto inputs = inputs_from(tokenizer, given);
-    auto       params = common_chat_templates_apply(tokenizer.templates.get(), inputs);
+    Json       given    = Json::parse(text);
+    const bool parallel = given.at("parallel_tool_calls");
+    auto       inputs   = inputs_from(tokenizer, given);
+    auto       params   = apply_template(tokenizer, inputs, parallel);
 
     // The grammar and the parser need the true text, so a disguised one only gives the prompt.
     if (const std::string disguised = tokenizer.disguise(text); disguised.size() != text.size()) {
-        const auto safe = inputs_from(tokenizer, Json::parse(disguised));
-        params.prompt   = common_chat_templates_apply(tokenizer.templates.get(), safe).prompt;
+        given         = Json::parse(disguised);
+        params.prompt = common_chat_templates_apply(tokenizer.templates.get(), inputs_from(tokenizer, given)).prompt;
     }
-    if (inputs.tool_choice == COMMON_CHAT_TOOL_CHOICE_REQUIRED &&
-        (params.grammar.empty() || !tokenizer.abilities.at("supports_tool_calls").get<bool>())) {
-        force_json_calls(params, inputs.tools, given.at("parallel_tool_calls"));
-    }
-    if (!inputs.json_schema.empty() && params.grammar.empty()) {
-        throw std::runtime_error("this model's chat template cannot hold an answer to a schema");
+    if (!inputs.json_schema.empty()) {
+        params.prompt = common_chat_prompt(params.prompt.str());
+        if (const size_t at = params.prompt.parts.at(0).text.find(ANY_ANSWER); at != std::string::npos) {
+            params.prompt.parts[0].text.replace(at, ANY_ANSWER.size(), given.at("schema_text").get<std::string>());
+        }
     }
 
-    // What the last stage could not compile must fail here, before the answer starts.
-    const std::string      constraint = stagemesh::write_constraint(params);
-    common_params_sampling sampling;
-    if (!constraint.empty()) {
-        stagemesh::apply_constraint(constraint, tokenizer.vocab, sampling);
-        common_sampler_free(common_sampler_init(tokenizer.model.get(), sampling));
+    auto chat    = std::make_unique<sm_chat>();
+    chat->vocab  = tokenizer.vocab;
+    chat->tokens = tokenizer.tokenize_prompt(params.prompt.str(), true);
+    Json formats = Json::array();
+    if (!params.grammar.empty()) {
+        const bool scans = params.grammar.find("\ntrigger ::=") != std::string::npos;  // for a call, by itself
+        formats.push_back(stagemesh::describe_format(params.parser, params.grammar_lazy || scans));
     }
-    common_sampling_add_preserved_tokens(sampling, tokenizer.vocab, params.preserved_tokens);
+    chat->parser = parser_of(tokenizer, params);
 
-    auto chat                      = std::make_unique<sm_chat>();
-    chat->vocab                    = tokenizer.vocab;
-    chat->parser.format            = params.format;
-    chat->parser.parser            = std::move(params.parser);
-    chat->parser.generation_prompt = common_chat_input_tokenize(tokenizer.vocab, params.generation_prompt);
+    if (!inputs.json_schema.empty() && !inputs.tools.empty() && inputs.tool_choice == COMMON_CHAT_TOOL_CHOICE_AUTO &&
+        tokenizer.abilities.at("supports_tool_calls").get<bool>()) {
+        inputs.json_schema.clear();
+        inputs.tool_choice = COMMON_CHAT_TOOL_CHOICE_REQUIRED;
+        auto calling       = apply_template(tokenizer, inputs, parallel);
+        stagemesh::drop_content(calling.parser);  // or JSON that misses the schema could pass as such
+        formats.push_back(stagemesh::describe_format(calling.parser, false));
+        chat->calls = parser_of(tokenizer, calling);
+    }
     if (inputs.continue_final_message != COMMON_CHAT_CONTINUATION_NONE) {
         chat->reported = common_chat_parse({}, true, chat->parser);
     }
-    chat->tokens = tokenizer.tokenize_prompt(params.prompt.str(), true);
+
+    common_params_sampling sampling;
+    common_sampling_add_preserved_tokens(sampling, tokenizer.vocab, params.preserved_tokens);
     chat->prompt = {
-        { "constraint", constraint },
+        { "formats", formats },
+        { "constraint", formats.empty() ? Json::object() : constraint_of(tokenizer, params, chat->parser.generation_prompt) },
         { "stops", params.additional_stops },
         { "preserved", sampling.preserved_tokens },
         { "plain", answers_in_plain_text(params, *chat) },
@@ -154,9 +215,21 @@ static std::string advance(std::string & reported, const std::string & parsed) {
     return more;
 }
 
+// JSON and a call can begin alike, so the answer is read as calls for as long as it could be some.
+static const common_chat_parser_params & parser_for(const sm_chat & chat, bool final) {
+    if (!chat.calls || !chat.reported.tool_calls.empty()) {
+        return chat.calls ? *chat.calls : chat.parser;
+    }
+    common_chat_input whole = chat.answer;
+    whole.prepend(chat.calls->generation_prompt);
+    common_peg_parse_context context(whole.text, whole.tokens, COMMON_PEG_PARSE_FLAG_LENIENT);
+    const bool possible = !chat.calls->parser.parse(context).fail();
+    return possible && (!final || !common_chat_parse(chat.answer, true, *chat.calls).tool_calls.empty()) ? *chat.calls : chat.parser;
+}
+
 static common_chat_msg parse_answer(const sm_chat & chat, bool final) {
     try {
-        return common_chat_parse(chat.answer, !final, chat.parser);
+        return common_chat_parse(chat.answer, !final, parser_for(chat, final));
     } catch (const std::exception &) {
         if (!final) {
             return {};

@@ -1,49 +1,175 @@
 #include "constraint.h"
 
-#include "sampling.h"
-#include "support.h"
+#include <algorithm>
+#include <cmath>
 
 namespace stagemesh {
 
-std::string write_constraint(const common_chat_params & chat) {
-    if (chat.grammar.empty()) {
-        return "";
-    }
-    json triggers = json::array();
-    for (const auto & trigger : chat.grammar_triggers) {
-        triggers.push_back({ trigger.type, trigger.value, trigger.token });
-    }
-    return json{
-        { "grammar", chat.grammar },
-        { "lazy", chat.grammar_lazy },
-        { "triggers", triggers },
-        { "preserved", chat.preserved_tokens },
-        { "opening", chat.generation_prompt },
-        { "thinking_start", chat.thinking_start_tag },
-        { "thinking_ends", chat.thinking_end_tags },
-    }.dump();
-}
+static constexpr size_t NONE = std::string::npos;
 
-void apply_constraint(const std::string & constraint, const llama_vocab * vocab, common_params_sampling & sampling) {
-    if (constraint.empty()) {
+// Longer than any trigger. Searching the whole answer at each token would be quadratic.
+static constexpr size_t RECENT_BYTES = 256;
+
+Constraint::Constraint(const Alphabet & alphabet, const json & given) :
+    alphabet(alphabet), grammars(given.at("grammars").get<std::vector<std::string>>()) {
+    given.at("words").get_to(words);
+    given.at("thinking_start").get_to(thinking_start);
+    given.at("thinking_ends").get_to(thinking_ends);
+    for (const std::string pattern : given.at("patterns")) {
+        patterns.emplace_back(pattern);
+    }
+    if (!given.at("visible").is_null()) {
+        visible = given.at("visible").get<std::set<llama_token>>();
+    }
+    const std::vector<llama_token> opening = given.at("opening");
+    if (words.empty() && patterns.empty()) {
+        compile();
+        if (!advance(opening)) {
+            throw std::runtime_error("its text does not fit");
+        }
         return;
     }
-    const json given = json::parse(constraint);
-    sampling.grammar = { COMMON_GRAMMAR_TYPE_TOOL_CALLS, given.at("grammar").get<std::string>() };
-    sampling.grammar_lazy = given.at("lazy");
-    sampling.generation_prompt = given.at("opening");
-
-    std::vector<common_grammar_trigger> triggers;
-    for (const auto & trigger : given.at("triggers")) {
-        triggers.push_back({ trigger.at(0), trigger.at(1), trigger.at(2) });
+    for (const llama_token token : opening) {
+        recent += alphabet.pieces.at(token);
     }
-    common_sampling_add_preserved_tokens(sampling, vocab, given.at("preserved").get<std::vector<std::string>>());
-    common_sampling_add_grammar_triggers(sampling, vocab, std::move(triggers));
+    follow_thinking();
+    recent.clear();
+    from_start = true;
+}
 
-    // With these, a call that the model only mentions while it thinks does not trigger the grammar.
-    sampling.reasoning_budget_start = common_tokenize(vocab, given.at("thinking_start").get<std::string>(), false, true);
-    for (const auto & tag : given.at("thinking_ends")) {
-        sampling.reasoning_budget_end.push_back(common_tokenize(vocab, tag.get<std::string>(), false, true));
+void Constraint::compile() {
+    for (const std::string & grammar : grammars) {
+        matchers.emplace_back(alphabet, grammar);
+    }
+}
+
+bool Constraint::advance(const std::vector<llama_token> & tokens) {
+    const auto refuses = [&](const Matcher & matcher) { return !matcher.allows(tokens); };
+    matchers.erase(std::remove_if(matchers.begin(), matchers.end(), refuses), matchers.end());
+    for (Matcher & matcher : matchers) {
+        matcher.accept(tokens);
+    }
+    return !matchers.empty();
+}
+
+bool Constraint::allows(llama_token token) const {
+    const bool unusual = std::binary_search(alphabet.unusual.begin(), alphabet.unusual.end(), token);
+    const bool hidden  = unusual && (alphabet.pieces[token].empty() || (visible && !visible->count(token)));
+    return matchers.empty() || std::any_of(matchers.begin(), matchers.end(), [&](const Matcher & matcher) {
+        if (unusual && llama_vocab_is_eog(alphabet.vocab, token)) {
+            // Some formats close a call with a token that also ends the answer.
+            return matcher.may_end() || (!hidden && matcher.allows({ token, alphabet.end() }));
+        }
+        return !hidden && matcher.allows({ token });
+    });
+}
+
+void Constraint::mask(float * logits) {
+    std::vector<uint32_t> bits((alphabet.size + 31) / 32);
+    for (Matcher & matcher : matchers) {
+        std::transform(bits.begin(), bits.end(), matcher.mask(), bits.begin(), std::bit_or<>());
+    }
+    const auto set = [&](llama_token token) { return bits[token / 32] >> token % 32 & 1; };
+
+    std::vector<llama_token> kept;
+    auto                     unusual = alphabet.unusual.begin();
+    for (llama_token token = 0; token < alphabet.size; token++) {
+        const bool ask = unusual != alphabet.unusual.end() && *unusual == token;
+        unusual += ask;
+        if ((ask ? (set(token) || llama_vocab_is_eog(alphabet.vocab, token)) && allows(token) : set(token)) && logits[token] > -INFINITY) {
+            kept.push_back(token);
+        }
+    }
+    // The usual token for forced text may be banned, while others spell the same.
+    for (llama_token token = 0, any = !kept.empty(); !any && token < alphabet.size; token++) {
+        if (logits[token] > -INFINITY && allows(token)) {
+            kept.push_back(token);
+        }
+    }
+    if (kept.empty()) {
+        throw std::runtime_error("no token that is not banned can go on with the answer's schema or tool call");
+    }
+    llama_token next = 0;
+    for (const llama_token token : kept) {
+        std::fill(logits + next, logits + token, -INFINITY);
+        next = token + 1;
+    }
+    std::fill(logits + next, logits + alphabet.size, -INFINITY);
+}
+
+void Constraint::accept(llama_token token) {
+    if (matchers.empty()) {
+        watch(alphabet.pieces.at(token));
+    } else if (!llama_vocab_is_eog(alphabet.vocab, token) && !advance({ token })) {
+        throw std::runtime_error("the answer so far does not fit its grammar");
+    }
+}
+
+std::vector<llama_token> Constraint::forced() {
+    auto tokens = matchers.size() == 1 ? matchers[0].forced() : std::vector<llama_token>();
+    tokens.erase(std::find_if(tokens.begin(), tokens.end(), [&](llama_token token) {
+        return token >= alphabet.size || llama_vocab_is_eog(alphabet.vocab, token);
+    }), tokens.end());
+    return tokens;
+}
+
+void Constraint::rehearse() {
+    if (matchers.empty()) {
+        compile();
+    }
+    for (Matcher & matcher : matchers) {
+        matcher.mask();
+    }
+}
+
+// Leaves in `recent` only what follows the last change. An end tag stays, as it may be a trigger.
+void Constraint::follow_thinking() {
+    while (!thinking_start.empty() && !thinking_ends.empty()) {
+        size_t at = thinking ? NONE : recent.find(thinking_start);
+        for (size_t index = 0; thinking && index < thinking_ends.size(); index++) {
+            at = std::min(at, recent.find(thinking_ends[index]));
+        }
+        if (at == NONE) {
+            return;
+        }
+        recent.erase(0, thinking ? at : at + thinking_start.size());
+        thinking   = !thinking;
+        from_start = false;
+    }
+}
+
+// A call that the model only mentions while it thinks does not start the grammar.
+void Constraint::watch(const std::string & piece) {
+    if (recent.size() > RECENT_BYTES) {
+        recent.erase(0, recent.size() - RECENT_BYTES);
+        from_start = false;
+    }
+    recent += piece;
+    follow_thinking();
+    if (thinking) {
+        return;
+    }
+    size_t start = NONE;
+    for (const std::string & word : words) {
+        start = std::min(start, recent.find(word));
+    }
+    for (const std::regex & pattern : patterns) {
+        const auto flags = from_start ? std::regex_constants::match_default : std::regex_constants::match_not_bol;
+        if (std::smatch found; std::regex_search(recent, found, pattern, flags)) {
+            start = std::min<size_t>(start, found.position(found.length(1) > 0));  // its group, if it has one
+        }
+    }
+    if (start == NONE) {
+        return;
+    }
+    std::vector<llama_token> call;
+    for (const char byte : recent.substr(start)) {
+        call.push_back(alphabet.of_byte(byte));
+    }
+    compile();
+    if (!advance(call)) {  // the token that ended the trigger went on with something else
+        recent.clear();
+        from_start = false;
     }
 }
 

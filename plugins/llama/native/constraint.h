@@ -1,17 +1,51 @@
-// A grammar and its triggers, as they travel from the head to the last stage's sampler.
+// Holds one answer to its grammar. See Constraint in stagemesh_llama/grammar/constraint.py.
 #pragma once
 
-#include "chat.h"
-#include "common.h"
+#include "llguidance.h"
+#include "support.h"
 
-#include <string>
+#include <optional>
+#include <regex>
+#include <set>
 
 namespace stagemesh {
 
-// The empty string, if the chat has no grammar.
-std::string write_constraint(const common_chat_params & chat);
+class Constraint {
+  public:
+    Constraint(const Alphabet & alphabet, const json & given);
 
-// Sets the grammar's fields of `sampling`. An empty constraint changes nothing.
-void apply_constraint(const std::string & constraint, const llama_vocab * vocab, common_params_sampling & sampling);
+    // A few microseconds, where a mask can take a millisecond. So draw first, and then ask.
+    bool allows(llama_token token) const;
+
+    // Gives each token that may not come next a logit of minus infinity. Throws if none is left.
+    void mask(float * logits);
+
+    void accept(llama_token token);
+
+    // Tokens that the grammar leaves no choice about, from here on.
+    std::vector<llama_token> forced();
+
+    // Does the most work that the grammar can ask for before its first token.
+    void rehearse();
+
+  private:
+    // Keeps the matchers that allow these tokens, which they take. False if there is none.
+    bool advance(const std::vector<llama_token> & tokens);
+    void compile();
+    void watch(const std::string & piece);
+    void follow_thinking();
+
+    const Alphabet &               alphabet;
+    const std::vector<std::string> grammars;
+    std::vector<Matcher>           matchers;  // of those that still fit; none until a trigger
+
+    std::optional<std::set<llama_token>> visible;
+    std::vector<std::string>             words, thinking_ends;
+    std::vector<std::regex>              patterns;
+    std::string                          thinking_start;
+
+    std::string recent;  // the end of the text in which a trigger is looked for
+    bool        from_start = true, thinking = false;
+};
 
 }  // namespace stagemesh

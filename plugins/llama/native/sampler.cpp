@@ -1,7 +1,5 @@
 #include "sampler.h"
 
-#include "constraint.h"
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -26,7 +24,7 @@ void Sampler::LastStep::apply(llama_token_data_array & candidates) {
     candidates.selected = found == end ? 0 : found - first;
 }
 
-Sampler::Sampler(llama_context * context, const json & opening) :
+Sampler::Sampler(llama_context * context, const json & opening, const Alphabet * alphabet) :
     context(context), vocab(llama_model_get_vocab(llama_get_model(context))) {
     const json & settings    = opening.at("sampling");
     const float  temperature = settings.at("temperature");
@@ -50,20 +48,31 @@ Sampler::Sampler(llama_context * context, const json & opening) :
             params.logit_bias.push_back({ token, -INFINITY });
         }
     }
-    const auto & constraint = opening.at("constraint").get_binary();
-    apply_constraint({ constraint.begin(), constraint.end() }, vocab, params);
+    if (const auto & given = opening.at("constraint").get_binary(); !given.empty()) {
+        if (!alphabet) {
+            alphabet = (own_alphabet = std::make_unique<Alphabet>(vocab)).get();
+        }
+        constraint.emplace(*alphabet, json::parse(given.begin(), given.end()));
+    }
 
     int32_t n_suppressed = 0;
     llama_vocab_get_suppress_tokens(vocab, &n_suppressed);
     const bool penalties = params.penalty_repeat != 1 || params.penalty_freq != 0 || params.penalty_present != 0;
-    unedited = !penalties && params.logit_bias.empty() && !n_suppressed && params.grammar.empty();
+    unedited = !penalties && params.logit_bias.empty() && !n_suppressed;
 
     chain.reset(common_sampler_init(llama_get_model(context), params));
     llama_sampler * steps = common_sampler_get(chain.get());
     llama_sampler_free(llama_sampler_chain_remove(steps, llama_sampler_chain_n(steps) - 1));  // upstream's draw
     llama_sampler_chain_add(steps, last->link());
     for (const llama_token token : opening.at("answer")) {
-        common_sampler_accept(chain.get(), token, true);
+        accept(token);
+    }
+}
+
+void Sampler::accept(llama_token token) {
+    common_sampler_accept(chain.get(), token, true);
+    if (constraint) {
+        constraint->accept(token);
     }
 }
 
@@ -80,12 +89,21 @@ llama_token Sampler::pick(int index, llama_pos position) {
     if (last->picked.token < 0) {
         throw std::runtime_error("the model's logits are not finite");
     }
-    if (unedited) {
-        return last->picked.token;
+    if (!unedited) {
+        common_sampler_sample(chain.get(), context, index);
     }
-    const llama_token token = common_sampler_sample(chain.get(), context, index);
-    common_sampler_accept(chain.get(), token, true);
-    return token;
+    if (constraint && last->picked.token >= 0 && !constraint->allows(last->picked.token)) {
+        if (unedited) {
+            last->logits.assign(logits, logits + n);
+        }
+        constraint->mask(last->logits.data());
+        last->picked = last->draw.pick(last->logits.data(), n, position);
+    }
+    if (last->picked.token < 0) {
+        throw std::runtime_error("logit_bias and ignore_eos ban every token");
+    }
+    accept(last->picked.token);
+    return last->picked.token;
 }
 
 json Sampler::logprobs(int index, llama_token token) const {

@@ -1,6 +1,7 @@
 // Picks one sequence's tokens, at the last stage.
 #pragma once
 
+#include "constraint.h"
 #include "draw.h"
 #include "sampling.h"
 #include "support.h"
@@ -9,14 +10,17 @@ namespace stagemesh {
 
 class Sampler {
   public:
-    // `opening` is a stagemesh.Opening.
-    Sampler(llama_context * context, const json & opening);
+    // `opening` is a stagemesh.Opening. For a grammar it makes an alphabet, unless it is lent one.
+    Sampler(llama_context * context, const json & opening, const Alphabet * alphabet = nullptr);
 
     // The token after batch entry `index`, which is at `position`. The sampler takes it as given.
     llama_token pick(int index, llama_pos position);
 
     // How sure a drafter may be of the token that it has just picked.
     float chance() const { return last->picked.chance; }
+
+    // The tokens that its grammar forces after the last one that it picked.
+    std::vector<llama_token> forced() { return constraint ? constraint->forced() : std::vector<llama_token>(); }
 
     bool ends(llama_token token) const;
 
@@ -26,6 +30,8 @@ class Sampler {
     json logprobs(int index, llama_token token) const;
 
   private:
+    void accept(llama_token token);
+
     // The draw, as the end of llama.cpp's chain.
     struct LastStep {
         Draw               draw;
@@ -41,8 +47,10 @@ class Sampler {
     const llama_vocab *       vocab;
     std::unique_ptr<LastStep> last;
     common_sampler_ptr        chain;
+    std::unique_ptr<Alphabet> own_alphabet;
+    std::optional<Constraint> constraint;
     int                       n_logprobs;
-    bool                      unedited;  // no bias, penalty or grammar changes the logits
+    bool                      unedited;  // no bias or penalty changes the logits
 };
 
 }  // namespace stagemesh

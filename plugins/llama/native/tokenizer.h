@@ -3,8 +3,10 @@
 
 #include "chat.h"
 #include "llama-cpp.h"
+#include "llguidance.h"
 
 #include <array>
+#include <optional>
 #include <set>
 #include <string_view>
 #include <unordered_set>
@@ -17,6 +19,9 @@ struct sm_tokenizer {
 
     // Reads control tokens as such, except those that were disguised.
     llama_tokens tokenize_prompt(std::string_view prompt, bool add_special) const;
+
+    // Made at its first use, which takes about a microsecond for each token.
+    const stagemesh::Alphabet & alphabet() const { return letters ? *letters : letters.emplace(vocab); }
 
     llama_model_ptr           model;
     const llama_vocab *       vocab;
@@ -32,4 +37,5 @@ struct sm_tokenizer {
     std::unordered_set<std::string_view>              spellings;
     std::array<std::set<size_t, std::greater<>>, 256> lengths_by_first_byte;
     std::string                                       mark;
+    mutable std::optional<stagemesh::Alphabet>        letters;
 };

@@ -5,6 +5,7 @@ import re
 import threading
 from functools import cache
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,9 @@ def _load() -> Any:
     loaded: Any = ffi.dlopen(str(next(FOLDER.glob("libstagemesh-llama.*"))))
     if not loaded.sm_init(os.fsencode(FOLDER)):
         raise NativeError(text(loaded.sm_error()))
+    if (spec := find_spec("llguidance")) and spec.origin:  # importing it would be slower
+        for engine in Path(spec.origin).parent.glob("_lib.*so"):
+            loaded.sm_locate_llguidance(os.fsencode(engine))
     return loaded
 
 

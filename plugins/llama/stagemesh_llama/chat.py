@@ -4,7 +4,6 @@ import msgspec
 from msgspec.structs import replace
 
 from stagemesh import Chat, Message, RequestError, ToolCall
-from stagemesh_llama.schemas import compilable
 
 _CALL_INSTRUCTION = (
     'Answer only with calls to these functions, as [{"name": ..., "arguments": {...}}]:\n'
@@ -23,43 +22,28 @@ def for_template(chat: Chat, *, knows_tools: bool) -> Chat:
     )
     if len(messages) > 1 and messages[-1] == Message("assistant"):
         messages = messages[:-1]  # there is nothing to continue
-    tools = tuple(
-        replace(tool, parameters=compilable(tool.parameters, f"tools[{index}]", strict=False))
-        for index, tool in enumerate(chat.tools)
-    )
-    chat = replace(chat, messages=messages, tools=tools)
-
+    chat = replace(chat, messages=messages)
     if chat.tool_choice == "required":
         return replace(chat if knows_tools else _describe_tools(chat), schema=None)
-    if chat.schema is None:
-        return chat
-    if chat.tools and chat.tool_choice == "auto" and knows_tools:
-        raise RequestError(
-            "An answer that is held to a schema cannot call tools instead. Set tool_choice to "
-            "required or none, or leave out the schema.",
-            code="unsupported_parameter",
-            param="response_format",
-        )
-    # llama.cpp reads an empty schema as none, and would allow text that is not JSON.
-    schema = chat.schema or {"description": "Any JSON value"}
-    return replace(chat, schema=compilable(schema, "response_format", strict=True))
+    return chat
 
 
 def _unescaped(call: ToolCall) -> ToolCall:
     """A template may undo an escape, and so spell a control token that was not seen before."""
     if "\\u" not in call.arguments and "\\/" not in call.arguments:
         return call
-    return replace(call, arguments=_json(msgspec.json.decode(call.arguments)))
+    return replace(call, arguments=spaced(msgspec.json.decode(call.arguments)))
 
 
 def _describe_tools(chat: Chat) -> Chat:
     """Tells the model of its tools, as its template would not."""
-    described = _CALL_INSTRUCTION + "\n".join(map(_json, chat.tools))
+    described = _CALL_INSTRUCTION + "\n".join(map(spaced, chat.tools))
     first, *rest = chat.messages
     if first.role != "system":
         return replace(chat, messages=(Message("system", described), first, *rest))
     return replace(chat, messages=(Message("system", f"{first.content}\n\n{described}"), *rest))
 
 
-def _json(value: object) -> str:
+def spaced(value: object) -> str:
+    """JSON as a template's `tojson` writes it."""
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()

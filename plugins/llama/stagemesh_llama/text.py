@@ -1,19 +1,28 @@
 """A vocabulary and its template in this process. They block, and may abort: see `text_child.py`."""
 
 import os
+import threading
+import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from stagemesh import Chat, Delta, RequestError, UsageError
 from stagemesh_llama.binding import NativeError, ffi, library
 from stagemesh_llama.binding import checked as _checked
-from stagemesh_llama.chat import for_template
+from stagemesh_llama.chat import for_template, spaced
+from stagemesh_llama.grammar.constraint import Compiler, Constraint, Format
+from stagemesh_llama.grammar.outline import Outline
 
 T = TypeVar("T")
+
+_REHEARSAL_STACK = 4 << 20
+"""Half of a stage's, so that a grammar which would overflow that one does so here."""
 
 
 class Facts(Struct, frozen=True):
@@ -38,11 +47,27 @@ class Rendered(Struct, frozen=True):
     """For the node's log."""
 
 
+class _Opened(Struct, frozen=True):
+    formats: list[Format]
+    """The answer must be in one of these, if there are any."""
+    constraint: Constraint
+    stops: Sequence[str]
+    preserved: frozenset[int]
+    plain: bool
+
+
 class NativeChat:
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, compiler: Compiler, *, has_schema: bool) -> None:
         self._handle = ffi.gc(handle, library().sm_chat_free)
         self.tokens = _decode(library().sm_chat_tokens(handle), list[int])
-        self.rendered = _decode(library().sm_chat_prompt(handle), Rendered)
+        opened = _decode(library().sm_chat_prompt(handle), _Opened)
+        constraint = ""
+        if opened.formats:
+            rest = replace(opened.constraint, visible=[*opened.preserved] if has_schema else None)
+            constraint = msgspec.json.encode(compiler.compile(opened.formats, rest)).decode()
+        self.rendered = Rendered(
+            constraint, opened.stops, opened.preserved, opened.plain, compiler.warnings
+        )
 
     def read(self, pieces: Sequence[tuple[int, str]], *, final: bool) -> Delta:
         given = msgspec.json.encode(pieces)
@@ -81,22 +106,46 @@ class NativeText:
         return _decode(library().sm_chat_text(self._handle, msgspec.json.encode(chat)), str)
 
     def prepare(self, chat: Chat) -> NativeChat:
-        given = msgspec.json.encode(for_template(chat, knows_tools=self.facts.knows_tools))
+        chat = for_template(chat, knows_tools=self.facts.knows_tools)
+        calls = chat.tool_choice == "required" or (
+            chat.tool_choice == "auto" and self.facts.knows_tools
+        )
+        outlines = [Outline(tool.parameters) for tool in chat.tools if calls]
+        more = {"outlines": [each.schema for each in outlines], "schema_text": spaced(chat.schema)}
         try:
-            return NativeChat(checked(library().sm_chat_open(self._handle, given)))
+            opened = checked(
+                library().sm_chat_open(self._handle, msgspec.json.encode(asdict(chat) | more))
+            )
         except NativeError as error:
-            raise _refusal(chat, str(error)) from None
+            # The lines before the last quote the template.
+            cause = str(error).rpartition("Automatic parser generation failed: ")[2]
+            cause = cause.strip().rpartition("\n")[2]
+            message = f"The model's chat template refuses this: {cause}"
+            raise RequestError(message, param="messages") from None
+        compiler = Compiler(chat, outlines, self._rehearse)
+        return NativeChat(opened, compiler, has_schema=chat.schema is not None)
 
+    def constraint(self, constraint: bytes) -> Any:
+        """An `sm_constraint`, as the last stage would have it."""
+        opened = checked(library().sm_constraint_open(self._handle, constraint))
+        return ffi.gc(opened, library().sm_constraint_free)
 
-def _refusal(chat: Chat, cause: str) -> RequestError:
-    cause = cause.rpartition("Automatic parser generation failed: ")[2]
-    if cause.startswith(("JSON schema", "failed to parse grammar")):
-        param = "tools" if chat.schema is None else "response_format"
-        message = f"The schema of {param} cannot be compiled: {cause}."
-        return RequestError(message, code="invalid_schema", param=param)
-    # The lines before the last quote the template.
-    cause = cause.strip().rpartition("\n")[2]
-    return RequestError(f"The model's chat template refuses this: {cause}", param="messages")
+    def warm_up(self) -> None:
+        """Gives llguidance the vocabulary, which is then in no grammar's time."""
+        self.constraint(msgspec.json.encode(Constraint(grammars=['start: "a"'])))
+
+    def _rehearse(self, constraint: Constraint) -> float:
+        def timed() -> float:
+            start = time.thread_time()
+            checked(library().sm_constraint_rehearse(self.constraint(encoded)))
+            return time.thread_time() - start
+
+        encoded, usual = msgspec.json.encode(constraint), threading.stack_size(_REHEARSAL_STACK)
+        try:
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(timed).result()
+        finally:
+            threading.stack_size(usual)
 
 
 def checked(result: Any) -> Any:

@@ -220,6 +220,7 @@ def main() -> None:
             _reply(orders, Ending.REFUSED, Refusal(str(error)))
             return
         _reply(orders, Ending.DONE, (text.facts, text.pieces()))
+        text.warm_up()
         _Forker(text, orders).serve()
     os._exit(0)  # the node is waiting, and freeing a vocabulary is slow
 

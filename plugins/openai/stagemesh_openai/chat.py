@@ -19,7 +19,15 @@ from stagemesh import (
 )
 from stagemesh_openai import free_form, logprobs
 from stagemesh_openai.choices import ChoiceOptions, Completion, Json
-from stagemesh_openai.conversation import Content, Format, asked_at, left_out, schema_of, text_of
+from stagemesh_openai.conversation import (
+    Content,
+    Format,
+    asked_at,
+    is_strict,
+    left_out,
+    schema_of,
+    text_of,
+)
 from stagemesh_openai.options import Int, refuse_unsupported
 from stagemesh_openai.tools import NamedChoice, Toolbox, ToolChoice, ToolEntry
 
@@ -114,6 +122,7 @@ class _Body(ChoiceOptions, kw_only=True):
                 for index, each in enumerate(self.messages)
             ),
             schema=schema_of(self.response_format, "response_format"),
+            strict=is_strict(self.response_format),
             template_kwargs=effort | (self.chat_template_kwargs or {}),
             **tools,
         )

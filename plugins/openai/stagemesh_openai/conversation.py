@@ -60,6 +60,7 @@ def asked_at(roles: Sequence[str | None]) -> int | None:
 
 class NamedSchema(Struct):
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Format(NamedSchema):
@@ -76,3 +77,7 @@ def schema_of(given: Format | None, param: str) -> dict[str, Any] | None:
     if schema is None:
         raise RequestError(f"{param} has the type json_schema, but no schema.", param=param)
     return schema
+
+
+def is_strict(given: Format | None) -> bool:
+    return given is None or bool((given.json_schema or given).strict)

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from stagemesh import Chat, Delta, Exchange, Finished, Mesh, Started
-from stagemesh_openai.conversation import schema_of
+from stagemesh_openai.conversation import is_strict, schema_of
 from stagemesh_openai.options import Int, Options, refuse_unsupported
 from stagemesh_openai.response_events import ResponseEvents
 from stagemesh_openai.response_items import Item, Reasoning, Text, messages_of
@@ -59,6 +59,7 @@ class _Body(Options, kw_only=True):
         return Chat(
             messages=tuple(messages),
             schema=schema_of(form, "text.format"),
+            strict=is_strict(form),
             template_kwargs=kwargs | (self.chat_template_kwargs or {}),
             **toolbox.fields(self.tool_choice, self.parallel_tool_calls),
         )

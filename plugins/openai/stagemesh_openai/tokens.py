@@ -1,9 +1,12 @@
 """/tokenize and /detokenize, as llama.cpp's server has them, and prompts given as token ids."""
 
+import msgspec
 from msgspec import Struct
 
 from stagemesh import Exchange, Mesh, RequestError, Tokenize, Tokens
 from stagemesh_openai.options import TokenId
+
+_PER_EVENT = 4096
 
 Texts = str | list[str | TokenId | list[TokenId]]
 """A text or its tokens, or a list of either."""
@@ -45,25 +48,40 @@ async def tokenize(mesh: Mesh, exchange: Exchange) -> None:
         prompt=body.content,
         add_special=bool(body.add_special),
         parse_special=body.parse_special is not False,
+        per_event=_PER_EVENT,
     )
-    found = await _run(mesh, request)
-    if body.with_pieces:
-        pairs = zip(found.tokens, map(_text_or_bytes, found.pieces), strict=True)
-        await exchange.reply({"tokens": [{"id": token, "piece": piece} for token, piece in pairs]})
-    else:
-        await exchange.reply({"tokens": found.tokens})
+    # Megabytes of text are sent a part at a time, so that the node does other work between them.
+    async with mesh.call(request) as events:
+        parts = (event async for event in events if isinstance(event, Tokens))
+        first = await anext(parts)
+        await exchange.stream(_cut_short, keep_alive=lambda: b" ", content_type="application/json")
+        await exchange.send(b'{"tokens":[' + _listed(first, body.with_pieces))
+        async for part in parts:
+            await exchange.send(b"," + _listed(part, body.with_pieces))
+    await exchange.send(b"]}")
 
 
 async def detokenize(mesh: Mesh, exchange: Exchange) -> None:
     body = exchange.parse(_Ids)
-    found = await _run(mesh, Tokenize(model=body.model or None, id=exchange.id, prompt=body.tokens))
-    await exchange.reply({"content": b"".join(found.pieces).decode(errors="replace")})
-
-
-async def _run(mesh: Mesh, request: Tokenize) -> Tokens:
+    request = Tokenize(
+        model=body.model or None, id=exchange.id, prompt=body.tokens, per_event=_PER_EVENT
+    )
     async with mesh.call(request) as events:
-        (found,) = [event async for event in events if isinstance(event, Tokens)]
-    return found
+        parts = [b"".join(event.pieces) async for event in events if isinstance(event, Tokens)]
+    await exchange.reply({"content": b"".join(parts).decode(errors="replace")})
+
+
+def _listed(part: Tokens, with_pieces: bool | None) -> bytes:
+    pairs = zip(part.tokens, map(_text_or_bytes, part.pieces), strict=True)
+    items = (
+        [{"id": token, "piece": piece} for token, piece in pairs] if with_pieces else part.tokens
+    )
+    return msgspec.json.encode(items)[1:-1]
+
+
+def _cut_short(error: RequestError) -> bytes:
+    """The JSON is left open, so that no client takes part of the tokens for all of them."""
+    return b"\n" + str(error).encode()
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:

@@ -71,9 +71,9 @@ let
     mkShell = attributes: runCommand "shell" attributes "mkdir $out";
     formats.toml = _: { type = "toml"; generate = name: value: write name (lib.toJSON value); };
     fetchPypi =
-      { pname, version, sha256, format ? "setuptools", dist ? "", python ? "", platform ? "" }:
+      { pname, version, sha256, format ? "setuptools", dist ? "", python ? "", abi ? "none", platform ? "" }:
       let
-        name = "${pname}-${version}" + (if format == "wheel" then "-${python}-none-${platform}.whl" else ".tar.gz");
+        name = "${pname}-${version}" + (if format == "wheel" then "-${python}-${abi}-${platform}.whl" else ".tar.gz");
       in
       runCommand name { outputHashAlgo = "sha256"; outputHash = sha256; } "cp ${host.downloads}/${name} $out";
 

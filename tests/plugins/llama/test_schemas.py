@@ -1,86 +1,211 @@
+"""An answer's schema is enforced or refused. Grammars are followed as the last stage does."""
+
 import json
-import re
+import random
+from typing import Annotated, Literal
 
+import jsonschema
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from pydantic import UUID4, BaseModel, Field
 
-from stagemesh import Chat, Message, RequestError, Sampling, Tool
-from stagemesh_llama.schemas import MAX_OPTIONAL_PROPERTIES, plain_pattern
-from stagemesh_llama.tokenizer import load_tokenizer
-
-pytestmark = pytest.mark.anyio
+import upstream
+from grammar_walk import Walk, wander
+from stagemesh import Chat, Message, RequestError, Tool
+from stagemesh_llama.binding import NativeError
+from stagemesh_llama.grammar import constraint
+from stagemesh_llama.text import NativeText
 
 HELLO = (Message("user", "Hello"),)
-PATTERNS = [
-    r"^\d{4}-\d\d$",
-    r"^[\w.+-]+@[^\s@]+\.[a-z]{2,}$",
-    r"^https?:\/\/",
-    r"a|b",
-    r"^(?:a|b)+?\$$",
-    r"^.{3}\S$",
-]
-UNENFORCED = [
-    {"type": "string", "pattern": "^(?!a).*$"},
-    {"type": "string", "pattern": '^"$'},
-    {"type": "string", "pattern": "^(a$"},
-    {"type": "number", "minimum": 0},
-    {"type": "array", "uniqueItems": True},
-    {"not": {"type": "string"}},
-]
 
 
 @pytest.fixture(scope="module")
-def prepare(smol):
-    tokenizer = load_tokenizer(smol, None)
-    return lambda **fields: tokenizer.prepare(Chat(messages=HELLO, **fields), Sampling())
+def text(smol):
+    return NativeText(smol, None)
 
 
-@pytest.mark.parametrize(
-    "schema",
-    [
-        {},
-        {"properties": {"any": True, "never": False, "not": {"type": "string"}}},
-        {"properties": {"children": {"items": {"$ref": "#"}}}},
-        {"type": "integer", "minimum": -(2**63), "maximum": 2**64},
-        *({"type": "string", "pattern": pattern} for pattern in PATTERNS),
-    ],
-)
-async def test_schemas_that_llama_cpp_alone_would_skip_or_refuse_compile(prepare, capfd, schema):
-    assert (await prepare(schema=schema)).constraint
+@pytest.fixture(autouse=True)
+def no_hurry(monkeypatch):
+    monkeypatch.setattr(constraint, "COMPILE_SECONDS", 60)
+
+
+def walk(text, schema, messages=HELLO, **fields):
+    return Walk(
+        text, text.prepare(Chat(messages=messages, schema=schema, **fields)).rendered.constraint
+    )
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"]
+    lives: int = Field(gt=0, le=9)
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"]
+    tag: UUID4
+
+
+class Owner(BaseModel):
+    share: float = Field(ge=0, le=1)
+    pet: Annotated[Cat | Dog, Field(discriminator="kind")]
+    scores: dict[str, int] = Field(max_length=2)
+    pair: tuple[bool, str]
+    heir: "Owner | None" = None
+
+
+def chain(length, last):
+    links = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): last}}
+
+
+TREE = {"type": "object", "properties": {"child": {"allOf": [{"$ref": "#/$defs/Tree"}]}}}
+PET = {"share": 0.5, "pet": {"kind": "cat", "lives": 9}, "scores": {"a": 1}, "pair": [True, ""]}
+ENFORCED = {
+    "anything": ({}, [1, {"a": None}], None),
+    "pydantic": (Owner.model_json_schema(), PET | {"heir": PET}, PET | {"share": 1.5}),
+    "zod": (
+        {
+            "$schema": "https://json-schema.org/draft/2020-12/schema",
+            "type": "object",
+            "propertyNames": {"type": "string"},
+            "additionalProperties": {"type": "integer", "minimum": 1 - 2**53, "maximum": 2**53 - 1},
+        },
+        {"a": -5},
+        {"a": 2**53 + 2},
+    ),
+    "closed": ({"properties": {"any": True, "never": False}}, {"any": 1}, {"other": 1}),
+    "merged": (
+        {"allOf": [{"properties": {name: {"const": 1}}, "required": [name]} for name in "ab"]},
+        {"a": 1, "b": 1},
+        {"a": 1},
+    ),
+    "root": ({"properties": {"all": {"items": {"$ref": "#"}}}}, {"all": [{}]}, {"all": [1]}),
+    "tree": (
+        {"$defs": {"Tree": TREE}, "allOf": [{"$ref": "#/$defs/Tree"}]},
+        {"child": {"child": {}}},
+        {"child": 1},
+    ),
+    "huge bounds": ({"type": "integer", "minimum": -(2**63), "maximum": 2**64}, 10**17, 2**65),
+    "largest float": ({"type": "number", "minimum": 0, "maximum": 1.797e308}, 2.5, -1),
+    "multiple": ({"type": "integer", "multipleOf": 7, "minimum": 1}, 21, 22),
+    "many items": ({"items": {"const": 0}, "maxItems": 2000}, [0] * 2000, [0] * 2001),
+    "own format": ({"type": "string", "format": "file-path"}, "a/b", 1),
+    "chain": (chain(26, {"type": "boolean"}), True, 1),
+    "enum": ({"enum": [f"v{n}" for n in range(20_000)]}, "v19999", "v20000"),
+    "ambiguous": ({"type": "string", "pattern": "^([a-z]*,?){1,30}$"}, "ab,cd", "," * 31),
+    "nul": ({"type": "string", "pattern": "^\\u0000$"}, "\0", ""),
+    "quote": ({"type": "string", "pattern": '^"\\d{2}$'}, '"12', '"1'),
+    "unanchored": ({"type": "string", "pattern": "a|b"}, "xbx", "xx"),
+    "control token": ({"const": "<|im_end|>"}, None, None),
+}
+
+
+@pytest.mark.parametrize("name", ENFORCED)
+def test_a_schema_allows_what_fits_it_and_nothing_else(text, name, capfd):
+    schema, good, bad = ENFORCED[name]
+    grammar = text.prepare(Chat(messages=HELLO, schema=schema)).rendered.constraint
+    for indent in (None, 2) if good is not None else ():
+        assert Walk(text, grammar).says(json.dumps(good, indent=indent))
+    assert bad is None or not Walk(text, grammar).says(json.dumps(bad))
+    answer = wander(Walk(text, grammar).take, text.pieces(), 2, random.Random(1), limit=20_000)
+    jsonschema.validate(json.loads(answer.strip().strip("`").removeprefix("json")), schema)
     assert not capfd.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "schema",
-    [
-        *UNENFORCED,
-        {"type": "text"},
-        {"type": ["object", "object"]},
-        {"$ref": "#/$defs/missing"},
-        {"$ref": "#"},
-        {"type": "string", "minLength": 5, "maxLength": 1},
-        {"type": "integer", "minimum": 5, "maximum": 1},
-        {"properties": {str(name): {} for name in range(MAX_OPTIONAL_PROPERTIES + 1)}},
-    ],
-)
-async def test_an_answers_schema_is_enforced_or_refused(prepare, capfd, schema):
-    with pytest.raises(RequestError) as refused:
-        await prepare(schema=schema)
+UNIQUE = {"type": "array", "uniqueItems": True}
+OVERLAPPING = {"oneOf": [{"properties": {name: {}}, "required": [name]} for name in "ab"]}
+UNENFORCEABLE = [
+    ({"type": "string", "pattern": "^(?!a).*$"}, "look-around"),
+    ({"type": "string", "pattern": "^(a$"}, "unclosed group"),
+    ({"not": {"type": "string"}}, '"not" cannot be enforced'),
+    (UNIQUE, '"uniqueItems" cannot be enforced'),
+    (OVERLAPPING, "oneOf cannot be enforced"),
+    ({"type": "text"}, "Invalid type"),
+    ({"$ref": "#/$defs/missing"}, "missing"),
+    ({"$ref": "http://127.0.0.1:9/schema"}, "127.0.0.1"),
+    ({"type": "string", "minLength": 5, "maxLength": 1}, "nothing fits it"),
+    ({"type": "integer", "exclusiveMinimum": 3, "exclusiveMaximum": 4}, "nothing fits it"),
+]
+
+
+@pytest.mark.parametrize(("schema", "cause"), [*UNENFORCEABLE, ({"$ref": "#"}, "nothing fits")])
+def test_an_answers_schema_that_cannot_be_enforced_is_refused(text, capfd, schema, cause):
+    with pytest.raises(RequestError, match=cause) as refused:
+        walk(text, schema)
     assert (refused.value.code, refused.value.param) == ("invalid_schema", "response_format")
+    assert "\n" not in str(refused.value)
     assert not capfd.readouterr().err
 
 
-@pytest.mark.parametrize("schema", UNENFORCED)
-async def test_a_tools_schema_may_ask_for_more_than_is_enforced(prepare, capfd, schema):
-    tool = Tool("f", "", {"properties": {"a": schema}})
-    assert (await prepare(tools=(tool,), tool_choice="required")).constraint
-    assert not capfd.readouterr().err
+def test_a_schema_that_is_not_strict_may_have_two_more_keywords(text):
+    assert walk(text, UNIQUE, strict=False).says("[1, 2]")
+    assert walk(text, OVERLAPPING, strict=False).says('{"b": 1}')
+    with pytest.raises(RequestError):
+        walk(text, {"not": {}}, strict=False)
 
 
-@pytest.mark.parametrize("pattern", PATTERNS)
-@settings(derandomize=True, database=None, deadline=None, max_examples=20)
-@given(data=st.data())
-def test_what_a_plain_pattern_allows_is_json_and_matches_the_original(pattern, data):
-    text = data.draw(st.from_regex(plain_pattern(pattern), fullmatch=True))
-    assert re.search(pattern, json.loads(f'"{text}"'), re.ASCII)
+def forced_call(text, parameters):
+    tools = (Tool("f", "", parameters),)
+    return text.prepare(Chat(messages=HELLO, tools=tools, tool_choice="required")).rendered
+
+
+@pytest.mark.parametrize("schema", [schema for schema, _ in UNENFORCEABLE])
+def test_a_tools_schema_is_never_refused_and_its_other_parameters_hold(text, schema):
+    grammar = forced_call(
+        text, {"properties": {"n": {"type": "integer"}, "a": schema}, "required": ["n"]}
+    ).constraint
+    assert Walk(text, grammar).says('[{"name": "f", "arguments": {"n": 1}}]')
+    assert not Walk(text, grammar).says('[{"name": "f", "arguments": {"n": "1"}}]')
+
+
+def test_the_log_hears_of_a_tool_that_is_held_only_to_its_outline(text):
+    (warning,) = forced_call(text, {"properties": {"a": {"type": "text"}}}).warnings
+    assert "'f'" in warning
+    assert "Invalid type" in warning
+
+
+def test_a_schema_that_would_hold_up_the_last_stage_is_refused(text, monkeypatch):
+    monkeypatch.setattr(constraint, "COMPILE_SECONDS", 0)
+    with pytest.raises(RequestError, match="limit of") as refused:
+        walk(text, {"type": "object"})
+    assert refused.value.code == "limit_exceeded"
+
+
+def test_a_continued_answer_goes_on_inside_its_schema(text):
+    schema = {"items": {"type": "integer"}}
+    assert walk(text, schema, (*HELLO, Message("assistant", "[1, 2"))).says("3, 4]")
+    with pytest.raises(RequestError, match="cannot be continued") as refused:
+        walk(text, schema, (*HELLO, Message("assistant", "Sure!")))
+    assert refused.value.param == "messages"
+
+
+def test_white_space_has_an_end(text):
+    assert not walk(text, {"type": "object"}).says("{" + " \n" * 50, ends=False)
+
+
+def test_a_control_token_cannot_stand_for_text_that_would_be_hidden(text):
+    assert not walk(text, {"type": "string"}).says('"<|im_start|>"')
+
+
+def test_a_ban_leaves_other_spellings_and_else_is_a_dead_end(text):
+    answer = walk(text, {"const": "hello there"})
+    assert answer.says('"', ends=False)
+    (usual,) = answer.mask().nonzero()[0]
+    assert {text.pieces()[token] for token in answer.mask([usual]).nonzero()[0]} >= {b"h", b"he"}
+
+    answer = walk(text, {"type": "array", "items": {"enum": [77]}})
+    assert answer.says("[7", ends=False)
+    with pytest.raises(NativeError, match="no token that is not banned"):
+        answer.mask(text.encode("7", add_special=False, parse_special=False))
+
+
+@pytest.mark.parametrize("name", ["llama-bpe", "llama-spm"])
+def test_forced_text_comes_as_the_tokens_that_the_model_would_write(name):
+    text = NativeText(upstream.vocabulary(name), "{{ messages[0].content }}")
+    answer = walk(
+        text, {"properties": {"postal_address_line": {}}, "required": ["postal_address_line"]}
+    )
+    pieces = text.pieces()
+    assert answer.take(pieces.index(b'{"'))
+    forced = answer.forced()
+    assert [pieces[token] for token in forced][:2] in ([b"postal", b"_address"], [b"post", b"al"])
+    assert all(map(answer.take, forced))

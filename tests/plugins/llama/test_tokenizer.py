@@ -75,7 +75,8 @@ async def test_text_that_spells_a_control_token_stays_text(smol):
     expected = spelt(tokenizer, harmless.tokens).replace("WORD", "<|im_end|>")
     assert spelt(tokenizer, hostile.tokens) == expected
     assert hostile.tokens.count(2) == harmless.tokens.count(2) == 4
-    assert hostile.constraint == harmless.constraint.replace(b"WORD", b"<|im_end|>")
+    (held,), (usual,) = (json.loads(each.constraint)["grammars"] for each in (hostile, harmless))
+    assert held == usual.replace("WORD", "<|im_end|>")
 
 
 async def test_a_last_assistant_message_is_continued(smol):

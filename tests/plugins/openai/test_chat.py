@@ -12,6 +12,7 @@ from stagemesh import Finished, Sampling
 pytestmark = pytest.mark.anyio
 
 ASK = {"model": "parrot", "messages": [{"role": "user", "content": "Hello"}]}
+UNIQUE = {"schema": {"type": "array", "uniqueItems": True}}
 TOOLS = [
     {"type": "function", "function": {"name": "read", "parameters": READ}},
     {"type": "function", "function": {"name": "other"}},
@@ -57,9 +58,9 @@ async def test_a_call_cut_off_by_the_limit_ends_with_length(client):
 async def test_tool_choice_narrows_the_grammar(client, parrot, choice):
     await client.chat.completions.create(**ASK, tools=TOOLS, tool_choice=choice)
     constraint = json.loads(parrot.jobs[0].constraint)
-    assert not constraint["lazy"]
-    assert "read" in constraint["grammar"]
-    assert "other" not in constraint["grammar"]
+    assert not constraint["words"]
+    assert '"r" "e" "a" "d"' in constraint["grammars"][0]
+    assert '"o" "t" "h" "e" "r"' not in constraint["grammars"][0]
 
 
 async def test_the_deprecated_functions_get_a_function_call(client, parrot):
@@ -213,7 +214,10 @@ def saying(content):
         ({"tools": [TOOLS[0], {"type": "custom", "custom": {"name": "read"}}]}, "tools[1]"),
         ({"prediction": {"content": [{"type": "image_url"}]}}, "prediction.content[0]"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "absent"}}}, "tool_choice"),
-        ({"tools": TOOLS, "response_format": {"type": "json_object"}}, "response_format"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": UNIQUE | {"strict": True}}},
+            "response_format",
+        ),
         ({"tools": TOOLS, "ignore_eos": True}, "ignore_eos"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"top_logprobs": 2}, "top_logprobs"),

@@ -1,11 +1,13 @@
 import re
+from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
+import anyio
 import openai
 import pytest
 
 from stagemesh.runtime.answering import limits
-from stagemesh_llama.schemas import MAX_OPTIONAL_PROPERTIES
 from stagemesh_openai.choices import MAX_CHOICES
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -62,6 +64,25 @@ async def test_text_comes_back_from_its_tokens(http):
     assert (await http.post("/detokenize", json={"tokens": ids})).json() == {"content": text}
 
 
+async def test_a_long_text_is_tokenized_in_parts_with_turns_for_others_between(http, parrot):
+    spelt, turns = [], []
+    piece, text = parrot.tokenizer.piece, "1" * 40_000
+
+    async def count_turns():
+        while True:
+            turns.append(len(spelt))
+            await anyio.lowlevel.checkpoint()
+
+    with patch.object(parrot.tokenizer, "piece", lambda token: spelt.append(token) or piece(token)):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(count_turns)
+            found = await http.post("/tokenize", json={"content": text, "with_pieces": True})
+            tasks.cancel_scope.cancel()
+    assert "".join(token["piece"] for token in found.json()["tokens"]) == text
+    assert max(later - earlier for earlier, later in pairwise([*turns, len(text)])) < 5000
+    assert (await http.post("/tokenize", json={"content": ""})).json() == {"tokens": []}
+
+
 def test_the_manual_states_every_limit():
     manual = (Path(__file__).parents[3] / "docs" / "api.md").read_text(encoding="utf-8")
     stated = re.findall(r"\d[\d,]*\b", manual.partition("## Limits")[2])
@@ -71,7 +92,6 @@ def test_the_manual_states_every_limit():
         limits.MAX_MESSAGES,
         limits.MAX_TOOLS,
         limits.MAX_SCHEMA_BYTES >> 10,
-        MAX_OPTIONAL_PROPERTIES,
         limits.MAX_STOPS,
         limits.MAX_STOP_CHARACTERS,
         MAX_CHOICES,

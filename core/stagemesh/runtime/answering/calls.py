@@ -213,7 +213,11 @@ class _Call:
         else:
             tokens = request.prompt
         self.outcome = "stop"
-        yield Tokens(tuple(tokens), tuple(map(tokenizer.piece, tokens)))
+        step = max(request.per_event or len(tokens), 1)
+        for start in range(0, max(len(tokens), 1), step):
+            part = tuple(tokens[start : start + step])
+            yield Tokens(part, tuple(map(tokenizer.piece, part)))
+            await anyio.lowlevel.checkpoint()
 
     def _check_length(self, tokens: Sequence[int], param: str, *, room: int) -> None:
         if not tokens:

@@ -4,7 +4,7 @@
 typedef struct sm_tokenizer sm_tokenizer;
 typedef struct sm_chat sm_chat;
 
-// An empty template means the model's own. Many threads may use one tokenizer at once.
+// An empty template means the model's own. One thread may use a tokenizer at a time.
 sm_tokenizer * sm_tokenizer_load(const char * path, const char * chat_template);
 void sm_tokenizer_free(sm_tokenizer * tokenizer);
 
@@ -17,7 +17,7 @@ const char * sm_tokenize(const sm_tokenizer * tokenizer, const char * text, size
 // The token's bytes, of which there are `*size`.
 const char * sm_piece(const sm_tokenizer * tokenizer, int32_t token, size_t * size);
 
-// Takes a `Chat` as JSON. The tokenizer must outlive the result.
+// Takes a `Chat` as JSON, with its tools' `outlines` and its `schema_text`. The tokenizer must outlive the result.
 sm_chat * sm_chat_open(const sm_tokenizer * tokenizer, const char * chat);
 void sm_chat_free(sm_chat * chat);
 
@@ -27,7 +27,7 @@ const char * sm_chat_text(const sm_tokenizer * tokenizer, const char * chat);
 // JSON: the prompt's token ids.
 const char * sm_chat_tokens(const sm_chat * chat);
 
-// JSON: see Rendered in stagemesh_llama/text.py.
+// JSON: see _Opened in stagemesh_llama/text.py.
 const char * sm_chat_prompt(const sm_chat * chat);
 
 // Takes more of the answer as JSON, [[token, text], ...], and parses all of it again.
