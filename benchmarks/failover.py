@@ -4,7 +4,8 @@
 
 MODEL runs in three stages with one spare, each node in a network
 namespace with no route out (Linux, with iproute2, nftables and the test dependencies). A case is
-FAULT-STAGE-PHASE, such as kill-1-decode. The default is every case.
+FAULT-STAGE-PHASE, such as kill-1-decode. The default is every case. Stage 0 is the head: for those
+cases every node names the model, and the request goes to a `mesh client`.
 """
 
 import os
@@ -35,14 +36,16 @@ from lab import Lab, until
 from namespaces import Lan
 
 ISOLATED = "STAGEMESH_ISOLATED"
-HEAD_IP = "10.77.0.254"
+OWN_IP = "10.77.0.254"
 PHASES = ("prefill", "decode")
+HEAD_CASES = [*map("-".join, product(("kill", "freeze", "partition"), "0", PHASES))]
 CASES = [
     *map("-".join, product(("kill", "freeze", "partition"), "12", PHASES)),
     *(f"cut-1-{phase}" for phase in PHASES),  # only the link from stage 1 to stage 2
     "crash-2-decode",  # only the stage's own process is killed
     "stuck-1-decode",  # or stopped
     "drain-2-decode",
+    *HEAD_CASES,
 ]
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 OPTIONS = StageOptions(context=512, slots=1, width=CPU_WIDTH, exact=True, drafts=True)
@@ -65,28 +68,39 @@ async def too_little_for_two_stages(ref: str, store: ModelStore) -> int:
 
 
 class Mesh:
-    def __init__(self, lab: Lab, lan: Lan, model: str) -> None:
+    def __init__(self, lab: Lab, lan: Lan, model: str, heads_fail: bool) -> None:
         memory = (
             "--max-memory",
             anyio.run(too_little_for_two_stages, model, ModelStore(lab.folder)),
         )
-        self.hosts = {name: lan.host() for name in "bcd"}
-        self.head = lab.node("a", "--model", model, *SERVED, *memory, "--bind-ip", HEAD_IP)
-        self.flags = (*memory, "--join", self.head.token())
+        served, bound = ("--model", model, *SERVED), ("--bind-ip", OWN_IP)
+        self.hosts = {name: lan.host() for name in ("abcd" if heads_fail else "bcd")}
+        if heads_fail:
+            self.called = lab.node(
+                "z", *bound, "--join", lab.run("invite", "--new").stdout, command="client"
+            )
+        else:
+            self.called = lab.node("a", *served, *memory, *bound)
+        self.flags = (*memory, "--join", self.called.token(), *served * heads_fail)
         self.workers = {}
         for name, host in self.hosts.items():
             if name == "d":  # the spare comes late, or the planner might give it a stage
-                self.head.wait()
+                self.wait()
             flags = (*self.flags, "--bind-ip", host.ip)
             self.workers[name] = lab.start(name, *flags, prefix=host.prefix)
 
+    def wait(self) -> None:
+        until(
+            lambda: [m["state"] for m in self.called.status()["models"]] == ["ready"], "the model"
+        )
+
     def model(self) -> dict:
-        return self.head.status()["models"][0]
+        return self.called.status()["models"][0]
 
     def at_rest(self) -> list[str]:
         """The stages' nodes, once every node is back and the spare has fetched its weights."""
-        until(lambda: len(self.head.status()["peers"]) == 3, "every node")
-        self.head.wait()
+        until(lambda: len(self.called.status()["peers"]) == len(self.hosts), "every node")
+        self.wait()
         time.sleep(3)
         return [stage["node"] for stage in self.model()["stages"]]
 
@@ -120,10 +134,10 @@ class Mesh:
 
 
 def plug_in(lan: Lan) -> None:
-    """The head runs in this process's own namespace, so that its API is on loopback."""
+    """The node that is called runs in this process's own namespace, so its API is on loopback."""
     script = (
         f"ip link add eth0 type veth peer name head netns {lan.switch.keeper.pid}\n"
-        f"ip addr add {HEAD_IP}/24 dev eth0; ip link set eth0 up; ip link set lo up"
+        f"ip addr add {OWN_IP}/24 dev eth0; ip link set eth0 up; ip link set lo up"
     )
     subprocess.run(["sh", "-ec", script], check=True)
     lan.switch.run("ip link set dev head master lan up")
@@ -131,7 +145,9 @@ def plug_in(lan: Lan) -> None:
 
 def ask(mesh: Mesh, on_start=lambda response: None, on_text=lambda text, drafted: None):
     hooks = {"response": [on_start]}
-    with httpx.Client(base_url=mesh.head.url, timeout=300, event_hooks=hooks, trust_env=False) as c:
+    with httpx.Client(
+        base_url=mesh.called.url, timeout=300, event_hooks=hooks, trust_env=False
+    ) as c:
         return complete(c, None, MESSAGES, on_text, **ANSWER)
 
 
@@ -142,9 +158,11 @@ def run(mesh: Mesh, case: str, right: str) -> bool:
     times = []
 
     def strike(_: object = None) -> None:
-        mesh.head.process.suspend()  # or the answer could end while nft is starting
+        head = mesh.workers.get(names[0], mesh.called).process
+        head.suspend()  # or the answer could end while nft is starting
         breaking.__enter__()
-        mesh.head.process.resume()
+        if stage != "0" or fault == "partition":
+            head.resume()
         times.append(time.monotonic())
 
     def on_text(text: str, drafted: int) -> None:
@@ -171,22 +189,31 @@ def run(mesh: Mesh, case: str, right: str) -> bool:
     return same and moved
 
 
-def main(model: str, *cases: str) -> int:
-    if unknown := set(cases) - set(CASES):
-        sys.exit(f"No such case: {', '.join(unknown)}. There are: {', '.join(CASES)}.")
+def run_all(model: str, cases: list[str], heads_fail: bool) -> bool:
     with tempfile.TemporaryDirectory() as folder, Lan() as lan, Lab(Path(folder)) as lab:
         plug_in(lan)
-        mesh = Mesh(lab, lan, model)
+        mesh = Mesh(lab, lan, model, heads_fail)
         mesh.at_rest()
         right, passed = ask(mesh).text, []
-        for number, case in enumerate(cases or CASES):
+        for number, case in enumerate(cases):
             if number > 1:  # a node that was lost twice is not used again at once
                 mesh.at_rest()
                 time.sleep(SETTLE_SECONDS)
             passed.append(run(mesh, case, right))
         if not all(passed):
-            print(mesh.head.log())
-    return not all(passed)
+            print(mesh.called.log())
+        subprocess.run(["ip", "link", "delete", "eth0"], check=True)
+    return all(passed)
+
+
+def main(model: str, *cases: str) -> int:
+    if unknown := set(cases) - set(CASES):
+        sys.exit(f"No such case: {', '.join(unknown)}. There are: {', '.join(CASES)}.")
+    passed = True
+    for heads_fail in (False, True):
+        if chosen := [case for case in cases or CASES if (case in HEAD_CASES) == heads_fail]:
+            passed &= run_all(model, chosen, heads_fail)
+    return not passed
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Loads three nodes with clients of every kind, while a worker is killed again and again.
+"""Loads a mesh with clients of every kind, while its workers and then its heads are killed.
 
     python benchmarks/soak.py MODEL [--minutes 20] [--clients 32] [--kill-every 60]
 
-It fails if a request ends with neither the right text nor a clear error, or if a node that is
-never killed holds more memory, threads or file descriptors at the end than after warm-up.
+Three nodes name the model, and a fourth is a `mesh client`. It fails if a request to a node that
+stayed up does not get the right text, or if a node holds more memory, threads or file descriptors
+after a round that it survived than before it. It prints how long each kill paused the answers.
 """
 
 import argparse
@@ -14,11 +15,11 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import httpx
 import psutil
-from loopback import write_even_lock
 
 from stagemesh import MeshError
 from stagemesh.cli.completion import complete
@@ -26,7 +27,7 @@ from stagemesh.cli.completion import complete
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from lab import Lab, Node, until
 
-SERVED = ("--exact", "--ctx-size", 1024, "--parallel", 4)
+SERVED = ("--split", "--exact", "--ctx-size", 1024, "--parallel", 4)
 ROWS = [f"Row {n}: the shelf holds {n * 7} boxes.\n" for n in range(40)]
 PROMPTS = [
     "Name three rivers.",
@@ -42,6 +43,8 @@ BAD_BODIES = [
 ]
 GROWTH = {"MiB": 24, "threads": 2, "descriptors": 2, "children": 0}
 """What may be gained after warm-up."""
+ROUNDS = [("worker", 0.2), ("worker", 0.3), ("head", 0.5)]
+"""Who is killed, for what share of the time. The first round is the warm-up."""
 
 
 class HangUpError(Exception):
@@ -63,13 +66,19 @@ def ask(client: httpx.Client, prompt: str, on_text=lambda text, drafted: None) -
     return complete(client, None, messages, on_text, temperature=0.7, seed=1, max_tokens=24).text
 
 
-def one_request(client: httpx.Client, pick: random.Random, right: dict[str, str]) -> str:
-    """How it ended. Capitals mean that it should not have."""
+def one_request(
+    client: httpx.Client,
+    pick: random.Random,
+    right: dict[str, str],
+    answers: list[list[float]],
+) -> str:
+    """How it ended. Capitals mean that it should not have. `answers` gets the times of its text."""
     kind = pick.choice(["plain"] * 5 + ["slow reader", "hang-up", "bad request"])
-    prompt, pieces = pick.choices(PROMPTS, [4, 4, 4, 1])[0], []
+    prompt, pieces, times = pick.choices(PROMPTS, [4, 4, 4, 1])[0], [], []
 
     def read(text: str, drafted: int) -> None:
         pieces.append(text)
+        times.append(time.monotonic())
         if kind == "hang-up":
             raise HangUpError
         time.sleep(0.2 * (kind == "slow reader"))
@@ -79,12 +88,19 @@ def one_request(client: httpx.Client, pick: random.Random, right: dict[str, str]
             headers = {"Content-Type": "application/json"}
             client.post("/v1/chat/completions", content=pick.choice(BAD_BODIES), headers=headers)
             return "BAD REQUEST ANSWERED"
-        return f"{kind}: {'right' if ask(client, prompt, read) == right[prompt] else 'WRONG'}"
+        text = ask(client, prompt, read)
+        answers += [times] * (kind == "plain")
+        return f"{kind}: {'right' if text == right[prompt] else 'WRONG'}"
     except HangUpError:
         return f"{kind}: {'right' if right[prompt].startswith(pieces[0]) else 'WRONG'}"
-    except MeshError as error:
-        clear = ("429", "503", *(("400", "404") if kind == "bad request" else ()))
+    except (MeshError, httpx.TransportError) as error:
+        clear = ("429", *(("400", "404") if kind == "bad request" else ()))
         return f"{kind}: {str(error)[:3]}" if str(error).startswith(clear) else f"FAILED: {error}"
+
+
+def pause_at(kill: float, times: list[float]) -> float:
+    """The longest wait for text at that moment. What was on its way may arrive just after it."""
+    return max((b - a for a, b in pairwise(times) if a < kill + 0.3 and b > kill), default=0)
 
 
 def held(node: Node) -> Counter[str]:
@@ -98,55 +114,105 @@ def held(node: Node) -> Counter[str]:
     )
 
 
-def soak(lab: Lab, options: argparse.Namespace) -> bool:
-    # With no lock, a worker that was killed once would come back as a spare.
-    lock = write_even_lock(lab.folder, options.model, "abc", lab.folder / "store")
-    head = lab.node("a", "--model", options.model, "--split-topology-lock", lock, *SERVED)
-    victim, steady = (lab.node(name, "--join", head.token()) for name in "bc")
-    with connect(head.wait()) as client:
-        right = {prompt: ask(client, prompt) for prompt in PROMPTS}
-    picks = [random.Random(seed) for seed in range(options.clients)]
-    ends: Counter[str] = Counter()
+class Soak:
+    def __init__(self, lab: Lab, options: argparse.Namespace) -> None:
+        self.options = options
+        self.flags = ("--model", options.model, *SERVED)
+        first = lab.node("a", *self.flags)
+        self.flags += ("--join", first.token())
+        self.nodes = {"a": first} | {name: lab.node(name, *self.flags) for name in "bc"}
+        self.laptop = self.nodes["z"] = lab.node("z", "--join", first.token(), command="client")
+        self.up = {name: node.process for name, node in self.nodes.items()}
+        """The process of each node that answers now."""
+        self.picks = [random.Random(seed) for seed in range(options.clients)]
+        self.ends: Counter[str] = Counter()
+        self.kills: list[tuple[str, str, float]] = []
+        self.answers: list[list[float]] = []
+        self.model()
+        with connect(self.laptop) as client:
+            self.right = {prompt: ask(client, prompt) for prompt in PROMPTS}
 
-    def clients(number: int, stop: threading.Event) -> Counter[str]:
+    def model(self) -> dict:
+        """Its status, once it is ready."""
+
+        def ready() -> list[dict]:
+            return [each for each in self.laptop.status()["models"] if each["state"] == "ready"]
+
+        return until(ready, "the model")[0]
+
+    def client(self, number: int, stop: threading.Event) -> Counter[str]:
         own: Counter[str] = Counter()
-        with connect(steady if number % 4 == 3 else head) as client:
+        node = self.nodes["zabc"[number % 4]]
+        with connect(node) as client:
             while not stop.is_set():
-                own[one_request(client, picks[number], right)] += 1
+                if not (process := self.up.get(node.name)):
+                    stop.wait(0.2)
+                    continue
+                end = one_request(client, self.picks[number], self.right, self.answers)
+                killed = self.up.get(node.name) is not process
+                own["its own node was killed" if killed and end[:6] == "FAILED" else end] += 1
         return own
 
-    def load(seconds: float) -> list[Counter[str]]:
-        stop, end = threading.Event(), time.monotonic() + seconds
-        with ThreadPoolExecutor(options.clients) as pool:
-            running = [pool.submit(clients, number, stop) for number in range(options.clients)]
+    def kill(self, role: str, seconds: float) -> None:
+        """It is back half way through this time, so that the others must manage without it."""
+        time.sleep(seconds / 2)
+        stages = self.model()["stages"]
+        if role == "worker" and len(stages) == 1:  # a busy head that went on alone stays so
+            name, role = min(set("abc") - {stages[0]["node"]}), "spare"
+        else:
+            name = stages[0 if role == "head" else -1]["node"]
+        del self.up[name]
+        self.nodes[name].kill()
+        self.kills.append((role, name, time.monotonic()))
+        time.sleep(seconds / 4)
+        self.up[name] = self.nodes[name].start(*self.flags).wait("/health").process
+        time.sleep(seconds / 4)
+
+    def round(self, role: str, seconds: float) -> dict[tuple[str, int], Counter[str]]:
+        """Returns what each process holds once the mesh is at rest again."""
+        stop, end, count = threading.Event(), time.monotonic() + seconds, self.options.clients
+        with ThreadPoolExecutor(count) as pool:
+            running = [pool.submit(self.client, number, stop) for number in range(count)]
             try:
-                while (left := end - time.monotonic()) > 0:
-                    time.sleep(min(left, options.kill_every) / 2)
-                    ends["workers killed"] += 1
-                    victim.kill()
-                    victim.start("--join", head.token())
-                    time.sleep(min(left, options.kill_every) / 2)
+                while (left := end - time.monotonic()) > 1:
+                    self.kill(role, min(left, self.options.kill_every))
             finally:
                 stop.set()
-        ends.update(sum((each.result() for each in running), Counter()))
-        until(lambda: len(head.status()["peers"]) == 2, "the worker")
-        head.wait()
-        time.sleep(options.rest)
-        return [held(head), held(steady)]
+        self.ends.update(sum((each.result() for each in running), Counter()))
+        until(lambda: len(self.laptop.status()["peers"]) == 3, "every node")
+        self.model()
+        time.sleep(self.options.rest)
+        model = self.model()
+        self.ends["REQUESTS LEFT"] += model["active_requests"] + model["queued_requests"]
+        roles = {stage["node"]: "worker" for stage in model["stages"]} | {model["head"]: "head"}
+        return {
+            (f"{name} ({roles.get(name, 'no stage')})", node.process.pid): held(node)
+            for name, node in self.nodes.items()
+        }
 
-    warm, last = load(options.minutes * 15), load(options.minutes * 45)
-    model = head.status()["models"][0]
-    ends["failovers"] = model["counters"]["failovers"]
-    faults = [end for end in ends if any(word.isupper() for word in end.split())]
-    faults += ["requests left"] * (model["active_requests"] + model["queued_requests"])
-    for end, count in sorted(ends.items()):
-        print(f"{count:6} {end}")
-    for node, before, after in zip((head, steady), warm, last, strict=True):
-        print(node.name, ", ".join(f"{what} {before[what]} to {after[what]}" for what in GROWTH))
-        faults += [what for what, most in GROWTH.items() if after[what] - before[what] > most]
-        faults += ["a traceback"] * ("Traceback" in node.log())
-    print(f"Failed: {', '.join(faults)}" if faults else "Passed")
-    return not faults
+    def run(self) -> bool:
+        rests = [self.round(role, 60 * self.options.minutes * share) for role, share in ROUNDS]
+        for end, count in sorted((+self.ends).items()):
+            print(f"{count:6} {end}")
+        faults = [end for end in +self.ends if any(word.isupper() for word in end.split())]
+        everything = sorted(moment for times in self.answers for moment in times)
+        for role, name, when in self.kills:
+            pauses = [pause for times in self.answers if (pause := pause_at(when, times))]
+            print(
+                f"Killing the {role} {name}: no text for {pause_at(when, everything):.1f} s;",
+                f"{len(pauses)} answers under way paused for up to {max(pauses, default=0):.1f} s",
+            )
+        for before, after in pairwise(rests):
+            for key in sorted(before.keys() & after.keys()):
+                old, new = before[key], after[key]
+                print(key[0], ", ".join(f"{what} {old[what]} to {new[what]}" for what in GROWTH))
+                faults += [what for what, most in GROWTH.items() if new[what] - old[what] > most]
+        for node in self.nodes.values():
+            if "Traceback" in (log := node.log()):
+                faults.append(f"a traceback at {node.name}")
+                print(log[log.index("Traceback") :][:4000])
+        print(f"Failed: {', '.join(faults)}" if faults else "Passed")
+        return not faults
 
 
 def main() -> int:
@@ -157,7 +223,7 @@ def main() -> int:
     parser.add_argument("--kill-every", type=float, default=60, metavar="SECONDS")
     parser.add_argument("--rest", type=float, default=12, metavar="SECONDS")
     with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
-        return not soak(lab, parser.parse_args())
+        return not Soak(lab, parser.parse_args()).run()
 
 
 if __name__ == "__main__":
