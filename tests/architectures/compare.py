@@ -141,7 +141,7 @@ def rewinds(traits):
 def compare(path):
     header = path.with_name("header")
     try:
-        model = describe(read_index([str(path)], str(header)), header, lambda *_: None)
+        model = describe(read_index([str(path)], str(header)), header)
     except MeshError as error:
         return {"refused": str(error)}
     traits, legal = assess(model, OPTIONS), model.manifest.cuts

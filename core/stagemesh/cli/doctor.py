@@ -1,16 +1,19 @@
 """`mesh doctor`: what a node would find on this machine, and what to fix."""
 
+import errno
 import ipaddress
 import platform
 import secrets
 import shutil
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Literal
 
 import anyio
+import httpx
+import msgspec
 import psutil
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,6 +22,7 @@ from rich.text import Text
 from stagemesh.backend import Backend, Device
 from stagemesh.cli.flags import configured
 from stagemesh.cli.output import Json, out, print_json, table
+from stagemesh.cli.remote import is_this_machine
 from stagemesh.config.settings import NodeSettings
 from stagemesh.config.values import format_size
 from stagemesh.errors import LinkError, MeshError, NotAdmittedError, UsageError
@@ -135,12 +139,16 @@ def _store(folder: Path) -> Finding:
 
 
 def _ports(settings: NodeSettings) -> Iterator[Finding]:
+    running = False
     try:
         listen(settings).close()
         text = f"{settings.port or 'Some port'} on {settings.host} is free"
         yield Finding("API port", "ok", text)
     except UsageError as error:
-        yield Finding("API port", "problem", str(error))
+        if running := _node_answers(settings):
+            yield Finding("API port", "ok", f"A node is running on {settings.port}")
+        else:
+            yield Finding("API port", "problem", str(error))
 
     host = settings.bind_ip or ""
     port = DEFAULT_PORT if settings.bind_port is None else settings.bind_port
@@ -150,8 +158,12 @@ def _ports(settings: NodeSettings) -> Iterator[Finding]:
         text = f"{port or 'Some port'} is free. Let it through any firewall."
         yield Finding("peer port", "ok", text)
     except OSError as error:
-        text = f"{port} cannot be opened: {error.strerror}. Check --bind-ip and --bind-port."
-        yield Finding("peer port", "problem" if host or settings.bind_port else "warning", text)
+        if running and error.errno == errno.EADDRINUSE:
+            text = f"That node listens on {port}. Let it through any firewall."
+            yield Finding("peer port", "ok", text)
+        else:
+            text = f"{port} cannot be opened: {error.strerror}. Check --bind-ip and --bind-port."
+            yield Finding("peer port", "problem" if host or settings.bind_port else "warning", text)
 
     hosts = [host] if host else _own_addresses()
     if reachable := settings.advertise or ", ".join(filter(_leaves_this_machine, hosts)):
@@ -159,6 +171,17 @@ def _ports(settings: NodeSettings) -> Iterator[Finding]:
     else:
         text = "No other machine can dial this one. Connect it, or set --bind-ip or --advertise."
         yield Finding("address", "warning", text)
+
+
+def _node_answers(settings: NodeSettings) -> bool:
+    """`/readyz` needs no key, and other servers' has another shape."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    with suppress(httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError):
+        if is_this_machine(host):
+            url = httpx.URL(scheme="http", host=host, port=settings.port, path="/readyz")
+            answer = httpx.get(url, trust_env=False, timeout=2).content
+            return msgspec.json.decode(answer, type=dict[str, bool]).keys() == {"ready"}
+    return False
 
 
 def _own_addresses() -> list[str]:

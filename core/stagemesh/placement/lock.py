@@ -74,8 +74,8 @@ def follow(
         if (missing := stage.ram - node.ram) > 0:
             raise NoPlanError(
                 f"{node.name} needs {format_size(missing)} more memory for layers {stage.start} to"
-                f" {stage.end}, which the topology lock gives it. Raise its --max-memory, lower"
-                " --ctx-size or --parallel, or give it fewer layers.",
+                f" {stage.end - 1}, which the topology lock gives it. Raise its --max-memory,"
+                " lower --ctx-size or --parallel, or give it fewer layers.",
                 missing,
             )
     return locked

@@ -104,7 +104,7 @@ def _key(paths: list[str]) -> str:
     return f"{_VERSION} {paths} index.json"
 
 
-def describe(index: Index, header: Path, _: object = None) -> Model:
+def describe(index: Index, header: Path) -> Model:
     found = index.survey
     parts = [Tensor(HEADER, str(header), 0, header.stat().st_size), *index.tensors]
     hashes = stand_ins(parts)

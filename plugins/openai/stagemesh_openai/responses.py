@@ -78,6 +78,8 @@ async def respond(mesh: Mesh, exchange: Exchange) -> None:
         key: usual if given.get(key) is None else given[key] for key, usual in _ECHOED.items()
     }
     writer = ResponseEvents(exchange.id, toolbox, {"created_at": int(time.time()), **echoed})
+    if body.stream:
+        exchange.will_stream(writer.fail)
     async with mesh.call(request) as events:
         async for event in events:
             if isinstance(event, Delta):

@@ -57,3 +57,12 @@ def test_it_tells_a_good_token_from_another_meshs(examine, split):
     code, findings = examine("--join", Token(MeshSecret.new(), (), token.addresses).encode())
     assert code == 1
     assert "another secret" in findings["peers", "warning"]
+
+
+def test_the_ports_of_ones_own_node_are_no_problem(examine, lab, fake):
+    node = lab.serve("fake", env=fake)
+    code, findings = examine(
+        "--state-dir", node.state_dir, port=node.port, bind_port=node.bind_port
+    )
+    assert code == 0
+    assert "node is running" in findings["API port", "ok"]

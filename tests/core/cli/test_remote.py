@@ -143,9 +143,11 @@ def test_a_conversation_takes_several_lines_and_keeps_a_history(
     assert (tmp_path / "stagemesh/chat-history").stat().st_mode & 0o777 == 0o600
 
 
-def test_a_socks_proxy_is_not_asked_for_this_machine(mesh, url_of, monkeypatch):
+def test_a_socks_proxy_is_asked_only_for_other_machines(mesh, url_of, monkeypatch):
     monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{free_port()}")
     for name in ("NO_PROXY", "no_proxy", "HTTP_PROXY", "http_proxy", "all_proxy"):
         monkeypatch.delenv(name, raising=False)
     url = url_of(Parrot()).replace("127.0.0.1", "0.0.0.0")
     assert mesh("status", "--url", url).code == 0
+    monkeypatch.setattr("stagemesh.cli.remote.is_this_machine", lambda _: False)
+    assert "No node answers" in mesh("status", "--url", url).err

@@ -8,7 +8,11 @@ from stagemesh import RequestError
 from stagemesh.exchange import expect_a_wait
 
 MESSAGES = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 9}
-BODIES = {"/v1/chat/completions": MESSAGES, "/v1/messages": MESSAGES}
+BODIES = {
+    "/v1/chat/completions": MESSAGES,
+    "/v1/messages": MESSAGES,
+    "/v1/responses": {"input": "hi"},
+}
 
 
 @pytest.mark.anyio

@@ -19,6 +19,7 @@
   "pygments"
   "rich"
   "scikit-build-core"
+  "socksio"
   "starlette"
   "structlog"
   "uvicorn"
