@@ -12,12 +12,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from stagemesh import Chat, Delta, RequestError, UsageError
+from stagemesh import Chat, Delta, Message, RequestError, UsageError
 from stagemesh_llama.binding import NativeError, ffi, library
 from stagemesh_llama.binding import checked as _checked
 from stagemesh_llama.chat import for_template, spaced
 from stagemesh_llama.grammar.constraint import Compiler, Constraint, Format
 from stagemesh_llama.grammar.outline import Outline
+from stagemesh_llama.history import Template
 
 T = TypeVar("T")
 
@@ -83,6 +84,7 @@ class NativeText:
         except NativeError as error:
             raise UsageError(f"The tokenizer does not load: {error}.") from None
         self.facts = _decode(library().sm_tokenizer_facts(self._handle), Facts)
+        self._template = Template(self.render)
 
     def pieces(self) -> list[bytes]:
         size, spell = ffi.new("size_t *"), library().sm_piece
@@ -106,6 +108,9 @@ class NativeText:
         return _decode(library().sm_chat_text(self._handle, msgspec.json.encode(chat)), str)
 
     def prepare(self, chat: Chat) -> NativeChat:
+        return self._template.apply(chat, self._open)
+
+    def _open(self, chat: Chat) -> NativeChat:
         chat = for_template(chat, knows_tools=self.facts.knows_tools)
         calls = chat.tool_choice == "required" or (
             chat.tool_choice == "auto" and self.facts.knows_tools
@@ -131,7 +136,8 @@ class NativeText:
         return ffi.gc(opened, library().sm_constraint_free)
 
     def warm_up(self) -> None:
-        """Gives llguidance the vocabulary, which is then in no grammar's time."""
+        """Gives llguidance the vocabulary, and tries the template, in no request's time."""
+        self._template.fit(Chat(messages=(Message("system", "a"), Message("user", "b"))))
         self.constraint(msgspec.json.encode(Constraint(grammars=['start: "a"'])))
 
     def _rehearse(self, constraint: Constraint) -> float:

@@ -96,8 +96,8 @@ async def test_template_kwargs_reach_the_template(smol):
 
 
 async def test_a_templates_refusal_is_passed_on(smol):
-    with pytest.raises(RequestError, match="roles must alternate") as refused:
-        await prompt_of(loaded(smol, "google-gemma-2-2b-it"), *HELLO, *HELLO)
+    with pytest.raises(RequestError, match="Unsupported tool_call_format") as refused:
+        await prompt_of(loaded(smol, "IFM-K2-Horizon"), template_kwargs={"tool_call_format": "?"})
     assert refused.value.param == "messages"
 
 
