@@ -45,7 +45,7 @@ def blocks(languages):
 
 def config_examples():
     for page, text in blocks("toml"):
-        if not tomllib.loads(text).keys() & {"project", "build-system", "tool"}:
+        if not tomllib.loads(text).keys() & {"project", "build-system", "tool", "model_providers"}:
             yield pytest.param(text, id=page.name)
 
 
