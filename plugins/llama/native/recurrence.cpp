@@ -66,6 +66,7 @@ Recurrences::Recurrences(ggml_cgraph * graph) {
             if (const auto recurrence = node->op == GGML_OP_CPY ? recognise(node) : std::nullopt) {
                 found.push_back(*recurrence);
                 ops.push_back(base_of(node->src[0]));
+                stores.push_back(node);
             } else {
                 all = false;
             }

@@ -43,7 +43,7 @@ struct Recurrence {
 struct Recurrences {
     std::set<const ggml_tensor *> caches;
     std::vector<Recurrence>       found;
-    std::vector<ggml_tensor *>    ops;         // the node of each
+    std::vector<ggml_tensor *>    ops, stores;  // for each: its node, and the copy into the cache
     bool                          all = true;  // false if some state is updated in another way
 
     explicit Recurrences(ggml_cgraph * graph);

@@ -1,3 +1,4 @@
+#include "activations.h"
 #include "cut.h"
 #include "lazy_ram.h"
 #include "llama-graph.h"
@@ -7,6 +8,7 @@
 #include "mtp.h"
 #include "options.h"
 #include "sampler.h"
+#include "shortcuts.h"
 #include "slot.h"
 #include "weights.h"
 #include "window.h"
@@ -39,10 +41,13 @@ struct sm_stage : llama_stage_i {
     std::vector<Slot>  slots;
     std::vector<float> rows;  // that leave with the last frame
     sm_output          output;
+    std::optional<RowFormat> arriving, leaving;
 
     explicit sm_stage(json given) : settings(std::move(given)) {
         const json & options = settings.at("options");
         cut = { settings.at("start"), settings.at("end"), settings.at("layers"), { settings.at("inputs") }, { settings.at("outputs") } };
+        arriving.emplace(options.value("activation_type", "f32"), cut.in.row_floats());
+        leaving.emplace(options.value("activation_type", "f32"), cut.out.row_floats());
         load_model();
 
         if (settings.at("journaled") && options.at("drafts")) {
@@ -100,6 +105,12 @@ struct sm_stage : llama_stage_i {
             cut.apply(result, params);
             if (journal) {
                 journal->edit_graph(result, params);
+            }
+            if (ggml_backend_sched_get_n_backends(params.sched) == 1) {
+                if (cut.is_last() && params.n_outputs == 0) {
+                    skip_unread_nodes(result.get_gf());
+                }
+                update_states_in_place(result.get_gf());
             }
         }
         weights.note(result.get_gf());
@@ -258,10 +269,14 @@ void sm_stage_close(sm_stage * stage) {
 const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t window_bytes, const char * activations) {
     return guarded([&] {
         const std::vector<Window> frame = json::from_msgpack(windows, windows + window_bytes);
-        stage->cut.in.rows              = (float *) activations;
+        size_t                    width = 0;
+        for (const Window & window : frame) {
+            width += window.size();
+        }
+        stage->cut.in.rows = stage->arriving->unpack(activations, width);
         stage->forward(frame);
         stage->output = { reply_json(stage->cut.is_last() ? stage->answer(frame) : json::array()),
-                          (const char *) stage->rows.data(), stage->rows.size() * sizeof(float) };
+                          stage->leaving->pack(stage->rows.data(), width), width * stage->leaving->bytes() };
         return &stage->output;
     });
 }

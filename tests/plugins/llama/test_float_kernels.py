@@ -85,6 +85,18 @@ def test_the_norm():
     checked_against_upstream("RMS_NORM", [x], x.shape)
 
 
+def test_weighting_rows():
+    rng = np.random.default_rng(0)
+    x, weights = normal(rng, 5, 3, 48), normal(rng, 5, 3, 1)
+    assert_same_bits(*checked_against_upstream("MUL", [x, weights], x.shape))
+
+
+def test_the_clamped_gate():
+    gates, values = normal(np.random.default_rng(0), 2, 5, 3, 48) * np.float32([[1], [5], [300]])
+    ours, theirs = checked_against_upstream("GLU", [gates, values], gates.shape)
+    assert ours == pytest.approx(theirs, rel=2e-5, abs=1e-20)
+
+
 @pytest.mark.parametrize("size", [64, 512])
 def test_the_rotation(size):
     x, matrix = normal(np.random.default_rng(0), 7, size), np.ones((1, 1), np.float32)

@@ -71,4 +71,8 @@ bool available() {
     return installed && isa() != Isa::none;
 }
 
+bool computes(const ggml_tensor * op) {
+    return installed && kernel_for(op);
+}
+
 }  // namespace stagemesh::kernels

@@ -18,4 +18,7 @@ bool reads_panels(const ggml_tensor * op);
 // Whether they are on, and this CPU can run them.
 bool available();
 
+// Whether they are on, and one takes this op.
+bool computes(const ggml_tensor * op);
+
 }  // namespace stagemesh::kernels

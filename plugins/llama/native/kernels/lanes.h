@@ -21,6 +21,10 @@ INLINE void store(float * at, Floats x) {
     memcpy(at, &x, sizeof x);
 }
 
+INLINE Floats smaller(Floats a, Floats b) {
+    return a < b ? a : b;
+}
+
 INLINE Floats to_floats(Ints x) {
     return __builtin_convertvector(x, Floats);
 }
@@ -72,10 +76,15 @@ struct Span {
 };
 
 // to[column][row] = from[row][column]. The rows are a multiple of `lanes`.
-INLINE void transpose(const float * from, size_t from_stride, int rows, int columns, float * to, size_t to_stride) {
+// Meanwhile it fetches half as many floats from `ahead`, if that is given.
+INLINE void transpose(const float * from, size_t from_stride, int rows, int columns, float * to, size_t to_stride,
+                      const float * ahead = nullptr) {
     for (int row = 0; row < rows; row += lanes) {
         int column = 0;
         for (; column + 4 <= columns; column += 4) {
+            for (int i = 0; ahead && i < 2 * lanes; i += line_floats, ahead += line_floats) {
+                __builtin_prefetch(ahead, 0, 2);
+            }
             Floats x[4];
             read_columns(from + row * from_stride + column, from_stride, x);
             UNROLLED for (int i = 0; i < 4; i++) {

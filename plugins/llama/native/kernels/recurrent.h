@@ -16,17 +16,64 @@ template <int vectors> struct Strip {
     static constexpr int rows = vectors * lanes;
 
     Floats columns[largest_state][vectors];
+    const float * next;
 
-    INLINE void read(const float * from, int size) { transpose(from, size, rows, size, (float *) columns, rows); }
+    // Between them, these two fetch the strip that follows in memory.
+    INLINE void read(const float * from, int size) {
+        next = from + rows * size;
+        transpose(from, size, rows, size, (float *) columns, rows, next);
+    }
 
-    INLINE void write(float * to, int size) const { transpose((const float *) columns, rows, size, rows, to, size); }
+    INLINE void write(float * to, int size) const {
+        transpose((const float *) columns, rows, size, rows, to, size, next + rows * size / 2);
+    }
+};
+
+// Where each sequence's state is read and written. Upstream's op puts it after its outputs.
+// If src[7] is set, that is the cache: src[6] has the rows to read, and op_params[1] the first to write.
+class States {
+  public:
+    States(const ggml_tensor * op, const ggml_tensor * given, int64_t outputs, int64_t sequences) :
+        op(op),
+        cache(op->src[7]),
+        from((const float *) (cache ? cache : given)->data),
+        rows(op->src[6] ? (const int32_t *) op->src[6]->data : nullptr),
+        size(given->ne[0] * given->ne[1] * given->ne[2]),
+        sequences(sequences),
+        to((float *) op->data + outputs) {
+        // A state that moves to another row could overwrite one that is yet to be read.
+        bool stay = cache;
+        for (int64_t i = 0; stay && i < sequences; i++) {
+            stay = rows[i] == op->op_params[1] + i;
+        }
+        to = stay ? floats_at(cache, op->op_params[1]) : to;
+    }
+
+    const float * before(int64_t sequence) const { return from + (rows ? rows[sequence] : sequence) * size; }
+
+    float * after(int64_t sequence) const { return to + sequence * size; }
+
+    void finish(const ggml_cpu_team & team) const {
+        if (float * stored = cache ? floats_at(cache, op->op_params[1]) : to; stored != to) {
+            team.barrier(team.pool);
+            const Span own = Span{ 0, sequences * size }.part(team);
+            std::copy(to + own.begin, to + own.end, stored + own.begin);
+        }
+    }
+
+  private:
+    const ggml_tensor *op, *cache;
+    const float * from;
+    const int32_t * rows;
+    const int64_t size, sequences;
+    float * to;
 };
 
 // state = state * decay + (v - state * decay . k) * beta (x) k, and the output is state . q
 namespace delta_net {
 
 // A head's inputs for one token, each a row long. `decayed` is the key times the decay.
-enum { query, key, decay, decayed, parts };
+enum { query, key, decay, decayed, value, parts };
 
 size_t thread_floats(const ggml_tensor * op) {
     return (op->src[2]->ne[2] + 1) * parts * op->src[2]->ne[0];
@@ -44,6 +91,7 @@ void gather_inputs(const ggml_tensor * op, int64_t head, int64_t sequence, float
             const Floats kept = gate->ne[0] == 1 ? whole : power_of_two<0>(load(gates + i) * log2_e);
             store(inputs + query * size + i, load(queries + i));
             store(inputs + key * size + i, load(keys + i));
+            store(inputs + value * size + i, load(floats_at(v, head, t, sequence) + i));
             store(inputs + decay * size + i, kept);
             store(inputs + decayed * size + i, kept * load(keys + i));
         }
@@ -64,7 +112,7 @@ void run_strip(const ggml_tensor * op, int64_t head, int64_t sequence, int first
     for (int64_t t = 0; t < v->ne[2]; t++, inputs += parts * size) {
         Floats change[2], output[2] = {};
         UNROLLED for (int j = 0; j < 2; j++) {
-            change[j] = (load(floats_at(v, head, t, sequence) + first + j * lanes) - recalled[j]) * *floats_at(op->src[4], head, t, sequence);
+            change[j] = (load(inputs + value * size + first + j * lanes) - recalled[j]) * *floats_at(op->src[4], head, t, sequence);
             recalled[j] = Floats{};
         }
 #pragma GCC unroll 4
@@ -91,10 +139,11 @@ void compute(ggml_tensor * op, const ggml_cpu_team & team) {
     const ggml_tensor * v = op->src[2];
     const int64_t size = v->ne[0], heads = v->ne[1];
     float * inputs = work_floats(team) + team.ith * thread_floats(op);
+    const States states(op, op->src[5], ggml_nelements(v), v->ne[3]);
     Strip<2> strip;
     for (auto [at, end] = Span{ 0, heads * v->ne[3] }.part(team); at < end; at++) {
-        const float * before = floats_at(op->src[5], 0, at % heads, at / heads);
-        float * after = (float *) op->data + ggml_nelements(v) + at * size * size;
+        const float * before = states.before(at / heads) + at % heads * size * size;
+        float * after = states.after(at / heads) + at % heads * size * size;
         gather_inputs(op, at % heads, at / heads, inputs);
         for (int first = 0; first < size; first += strip.rows) {
             strip.read(before + first * size, size);
@@ -102,6 +151,7 @@ void compute(ggml_tensor * op, const ggml_cpu_team & team) {
             strip.write(after + first * size, size);
         }
     }
+    states.finish(team);
 }
 
 const Kernel * kernel(const ggml_tensor * op) {
@@ -115,12 +165,14 @@ const Kernel * kernel(const ggml_tensor * op) {
 // Mamba-2: state = state * decay + x * step (x) B, and the output is state . C
 namespace scan {
 
-template <int vectors> void run_strip(ggml_tensor * op, int64_t head, int64_t sequence, int first, const float * steps) {
-    const ggml_tensor *states = op->src[0], *x = op->src[1];
-    const int size = states->ne[0];
+template <int vectors>
+void run_strip(ggml_tensor * op, const States & states, int64_t head, int64_t sequence, int first, const float * steps) {
+    const ggml_tensor * x = op->src[1];
+    const int size = op->src[0]->ne[0];
+    const int64_t offset = (head * x->ne[0] + first) * size;
     const int64_t group = head / (x->ne[1] / op->src[4]->ne[1]);
     Strip<vectors> strip;
-    strip.read(floats_at(states, first, head, ((const int32_t *) op->src[6]->data)[sequence]), size);
+    strip.read(states.before(sequence) + offset, size);
     for (int64_t t = 0; t < x->ne[2]; t++) {
         const float *b = floats_at(op->src[4], group, t, sequence), *c = floats_at(op->src[5], group, t, sequence);
         const float decay = steps[2 * t + 1];
@@ -139,7 +191,7 @@ template <int vectors> void run_strip(ggml_tensor * op, int64_t head, int64_t se
             store((float *) op->data + ((sequence * x->ne[2] + t) * x->ne[1] + head) * x->ne[0] + first + j * lanes, output[j]);
         }
     }
-    strip.write((float *) op->data + ggml_nelements(x) + ((sequence * x->ne[1] + head) * x->ne[0] + first) * size, size);
+    strip.write(states.after(sequence) + offset, size);
 }
 
 size_t thread_floats(const ggml_tensor * op) {
@@ -153,6 +205,7 @@ size_t work_size(const ggml_tensor * op, int threads) {
 void compute(ggml_tensor * op, const ggml_cpu_team & team) {
     const ggml_tensor * x = op->src[1];
     float * steps = work_floats(team) + team.ith * thread_floats(op);  // each token's step, and its decay
+    const States states(op, op->src[0], ggml_nelements(x), x->ne[3]);
     for (auto [at, end] = Span{ 0, x->ne[1] * x->ne[3] }.part(team); at < end; at++) {
         const int64_t head = at % x->ne[1], sequence = at / x->ne[1];
         for (int64_t t = 0; t < x->ne[2]; t++) {
@@ -162,12 +215,13 @@ void compute(ggml_tensor * op, const ggml_cpu_team & team) {
         }
         int first = 0;
         for (; first + 2 * lanes <= x->ne[0]; first += 2 * lanes) {
-            run_strip<2>(op, head, sequence, first, steps);
+            run_strip<2>(op, states, head, sequence, first, steps);
         }
         if (first < x->ne[0]) {
-            run_strip<1>(op, head, sequence, first, steps);
+            run_strip<1>(op, states, head, sequence, first, steps);
         }
     }
+    states.finish(team);
 }
 
 const Kernel * kernel(const ggml_tensor * op) {

@@ -53,6 +53,52 @@ const Kernel * kernel(const ggml_tensor * op) {
 
 }  // namespace rms_norm
 
+// Each row times a number of its own, as experts' outputs are weighted. Upstream takes one float at a time.
+namespace weighting {
+
+void compute(ggml_tensor * op, const ggml_cpu_team & team) {
+    for (auto [row, end] = Span{ 0, ggml_nrows(op) }.part(team); row < end; row++) {
+        const float *x = row_at(op->src[0], row), weight = *row_at(op->src[1], row);
+        float * y = row_at(op, row);
+        for (int64_t i = 0; i < op->ne[0]; i += lanes) {
+            store(y + i, load(x + i) * weight);
+        }
+    }
+}
+
+const Kernel * kernel(const ggml_tensor * op) {
+    static constexpr Kernel own = { no_work, compute };
+    const ggml_tensor * weights = op->src[1];
+    const bool one_each = weights->type == GGML_TYPE_F32 && weights->ne[0] == 1 && ggml_nrows(weights) == ggml_nrows(op);
+    return one_each && has_whole_vectors(op) && has_whole_vectors(op->src[0]) ? &own : nullptr;
+}
+
+}  // namespace weighting
+
+// gpt-oss's gate, which upstream computes without vectors.
+namespace clamped_gate {
+
+void compute(ggml_tensor * op, const ggml_cpu_team & team) {
+    const float slope = load<float>(op->op_params + 2) * log2_e, limit = load<float>(op->op_params + 3);
+    for (auto [row, end] = Span{ 0, ggml_nrows(op) }.part(team); row < end; row++) {
+        const float *gates = row_at(op->src[0], row), *values = row_at(op->src[1], row);
+        float * y = row_at(op, row);
+        for (int64_t i = 0; i < op->ne[0]; i += lanes) {
+            const Floats gate = smaller(splat(limit), load(gates + i));
+            const Floats value = larger(splat(-limit), smaller(splat(limit), load(values + i)));
+            store(y + i, gate / (1 + power_of_two<0>(smaller(splat(120), gate * -slope))) * (value + 1));
+        }
+    }
+}
+
+const Kernel * kernel(const ggml_tensor * op) {
+    static constexpr Kernel own = { no_work, compute };
+    const bool fits = op->src[1] && has_whole_vectors(op->src[0]) && has_whole_vectors(op->src[1]);
+    return op->op_params[0] == GGML_GLU_OP_SWIGLU_OAI && fits ? &own : nullptr;
+}
+
+}  // namespace clamped_gate
+
 // The rotation that spreads a quantized cache's outliers. Upstream's reference path multiplies it out.
 namespace hadamard {
 

@@ -84,11 +84,11 @@ class Masks {
     }
 
   private:
-    Mask known[256] = {};
+    Mask known[512] = {};
 };
 
 INLINE Floats hyperbolic_tangent(Floats x) {
-    const Floats power = power_of_two<0>(-larger(x * (-2 * log2_e), splat(-100)));
+    const Floats power = power_of_two<0>(smaller(splat(100), x * (2 * log2_e)));
     return (power - 1) / (power + 1);
 }
 
