@@ -105,6 +105,10 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.environ["GGML_NO_BACKTRACE"] = "1"  # or an abort waits for a debugger to print one
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # Idle threads would spin for many milliseconds, on the cores that a draft model needs next.
+        os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+        os.environ.setdefault("KMP_BLOCKTIME", "1")
     with socket.socket(fileno=_SOCKET) as parent, parent.makefile("rb") as incoming:
 
         def send(message: bytes, kind: int) -> None:
