@@ -8,7 +8,7 @@ from itertools import pairwise
 import anyio
 import msgspec
 
-from stagemesh import Draft, Hardware, Sampling, StageOptions
+from stagemesh import Brief, Draft, Hardware, ProposerSpec, Sampling, StageOptions
 from stagemesh.decoding.controller import Bounds
 from stagemesh.decoding.frames import Frame
 from stagemesh.decoding.scheduler import Scheduler
@@ -23,9 +23,17 @@ from stagemesh.testing.language import END
 GREEDY = Sampling(temperature=0, seed=0, ignore_eos=True)
 
 
-def job(prompt, max_tokens, sampling=GREEDY, caller=""):
+def job(prompt, max_tokens, sampling=GREEDY, caller="", prediction=()):
     prompt = list(prompt.encode() if isinstance(prompt, str) else prompt)
-    return Job(prompt=prompt, max_tokens=max_tokens, sampling=sampling, ends={END}, caller=caller)
+    brief = Brief(prompt_length=len(prompt), sampling=sampling, prediction=prediction)
+    return Job(
+        prompt=prompt,
+        max_tokens=max_tokens,
+        sampling=sampling,
+        ends={END},
+        caller=caller,
+        brief=brief,
+    )
 
 
 class Oracle:
@@ -52,6 +60,46 @@ class _OracleDrafter:
         right = next(known, [])[start : start + limit]
         tokens = [(token + oracle.wrong(at)) % END for at, token in enumerate(right, start)]
         return Draft(tokens, None if oracle.claim is None else [oracle.claim] * len(tokens))
+
+
+class Learner(Oracle):
+    """As a draft model, it takes time. `skill` gives a position's (is it right, its claim)."""
+
+    def __init__(self, backend, jobs, skill, step_seconds):
+        super().__init__(backend, jobs, lambda at: not self.skill(at)[0])
+        self.skill, self.step_seconds = skill, step_seconds
+        self.passes = self.steps = self.read = 0
+
+    def open(self, caller):
+        drafter = _OracleDrafter(self)
+        drafter.held = 0
+        return drafter
+
+    def unread(self, drafter, guessed):
+        return max(len(drafter.committed) + len(guessed) - drafter.held, 1)
+
+    async def propose_all(self, asks):
+        drafts, read = [], 0
+        for ask in asks:
+            drafter, chances = ask.drafter, []
+            start, unread = (
+                len(drafter.committed) + len(ask.guessed),
+                self.unread(drafter, ask.guessed),
+            )
+            tokens = drafter.propose(ask.guessed, ask.limit).tokens
+            while len(chances) < len(tokens) and math.prod(chances) >= ask.floor:
+                chances.append(self.skill(start + len(chances))[1])
+            drafts.append(Draft(tokens[: len(chances)], chances))
+            read += unread if ask.limit else min(unread, 128)
+            drafter.held = (
+                start + len(chances) - 1 if ask.limit else drafter.held + min(unread, 128)
+            )
+        lengths = [len(draft.tokens) for draft in drafts]
+        self.passes += max(lengths)
+        self.steps += sum(lengths)
+        self.read += read
+        await anyio.sleep(self.step_seconds * (max(*lengths, 1) + (read + sum(lengths)) / 14))
+        return drafts
 
 
 @dataclass
@@ -133,6 +181,7 @@ async def fake_ring(
     context=4096,
     reuse=True,
     inline=True,
+    batched=None,
 ):
     model = backend.model()
     options = StageOptions(
@@ -157,7 +206,9 @@ async def fake_ring(
         scheduler = Scheduler(
             options, await backend.assess(model, options), bounds, parallel, reuse
         )
-        drafting = proposer and Drafting("test", proposer, inline, END + 1)
+        hired = [(ProposerSpec("test", None, inline=inline), proposer)] * bool(proposer)
+        hired += [(ProposerSpec("model", None, batched=True), batched)] * bool(batched)
+        drafting = Drafting(scheduler, hired, END + 1) if hired else None
         traces = []
         pipeline = Pipeline("fake", scheduler, drafting, traces.append)
         tasks.start_soon(pipeline.drive, ring, await warm_up(ring, options))

@@ -28,8 +28,13 @@ from stagemesh.exchange import Endpoint, Exchange, sse
 from stagemesh.frontend import FrontendSpec, Mesh, ServiceSpec
 from stagemesh.hooks import hookimpl
 from stagemesh.proposer import (
+    Ask,
+    BatchProposer,
+    Brief,
     Draft,
     Drafter,
+    DraftStage,
+    InformedDrafter,
     LocalModel,
     NgramBounds,
     Proposer,
@@ -76,21 +81,26 @@ from stagemesh.telemetry import (
 )
 from stagemesh.tokenizer import Prompt, Tokenizer
 from stagemesh.transport import MAX_MESSAGE, Link, Transport, TransportContext, TransportSpec
-from stagemesh.windows import CHECKPOINTS, Opening, Outcome, Window
+from stagemesh.windows import CHECKPOINTS, Ahead, Opening, Outcome, Window
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CHECKPOINTS",
     "MAX_MESSAGE",
+    "Ahead",
+    "Ask",
     "Backend",
+    "BatchProposer",
     "Blob",
+    "Brief",
     "CallDelta",
     "Chat",
     "Counters",
     "Delta",
     "Device",
     "Draft",
+    "DraftStage",
     "Drafter",
     "Embed",
     "Embedding",
@@ -103,6 +113,7 @@ __all__ = [
     "FrontendSpec",
     "Generate",
     "Hardware",
+    "InformedDrafter",
     "Link",
     "LinkError",
     "LocalModel",

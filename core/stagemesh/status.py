@@ -76,7 +76,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     exact: bool = False
     speculative_strategy: str = "disabled"
     speculative_reason: str = ""
-    """Why `auto` makes no drafts, if it makes none."""
+    """Why `auto` makes no drafts, or does without a draft model that it has found."""
+    speculative_draft_model: str = ""
     counters: Counters | None = None
     aliases: tuple[str, ...] = ()
     on_request: bool = False

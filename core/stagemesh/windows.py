@@ -19,6 +19,17 @@ class Opening(Struct, frozen=True):
     """`Prompt.constraint`, which only the backend reads."""
     answer: Sequence[int]
     """Tokens already generated, before a failover."""
+    skipped: int = 0
+    """Tokens that a draft model's text leaves out. Each draw is that of so many positions on."""
+
+
+class Ahead(Struct, frozen=True):
+    """A draft model may sample on by itself, each window of a frame for as long as it is sure."""
+
+    tokens: int
+    """The most in the outcome."""
+    floor: float
+    """It stops once their `Outcome.chances`, multiplied, are below this."""
 
 
 class Window(Struct, frozen=True, array_like=True):
@@ -46,6 +57,10 @@ class Window(Struct, frozen=True, array_like=True):
 
     It is set only on a single token that is alone in its frame, when one stage is the whole model.
     """
+    ahead: Ahead | None = None
+    """Only a draft model, which is always whole, gets it. A stage may ignore it."""
+    undrafted: bool = False
+    """The attached drafter has not been paying, so the last stage need not run it after this."""
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):
@@ -57,7 +72,11 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     logprobs: Sequence[Sequence[tuple[int, float]]] = ()
     """If asked for: for each token its own (id, log probability), then the likeliest tokens'."""
     draft: Sequence[int] = ()
-    """What the model's own MTP head expects after `tokens`."""
+    """What the model's attached drafter expects after `tokens`."""
     embedding: Sequence[float] = ()
     error: str = ""
     """Why this sequence, and no other, has failed."""
+    forced: Sequence[int] = ()
+    """What the grammar leaves as the one way on after `tokens`."""
+    chances: Sequence[float] = ()
+    """With `Window.ahead`: for each token, the chance that a larger model would draw it too."""

@@ -58,6 +58,6 @@ def _summary(strategy: Strategy) -> str:
     text = f"{strategy.proposer.name} drafts"
     if strategy.proposer.ngram:
         text += f" from matches of {strategy.ngram_min} to {strategy.ngram_max} tokens"
-    if strategy.mtp and not strategy.proposer.native:
+    if strategy.attached and not (strategy.auto or strategy.proposer.native):
         text += ", extending MTP's"
     return text

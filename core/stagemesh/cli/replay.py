@@ -1,6 +1,7 @@
 """`mesh replay`."""
 
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -8,16 +9,24 @@ from cyclopts import Parameter
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stagemesh.backend import StageOptions
 from stagemesh.cli.flags import configured
 from stagemesh.cli.output import Json, out, print_json, table
 from stagemesh.config.settings import DEFAULT_MODEL, NodeSettings, Strategy
 from stagemesh.config.strategy import resolve_strategy
 from stagemesh.config.values import read_text
 from stagemesh.errors import UsageError
-from stagemesh.runtime.answering.scoring import Score, score, turns_of
+from stagemesh.proposer import ProposerSpec
+from stagemesh.runtime.answering.scoring import Ring, Score, score, turns_of
 from stagemesh.runtime.answering.traces import read_trace
+from stagemesh.runtime.models.draft_model import DraftModel
+from stagemesh.runtime.models.fitting import CPU_WIDTH
+from stagemesh.runtime.models.speculation import bounds_for, create, lookups_for
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
+from stagemesh.runtime.resources import hardware_of
+from stagemesh.runtime.serving.ring import LocalStage
+from stagemesh.runtime.serving.watchdog import Watchdog
 from stagemesh.runtime.weights import resolving
 from stagemesh.runtime.weights.store import ModelStore
 
@@ -34,7 +43,7 @@ class Report(Struct, frozen=True, kw_only=True):
     proposers: Sequence[Score]
 
 
-@configured("model", "chat_template_file", "speculative", "cache_dir")
+@configured("model", "chat_template_file", "speculative", "cache_dir", "threads")
 async def replay(
     settings: NodeSettings,
     plugins: Plugins,
@@ -47,14 +56,15 @@ async def replay(
     token_ms: Annotated[float | None, Parameter(metavar="MS")] = None,
     json: Json = False,
 ) -> None:
-    """Score proposers on recorded conversations. Only the model's tokenizer is loaded.
+    """Score proposers on recorded conversations. Of the model, only its tokenizer is loaded.
 
     Parameters
     ----------
     trace
         JSON Lines of OpenAI messages, such as `mesh serve --record FILE` writes.
     proposer
-        A proposer to score. Repeatable. By default, every one that needs no model to run.
+        A proposer to score. Repeatable. By default, every one that needs no model to run and,
+        with `--speculative-draft-model`, that model alone and under `auto`.
     rtt
         The round-trip time between nodes.
     stages
@@ -80,10 +90,20 @@ async def replay(
         raise UsageError(f"The trace {trace} is empty. Record one with mesh serve --record FILE.")
 
     token_ms = token_ms or max(sum(b.size for b in model.manifest.blobs) / MEMORY_SPEED * 1000, 1)
-    scores = [
-        score(each, turns, tokenizer, stages=stages, step_seconds=token_ms / 1000, rtt=rtt / 1000)
-        for each in strategies
-    ]
+    ring = Ring(
+        vocabulary=tokenizer.size, stages=stages, step_seconds=token_ms / 1000, rtt=rtt / 1000
+    )
+    scores = []
+    async with AsyncExitStack() as stack:
+        small = None
+        if (ref := chosen.strategy.draft_model) and any(map(_learned, strategies.values())):
+            longest = max(len(job.prompt) + len(answer) for job, answer in turns)
+            small = await _start(ref, longest, settings, plugins, stack)
+        for name, each in strategies.items():
+            proposers = lookups_for(each, tokenizer)
+            if spec := _learned(each):
+                proposers.append((spec, create(spec, each, tokenizer, small)))
+            scores.append(await score(name, proposers, bounds_for(each), turns, ring))
     report = Report(
         answers=len(turns),
         tokens=sum(len(answer) for _, answer in turns),
@@ -107,25 +127,59 @@ def _check_ring(stages: int, rtt: float, token_ms: float | None) -> None:
         raise UsageError("--rtt has no effect on one stage. Raise --stages, or leave one out.")
 
 
-def _strategies(names: Sequence[str], given: Strategy, plugins: Plugins) -> list[Strategy]:
+def _strategies(names: Sequence[str], given: Strategy, plugins: Plugins) -> dict[str, Strategy]:
     """The window's bounds hold for all. N-gram bounds are those of the proposer they were for."""
     if not names and given.proposer and not given.auto:
         names = [given.strategy]
-    able = [s.name for s in plugins.proposers.values() if not (s.native or s.needs_draft_model)]
+    able = [
+        spec.name
+        for spec in plugins.proposers.values()
+        if not spec.native and (not spec.needs_draft_model or (spec.batched and given.draft_model))
+    ]
     needy = {name for name in plugins.proposers if name not in able}
     strategies = {}
-    for name in names or able:
-        usual = None if name.lower() in needy else resolve_strategy({"strategy": name}, plugins)
-        if not (usual and usual.proposer) or usual.mtp:
+    for name in names or [*able, *["auto"] * bool(given.draft_model)]:
+        spec = plugins.proposers.get(name.lower())
+        modelled = given.draft_model and (
+            name.lower() == "auto" or (spec and spec.needs_draft_model)
+        )
+        table = {"strategy": name} | ({"draft_model": given.draft_model} if modelled else {})
+        usual = None if name.lower() in needy else resolve_strategy(table, plugins)
+        if not (usual and usual.proposer) or (usual.attached and not usual.auto):
             raise UsageError(
                 f"{name} cannot be replayed with a tokenizer alone. Choose from {', '.join(able)}, "
-                "or measure it with mesh bench."
+                "give a --speculative-draft-model, or measure it with mesh bench."
             )
         bounded = given if given.proposer is usual.proposer else usual
-        strategies[usual.proposer.name] = replace(
-            given, proposer=usual.proposer, ngram_min=bounded.ngram_min, ngram_max=bounded.ngram_max
+        strategies["auto" if usual.auto and modelled else usual.proposer.name] = replace(
+            given,
+            proposer=usual.proposer,
+            learned=usual.learned if modelled else None,
+            ngram_min=bounded.ngram_min,
+            ngram_max=bounded.ngram_max,
         )
-    return list(strategies.values())
+    return strategies
+
+
+def _learned(strategy: Strategy) -> ProposerSpec | None:
+    own = strategy.proposer
+    return own if own and own.needs_draft_model else strategy.learned
+
+
+async def _start(
+    ref: str, longest: int, settings: NodeSettings, plugins: Plugins, stack: AsyncExitStack
+) -> DraftModel:
+    """The draft model runs for real, for texts of up to so many tokens."""
+    backend = plugins.backend_for(ref)
+    with show_progress() as progress:
+        record = await resolving.resolve(backend, ref, ModelStore(settings.cache_dir), progress)
+    model, layers = record.model, range(record.model.manifest.layers)
+    small = DraftModel(record.id, backend, model, await backend.tokenizer(model))
+    fit = await small.fit(StageOptions(context=longest + 2 * CPU_WIDTH, slots=1, width=CPU_WIDTH))
+    opening = backend.stage(model, layers, fit.options, hardware_of(settings))
+    stage = await stack.enter_async_context(opening)
+    await small.use(fit, LocalStage(stage, model.manifest, layers, fit.options, Watchdog()))
+    return small
 
 
 def _show(report: Report) -> None:

@@ -33,7 +33,7 @@ class Speculative(Struct, frozen=True, kw_only=True):
         Option(
             SPECULATION,
             "NAME",
-            "`auto`, `disabled` or a proposer, which `native-mtp+` makes extend MTP's draft.",
+            "`auto`, `disabled` or a proposer, which `mtp+` or `eagle3+` makes extend that draft.",
             alias="mode",
         ),
     ] = "auto"
@@ -47,7 +47,13 @@ class Speculative(Struct, frozen=True, kw_only=True):
         int, Option(SPECULATION, "N", "The longest match to look for.", "the proposer's", low=1)
     ] = 0
     draft_model: Annotated[
-        str | None, Option(SPECULATION, "REF", "A smaller model with the same vocabulary.")
+        str | None,
+        Option(
+            SPECULATION,
+            "REF",
+            "A smaller model with the same vocabulary, or a drafter's side file.",
+            "for `auto`, the best at hand",
+        ),
     ] = None
     history_scope: Annotated[
         Literal["caller", "request"],
@@ -76,9 +82,11 @@ class Strategy(Speculative, frozen=True, kw_only=True):
     proposer: ProposerSpec | None
     """None when drafts are disabled, or when `auto` finds no proposer installed."""
     auto: bool = False
-    """Use the MTP head if there is one, and make no drafts where the model cannot rewind."""
-    mtp: bool = False
-    """The proposer extends the MTP head's draft."""
+    """Use whichever drafter the model has, and make no drafts where it cannot rewind."""
+    attached: tuple[ProposerSpec, ...] = ()
+    """The drafters that may run at the last stage, the best first. One must, unless `auto`."""
+    learned: ProposerSpec | None = None
+    """What `auto` would run a draft model with, beside `proposer`."""
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True):

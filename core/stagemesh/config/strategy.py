@@ -1,5 +1,6 @@
 """Turns a `[speculative]` table into a strategy that will run, or says why it cannot."""
 
+import math
 from collections.abc import Mapping
 
 import structlog
@@ -10,11 +11,6 @@ from stagemesh.config.sources import Given, Layer, Rank, from_flags
 from stagemesh.config.spelling import suggest
 from stagemesh.errors import UsageError
 from stagemesh.proposer import ProposerSpec
-
-MTP_PREFIX = "native-mtp+"
-USUAL_PROPOSER = "suffix"
-SHORT_PROPOSER = "cache"
-"""Meant by bounds that fit it, when no proposer is named."""
 
 _BOUNDS = ("ngram_min", "ngram_max")
 
@@ -44,8 +40,18 @@ def resolve(layer: Layer, plugins: Plugins) -> Strategy:
             )
 
     auto = name == "auto"
-    named = None if auto else _find(name.removeprefix(MTP_PREFIX), chosen, plugins)
-    mtp = named is not None and (named.native or name.startswith(MTP_PREFIX))
+    first, plus, second = name.partition("+")
+    named = None if auto else _find(second if plus else name, chosen, plugins)
+    base = _find(first, chosen, plugins) if plus else named
+    if plus and base and not base.native:
+        raise UsageError(
+            f"{chosen.origin} is {name}, but only a drafter that is attached to the model can be "
+            f'extended. Use "auto" to combine {first} with others.'
+        )
+    offered = sorted(plugins.proposers.values(), key=lambda spec: -spec.automatic)
+    offered = [spec for spec in offered if spec.automatic > 0]
+    lookups = [spec for spec in offered if not (spec.native or spec.needs_draft_model)]
+    attached = tuple(spec for spec in (offered if auto else [base]) if spec and spec.native)
     picked = keys.get("ngram_proposer")
     if named and not named.native:
         proposer: ProposerSpec | None = named
@@ -58,19 +64,21 @@ def resolve(layer: Layer, plugins: Plugins) -> Strategy:
     elif bound := keys.get("ngram_max") or keys.get("ngram_min"):
         # Bounds that `mtp` merely inherits do not ask for an extension.
         implied = auto or bound.rank >= chosen.rank
-        proposer = _find(_implied(keys, plugins), bound, plugins) if implied else named
+        proposer = _implied(keys, bound, lookups, plugins) if implied else named
     else:
-        proposer = named or plugins.proposers.get(USUAL_PROPOSER)
+        proposer = named or next(iter(lookups), None)
 
-    if not (proposer and proposer.needs_draft_model):
-        rule_out("draft_model", 'Use strategy = "draft", or remove it.')
-    elif "draft_model" not in keys:
+    modelled = proposer is not None and proposer.needs_draft_model
+    learned = next((s for s in offered if s.needs_draft_model and auto and not modelled), None)
+    if not (modelled or learned or attached):
+        rule_out("draft_model", 'Use strategy = "auto", or remove it.')
+    elif proposer and modelled and "draft_model" not in keys:
         raise UsageError(
             f"The {proposer.name} proposer needs a model. "
             "Set speculative.draft_model, or --speculative-draft-model."
         )
-    if not (auto or mtp) or (proposer and proposer.native):
-        rule_out("extension_max_tokens", f"It is for strategies like {MTP_PREFIX}{USUAL_PROPOSER}.")
+    if not (auto or attached) or (proposer and proposer.native):
+        rule_out("extension_max_tokens", "It is for `auto`, and for one that extends a drafter.")
     if not (proposer and proposer.ngram):
         for key in _BOUNDS:
             rule_out(key, "That proposer matches no n-grams, so remove it.")
@@ -79,7 +87,9 @@ def resolve(layer: Layer, plugins: Plugins) -> Strategy:
     _check_order(keys, "verify_window_min_tokens", "ngram_max_proposal_tokens")
     values = {key: given.value for key, given in keys.items()}
     values |= _bounds(keys, proposer, plugins) if proposer else {}
-    return Strategy(strategy=name, proposer=proposer, auto=auto, mtp=mtp, **values)
+    return Strategy(
+        strategy=name, proposer=proposer, auto=auto, attached=attached, learned=learned, **values
+    )
 
 
 def _find(name: str, given: Given, plugins: Plugins) -> ProposerSpec:
@@ -96,10 +106,17 @@ def _find(name: str, given: Given, plugins: Plugins) -> ProposerSpec:
     )
 
 
-def _implied(keys: Layer, plugins: Plugins) -> str:
-    short, longest = plugins.proposers.get(SHORT_PROPOSER), keys.get("ngram_max")
-    fits = short and short.ngram and longest and longest.value <= short.ngram.highest
-    return SHORT_PROPOSER if fits else USUAL_PROPOSER
+def _implied(
+    keys: Layer, bound: Given, lookups: list[ProposerSpec], plugins: Plugins
+) -> ProposerSpec:
+    """The proposer that n-gram bounds mean: the one for the shortest matches that they allow."""
+    reach = {spec.name: spec.ngram.highest for spec in lookups if spec.ngram}
+    if not reach:
+        advice = " ".join(plugins.skipped) or "Name one with ngram_proposer."
+        raise UsageError(f"{bound.origin} is set, but no proposer of n-grams is at hand. {advice}")
+    longest = keys["ngram_max"].value if "ngram_max" in keys else math.inf
+    fitting = [name for name in reach if longest <= reach[name]]
+    return plugins.proposers[min(fitting, key=reach.__getitem__, default=next(iter(reach)))]
 
 
 def _bounds(keys: Layer, proposer: ProposerSpec, plugins: Plugins) -> dict[str, int]:

@@ -1,7 +1,6 @@
-"""Learns how often drafted tokens are right, for each kind of claim that a proposer makes."""
+"""Learns how often drafted tokens are right, for each source and each chance that it claims."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
 from itertools import pairwise
 
 from stagemesh.proposer import Draft
@@ -10,6 +9,12 @@ _CLAIMS = (0.05, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.91, 0.95, 0.9
 _EDGES = tuple((low + high) / 2 for low, high in pairwise(_CLAIMS))
 _DEPTHS = (0, 1, 2, 4, 8, 16)
 _DEPTH_PRIORS = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
+
+LEARNED = 0.7
+"""How often a trained drafter is taken to be right, until that has been measured."""
+
+FORCED = 0.95
+"""The same for text that a grammar forces, which the model may yet cut into other tokens."""
 
 
 class Odds:
@@ -26,21 +31,17 @@ class Odds:
         self.chance += (right - self.chance) / self._weight
 
 
-class Acceptance:
-    def __init__(self) -> None:
-        self._claimed = [Odds(claim) for claim in _CLAIMS]
-        self._unclaimed = [Odds(prior) for prior in _DEPTH_PRIORS]
-        self._mtp = [Odds(0.7) for _ in _DEPTH_PRIORS]
+class Source:
+    """Where drafts come from: a proposer, the last stage, a grammar or a request's prediction."""
 
-    def of_draft(self, draft: Draft, depth: int) -> list[Odds]:
+    def __init__(self, prior: float | None = None) -> None:
+        """`prior` is for tokens that come with no chance. By default it grows along a draft."""
+        self.overall = Odds(prior or LEARNED)
+        self._claimed = [Odds(claim) for claim in _CLAIMS]
+        self._unclaimed = [Odds(prior or usual) for usual in _DEPTH_PRIORS]
+
+    def odds(self, draft: Draft, depth: int) -> list[Odds]:
         """Tokens without a claim are told apart by how many guesses lie before them."""
         if draft.chances is not None:
             return [self._claimed[bisect_left(_EDGES, chance)] for chance in draft.chances]
-        return _by_depth(self._unclaimed, depth, len(draft.tokens))
-
-    def of_mtp(self, count: int) -> list[Odds]:
-        return _by_depth(self._mtp, 0, count)
-
-
-def _by_depth(kinds: Sequence[Odds], depth: int, count: int) -> list[Odds]:
-    return [kinds[bisect_left(_DEPTHS, depth + i)] for i in range(count)]
+        return [self._unclaimed[bisect_left(_DEPTHS, depth + i)] for i in range(len(draft.tokens))]

@@ -13,6 +13,9 @@ from stagemesh.decoding.frames import MAX_FRAMES
 LONG_SHOT = 0.05
 """A window that is less likely than this to count is not sent, even to an idle ring."""
 
+HOPELESS = 0.15
+"""An attached drafter that is right less often than this is not worth its own time."""
+
 CHUNK_SECONDS = 0.25
 """About how long a piece of a prompt may hold up a stage, and so other streams or a hang-up."""
 
@@ -80,6 +83,11 @@ def refill_pays(
     cost = costs.stages[0](width)
     in_the_way = cost - min(max(returns[0], 0), cost) if alone else cost
     return chance >= LONG_SHOT and chance * max(returns[-1], 0) >= (1 - chance) * in_the_way
+
+
+def attached_pays(chance: float, frame: int) -> bool:
+    """Whether the last stage should draft in this frame. Now and then it does anyway, as a test."""
+    return chance >= HOPELESS or frame % 31 == 0
 
 
 def chunk_length(costs: Costs, prompt: int, widest: int) -> int:

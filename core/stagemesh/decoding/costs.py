@@ -10,16 +10,23 @@ WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512)
 """Where costs are kept. Kernels work in tiles, so the cost of a frame is not a straight line."""
 
 _LEAST = 1e-6
+_FAMILIAR = 6
 
 
 class Curve:
-    """Seconds by width. A surprise is put down half to the machine, and half to that width."""
+    """Seconds by width.
+
+    A surprise at a width that is well known is put down half to the machine, and half to that
+    width. At a new one it is all put down to the width, and to the unknown ones around it: with
+    experts, what a window costs depends on how many of them real text reaches.
+    """
 
     def __init__(self, measured: Mapping[int, float]) -> None:
         widths = sorted(measured)
         seconds = [max(measured[width], _LEAST) for width in widths]
         self._shape = [_interpolate(widths, seconds, width) for width in WIDTHS]
         self._scale = 1.0
+        self._seen = [_FAMILIAR * (width == 1) for width in WIDTHS]
         self._make_plausible(WIDTHS.index(4))
 
     def __call__(self, width: int) -> float:
@@ -27,11 +34,25 @@ class Curve:
 
     def observe(self, width: int, seconds: float) -> None:
         # Bounded, so that one stall teaches little.
-        step = min(max(max(seconds, _LEAST) / self(width), 0.5), 1.5) ** 0.15
+        surprise = min(max(max(seconds, _LEAST) / self(width), 0.5), 1.5)
         nearest = min(bisect_left(WIDTHS, width * 0.85), len(WIDTHS) - 1)
-        self._scale *= step
-        self._shape[nearest] *= step
+        if self._seen[nearest] < _FAMILIAR:
+            self._seen[nearest] += 1
+            self._spread(nearest, surprise ** (1.5 / (1 + self._seen[nearest])))
+        else:
+            self._scale *= surprise**0.15
+            self._shape[nearest] *= surprise**0.15
         self._make_plausible(nearest)
+
+    def _spread(self, nearest: int, step: float) -> None:
+        """Move a width, and less and less the narrower ones that have never been seen."""
+        known = max(i for i in range(nearest) if self._seen[i])
+        for i in range(known + 1, nearest + 1):
+            self._shape[i] *= step ** ((i - known) / (nearest - known))
+        for i in range(nearest + 1, len(WIDTHS)):
+            if self._seen[i]:
+                break
+            self._shape[i] *= step ** (0.5 ** (i - nearest))
 
     def _make_plausible(self, trusted: int) -> None:
         """More tokens cost no less, and no more each. This also frees a width that was once
@@ -45,6 +66,27 @@ class Curve:
         for i in range(trusted - 1, -1, -1):
             if shape[i] > shape[i + 1]:
                 shape[i] = shape[i + 1]
+
+
+class Effort:
+    """Seconds for a proposer's turn: so much for each pass over its weights, and for each token."""
+
+    def __init__(self, step_seconds: float) -> None:
+        self._pass, self._token = step_seconds * 11 / 12, step_seconds / 12
+        self._seen = 0
+
+    def __call__(self, passes: int, tokens: int) -> float:
+        return passes * self._pass + tokens * self._token
+
+    def observe(self, passes: int, tokens: int, seconds: float) -> None:
+        expected = self(passes, tokens)
+        share, self._seen = passes * self._pass / expected, min(self._seen + 1, 8)
+        surprise = max(seconds, _LEAST) / expected
+        # A stall teaches little, but a turn that was far quicker shows that one has been learnt.
+        quick = self._seen == 1 or surprise < 0.5
+        step = surprise if quick else min(surprise, 2.0) ** (1 / self._seen)
+        self._pass = max(self._pass * step**share, _LEAST)
+        self._token = max(self._token * step ** (1 - share), _LEAST)
 
 
 class Costs:

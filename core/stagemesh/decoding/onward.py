@@ -13,7 +13,7 @@ SECONDS, MOST = 0.06, 15
 """How long a stage may decode by itself, and so how long a token may wait to be streamed."""
 
 EARNED_BY = 16
-"""A token decoded onward gets no draft, so each must be earned by this many with none accepted."""
+"""A token decoded onward gets no draft, so each must be earned by this much `drought`."""
 
 
 def possible(options: StageOptions, traits: Traits) -> bool:
@@ -23,7 +23,7 @@ def possible(options: StageOptions, traits: Traits) -> bool:
 
 def length(token_seconds: float, draft: DraftState) -> int:
     """How many more tokens the only stage may decode, for the only sequence."""
-    earned = MOST if draft.offer is None else draft.since_accepted // EARNED_BY
+    earned = MOST if draft.drought is None else draft.drought // EARNED_BY
     return max(min(int(SECONDS / token_seconds) - 1, earned, MOST), 0)
 
 
@@ -39,4 +39,9 @@ def problem(window: Window, width: int, whole: bool, context: int) -> str:
         return "only a whole model goes onward, and only from a lone token"
     if not 0 <= window.onward <= context - len(window.tokens) - window.position:
         return f"{window.onward} tokens onward do not fit the context"
+    if window.ahead and not (whole and window.outputs and not (window.onward or window.embed)):
+        return "only a whole model runs ahead, and only from a token that it has sampled"
+    end = window.position + len(window.tokens) - window.outputs
+    if window.ahead and not window.outputs <= window.ahead.tokens <= context - end:
+        return f"{window.ahead.tokens} tokens ahead do not fit the context"
     return ""

@@ -9,8 +9,14 @@ from msgspec.structs import replace
 
 from stagemesh.backend import StageOptions, Traits
 from stagemesh.decoding import onward
-from stagemesh.decoding.acceptance import Acceptance
-from stagemesh.decoding.controller import Bounds, chunk_length, draft_length, refill_pays
+from stagemesh.decoding.acceptance import FORCED, LEARNED, Source
+from stagemesh.decoding.controller import (
+    Bounds,
+    attached_pays,
+    chunk_length,
+    draft_length,
+    refill_pays,
+)
 from stagemesh.decoding.costs import Costs
 from stagemesh.decoding.frames import Frame
 from stagemesh.decoding.sequence import Sequence
@@ -57,7 +63,7 @@ class Scheduler:
         self._bounds = bounds
         self._parallel = parallel
         self._reuse = reuse
-        self._acceptance = Acceptance()
+        self._attached, self._grammar = Source(LEARNED), Source(FORCED)
         self._numbers = count()
         self._slots: Slots | None = None
         self._closing: dict[int, Window] = {}
@@ -117,22 +123,26 @@ class Scheduler:
             sequence.chunk = chunk_length(self.costs, sequence.behind, self._options.width)
             self.active.append(sequence)
 
-    def draft_limit(self, sequence: Sequence) -> int:
-        """How many tokens to ask the proposer for, after `guessed` and `mtp`. 0: don't ask."""
+    def lookup(self, sequence: Sequence, source: Source) -> tuple[list[int], int] | None:
+        """The guesses after which to ask a source for a draft now, and for how many tokens.
+
+        It is asked after those in flight and then, if others have taken over, after the offer.
+        """
         draft = sequence.draft
-        if draft.offer is not None or sequence.behind > sequence.chunk:
-            return 0
-        limit = self._bounds.extension if draft.mtp else self._bounds.proposal
-        return max(min(limit, self._room(sequence) - len(draft.mtp)), 0)
+        at = len(draft.offer) if draft.has_asked(source, 0) else 0
+        if draft.has_asked(source, at) or draft.covered.get(source) == at > 0:
+            return None
+        attached = draft.covered.get(self._attached)
+        longest = attached + self._bounds.extension if attached else self._bounds.proposal
+        limit = min(longest, self.draft_room(sequence)) - at
+        return (
+            (draft.ask(source, at), limit)
+            if limit > 0 and sequence.behind <= sequence.chunk
+            else None
+        )
 
-    def offer(self, sequence: Sequence, draft: Draft) -> None:
-        mtp = sequence.draft.mtp[: self._room(sequence)]
-        odds = self._acceptance.of_draft(draft, len(sequence.draft.guessed) + len(mtp))
-        if mtp:
-            odds[:0] = self._acceptance.of_mtp(len(mtp))
-        sequence.draft.set_offer([*mtp, *draft.tokens], odds)
-
-    def _room(self, sequence: Sequence) -> int:
+    def draft_room(self, sequence: Sequence) -> int:
+        """How many more guesses it could have in flight."""
         depth = self._bounds.depth if self._traits.pipelined else 1
         full = not sequence.behind and len(sequence.returns) >= depth
         if full or sequence.strikes or sequence.job.embed:
@@ -142,12 +152,10 @@ class Scheduler:
 
     def next_frame(self, now: float) -> Frame | None:
         """Call it when the first stage is free, so that each choice is made as late as can be."""
-        if self.flights and len(self.flights) >= self.costs.depth(self.flights[-1].width):
+        if self.ring_is_full:
             return None
-        # After a crash, the suspects go one at a time, so that the next crash names its cause.
-        sequences = [s for s in self.active if s.strikes][:1] or self.active
-        if not (windows := self._committed_windows(sequences)):
-            windows = self._refill(sequences, now)
+        if not (windows := self._committed_windows()):
+            windows = self._refill(self._runnable(), now)
             self.counters.windows_refilled += len(windows)
         if not windows and not self._closing:
             return None
@@ -166,10 +174,23 @@ class Scheduler:
         # Attention makes a token dearer further on, by more than the widths measured may show.
         depth = max((window.position for _, window in windows), default=0)
         patience = max(LEAST_PATIENCE, 10 * (due - now) * (1 + depth / 4096))
-        return Frame(flight.number, [*closing, *(window for _, window in windows)], patience)
+        sent = [window for _, window in windows]
+        if not attached_pays(self._attached.overall.chance, flight.number):
+            sent = [replace(window, undrafted=True) for window in sent]
+        return Frame(flight.number, [*closing, *sent], patience)
 
-    def _committed_windows(self, sequences: list[Sequence]) -> list[tuple[Sequence, Window]]:
-        """Windows that start with committed tokens: for a group of answers, and for one prompt."""
+    @property
+    def ring_is_full(self) -> bool:
+        flights = self.flights
+        return bool(flights) and len(flights) >= self.costs.depth(flights[-1].width)
+
+    def _runnable(self) -> list[Sequence]:
+        """After a crash, the suspects go one at a time, so that the next crash names its cause."""
+        return [s for s in self.active if s.strikes][:1] or self.active
+
+    def next_group(self) -> list[Sequence]:
+        """Those whose committed tokens go in the next frame: some answers, and one prompt."""
+        sequences = self._runnable()
         waiting = [sequence for sequence in sequences if sequence.behind]
         if not waiting:
             return []
@@ -177,16 +198,17 @@ class Scheduler:
         # The groups are in different stages at any one time.
         size = min(math.ceil(len(sequences) / len(self.costs.stages)), self._options.width // 2)
         group = [s for s in waiting if s.behind == 1][:size]
-        group += [s for s in waiting if s.behind > 1][:1]
+        return group + [s for s in waiting if s.behind > 1][:1]
 
-        windows, width = [], 0
+    def _committed_windows(self) -> list[tuple[Sequence, Window]]:
+        group, windows, width = self.next_group(), [], 0
         for index, sequence in enumerate(group):
             later = len(group) - index - 1
             room = self._options.width - width - later
             committed, checkpoint = self._chunk(sequence, room)
             drafted = 0
             if committed == sequence.behind and sequence.draft.offer:
-                chances = sequence.draft.chances()[: room - committed]
+                chances = sequence.draft.chances[: min(room - committed, self.draft_room(sequence))]
                 drafted = draft_length(self.costs, self._bounds, chances, sharing=width + later)
             further = 0 if drafted else self._onward(sequence)
             windows.append((sequence, sequence.window(committed, drafted, checkpoint, further)))
@@ -211,10 +233,12 @@ class Scheduler:
 
     def _refill(self, sequences: list[Sequence], now: float) -> list[tuple[Sequence, Window]]:
         """A window sent on the guess that all of its sequence's windows in flight are right."""
+        if len(sequences) > len(self.costs.stages):  # it would leave its group, and share no more
+            return []
         for sequence in sequences:
-            if not sequence.draft.offer or not self._room(sequence):
+            if not sequence.draft.offer or not (room := self.draft_room(sequence)):
                 continue
-            chances = sequence.draft.chances()[: self._options.width]
+            chances = sequence.draft.chances[: min(self._options.width, room)]
             drafted = draft_length(self.costs, self._bounds, chances, committed=0)
             chance = sequence.draft.chance_of_guesses() * chances[0]
             returns = [due - now for due in sequence.returns]
@@ -250,6 +274,8 @@ class Scheduler:
             if not outcome or not min(sampled, 1) <= len(outcome.tokens) <= sampled:
                 raise LinkError(f"frame {frame.number} came back without a fitting outcome")
             if step := sequence.commit(window, outcome):
+                sequence.draft.add(self._attached, (), Draft(outcome.draft))
+                sequence.draft.add(self._grammar, (), Draft(outcome.forced))
                 results.append((sequence, step))
                 self.counters.generated_tokens += len(step.tokens)
                 self.counters.drafted_tokens += step.drafted

@@ -34,7 +34,7 @@ class Sequence:
         if self.cached is None:
             self.cached = position
         self.returns.clear()
-        self.draft.reset()
+        self.draft.withdraw()
 
     @property
     def behind(self) -> int:
@@ -90,7 +90,6 @@ class Sequence:
                 self.slot.epoch += 1
                 self.returns.clear()
             self.sent = len(self.tokens) - 1
-            self.draft.reset(outcome.draft)
 
         ended = tokens[-1] in self.job.ends and not self.job.sampling.ignore_eos
         full = len(self.tokens) >= len(self.job.prompt) + self.job.max_tokens

@@ -1,8 +1,10 @@
 """Runs the real scheduler round an imaginary ring, whose model gives answers known beforehand."""
 
 import heapq
+from collections.abc import Callable
 from collections.abc import Sequence as Tokens
 from itertools import count
+from typing import Protocol
 
 from stagemesh.backend import StageOptions, StageOutput, Traits
 from stagemesh.decoding.controller import Bounds
@@ -11,13 +13,26 @@ from stagemesh.decoding.frames import Frame, Inbox, Visit
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.sequence import Sequence
 from stagemesh.decoding.steps import Job
-from stagemesh.proposer import Drafter
 from stagemesh.windows import Outcome, Window
 
 EXTRA_TOKEN = 1 / 12
 """What each further token in a window costs, as a share of a plain step."""
 
 _ENDLESS = 1 << 30
+
+
+class Drafts(Protocol):
+    """The part of the runtime that asks proposers."""
+
+    turn_seconds: float
+
+    async def open(self, sequence: Sequence) -> None: ...
+
+    def close(self, sequence: Sequence) -> None: ...
+
+    async def before_frame(self, now: Callable[[], float]) -> None: ...
+
+    async def when_idle(self, now: float) -> bool: ...
 
 
 class SimulatedRing:
@@ -30,9 +45,9 @@ class SimulatedRing:
         self._hop = rtt / 2 if stages > 1 else 0.0
         options = StageOptions(context=_ENDLESS, slots=1, width=WIDTHS[-1])
         traits = Traits(cache_bytes=(), work_bytes=(), scratch_bytes=0, rewind=_ENDLESS)
-        self._scheduler = Scheduler(options, traits, bounds, parallel=1, reuse=True)
+        self.scheduler = Scheduler(options, traits, bounds, parallel=1, reuse=True)
         curves = [Curve({w: self._busy(w) for w in WIDTHS}) for _ in range(stages)]
-        self._scheduler.connect(Costs(curves, Curve(dict.fromkeys(WIDTHS, self._hop * stages))))
+        self.scheduler.connect(Costs(curves, Curve(dict.fromkeys(WIDTHS, self._hop * stages))))
         self._inboxes = [Inbox(options, vocabulary, 0, n == stages - 1) for n in range(stages)]
         self._computing = [False] * stages
         self._events: list[tuple[float, int, int, bool, Frame]] = []
@@ -40,7 +55,8 @@ class SimulatedRing:
         self._order = count()
         self._now = 0.0
         self._text: list[int] = []
-        self.counters = self._scheduler.counters
+        self._first: float | None = None
+        self.counters = self.scheduler.counters
         self.round_trips = 0
         """Windows that had to wait for the outcome of the one before."""
         self.seconds = 0.0
@@ -48,35 +64,48 @@ class SimulatedRing:
         self.plain_seconds = 0.0
         """The same, with no drafts."""
 
-    def run(self, job: Job, answer: Tokens[int], drafter: Drafter) -> None:
+    async def run(self, job: Job, answer: Tokens[int], drafts: Drafts) -> None:
         """`answer` ends with an end token, or is `job.max_tokens` long."""
-        scheduler, self._text = self._scheduler, [*job.prompt, *answer]
-        sequence = scheduler.add(job)
-        drafter.extend(job.prompt)
-        first: float | None = None
-        while scheduler.active or self._events:
-            if not self._computing[0]:
-                self._send(sequence, drafter)
-            self._now, _, stage, leaves, frame = heapq.heappop(self._events)
-            if stage < len(self._inboxes):
-                self._move(stage, leaves, frame)
-                continue
-            told = len(sequence.tokens)
-            if scheduler.settle(frame, self._now):
-                drafter.extend(sequence.tokens[told:])
-                first = self._now if first is None else first
-                if not scheduler.active:
-                    self.seconds += self._now - first
+        self._text, self._first = [*job.prompt, *answer], None
+        sequence = self.scheduler.add(job)
+        await drafts.open(sequence)
+        while self.scheduler.active or self._events:
+            pending = self._events and self._events[0][0] <= self._now
+            if self._computing[0] or pending or not await self._use_the_head(sequence, drafts):
+                self._happen()
+        drafts.close(sequence)
         self.plain_seconds += (len(answer) - 1) * len(self._inboxes) * (self._busy(1) + self._hop)
 
-    def _send(self, sequence: Sequence, drafter: Drafter) -> None:
-        scheduler = self._scheduler
-        if scheduler.active and (limit := scheduler.draft_limit(sequence)):
-            scheduler.offer(sequence, drafter.propose(list(sequence.draft.guessed), limit))
-        behind = sequence.behind
-        if frame := scheduler.next_frame(self._now):
-            self.round_trips += behind > 0 and not sequence.behind
-            self._move(0, False, frame)
+    async def _use_the_head(self, sequence: Sequence, drafts: Drafts) -> bool:
+        """Send a frame, or let a proposer take its time. False if there is nothing to do."""
+        before = drafts.turn_seconds
+
+        def now() -> float:
+            return self._now + drafts.turn_seconds - before
+
+        await drafts.before_frame(now)
+        if drafts.turn_seconds == before:
+            behind = sequence.behind
+            if frame := self.scheduler.next_frame(self._now):
+                self.round_trips += behind > 0 and not sequence.behind
+                self._move(0, False, frame)
+                return True
+            if not await drafts.when_idle(self._now):
+                return False
+        until = now()
+        while self._events and self._events[0][0] <= until:
+            self._happen()
+        self._now = until
+        return True
+
+    def _happen(self) -> None:
+        self._now, _, stage, leaves, frame = heapq.heappop(self._events)
+        if stage < len(self._inboxes):
+            self._move(stage, leaves, frame)
+        elif self.scheduler.settle(frame, self._now):
+            self._first = self._now if self._first is None else self._first
+            if not self.scheduler.active:
+                self.seconds += self._now - self._first
 
     def _move(self, stage: int, leaves: bool, frame: Frame) -> None:
         inbox = self._inboxes[stage]

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stagemesh.proposer import Brief
 from stagemesh.requests import Sampling
 
 
@@ -20,6 +21,7 @@ class Job(Struct, frozen=True, kw_only=True):
     caller: str = ""
     request: str = ""
     embed: bool = False
+    brief: Brief = Brief()
 
 
 class Step(Struct, frozen=True, kw_only=True):

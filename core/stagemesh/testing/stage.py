@@ -85,13 +85,14 @@ class FakeStage:
 
     async def _go_onward(self, window: Window, first: Outcome) -> Outcome:
         sampling = self._slots[window.slot].sampling
-        if not (window.onward and first.tokens and sampling):
+        most = window.ahead.tokens if window.ahead else 1 + window.onward
+        if not (0 < len(first.tokens) < most and sampling):
             return first
-        if first.tokens[0] == language.END and not sampling.ignore_eos:
+        if first.tokens[-1] == language.END and not sampling.ignore_eos:
             return first
-        following = Window(
-            window.slot, 0, window.position + 1, first.tokens, 1, onward=window.onward - 1
-        )
+        position = window.position + len(window.tokens) - window.outputs + len(first.tokens)
+        left = most - len(first.tokens) - 1
+        following = Window(window.slot, 0, position, first.tokens[-1:], 1, onward=left)
         (rest,) = (await self.run([following], b"")).outcomes
         tokens, logprobs = [*first.tokens, *rest.tokens], [*first.logprobs, *rest.logprobs]
         return replace(rest, tokens=tokens, logprobs=logprobs)
@@ -166,7 +167,7 @@ class FakeStage:
             if ended or slot.history[at + 1 : at + 2] != chr(token):
                 break
         draft: list[int] = []
-        for _ in range(self._options.mtp_tokens):
+        for _ in range(0 if window.undrafted else self._options.mtp_tokens):
             history += chr((draft or tokens)[-1])
             draft.append(language.copy(history) or tokens[-1])
         logprobs = (

@@ -87,5 +87,7 @@ class CacheProposer:
 def stagemesh_proposers() -> list[ProposerSpec]:
     bounds = NgramBounds(lowest=1, highest=4, default_min=2, default_max=4)
     return [
-        ProposerSpec("cache", CacheProposer, aliases=("ngram-cache",), ngram=bounds, inline=True)
+        ProposerSpec(
+            "cache", CacheProposer, aliases=("ngram-cache",), ngram=bounds, inline=True, automatic=1
+        )
     ]

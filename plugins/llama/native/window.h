@@ -15,9 +15,17 @@
     FIELD(json, opening, nullptr)       \
     FIELD(int, checkpoint, -1)          \
     FIELD(bool, embed, false)           \
-    FIELD(int, onward, 0)
+    FIELD(int, onward, 0)               \
+    FIELD(Ahead, ahead, {})             \
+    FIELD(bool, undrafted, false)
 
 namespace stagemesh {
+
+struct Ahead {
+    int   tokens = 0;
+    float floor  = 0;
+    NLOHMANN_DEFINE_TYPE_INTRUSIVE(Ahead, tokens, floor)
+};
 
 struct Window {
 #define DECLARE(type, name, none) type name = none;

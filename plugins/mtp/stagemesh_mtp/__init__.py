@@ -26,4 +26,8 @@ class NoExtension:
 
 @hookimpl
 def stagemesh_proposers() -> list[ProposerSpec]:
-    return [ProposerSpec("mtp", NoExtension, aliases=("native-mtp",), native=True, inline=True)]
+    return [
+        ProposerSpec(
+            "mtp", NoExtension, aliases=("native-mtp",), native=True, inline=True, automatic=1
+        )
+    ]

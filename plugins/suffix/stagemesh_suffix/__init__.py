@@ -58,5 +58,6 @@ def stagemesh_proposers(settings: Settings) -> list[ProposerSpec]:
             aliases=("ngram-suffix", "ngram"),
             ngram=NgramBounds(lowest=3, highest=64, default_min=3, default_max=32),
             inline=True,
+            automatic=2,
         )
     ]

@@ -7,10 +7,12 @@ PLUGINS = Plugins(
     proposers={
         spec.name: spec
         for spec in [
-            ProposerSpec("suffix", None, ("ngram-suffix", "ngram"), NgramBounds(3, 64, 5, 32)),
-            ProposerSpec("cache", None, ("ngram-cache",), NgramBounds(1, 4, 2, 4)),
-            ProposerSpec("draft", None, needs_draft_model=True),
-            ProposerSpec("mtp", None, native=True),
+            ProposerSpec(
+                "suffix", None, ("ngram-suffix", "ngram"), NgramBounds(3, 64, 5, 32), automatic=2
+            ),
+            ProposerSpec("cache", None, ("ngram-cache",), NgramBounds(1, 4, 2, 4), automatic=1),
+            ProposerSpec("draft", None, needs_draft_model=True, automatic=1),
+            ProposerSpec("mtp", None, ("native-mtp",), native=True, automatic=1),
             ProposerSpec("mine", None),
         ]
     },

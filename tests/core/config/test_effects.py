@@ -131,7 +131,8 @@ def plugins_of(seen, folder, network):
         return spec.name, replace(spec, open=listen, relays=True)
 
     proposers = [
-        proposer("suffix", 24, ngram=NgramBounds(3, 64, 5, 32)),
+        proposer("suffix", 24, ngram=NgramBounds(3, 64, 5, 32), automatic=1),
+        proposer("mtp", 0, native=True, automatic=1),
         proposer("brief", 2),
         proposer("draft", 2, needs_draft_model=True),
     ]

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from core.config.proposers import PLUGINS
@@ -35,7 +36,7 @@ def model(keys, defaults=""):
 )
 def test_a_table_resolves_to_a_proposer_and_its_bounds(table, proposer, native, bounds):
     found = resolve_strategy(table, PLUGINS)
-    assert (found.proposer.name, found.mtp) == (proposer, native)
+    assert (found.proposer.name, bool(found.attached) and not found.auto) == (proposer, native)
     assert (found.ngram_min, found.ngram_max) == bounds
     assert found.auto == ("strategy" not in table)
 
@@ -56,7 +57,8 @@ def test_a_table_resolves_to_a_proposer_and_its_bounds(table, proposer, native, 
         ("strategy = 'suffix'\nngram_proposer = 'cache'", "cache contradicts it"),
         ("ngram_proposer = 'mtp'", "Make that the strategy"),
         ("strategy = 'draft'", "needs a model"),
-        ("draft_model = 'small'", "draft_model has no effect"),
+        ("strategy = 'suffix'\ndraft_model = 'small'", "draft_model has no effect"),
+        ("strategy = 'cache+suffix'", 'Use "auto" to combine'),
         ("strategy = 'mine'\nngram_min = 4", "ngram_min has no effect"),
         ("strategy = 'suffix'\nextension_max_tokens = 4", "extension_max_tokens has no effect"),
         ("verify_window_pipeline_depth = 65", "from 1 to 64"),
@@ -68,6 +70,15 @@ def test_a_strategy_that_cannot_run_as_written_is_refused(read, keys, message):
     with pytest.raises(UsageError) as refusal:
         read(model(keys))
     assert message in str(refusal.value)
+
+
+def test_auto_goes_by_what_proposers_declare_and_not_by_their_names():
+    renamed = {f"my-{name}": replace(s, name=f"my-{name}") for name, s in PLUGINS.proposers.items()}
+    plugins = Plugins(proposers=renamed)
+    found = resolve_strategy({"draft_model": "small"}, plugins)
+    chosen = [found.proposer, found.learned, *found.attached]
+    assert [spec.name for spec in chosen] == ["my-suffix", "my-draft", "my-mtp"]
+    assert resolve_strategy({"ngram_max": 3}, plugins).proposer.name == "my-cache"
 
 
 def test_disabled_on_a_model_beats_ngram_settings_in_the_defaults(read):

@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 
 import anyio
 import pytest
+from msgspec.structs import replace
 
 from fake_ring import Oracle, fake_ring, job
 from stagemesh import RequestError
@@ -179,3 +180,19 @@ async def test_an_n_gram_draft_extends_the_mtp_head_s(backend):
     ) as ring:
         await ring.ask(STORY)
     assert max(trace.tokens for trace in ring.traces if not trace.prompt) == 1 + 3 + 2
+
+
+async def test_an_attached_drafter_that_is_always_wrong_is_seldom_run(backend, monkeypatch):
+    backend.mtp, asked = True, []
+    async with fake_ring(backend, stages=1) as ring:
+        run = backend.stages[0].run
+
+        async def wrong(windows, activations):
+            output = await run(windows, activations)
+            asked.extend(bool(outcome.draft) for outcome in output.outcomes)
+            outcomes = [replace(o, draft=[0] * len(o.draft)) for o in output.outcomes]
+            return replace(output, outcomes=outcomes)
+
+        monkeypatch.setattr(backend.stages[0], "run", wrong)
+        await ring.ask(STORY)
+    assert 0 < sum(asked[100:]) < 15

@@ -11,8 +11,10 @@ import structlog
 from msgspec.structs import replace
 
 from stagemesh.decoding.answer import Answer
+from stagemesh.decoding.prediction import Prediction
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import RequestError
+from stagemesh.proposer import Brief
 from stagemesh.requests import (
     Chat,
     Embed,
@@ -129,6 +131,7 @@ class _Call:
             ends=frozenset() if sampling.ignore_eos else tokenizer.ends,
             caller=request.caller,
             request=request.id,
+            brief=await self._brief(request, transcript.beginning),
         )
         steps = None
         if not (transcript.steps and transcript.steps[-1].finish):
@@ -140,15 +143,31 @@ class _Call:
         told = await stack.enter_async_context(aclosing(_all_steps(transcript.steps, steps)))
         return self._answer(told, Answer(tokenizer, prompt, request.stop), job)
 
+    async def _brief(self, request: Generate, beginning: Beginning) -> Brief:
+        chat = request.prompt if isinstance(request.prompt, Chat) else Chat(messages=())
+        await self._refuse_if_huge(request.prediction, "prediction")
+        predicted = (
+            await self._served.tokenizer.encode(request.prediction) if request.prediction else ()
+        )
+        return Brief(
+            prompt_length=len(beginning.prompt),
+            sampling=beginning.sampling,
+            tools=chat.tools,
+            schema=chat.schema,
+            prediction=predicted,
+        )
+
     async def _answer(
         self, steps: AsyncIterator[Step], answer: Answer, job: Job
     ) -> AsyncGenerator[Event, None]:
         queued = anyio.current_time()
+        prediction = Prediction(job.brief.prediction)
         yield Started(self._served.id, len(job.prompt))
         async for step in steps:
             if self._first_token is None:
                 self._first_token = anyio.current_time()
-            delta = await answer.add(step)
+            told, delta = answer.tokens, await answer.add(step)
+            prediction.extend(step.tokens[: answer.tokens - told])
             if answer.reason:
                 self.outcome = answer.reason
                 self._timings = timings = self._time(
@@ -157,7 +176,13 @@ class _Call:
             if delta.text or delta.reasoning or delta.calls or delta.logprobs:
                 yield delta
             if answer.reason:
-                yield Finished(reason=answer.reason, stop=answer.stop, timings=timings)
+                yield Finished(
+                    reason=answer.reason,
+                    stop=answer.stop,
+                    timings=timings,
+                    accepted_prediction_tokens=prediction.accepted,
+                    rejected_prediction_tokens=prediction.rejected,
+                )
                 return
         raise RequestError("The model stopped in mid-answer.", status=503, code="unavailable")
 

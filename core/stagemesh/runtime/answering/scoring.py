@@ -1,4 +1,4 @@
-"""Scores a proposer on a trace's answers, with a tokenizer and no model."""
+"""Scores a proposer on a trace's answers, with a tokenizer and not the model."""
 
 import statistics
 import time
@@ -9,20 +9,30 @@ from itertools import takewhile
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stagemesh.config.settings import Strategy
+from stagemesh.decoding.controller import Bounds
 from stagemesh.decoding.simulation import SimulatedRing
 from stagemesh.decoding.steps import Job
 from stagemesh.errors import RequestError, UsageError
-from stagemesh.proposer import Draft, Drafter, ProposerContext
+from stagemesh.proposer import Brief, Draft, Proposer, ProposerSpec
 from stagemesh.requests import Chat, Message, Sampling
 from stagemesh.runtime.answering.traces import Conversation
-from stagemesh.runtime.models.speculation import bounds_for
+from stagemesh.runtime.serving.drafter import BadDraftError, SequenceDrafter
+from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.tokenizer import Tokenizer
 
 _ROOM = 1 << 16  # Drafts may run on past an end token, as they do live.
 
 Turn = tuple[Job, Sequence[int]]
 """A request, and the answer that it got."""
+
+
+class Ring(Struct, frozen=True, kw_only=True):
+    """The one that is imagined."""
+
+    vocabulary: int
+    stages: int
+    step_seconds: float
+    rtt: float
 
 
 class Score(Struct, frozen=True, kw_only=True):
@@ -71,12 +81,22 @@ async def _turn(conversation: Conversation, index: int, tokenizer: Tokenizer) ->
         # The one that the template ends its turns with.
         answer.append(next((token for token in reversed(prompt) if token in ends), min(ends)))
     room = len(answer) + (_ROOM if ends else 0)
+    last = index == len(chat.messages) - 1
+    # An earlier answer was drawn with another seed, and to another prediction.
+    sampling = conversation.sampling if last else replace(conversation.sampling, seed=None)
+    brief = Brief(
+        prompt_length=len(prompt),
+        sampling=sampling,
+        tools=chat.tools,
+        prediction=await tokenizer.encode(conversation.prediction) if last else (),
+    )
     job = Job(
         prompt=array("I", prompt),
         max_tokens=room,
         sampling=Sampling(seed=0),
         ends=ends,
         caller=conversation.caller,
+        brief=brief,
     )
     return job, answer
 
@@ -85,62 +105,44 @@ async def _tokens(chat: Chat, tokenizer: Tokenizer) -> Sequence[int]:
     return (await tokenizer.prepare(chat, Sampling())).tokens
 
 
-def score(
-    strategy: Strategy,
+async def score(
+    name: str,
+    proposers: Sequence[tuple[ProposerSpec, Proposer]],
+    bounds: Bounds,
     turns: Sequence[Turn],
-    tokenizer: Tokenizer,
-    *,
-    stages: int,
-    step_seconds: float,
-    rtt: float,
+    ring: Ring,
 ) -> Score:
-    assert strategy.proposer
-    name = strategy.proposer.name
-    proposer = strategy.proposer.create(
-        ProposerContext(
-            tokenizer=tokenizer,
-            ngram_min=strategy.ngram_min,
-            ngram_max=strategy.ngram_max,
-            history_scope=strategy.history_scope,
-        )
-    )
-    ring = SimulatedRing(bounds_for(strategy), tokenizer.size, stages, step_seconds, rtt)
+    """Every proposer is called on this thread, so that it is timed and never late."""
+    simulated = SimulatedRing(bounds, ring.vocabulary, ring.stages, ring.step_seconds, ring.rtt)
     lookups: list[float] = []
+
+    class Examined(SequenceDrafter):
+        """Unlike a node, it hides no fault: the proposer's author is watching."""
+
+        def propose(self, guessed: list[int], limit: int) -> Draft:
+            start = time.perf_counter()
+            draft = super().propose(guessed, limit)
+            lookups.append(time.perf_counter() - start)
+            return draft
+
+        def give_up(self, error: Exception) -> None:
+            if isinstance(error, BadDraftError):
+                raise UsageError(f"The {self.hired.spec.name} proposer {error}.") from None
+            raise error
+
+    at_once = [(replace(spec, inline=not spec.batched), own) for spec, own in proposers]
+    drafting = Drafting(simulated.scheduler, at_once, ring.vocabulary, Examined)
     for job, answer in turns:
-        ring.run(job, answer, _Examined(name, proposer.open(job.caller), tokenizer.size, lookups))
-    counters = ring.counters
+        await simulated.run(job, answer, drafting)
+    counters, seconds = simulated.counters, simulated.seconds + sum(lookups)
+    turns_taken = counters.lookups - len(lookups)
+    lookups += [drafting.turn_seconds / max(turns_taken, 1)] * turns_taken
     return Score(
         proposer=name,
         drafted=counters.drafted_tokens,
         accepted=counters.accepted_tokens,
         acceptance=counters.accepted_tokens / max(counters.drafted_tokens, 1),
-        tokens_per_round_trip=counters.generated_tokens / ring.round_trips,
+        tokens_per_round_trip=counters.generated_tokens / simulated.round_trips,
         lookup_microseconds=statistics.median(lookups or [0]) * 1e6,
-        speedup=ring.plain_seconds / (ring.seconds + sum(lookups)) if ring.plain_seconds else 1.0,
+        speedup=simulated.plain_seconds / seconds if simulated.plain_seconds else 1.0,
     )
-
-
-class _Examined:
-    """Times a drafter. Unlike a node, it hides no fault: the proposer's author is watching."""
-
-    def __init__(self, name: str, drafter: Drafter, vocabulary: int, lookups: list[float]) -> None:
-        self._name = name
-        self._drafter = drafter
-        self._vocabulary = vocabulary
-        self._lookups = lookups
-
-    def extend(self, tokens: Sequence[int]) -> None:
-        self._drafter.extend(list(tokens))
-
-    def propose(self, guessed: Sequence[int], limit: int) -> Draft:
-        start = time.perf_counter()
-        draft = self._drafter.propose(guessed, limit)
-        self._lookups.append(time.perf_counter() - start)
-        tokens = list(draft.tokens[:limit])
-        if not all(0 <= token < self._vocabulary for token in tokens):
-            raise UsageError(f"The {self._name} proposer drafted an id that is not a token's.")
-        if draft.chances is None:
-            return Draft(tokens)
-        if len(draft.chances) < len(tokens):
-            raise UsageError(f"The {self._name} proposer gave fewer chances than tokens.")
-        return Draft(tokens, draft.chances[: len(tokens)])

@@ -10,12 +10,12 @@ from stagemesh.config.settings import ModelSettings
 from stagemesh.errors import UsageError
 from stagemesh.placement.fit import CONTEXT_FLOOR, choices, quickest
 from stagemesh.placement.planner import NoPlanError, Plan
+from stagemesh.runtime.models.draft_model import DraftFit, DraftModel
 from stagemesh.runtime.models.placing import Held, Placer
+from stagemesh.runtime.models.speculation import Speculation
 
 CPU_WIDTH, GPU_WIDTH = 128, 512
 """The widest frame. A CPU gains nothing from more, and a stage's buffers grow with it."""
-
-MTP_TOKENS = 3
 
 
 class Fit(Struct, frozen=True):
@@ -24,6 +24,9 @@ class Fit(Struct, frozen=True):
     parallel: int
     no_drafts: str = ""
     """Why `auto` makes none."""
+    draft: DraftFit | None = None
+    no_draft_model: str = ""
+    """Why `auto` does without the one that it found."""
 
 
 class Fitter:
@@ -33,18 +36,19 @@ class Fitter:
         backend: Backend,
         model: Model,
         settings: ModelSettings,
-        alone: bool = False,
+        speculation: Speculation,
     ) -> None:
         self.fit: Fit | None = None
         """Once it is set, it holds for every later topology: clients rely on the context size."""
         self.served: tuple[str, ...] = ()
         """The nodes of the last topology that was ready."""
+        self.speculation = speculation
         self._placer = placer
         self._backend = backend
         self._model = model
         self._settings = settings
-        self._alone = alone
         self._fits: dict[tuple[int, int, int], Fit] = {}
+        self._drafts: dict[tuple[int, int, int], DraftFit] = {}
 
     async def choose(
         self, shunned: Collection[str] = (), freed: Sequence[Held] = ()
@@ -56,25 +60,40 @@ class Fitter:
         """
         if self.fit:
             return self.fit, self.place(self.fit, shunned, freed)
-        return await self._search(shunned, freed)
+        small = self.speculation.draft_model
+        if not small or self._settings.strategy.draft_model:
+            return await self._search(shunned, freed, small)
+        # One that nobody asked for must cost no context, request, hop or place on a GPU.
+        fit, plan = await self._search(shunned, freed, None)
+        try:
+            both, other = await self._search(shunned, freed, small)
+        except (NoPlanError, UsageError) as error:
+            return replace(fit, no_draft_model=f"{small.name} could draft, but: {error}"), plan
+        same = (both.options.context, both.parallel) == (fit.options.context, fit.parallel)
+        if same and len(other.stages) <= len(plan.stages) and other.on_gpus == plan.on_gpus:
+            return both, other
+        why = f"{small.name} could draft, but there is too little memory. Name it to make room."
+        return replace(fit, no_draft_model=why), plan
 
     def place(self, fit: Fit, shunned: Collection[str], freed: Sequence[Held]) -> Plan:
         try:
-            return self._place(fit, shunned, freed, self._alone, self._settings.split)
+            return self._place(fit, shunned, freed, alone=False, split=self._settings.split)
         except NoPlanError:
             # Having split once, a model carries on alone sooner than not at all.
             if not (self._settings.split and self.served):
                 raise
-        return self._place(fit, shunned, freed, self._alone, split=False)
+        return self._place(fit, shunned, freed, alone=False, split=False)
 
-    async def _search(self, shunned: Collection[str], freed: Sequence[Held]) -> tuple[Fit, Plan]:
+    async def _search(
+        self, shunned: Collection[str], freed: Sequence[Held], small: DraftModel | None
+    ) -> tuple[Fit, Plan]:
         settings = self._settings
         sizes = choices(self._model.manifest, settings.ctx_size, settings.parallel)
         floor = min(CONTEXT_FLOOR, sizes[0][0])
         spread = [False] if settings.split or self._placer.lock else [True, False]
         any_gpu = any(node.vram for node in self._placer.nodes(bool(settings.exact)))
         found: dict[Plan, Fit] = {}
-        for alone in [True] if self._alone else spread:
+        for alone in spread:
             for size in sizes:
                 if found and size[0] < floor:
                     break
@@ -82,6 +101,8 @@ class Fitter:
                     self._fits[size] = await self._assess(*size)
                 fit = self._fits[size]
                 try:
+                    if small and fit.options.drafts:
+                        fit = replace(fit, draft=await self._place_draft(small, size, freed))
                     plan = self._place(fit, shunned, freed, alone, settings.split)
                 except NoPlanError as error:
                     problem = error
@@ -95,12 +116,28 @@ class Fitter:
             raise problem
         return found[best := quickest(list(found))], best
 
+    async def _place_draft(
+        self, small: DraftModel, size: tuple[int, int, int], freed: Sequence[Held]
+    ) -> DraftFit:
+        if size not in self._drafts:
+            self._drafts[size] = await small.fit(self._fits[size].options)
+        draft = self._drafts[size]
+        try:
+            plan = self._placer.place(small.model.manifest, draft.traits, alone=True, freed=freed)
+        except NoPlanError as error:
+            raise NoPlanError(
+                f"The draft model does not fit on the head. {error}", error.missing
+            ) from None
+        return replace(draft, placement=plan.stages[0])
+
     def _place(
         self, fit: Fit, shunned: Collection[str], freed: Sequence[Held], alone: bool, split: bool
     ) -> Plan:
+        if fit.draft and (taken := fit.draft.placement) and not self.fit:  # later, it is loaded
+            freed = [*freed, Held(taken.node, -taken.ram, tuple(-n for n in taken.offload.memory))]
         return self._placer.place(
             self._model.manifest,
-            fit.traits,
+            fit.draft.added_to(fit.traits) if fit.draft else fit.traits,
             exact=bool(self._settings.exact),
             alone=alone,
             split=split,
@@ -112,9 +149,7 @@ class Fitter:
     async def _assess(self, context: int, parallel: int, slots: int) -> Fit:
         settings, strategy, offer = self._settings, self._settings.strategy, self._placer.offer()
         manifest, name = self._model.manifest, settings.model
-        if strategy.mtp and not manifest.mtp:
-            raise UsageError(f'{name} has no MTP head. Use strategy = "auto" or another proposer.')
-        mtp = manifest.mtp and (strategy.mtp or (strategy.auto and bool(strategy.proposer)))
+        attached = self.speculation.attached
         options = StageOptions(
             context=context,
             slots=slots if settings.prefix_cache else parallel,
@@ -122,8 +157,8 @@ class Fitter:
             cache_type_k=settings.cache_type_k,
             cache_type_v=settings.cache_type_v,
             exact=bool(settings.exact),
-            drafts=strategy.proposer is not None,
-            mtp_tokens=MTP_TOKENS if mtp else 0,
+            drafts=bool(strategy.proposer or attached or self.speculation.learned),
+            mtp_tokens=attached.native_tokens if attached else 0,
         )
         traits = await self._backend.assess(self._model, options)
 
@@ -134,9 +169,9 @@ class Fitter:
         if settings.exact is None and traits.exact_is_free and not inexact:
             options = replace(options, exact=True)
 
-        if traits.rewind or not strategy.proposer:
+        if traits.rewind or not options.drafts:
             return Fit(options, traits, parallel)
         why = f"the {manifest.architecture} architecture cannot roll back a wrong draft"
-        if not strategy.auto:
+        if strategy.proposer and not strategy.auto:
             raise UsageError(f'{name} cannot use {strategy.proposer.name}: {why}. Use "auto".')
         return Fit(replace(options, drafts=False, mtp_tokens=0), traits, parallel, why)

@@ -3,25 +3,33 @@
 import random
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
 
 import anyio
 import structlog
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from stagemesh.backend import Progress
-from stagemesh.config.settings import ModelSettings, Strategy
+from stagemesh.config.settings import ModelSettings
 from stagemesh.config.values import read_text
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import MeshError, UsageError, first_error
 from stagemesh.placement.planner import NoPlanError, Plan
+from stagemesh.proposer import Proposer, ProposerSpec
 from stagemesh.runtime.faults import HeadLostError, unavailable
 from stagemesh.runtime.models import report
 from stagemesh.runtime.models.fitting import Fit, Fitter
-from stagemesh.runtime.models.lifecycle import Lifecycle, Loss, Phase
+from stagemesh.runtime.models.lifecycle import Lifecycle, Loss
 from stagemesh.runtime.models.placing import Placer, held_by
 from stagemesh.runtime.models.room import Room
-from stagemesh.runtime.models.speculation import bounds_for, drafting_for, strategy_name
+from stagemesh.runtime.models.speculation import (
+    bounds_for,
+    find_drafters,
+    lookups_for,
+    strategy_name,
+)
 from stagemesh.runtime.models.upkeep import Upkeep
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.drafting import Drafting
@@ -38,8 +46,6 @@ from stagemesh.tokenizer import Tokenizer
 
 WORTH_MOVING = 0.75
 """A model that is ready moves to a new GPU only if a token would take this share of its time."""
-
-DRAFT_CONTEXT = 8192
 
 log = structlog.get_logger()
 
@@ -60,7 +66,6 @@ class Head:
         record: Callable[[Measurement], None],
         progress: Progress,
         room: Room,
-        alone: bool = False,
     ) -> None:
         """`weights` are those of the head that it takes over from."""
         self.id = sources.model_id(settings.model)
@@ -78,8 +83,7 @@ class Head:
         self._record = record
         self._progress = progress
         self._room = room
-        self._alone = alone
-        self._drafting: Drafting | None = None
+        self._lookups: list[tuple[ProposerSpec, Proposer]] = []
         self._log = log.bind(model=self.id)
         self._reported = life.state, life.reason
 
@@ -115,7 +119,10 @@ class Head:
                         if not await self._upkeep.hash(self._note):
                             break
                         fit, plan = await self._plan(fitter)  # minutes may have passed
-                    pipeline = self.pipeline or self._open_pipeline(fit, fitter)
+                    if not (pipeline := self.pipeline):
+                        pipeline = await self._open_pipeline(fit, fitter, tasks)
+                        if fit.draft:  # which has now taken its part of the head's memory
+                            fit, plan = await self._plan(fitter)
                     topology = Topology(self.id, weights.manifest, fit.options, plan)
                     loss = await self._serve_on(topology, pipeline, fitter)
                     await self._recover(topology, pipeline, loss)
@@ -141,41 +148,10 @@ class Head:
         tasks.start_soon(self._upkeep.hash_for_peers, self._progress)
         backend, model = self._sources.without_layers(weights)
         self.tokenizer = await backend.tokenizer(model, source)
-        draft_model = await self._start_draft_model(tasks, model.manifest.context)
-        self._drafting = drafting_for(settings.strategy, self.tokenizer, draft_model)
-        return weights, Fitter(self._placer, backend, model, settings, self._alone)
-
-    async def _start_draft_model(self, tasks: TaskGroup, trained: int) -> "Head | None":
-        settings, spec = self.settings, self.settings.strategy.proposer
-        if not (spec and spec.needs_draft_model and settings.strategy.draft_model):
-            return None
-        own = ModelSettings(
-            model=settings.strategy.draft_model,
-            strategy=Strategy(proposer=None),
-            ctx_size=settings.ctx_size or min(trained, DRAFT_CONTEXT),
-            parallel=settings.parallel or 2,
-        )
-        life = Lifecycle(self.life.patience)
-        life.elected()
-        head = Head(
-            own,
-            life,
-            None,
-            mesh=self._mesh,
-            host=self._host,
-            sources=self._sources,
-            placer=self._placer,
-            room=self._room,
-            record=self._record,
-            progress=self._progress,
-            alone=True,
-        )
-        tasks.start_soon(head.serve)
-        while life.phase is not Phase.READY:
-            if life.phase is Phase.WAITING and head.id not in self._room.claims:
-                raise UsageError(f"The draft model does not fit on this node. {life.reason}")
-            await self._mesh.changed()
-        return head
+        strategy, tokenizer = settings.strategy, self.tokenizer
+        found = await find_drafters(strategy, backend, model, tokenizer, self._sources, self._note)
+        self._lookups = lookups_for(strategy, tokenizer)
+        return weights, Fitter(self._placer, backend, model, settings, found)
 
     async def _plan(self, fitter: Fitter) -> tuple[Fit, Plan]:
         while True:
@@ -187,17 +163,33 @@ class Head:
             self._report()
             await self._mesh.changed(within=1)  # round-trip times change without notice
 
-    def _open_pipeline(self, fit: Fit, fitter: Fitter) -> Pipeline:
+    async def _open_pipeline(self, fit: Fit, fitter: Fitter, tasks: TaskGroup) -> Pipeline:
         """The first plan settles the sizes, and requests outlive every later one."""
-        settings, drafting = self.settings, None if fit.no_drafts else self._drafting
+        settings, found = self.settings, fitter.speculation
+        proposers = list(self._lookups)
+        if fit.draft and found.draft_model and found.learned:
+            opening = partial(self._host.open, progress=self._note)
+            try:
+                await tasks.start(found.draft_model.serve, self.id, fit.draft, opening)
+                proposers.append(found.learned)
+                self._log.info("drafting with a model", draft_model=fit.draft.name)
+            except UsageError as error:
+                if settings.strategy.draft_model:
+                    raise
+                fit = replace(fit, draft=None, no_draft_model=str(error))
         self.fit = fitter.fit = fit
         if fit.no_drafts:
             self._log.warning("drafts are off", reason=fit.no_drafts)
         else:
-            self.strategy = strategy_name(settings.strategy, fit.options.mtp_tokens > 0)
+            self.strategy = strategy_name(found.attached, [spec for spec, _ in proposers])
+            if fit.no_draft_model:
+                self._log.warning("no draft model is used", reason=fit.no_draft_model)
         bounds, reuse = bounds_for(settings.strategy), settings.prefix_cache
         scheduler = Scheduler(fit.options, fit.traits, bounds, fit.parallel, reuse)
-        self.pipeline = Pipeline(self.id, scheduler, drafting, self._record)
+        drafting = Drafting(scheduler, proposers, self.tokenizer.size)
+        self.pipeline = Pipeline(
+            self.id, scheduler, drafting if fit.options.drafts else None, self._record
+        )
         return self.pipeline
 
     async def _serve_on(

@@ -74,12 +74,12 @@ class Placer:
         manifest: Manifest,
         traits: Traits,
         *,
-        exact: bool,
         alone: bool,
-        split: bool,
-        shunned: Collection[str],
         freed: Sequence[Held],
-        previous: Sequence[str],
+        exact: bool = False,
+        split: bool = False,
+        shunned: Collection[str] = (),
+        previous: Sequence[str] = (),
     ) -> Plan:
         """`freed` is counted as free."""
 

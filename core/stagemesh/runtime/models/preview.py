@@ -9,13 +9,16 @@ from msgspec.structs import asdict, replace
 from stagemesh.backend import Progress, Store
 from stagemesh.config.installed import Plugins
 from stagemesh.config.settings import ModelSettings
+from stagemesh.config.values import format_size
 from stagemesh.errors import UsageError
 from stagemesh.placement.described import Described
 from stagemesh.placement.lock import Lock, lock_for
 from stagemesh.placement.planner import NoPlanError, Plan
+from stagemesh.runtime.models import drafters
 from stagemesh.runtime.models.fitting import Fit, Fitter
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.placing import Placer, held_by
+from stagemesh.runtime.models.speculation import Speculation, attached_drafter, find_drafters
 from stagemesh.runtime.weights.library import Weights
 from stagemesh.runtime.weights.sourcing import Sources
 
@@ -38,6 +41,8 @@ class Preview(Struct, frozen=True):
     plan: Plan
     lock: Lock | None
     """None for a single stage."""
+    drafts: str = ""
+    """What it drafts with, or what would pay."""
 
 
 async def preview(
@@ -63,12 +68,25 @@ async def preview(
     if fit and now and not resized and len(now.stages) > question.split:
         plan = now
     else:
-        fit, plan = await _choose(Fitter(placer, backend, model, settings), now)
+        tokenizer = head.tokenizer if head and head.fit else None
+        found = await find_drafters(settings.strategy, backend, model, tokenizer, sources, progress)
+        fit, plan = await _choose(Fitter(placer, backend, model, settings, found), now)
     pinned = None
     if len(plan.stages) > 1:
         await _hash(weights, sources, progress)
         pinned = lock_for(model_id, weights.manifest, plan)
-    return Preview(model_id, plan is now, fit.options.context, fit.parallel, plan, pinned)
+    return Preview(
+        model_id, plan is now, fit.options.context, fit.parallel, plan, pinned, _drafts(fit)
+    )
+
+
+def _drafts(fit: Fit) -> str:
+    if fit.draft and fit.draft.placement:
+        memory = format_size(fit.draft.placement.memory)
+        return f"{fit.draft.name} drafts on the head, in {memory} more. Its time is counted there."
+    if not fit.options.drafts or fit.options.mtp_tokens:
+        return ""
+    return fit.no_draft_model or drafters.advice(sum(fit.traits.work_bytes))
 
 
 async def preview_described(
@@ -80,9 +98,11 @@ async def preview_described(
             model = await stack.enter_async_context(outline(settings.model, store, progress))
         else:
             model = await backend.resolve(settings.model, store, progress)
-        fit, plan = await _choose(Fitter(Placer.of_described(machines), backend, model, settings))
+        own = Speculation(attached_drafter(settings.strategy, model.manifest))
+        fitter = Fitter(Placer.of_described(machines), backend, model, settings, own)
+        fit, plan = await _choose(fitter)
     model_id = plugins.model_id(settings.model)
-    return Preview(model_id, False, fit.options.context, fit.parallel, plan, None)
+    return Preview(model_id, False, fit.options.context, fit.parallel, plan, None, _drafts(fit))
 
 
 async def _choose(fitter: Fitter, freed: Plan | None = None) -> tuple[Fit, Plan]:

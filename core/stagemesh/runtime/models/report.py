@@ -19,7 +19,8 @@ def with_decoding(status: ModelStatus, fit: Fit, pipeline: Pipeline) -> ModelSta
         ctx_size=fit.options.context,
         parallel=fit.parallel,
         exact=fit.options.exact,
-        speculative_reason=fit.no_drafts,
+        speculative_reason=fit.no_drafts or fit.no_draft_model,
+        speculative_draft_model=fit.draft.name if fit.draft else "",
         counters=replace(scheduler.counters),
     )
 

@@ -1,65 +1,136 @@
-"""Builds a model's proposer and the controller's bounds from its strategy."""
+"""Finds what a model's strategy has to draft with, and builds its proposers and bounds."""
 
-import math
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from functools import partial
 
 import anyio.from_thread
+import structlog
+from msgspec import Struct
 
+from stagemesh.backend import Backend, Manifest, Model, Progress, StageOptions
 from stagemesh.config.settings import Strategy
 from stagemesh.decoding.controller import Bounds
-from stagemesh.decoding.steps import Job
-from stagemesh.errors import RequestError
-from stagemesh.proposer import Draft, ProposerContext
-from stagemesh.requests import Sampling
-from stagemesh.runtime.models.served import Served
-from stagemesh.runtime.serving.drafting import Drafting
+from stagemesh.errors import MeshError, UsageError
+from stagemesh.proposer import LocalModel, Proposer, ProposerContext, ProposerSpec
+from stagemesh.runtime.models import drafters
+from stagemesh.runtime.models.draft_model import DraftModel
+from stagemesh.runtime.weights.library import Weights
+from stagemesh.runtime.weights.sourcing import Sources
 from stagemesh.tokenizer import Tokenizer
 
+log = structlog.get_logger()
 
-class DraftModel:
-    """The `LocalModel` contract, over the same decode path as any other model."""
 
-    def __init__(self, served: Served) -> None:
-        self._served = served
-        self.tokenizer = served.tokenizer
+class Speculation(Struct, frozen=True):
+    """What one model can draft with."""
 
-    def predict(self, tokens: Sequence[int], limit: int, caller: str) -> Draft:
-        return anyio.from_thread.run(self._predict, tokens, limit, caller)
+    attached: ProposerSpec | None = None
+    """It runs at the last stage."""
+    draft_model: DraftModel | None = None
+    learned: tuple[ProposerSpec, Proposer] | None = None
+    """The proposer that uses `draft_model`."""
 
-    async def _predict(self, tokens: Sequence[int], limit: int, caller: str) -> Draft:
-        job = Job(
-            prompt=tokens,
-            max_tokens=min(limit, self._served.context - len(tokens)),
-            sampling=Sampling(temperature=0, logprobs=0),
-            ends=self.tokenizer.ends,
-            caller=caller,
+
+def attached_drafter(strategy: Strategy, manifest: Manifest) -> ProposerSpec | None:
+    kind = manifest.drafter or ("mtp" if manifest.mtp else "")
+    attached = next((spec for spec in strategy.attached if spec.native_kind == kind), None)
+    if strategy.attached and not (attached or strategy.auto):
+        wanted = strategy.attached[0].native_kind
+        lacks = "MTP head" if wanted == "mtp" else f"{wanted} drafter"
+        raise UsageError(
+            f"The model has no {lacks}. Name its side file "
+            'with --speculative-draft-model, or use strategy = "auto".'
         )
-        drafted: list[int] = []
-        chances: list[float] = []
-        if job.max_tokens > 0:
-            # A late draft is dropped, but the prompt that made it late is then cached for the next.
-            with anyio.CancelScope(shield=True), suppress(RequestError):
-                async with self._served.run(job) as steps:
-                    async for step in steps:
-                        drafted += step.tokens
-                        chances += (math.exp(own[0][1]) for own in step.logprobs)
-        return Draft(drafted, chances)
+    return attached
 
 
-def drafting_for(
-    strategy: Strategy, tokenizer: Tokenizer, draft_model: Served | None
-) -> Drafting | None:
-    if not (spec := strategy.proposer):
-        return None
+async def find_drafters(
+    strategy: Strategy,
+    backend: Backend,
+    model: Model,
+    tokenizer: Tokenizer | None,
+    sources: Sources,
+    progress: Progress,
+) -> Speculation:
+    """The one that was named or else, for `auto`, the model's own or the best in the store.
+
+    The model's tokenizer is loaded if it is needed and not given.
+    """
+    manifest, ref, proposer = model.manifest, strategy.draft_model, strategy.proposer
+    attached = attached_drafter(strategy, manifest)
+    spec = proposer if proposer and proposer.needs_draft_model else strategy.learned
+    if ref and not manifest.drafter:
+        if not spec:
+            raise UsageError(f"{ref} is no drafter's side file, and this strategy runs no other.")
+        own = await _draft_model(
+            sources, sources.model_id(ref), await sources.obtain(ref, None, progress)
+        )
+        learned = spec, create(spec, strategy, tokenizer or await backend.tokenizer(model), own)
+        return Speculation(None if strategy.auto else attached, own, learned)
+    if attached or not spec:
+        return Speculation(attached)
+    async with aclosing(_stored(backend, model, sources)) as found:
+        async for own in found:
+            tokenizer = tokenizer or await backend.tokenizer(model)
+            try:
+                return Speculation(None, own, (spec, create(spec, strategy, tokenizer, own)))
+            except UsageError as error:
+                log.debug("a stored model cannot draft", draft_model=own.name, reason=str(error))
+    return Speculation()
+
+
+async def _stored(
+    backend: Backend, model: Model, sources: Sources
+) -> AsyncGenerator[DraftModel, None]:
+    manifest, records = model.manifest, list(sources.library.store.records)
+    if not drafters.candidates(manifest, drafters.size(manifest), records):
+        return
+    # With experts, a token reads far less than all the weights.
+    traits = await backend.assess(model, StageOptions(context=256, slots=1, width=16))
+    for record in drafters.candidates(manifest, sum(traits.work_bytes), records):
+        try:
+            own = await _draft_model(sources, record.id, sources.library.add(record))
+        except MeshError as error:
+            log.warning("a stored model cannot draft", draft_model=record.id, reason=str(error))
+        else:
+            yield own
+
+
+async def _draft_model(sources: Sources, name: str, weights: Weights) -> DraftModel:
+    backend, model = sources.without_layers(weights)
+    return DraftModel(name, backend, model, await backend.tokenizer(model))
+
+
+def create(
+    spec: ProposerSpec,
+    strategy: Strategy,
+    tokenizer: Tokenizer,
+    draft_model: LocalModel | None = None,
+) -> Proposer:
     context = ProposerContext(
         tokenizer=tokenizer,
-        ngram_min=strategy.ngram_min,
-        ngram_max=strategy.ngram_max,
+        ngram_min=strategy.ngram_min if spec.ngram else 0,
+        ngram_max=strategy.ngram_max if spec.ngram else 0,
         history_scope=strategy.history_scope,
-        draft_model=DraftModel(draft_model) if draft_model else None,
+        draft_model=draft_model,
+        encode=getattr(tokenizer, "encode_now", None) or partial(_encode, tokenizer),
     )
-    return Drafting(spec.name, spec.create(context), spec.inline, tokenizer.size)
+    return spec.create(context)
+
+
+def _encode(tokenizer: Tokenizer, text: str) -> Sequence[int]:
+    """For a tokenizer with no `encode_now`: on a loop of its own, as the caller's may wait."""
+    with anyio.from_thread.start_blocking_portal() as portal:
+        return portal.call(tokenizer.encode, text)
+
+
+def lookups_for(strategy: Strategy, tokenizer: Tokenizer) -> list[tuple[ProposerSpec, Proposer]]:
+    """The strategy's proposer, unless it is one that needs a draft model."""
+    spec = strategy.proposer
+    return (
+        [(spec, create(spec, strategy, tokenizer))] if spec and not spec.needs_draft_model else []
+    )
 
 
 def bounds_for(strategy: Strategy) -> Bounds:
@@ -76,7 +147,8 @@ def bounds_for(strategy: Strategy) -> Bounds:
     )
 
 
-def strategy_name(strategy: Strategy, mtp: bool) -> str:
-    if not (spec := strategy.proposer):
-        return "disabled"
-    return f"native-mtp+{spec.name}" if mtp and not spec.native else spec.name
+def strategy_name(attached: ProposerSpec | None, specs: Sequence[ProposerSpec]) -> str:
+    names = [spec.name for spec in specs]
+    if attached and attached not in specs:
+        names.insert(0, f"native-{attached.name}" if names else attached.name)
+    return "+".join(names) or "disabled"

@@ -1,119 +1,157 @@
-"""Runs a proposer so that, whatever it does, it loses its own drafts and nothing else."""
+"""Asks proposers for drafts: quick ones at once, slow ones aside, costly ones in turns."""
 
-import threading
-from array import array
-from collections.abc import Callable
-from functools import partial
+import time
+from collections.abc import Callable, Iterable
+from typing import cast
 
 import anyio
-import structlog
-from anyio import lowlevel, to_thread
+from anyio import lowlevel
 
+from stagemesh.decoding.acceptance import Source
+from stagemesh.decoding.lookahead import Lookahead, Wish
+from stagemesh.decoding.prediction import Predictions
+from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.sequence import Sequence
-from stagemesh.proposer import Draft, Drafter, Proposer
-
-log = structlog.get_logger()
+from stagemesh.proposer import Ask, BatchProposer, Proposer, ProposerSpec
+from stagemesh.runtime.serving.drafter import NOTHING, BadDraftError, Hired, SequenceDrafter
+from stagemesh.runtime.serving.threaded import ThreadedProposer
 
 PIECE = 256
 """Tokens that are indexed between two turns of the event loop."""
 
-DEADLINE = 3.0
-"""A draft from a thread is waited for this many plain tokens' time."""
+STUCK_SECONDS, STUCK_TOKENS = 60.0, 100
+"""A batch that takes this long, and this many plain tokens' time too, has failed."""
 
-TOLERANCE = 0.02
-"""The share of the time that a proposer on a thread may waste, to show that it has got better."""
-
-_NOTHING = Draft()
-
-
-class SequenceDrafter:
-    """One sequence's drafter, and how much it has been told."""
-
-    def __init__(self, name: str, proposer: Proposer, sequence: Sequence, vocabulary: int) -> None:
-        self.told = 0
-        self.sequence = sequence
-        self._name = name
-        self._proposer = proposer
-        self._vocabulary = vocabulary
-        self._drafter: Drafter | None = None
-        self._broken = False
-
-    def advance(self, committed: int, guessed: list[int], limit: int) -> Draft:
-        """Bring the drafter up to `committed` tokens, and then ask it for up to `limit`."""
-        start, self.told = self.told, max(self.told, committed)
-        if self._broken:
-            return _NOTHING
-        try:
-            if self._drafter is None:
-                self._drafter = self._proposer.open(self.sequence.job.caller)
-            if start < committed:
-                self._drafter.extend(self.sequence.tokens[start:committed])
-            return (
-                self._checked(self._drafter.propose(guessed, limit), limit) if limit else _NOTHING
-            )
-        except Exception as error:
-            self._broken = True
-            # Only the error's type: its text might quote the prompt.
-            about = {"proposer": self._name, "request": self.sequence.job.request}
-            log.warning("no more drafts for this request", error=type(error).__name__, **about)
-            return _NOTHING
-
-    def _checked(self, draft: Draft, limit: int) -> Draft:
-        tokens = array("I", list(draft.tokens[:limit])).tolist()
-        if not tokens:
-            return _NOTHING
-        if max(tokens) >= self._vocabulary:
-            raise IndexError
-        if draft.chances is None:
-            return Draft(tokens)
-        return Draft(tokens, [float(draft.chances[i]) for i in range(len(tokens))])
+_PREDICTION = ProposerSpec("prediction", lambda _: Predictions(), inline=True)
 
 
 class Drafting:
-    def __init__(self, name: str, proposer: Proposer, inline: bool, vocabulary: int) -> None:
-        self.open = partial(SequenceDrafter, name, proposer, vocabulary=vocabulary)
-        self._inline = inline
-        self._running = threading.Lock()
-        self._credit = 10 * DEADLINE
-        """Plain tokens' time that drafts from a thread have saved, less what they have cost."""
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        proposers: Iterable[tuple[ProposerSpec, Proposer]],
+        vocabulary: int,
+        kind: type[SequenceDrafter] = SequenceDrafter,
+    ) -> None:
+        """At most one of the proposers is batched."""
+        self.turn_seconds = 0.0
+        """In all, that the batched proposer has taken."""
+        self._scheduler = scheduler
+        self._hired = [Hired(spec, proposer, Source()) for spec, proposer in proposers]
+        self._predictions = Hired(_PREDICTION, Predictions(), Source())
+        self._vocabulary = vocabulary
+        self._kind = kind
+        self._drafters: dict[Sequence, list[SequenceDrafter]] = {}
+        slow = (h for h in self._hired if not (h.spec.inline or h.spec.batched))
+        self._threads = {hired.source: ThreadedProposer() for hired in slow}
+        self._batched = next((hired for hired in self._hired if hired.spec.batched), None)
+        self._lookahead = self._batched and Lookahead(scheduler, self._batched.source, self._unread)
 
-    async def catch_up(self, drafter: SequenceDrafter) -> None:
-        """Tell the drafter all that is committed: the prompt first, and the whole answer last."""
-        tokens = drafter.sequence.tokens
-        while self._inline and drafter.told < len(tokens):
-            drafter.advance(min(drafter.told + PIECE, len(tokens)), [], 0)
-            await lowlevel.checkpoint()
-        if drafter.told < len(tokens):
-            await self._on_thread(partial(drafter.advance, len(tokens), [], 0), 0.005)
+    async def open(self, sequence: Sequence) -> None:
+        serving = [self._predictions] * bool(sequence.job.brief.prediction) + self._hired
+        drafters = [self._kind(hired, sequence, self._vocabulary) for hired in serving]
+        self._drafters[sequence] = drafters
+        for drafter in drafters:
+            if thread := self._threads.get(drafter.hired.source):
+                thread.want(drafter)
+                continue
+            while drafter.told < len(sequence.tokens):
+                drafter.tell(min(drafter.told + PIECE, len(sequence.tokens)))
+                await lowlevel.checkpoint()
 
-    async def propose(self, drafter: SequenceDrafter, limit: int, token_seconds: float) -> Draft:
-        sequence = drafter.sequence
-        committed, guessed = len(sequence.tokens), [*sequence.draft.guessed, *sequence.draft.mtp]
-        if self._inline:
-            ready = committed - drafter.told <= PIECE
-            return drafter.advance(committed, guessed, limit) if ready else _NOTHING
-        self._credit += TOLERANCE
-        if self._credit < 0:
-            return _NOTHING
+    def close(self, sequence: Sequence) -> None:
+        for drafter in self._drafters.pop(sequence, ()):
+            if thread := self._threads.get(drafter.hired.source):
+                thread.want(drafter, ended=True)
+                continue
+            if drafter.told >= len(sequence.job.prompt):
+                drafter.tell(len(sequence.tokens), drafter.verdict())
+            drafter.end()
+
+    async def serve(self, drafted: Callable[[], None]) -> None:
+        """Run the proposers that need a thread, and call back whenever one has a draft."""
+        async with anyio.create_task_group() as tasks:
+            for thread in self._threads.values():
+                tasks.start_soon(thread.serve, self._scheduler, drafted)
+
+    async def before_frame(self, now: Callable[[], float]) -> None:
+        """Each source may continue another's draft, for as long as that is worth the wait."""
+        scheduler = self._scheduler
+        self._look_up()
+        while self._lookahead and (wishes := self._lookahead.before_frame(now())):
+            await self._take_turn(self._lookahead, wishes)
+            self._look_up()
+        for source, thread in self._threads.items():
+            drafters = [d for s in scheduler.active if (d := self._drafter(s, source))]
+            for drafter in drafters:
+                thread.want(drafter)
+            if len(scheduler.active) == 1 and scheduler.active[0].behind == 1:
+                await thread.wait_if_worthwhile(scheduler.costs.trip(1))
+
+    async def when_idle(self, now: float) -> bool:
+        """False if there was nothing to do."""
+        if self._lookahead and (wishes := self._lookahead.when_idle(now)):
+            await self._take_turn(self._lookahead, wishes)
+            return True
+        return False
+
+    def _look_up(self) -> None:
+        scheduler, counters = self._scheduler, self._scheduler.counters
+        for sequence in scheduler.active:
+            quick = [d for d in self._drafters.get(sequence, ()) if d.hired.spec.inline]
+            for _ in range(2):  # and again, for one that was overruled to follow the other
+                for drafter in quick:
+                    source = drafter.hired.source
+                    if self._ready(drafter) and (lookup := scheduler.lookup(sequence, source)):
+                        start = time.perf_counter()
+                        drafter.tell(len(sequence.tokens), drafter.verdict())
+                        sequence.draft.add(source, lookup[0], drafter.propose(*lookup))
+                        counters.lookups += 1
+                        counters.lookup_seconds += time.perf_counter() - start
+
+    def _ready(self, drafter: SequenceDrafter) -> bool:
+        return not drafter.broken and len(drafter.sequence.tokens) - drafter.told <= PIECE
+
+    def _drafter(self, sequence: Sequence, source: Source) -> SequenceDrafter | None:
+        drafters = self._drafters.get(sequence, ())
+        return next((d for d in drafters if d.hired.source is source and not d.broken), None)
+
+    def _unread(self, sequence: Sequence, guessed: list[int]) -> int | None:
+        assert self._batched
+        drafter = self._drafter(sequence, self._batched.source)
+        # While `open` is telling it the prompt, it is behind by more than it has been asked.
+        if drafter and (drafter.told >= len(sequence.job.prompt) or self._ready(drafter)):
+            drafter.tell(len(sequence.tokens), drafter.verdict())
+            with drafter.guarded():
+                proposer = cast(BatchProposer, self._batched.proposer)
+                return None if drafter.broken else int(proposer.unread(drafter.drafter, guessed))
+        return None
+
+    async def _take_turn(self, lookahead: Lookahead, wishes: list[Wish]) -> None:
+        assert self._batched
+        source, proposer = self._batched.source, cast(BatchProposer, self._batched.proposer)
+        drafters = [cast(SequenceDrafter, self._drafter(wish.sequence, source)) for wish in wishes]
+        turn = list(zip(drafters, wishes, strict=True))
+        asks = [Ask(d.drafter, list(w.guessed), w.limit, w.floor, list(w.hint)) for d, w in turn]
+        committed = [drafter.told for drafter in drafters]
         start = anyio.current_time()
-        call = partial(drafter.advance, committed, guessed, limit)
-        draft = await self._on_thread(call, max(DEADLINE * token_seconds, 0.02))
-        self._credit -= (anyio.current_time() - start) / max(token_seconds, 0.005)
-        return draft
-
-    def reward(self, accepted: int) -> None:
-        self._credit = min(self._credit + accepted, 30 * DEADLINE)
-
-    async def _on_thread(self, call: Callable[[], Draft], seconds: float) -> Draft:
-        def alone() -> Draft:
-            if not self._running.acquire(blocking=False):
-                return _NOTHING
-            try:
-                return call()
-            finally:
-                self._running.release()
-
-        if not self._running.locked():
-            with anyio.move_on_after(seconds):
-                return await to_thread.run_sync(alone, abandon_on_cancel=True)
-        return _NOTHING
+        try:
+            with anyio.fail_after(max(STUCK_SECONDS, STUCK_TOKENS * self._scheduler.costs.trip(1))):
+                answers = zip(turn, await proposer.propose_all(asks), strict=True)
+            drafts = [
+                d.checked(draft, w.limit) if w.limit else NOTHING for (d, w), draft in answers
+            ]
+        except Exception as error:
+            for drafter in drafters:
+                drafter.give_up(error)
+            return
+        seconds = anyio.current_time() - start
+        self.turn_seconds += seconds
+        self._scheduler.counters.lookups += len(asks)
+        self._scheduler.counters.lookup_seconds += seconds
+        for wish, draft, told in zip(wishes, drafts, committed, strict=True):
+            wish.sequence.draft.add(source, wish.guessed, draft, wish.sequence.tokens[told:])
+        lookahead.observe(wishes, drafts, seconds)
+        for drafter, wish in turn:
+            if not wish.limit and self._unread(wish.sequence, wish.guessed) == wish.unread:
+                drafter.give_up(BadDraftError("reads nothing when it is asked to"))

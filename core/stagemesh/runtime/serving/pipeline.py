@@ -1,6 +1,5 @@
 """The one decode path, for one stage or many: the scheduler, joined to a ring and to requests."""
 
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -13,8 +12,7 @@ from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.sequence import Sequence
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import LinkError, RequestError
-from stagemesh.proposer import Draft
-from stagemesh.runtime.serving.drafting import Drafting, SequenceDrafter
+from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.runtime.serving.messages import NOT_FINITE
 from stagemesh.runtime.serving.outbox import Outbox
 from stagemesh.runtime.serving.ring import LINK_PATIENCE, Ring
@@ -39,7 +37,6 @@ class Pipeline:
         self._drafting = drafting
         self._tracer = Tracer(model, record)
         self._outboxes: dict[Sequence, Outbox] = {}
-        self._drafters: dict[Sequence, SequenceDrafter] = {}
         self._wake = Wakeup()
         self._patience = 0.0
 
@@ -53,15 +50,12 @@ class Pipeline:
         self._wake.notify()
         try:
             if drafting:
-                self._drafters[sequence] = drafting.open(sequence)
-                await drafting.catch_up(self._drafters[sequence])
+                await drafting.open(sequence)
             yield self._outboxes[sequence]
-            if drafting:
-                self.scheduler.remove(sequence)
-                await drafting.catch_up(self._drafters[sequence])
         finally:
             self.scheduler.remove(sequence)
-            self._drafters.pop(sequence, None)
+            if drafting:
+                drafting.close(sequence)
             del self._outboxes[sequence]
             self._tracer.flush()  # sinks hear of a request's frames before its end
             self._wake.notify()
@@ -83,9 +77,12 @@ class Pipeline:
             if ring.send:
                 tasks.start_soon(self._collect, ring)
                 tasks.start_soon(self._watch)
+            if drafting := self._drafting:
+                tasks.start_soon(drafting.serve, self._wake.notify)
             while True:
                 woken = self._wake.count
-                await self._draft()
+                if drafting:
+                    await drafting.before_frame(anyio.current_time)
                 if frame := self.scheduler.next_frame(anyio.current_time()):
                     self._patience = frame.patience * len(ring.names) + LINK_PATIENCE
                     ring.first.put(frame)
@@ -94,6 +91,8 @@ class Pipeline:
                         await ring.send(frame)
                     else:
                         self._settle(frame)
+                elif drafting and await drafting.when_idle(anyio.current_time()):
+                    continue
                 elif self._wake.count == woken:
                     await self._wake.wait()
 
@@ -101,22 +100,6 @@ class Pipeline:
         for sequence in self.scheduler.disconnect(crashed=crash is not None):
             message = f"This request has crashed a stage twice: {crash}."
             self.fail(sequence, RequestError(message, status=500, code="stage_crashed"))
-
-    async def _draft(self) -> None:
-        if not self._drafting:
-            return
-        scheduler = self.scheduler
-        for sequence in list(scheduler.active):
-            drafter, revision = self._drafters.get(sequence), sequence.draft.revision
-            if drafter and (limit := scheduler.draft_limit(sequence)):
-                start = time.perf_counter()
-                draft = await self._drafting.propose(drafter, limit, scheduler.costs.trip(1))
-                scheduler.counters.lookups += 1
-                scheduler.counters.lookup_seconds += time.perf_counter() - start
-                if sequence.draft.revision == revision:
-                    scheduler.offer(sequence, draft)
-            elif sequence.draft.mtp and sequence.draft.offer is None:
-                scheduler.offer(sequence, Draft())
 
     async def _collect(self, ring: Ring) -> None:
         while True:
@@ -142,8 +125,6 @@ class Pipeline:
             self._outboxes[sequence].put(result)
             if isinstance(result, Step):
                 committed += len(result.tokens)
-                if self._drafting:
-                    self._drafting.reward(result.accepted)
             elif NOT_FINITE in str(result):
                 self.not_finite.notify()
         for index, visit in enumerate(frame.visits):

@@ -28,6 +28,7 @@ class LocalStage:
         guard: Guard | None = None,
     ) -> None:
         last = layers.stop == manifest.layers
+        self.vocabulary = manifest.vocabulary
         self._stage = stage
         self._watchdog = watchdog
         self._guard = guard

@@ -10,13 +10,18 @@ from stagemesh.requests import Sampling
 from stagemesh.runtime.serving.ring import LINK_PATIENCE, Ring
 from stagemesh.windows import Opening, Window
 
+WIDE, QUICK_SECONDS = 128, 1.0
+"""A frame any wider is tried only if one this wide was quick."""
+
 
 async def warm_up(ring: Ring, options: StageOptions) -> Costs:
-    """Send the widest frame through every stage, and time it and some narrower ones."""
+    """Send a wide frame through every stage, and time it and some narrower ones."""
     widest = min(options.width, options.context)
     trips: dict[int, tuple[list[Visit], float]] = {}
     # The first brings the weights into memory. Of equal widths, the quickest counts.
-    for width in (1, widest, 16, 4, 1, 4, 1):
+    for width in (1, min(widest, WIDE), *[widest] * (widest > WIDE), 16, 4, 1, 4, 1):
+        if width > WIDE and trips[WIDE][1] > QUICK_SECONDS:
+            continue
         start = anyio.current_time()
         visits = await _trip(ring, min(width, widest))
         seconds = anyio.current_time() - start
@@ -28,7 +33,10 @@ async def warm_up(ring: Ring, options: StageOptions) -> Costs:
 async def _trip(ring: Ring, width: int) -> list[Visit]:
     patience = max(60, 10 * width * ring.token_seconds)
     opening = Opening(Sampling(temperature=0, seed=0), b"", ())
-    ring.first.put(Frame(-1, [Window(0, 0, 0, [0] * width, width, opening)], patience))
+    # Equal tokens would reach the same few experts, and a wide window would seem too cheap.
+    half = ring.first.vocabulary // 2
+    tokens = [half + n * 7919 % max(half * 3 // 4, 1) for n in range(width)]
+    ring.first.put(Frame(-1, [Window(0, 0, 0, tokens, width, opening)], patience))
     frame = await ring.first.compute()
     if ring.send:
         await ring.send(frame)

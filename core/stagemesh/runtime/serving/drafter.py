@@ -1,0 +1,106 @@
+"""Calls one sequence's drafter so that, whatever it does, it loses its own drafts and no more."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import index
+
+import structlog
+from msgspec import Struct
+
+from stagemesh.decoding.acceptance import Source
+from stagemesh.decoding.sequence import Sequence
+from stagemesh.errors import StageError
+from stagemesh.proposer import Draft, Drafter, Proposer, ProposerSpec
+
+log = structlog.get_logger()
+
+NOTHING = Draft()
+
+
+class BadDraftError(Exception):
+    """What a proposer did against its contract."""
+
+
+class Hired(Struct, frozen=True):
+    """A proposer that serves one model, and the record of its drafts."""
+
+    spec: ProposerSpec
+    proposer: Proposer
+    source: Source
+
+
+class SequenceDrafter:
+    """One sequence's drafter, and how much it has been told."""
+
+    drafter: Drafter
+
+    def __init__(self, hired: Hired, sequence: Sequence, vocabulary: int) -> None:
+        self.hired = hired
+        self.sequence = sequence
+        self.told = 0
+        self.broken = False
+        self._vocabulary = vocabulary
+        self._opened = False
+
+    def tell(self, committed: int, verdict: tuple[int, int] | None = None) -> None:
+        """Bring the drafter up to so many committed tokens."""
+        start, self.told = self.told, max(self.told, committed)
+        if self.broken:
+            return
+        with self.guarded():
+            if not self._opened:
+                self.drafter = self.hired.proposer.open(self.sequence.job.caller)
+                self._opened = True
+                self._call("begin", self.sequence.job.brief)
+            if start < committed:
+                self.drafter.extend(self.sequence.tokens[start:committed])
+            if verdict:
+                self._call("verified", *verdict)
+
+    def verdict(self) -> tuple[int, int] | None:
+        return self.sequence.draft.verdicts.pop(self.hired.source, None)
+
+    def propose(self, guessed: list[int], limit: int) -> Draft:
+        if not self.broken:
+            with self.guarded():
+                return self.checked(self.drafter.propose(list(guessed), limit), limit)
+        return NOTHING
+
+    def end(self) -> None:
+        if self._opened:
+            with self.guarded():
+                self._call("end")
+        self._opened, self.broken = False, True
+
+    def checked(self, draft: Draft, limit: int) -> Draft:
+        tokens = list(map(index, draft.tokens[:limit]))
+        if not tokens:
+            return NOTHING
+        if min(tokens) < 0 or max(tokens) >= self._vocabulary:
+            raise BadDraftError("drafted an id that is not a token's")
+        if draft.chances is None:
+            return Draft(tokens)
+        if len(draft.chances) < len(tokens):
+            raise BadDraftError("gave fewer chances than tokens")
+        return Draft(tokens, [float(chance) for chance in draft.chances[: len(tokens)]])
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.give_up(error)
+
+    def give_up(self, error: Exception) -> None:
+        self.broken = True
+        # Only a plugin's error's type: its text might quote the prompt.
+        cause = (
+            str(error) if isinstance(error, StageError | BadDraftError) else type(error).__name__
+        )
+        about = {"proposer": self.hired.spec.name, "request": self.sequence.job.request}
+        log.warning("no more drafts for this request", error=cause, **about)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        """A method of `InformedDrafter`, if it has it."""
+        if method := getattr(self.drafter, name, None):
+            method(*arguments)
