@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from core.mesh.cluster import PROMPT, SEEDED, appliances, model, until
 from stagemesh import Embed, Embedding, Generate, Sampling, Started
+from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.node import DRAIN_SECONDS
 
 SLOW = {"frame_seconds": 0.05}
@@ -89,13 +90,20 @@ async def test_it_ends_clearly_if_no_head_comes(cluster):
 
 
 @pytest.mark.parametrize("same", [True, False])
-async def test_a_replica_takes_it_only_if_it_has_the_same_weights(cluster, same):
+async def test_a_replica_takes_it_only_if_it_has_the_same_weights(cluster, same, monkeypatch):
+    hashed, status = [], Head.status
+
+    def hashed_late(self):
+        return status(self) if hashed else replace(status(self), manifest_sha256="")
+
+    monkeypatch.setattr(Head, "status", hashed_late)
     cluster.backend = SLOW
     head = await cluster.serve("", model(drafts=False))
     client = await client_of(cluster)
     other = await cluster.add("b", backend={} if same else {"layer_bytes": 512})
     reply = client.ask(tokens=400)
     await until(lambda: reply.text)
+    hashed.append(True)
     await other.node.load("fake")
     await anyio.sleep(2)
     await head.kill()

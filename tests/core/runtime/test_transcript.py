@@ -6,7 +6,17 @@ import pytest
 from msgspec.structs import replace
 
 from parrot import READ, THINKS_AND_CALLS, Parrot, qwen
-from stagemesh import Chat, Delta, Finished, Generate, Message, RequestError, Sampling, Tool
+from stagemesh import (
+    Chat,
+    Delta,
+    Finished,
+    Generate,
+    Message,
+    RequestError,
+    Sampling,
+    Tokenize,
+    Tool,
+)
 from stagemesh.runtime.answering.calls import call
 from stagemesh.runtime.answering.relay import Relay
 from stagemesh.runtime.answering.transcript import Transcript
@@ -87,3 +97,10 @@ async def test_a_head_with_too_short_a_context_says_so():
     second.context = 5
     with pytest.raises(RequestError, match="too short a context"):
         await relayed(Generate(prompt="x"), first, second, 8)
+
+
+async def test_tokens_that_come_in_parts_come_once_and_whole():
+    request, parrot = Tokenize(prompt="abcdefg", per_event=2), Parrot()
+    for lost_after in range(5):
+        events = await relayed(request, parrot, parrot, lost_after)
+        assert bytes(token for event in events for token in event.tokens) == b"abcdefg"

@@ -9,6 +9,7 @@ from msgspec import Struct
 from stagemesh.errors import RequestError
 from stagemesh.runtime.peers.adverts import Listing
 from stagemesh.runtime.peers.view import MeshView
+from stagemesh.status import ModelStatus
 
 ANY = "*"
 """The alias that answers to every unknown name."""
@@ -18,6 +19,7 @@ class _Seen(Struct):
     name: str
     listing: Listing
     lost: float
+    heads: tuple[ModelStatus, ...]
 
 
 class Directory:
@@ -38,7 +40,7 @@ class Directory:
             seen.lost = min(seen.lost, now)
         for peer, advert in self._mesh.members().values():
             if not advert.draining:
-                self._peers[peer.id] = _Seen(peer.name, advert.listing, math.inf)
+                self._peers[peer.id] = _Seen(peer.name, advert.listing, math.inf, advert.heads)
 
     def name(self, asked: str | None) -> str:
         """The id of a model that is served, then of an alias's, then of one that is stored."""
@@ -95,6 +97,11 @@ class Directory:
             model in (seen.listing.named if seen.lost == math.inf else self._offers(seen))
             for seen in self._recent()
         )
+
+    def weights(self, node: str, model: str) -> str:
+        """The hash that a peer last gave for a model that it headed, even if it has gone since."""
+        heads = self._peers[node].heads if node in self._peers else ()
+        return next((status.manifest_sha256 for status in heads if status.id == model), "")
 
     def absence(self, model: str) -> str:
         if names := [seen.name for seen in self._lost() if model in seen.listing.named]:

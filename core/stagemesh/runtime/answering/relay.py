@@ -9,7 +9,7 @@ import structlog
 from msgspec.structs import replace
 
 from stagemesh.errors import RequestError, UsageError
-from stagemesh.requests import Embed, Event, Finished, Request, Started, Tokens
+from stagemesh.requests import Embed, Event, Finished, Request, Started
 from stagemesh.runtime.answering.calls import timed
 from stagemesh.runtime.answering.transcript import Delivered, Transcript
 from stagemesh.runtime.faults import HeadLostError, request_failed, unavailable
@@ -96,7 +96,7 @@ class Relay:
             raise unavailable(f"{error} This request has now lost {MOST_HEADS} heads in a row.")
         self._delivered.start_over()
         self._moved, transcript = True, self._transcript
-        if not (transcript.beginning or self._delivered.embeddings):
+        if not (transcript.beginning or self._delivered.embeddings or self._delivered.tokens):
             transcript.weights = ""
         tokens = sum(len(step.tokens) for step in transcript.steps)
         log.info("request handed on", request=self._request.id, tokens=tokens, reason=str(error))
@@ -116,7 +116,7 @@ class Relay:
             return event
         self._losses, self._first_token = 0, self._first_token or now
         inputs = len(self._request.inputs) if isinstance(self._request, Embed) else None
-        self._whole = isinstance(event, Finished | Tokens) or self._delivered.embeddings == inputs
+        self._whole = isinstance(event, Finished) or self._delivered.embeddings == inputs
         if isinstance(event, Finished) and self._moved:  # the last head timed only its own part
             seconds = self._first_token - self._started, now - self._first_token
             return replace(event, timings=timed(event.timings, *seconds))

@@ -100,8 +100,8 @@ class Router:
                 try:
                     return await self._put(model, chosen, request, transcript, stack)
                 except forwarding.NotTakenError:  # its advert was out of date
-                    transcript.weights = pinned
                     await stack.aclose()
+                    transcript.weights = pinned
             elif chosen and _got_further(heads[chosen], furthest):
                 deadline = anyio.current_time() + self._patience
             if (left := deadline - anyio.current_time()) <= 0:
@@ -139,6 +139,7 @@ class Router:
         self.under_way[model, node] += 1
         stack.callback(self.under_way.subtract, [(model, node)])
         if node != self._mesh.id:
+            stack.callback(self._pin, model, node, transcript)
             name = self._mesh.members()[node].peer.name
             call = forwarding.forward(self._mesh, node, name, request, transcript)
         else:
@@ -147,6 +148,10 @@ class Router:
             stack.enter_context(self._models[model].answering())
             call = calls.call(head, request, self._record, transcript)
         return await stack.enter_async_context(call)
+
+    def _pin(self, model: str, node: str, transcript: Transcript) -> None:
+        """A head may have hashed its weights only after the answer began."""
+        transcript.weights = transcript.weights or self._directory.weights(node, model)
 
     def _heads(self, model: str) -> dict[str, ModelStatus]:
         """This node first, if it is one. A model that is leaving counts as gone."""

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stagemesh.decoding.steps import Step
-from stagemesh.requests import CallDelta, Delta, Embedding, Event, Sampling, Started
+from stagemesh.requests import CallDelta, Delta, Embedding, Event, Sampling, Started, Tokens
 from stagemesh.runtime.faults import unavailable
 
 
@@ -40,6 +40,8 @@ class Delivered:
 
     def __init__(self) -> None:
         self.embeddings = 0
+        self.tokens = 0
+        """Events of that kind."""
         self._started = False
         self._given: dict[str | int, list[str]] = {}
         """The pieces of the text, the reasoning, and each call's arguments, by its index."""
@@ -57,6 +59,11 @@ class Delivered:
         if isinstance(event, Started):
             again, self._started = self._started, True
             return None if again else event
+        if isinstance(event, Tokens):
+            self._repeated["tokens"] += 1
+            if self._repeated["tokens"] <= self.tokens:
+                return None
+            self.tokens += 1
         self.embeddings += isinstance(event, Embedding)
         if not isinstance(event, Delta):
             return event
