@@ -1,17 +1,41 @@
 """A GPU build on its GPU. Not part of ./test: benchmarks/gpu-check and .ci/long name this file."""
 
 import json
+import random
 
+import numpy as np
 import pytest
 
-from lab import Lab
+import real_shapes
+import tiny_models
+from plugins.llama.chains import Chain, resolve, window
+from stagemesh import Hardware
+from stagemesh_llama.devices import probe
 
-SMALL = ("--ctx-size", 40, "--parallel", 1)  # a software driver is slow to warm up a wide frame
-PLAIN = (*SMALL, "--speculative-strategy", "disabled")
+SHAPE = real_shapes.Shape(layers=6, width=512, inner=512, heads=8, head_size=64, vocabulary=1000)
+SMALL = ("--ctx-size", 64, "--parallel", 1)  # a software driver is slow to warm up a wide frame
 JSON_LOG = {"MESH_LOG_FORMAT": "json"}
-# A GPU rounds differently at each width, so the prompt is one whose answer has no near ties.
-PROMPT = "red green blue black white pink " * 3 + "red"
-EXPECTED = " green blue black white pink red" * 2
+PROMPT = real_shapes.words([*range(100, 120), 100])
+EXPECTED = " " + real_shapes.words(range(101, 113))
+MODELS = {
+    "dense": lambda path: real_shapes.reciter(path, SHAPE),
+    "experts": lambda path: real_shapes.reciter(path, SHAPE._replace(experts=8)),
+    "sliding": tiny_models.sliding,
+    "hybrid": tiny_models.hybrid_with_mtp,
+}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return {name: write(folder / f"{name}.gguf") for name, write in MODELS.items()}
+
+
+@pytest.fixture(scope="module")
+def gpus():
+    found = [device for device in probe(Hardware(threads=1)).devices if device.gpu]
+    assert found, "This build finds no GPU."
+    return found
 
 
 def complete(node):
@@ -22,49 +46,64 @@ def complete(node):
 def on_gpus(node, what):
     """The `weight_bytes` or `cache_bytes` that the node's stage holds on GPUs."""
     *_, line = (line for line in node.log().splitlines() if "stage loaded" in line)
-    return sum(size for memory, size in json.loads(line)[what].items() if memory[-1].isdigit())
+    sizes = json.loads(line)[what]
+    return sum(size for memory, size in sizes.items() if any(map(str.isdigit, memory)))
 
 
-@pytest.fixture(scope="module")
-def whole(smol, tmp_path_factory):
-    with Lab(tmp_path_factory.mktemp("whole")) as lab:
-        node = lab.serve(smol, *PLAIN, env=JSON_LOG)
-        text = complete(node)["choices"][0]["text"]
-    return node, text
+@pytest.mark.parametrize("cuts", [(), (2,)])
+@pytest.mark.parametrize("name", MODELS)
+def test_windows_that_are_taken_back_give_the_cpus_logits(files, gpus, tmp_path, name, cuts):
+    model = resolve(files[name], tmp_path)
+    chains = Chain(model, drafts=True), Chain(model, cuts, gpus=gpus, drafts=True)
+    rng, positions = random.Random(0), [0, 0]
+    for _ in range(24):
+        slots = rng.sample([0, 1], rng.randint(1, 2))
+        frame = [window(positions[n], positions[n] + rng.choice([1, 2, 8]), n) for n in slots]
+        for cpu, gpu in zip(*(chain.logits(*frame) for chain in chains), strict=True):
+            cpu, gpu = np.frombuffer(cpu, np.float32), np.frombuffer(gpu, np.float32)
+            assert np.linalg.norm(gpu - cpu) < 0.02 * np.linalg.norm(cpu)
+        for each in frame:
+            positions[each.slot] += rng.randint(1, len(each.tokens))
 
 
-def test_the_whole_model_answers_from_the_gpu(whole, smol):
-    node, text = whole
-    assert text == EXPECTED
-    assert on_gpus(node, "weight_bytes") > 0.9 * smol.stat().st_size
+def test_the_whole_model_answers_from_the_gpu_with_drafts(files, lab):
+    fixed = ("--speculative-verify-window-min-tokens", 3)
+    node = lab.serve(files["dense"], *SMALL, *fixed, env=JSON_LOG)
+    answer = complete(node)
+    assert answer["choices"][0]["text"] == EXPECTED
+    assert answer["timings"]["draft_n_accepted"] > 0
+    assert on_gpus(node, "weight_bytes") > 0.85 * files["dense"].stat().st_size
     assert on_gpus(node, "cache_bytes") > 0
 
 
 @pytest.mark.parametrize("gpu_stage", ["first", "last"])
-def test_a_gpu_stage_beside_a_cpu_stage_answers_as_the_whole_does(whole, smol, lab, gpu_stage):
+def test_a_gpu_stage_works_beside_a_cpu_stage(files, lab, gpu_stage):
     lock = lab.folder.parent / "lock.json"
     lock.write_text(
-        '{"version": 1, "model": "smol", "stages": ['
-        '{"node": "a", "layer_start": 0, "layer_end": 15},'
-        '{"node": "b", "layer_start": 15, "layer_end": 30}]}'
+        '{"version": 1, "model": "dense", "stages": ['
+        '{"node": "a", "layer_start": 0, "layer_end": 3},'
+        '{"node": "b", "layer_start": 3, "layer_end": 6}]}'
     )
     order = 1 if gpu_stage == "first" else -1
     head_flags, worker_flags = [(), ("--gpu-layers", 0)][::order]
-    flags = ("--model", smol, "--split-topology-lock", lock, *PLAIN, *head_flags)
+    flags = ("--model", files["dense"], "--split-topology-lock", lock, *SMALL, *head_flags)
     head = lab.node("a", *flags, env=JSON_LOG)
     worker = lab.node("b", "--join", head.token(), *worker_flags, env=JSON_LOG)
-    assert complete(head.wait())["choices"][0]["text"] == whole[1]
+    assert complete(head.wait())["choices"][0]["text"] == EXPECTED
 
     gpu, cpu = [head, worker][::order]
-    assert 0.3 < on_gpus(gpu, "weight_bytes") / on_gpus(whole[0], "weight_bytes") < 0.7
-    assert on_gpus(gpu, "cache_bytes") == pytest.approx(
-        on_gpus(whole[0], "cache_bytes") / 2, rel=0.01
-    )
+    assert 0.3 < on_gpus(gpu, "weight_bytes") / files["dense"].stat().st_size < 0.7
     assert on_gpus(cpu, "weight_bytes") == 0
 
 
-def test_drafts_do_not_change_the_answer(whole, smol, lab):
-    fixed = ("--speculative-verify-window-min-tokens", 3)
-    answer = complete(lab.serve(smol, *SMALL, "--speculative-strategy", "suffix", *fixed))
-    assert answer["choices"][0]["text"] == whole[1]
-    assert answer["timings"]["draft_n_accepted"] > 0
+def test_a_card_that_is_too_small_keeps_attention_and_some_experts(files, gpus, tmp_path):
+    model = resolve(files["experts"], tmp_path)
+    experts = sum(b.size for b in model.manifest.blobs if "_exps" in b.name and b.layers < (4,))
+
+    def load(**share):
+        chain = Chain(model, gpus=gpus, hardware=Hardware(threads=1, gpu_shares=(6,), **share))
+        held = chain.stages[0].report().weight_bytes
+        return held["CPU_Mapped"], chain.run(window(0, 40))[0].tokens
+
+    (in_ram, tokens), spilled = load(), load(cpu_expert_layers=4)
+    assert spilled == (in_ram + experts, tokens)

@@ -11,6 +11,7 @@ from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.stage import NativeStage
 
 GREEDY = Opening(Sampling(temperature=0, seed=0), b"", ())
+ONE_THREAD = Hardware(threads=1)
 TOKENS = np.random.default_rng(0).integers(100, 290, 700).tolist()
 
 
@@ -21,15 +22,13 @@ def resolve(path, store):
 class Chain:
     """Stages that are each given their own blobs and no others."""
 
-    def __init__(self, model, cuts=(), **options):
+    def __init__(self, model, cuts=(), gpus=(), hardware=ONE_THREAD, **options):
         manifest = model.manifest
         options = StageOptions(**{"context": 256, "slots": 2, "width": 64} | options)
         self.stages = []
         for layers in (range(*ends) for ends in pairwise([0, *cuts, manifest.layers])):
             own = {blob.sha256: model.extents[blob.sha256] for blob in manifest.needed(layers)}
-            self.stages.append(
-                NativeStage(Model(manifest, own), layers, options, Hardware(threads=1))
-            )
+            self.stages.append(NativeStage(Model(manifest, own), layers, options, hardware, gpus))
 
     def run(self, *windows):
         activations = b""

@@ -1,0 +1,25 @@
+"""Writes a model with an 8B model's shape and random layers, and prompts for `mesh bench`.
+
+    PYTHONPATH=tests python benchmarks/recitals.py FOLDER
+
+The model counts on from its prompt's last word. A prompt in `copy.txt` holds all of the answer but
+one word in 25, and one in `new.txt` holds none of it.
+"""
+
+import sys
+from pathlib import Path
+
+from real_shapes import LLAMA_8B, reciter, words
+
+LENGTH, PROMPTS = 300, 5
+
+folder = Path(sys.argv[1])
+reciter(folder / "8B.gguf", LLAMA_8B)
+for name, first in ("copy", 10_000), ("new", 50_000):
+    with (folder / f"{name}.txt").open("w") as file:
+        for start in range(first, first + 1000 * PROMPTS, 1000):
+            shown = [
+                start + (at if name == "copy" and (at + 1) % 25 else 999 - at)
+                for at in range(LENGTH)
+            ]
+            print(words([*shown, start]), file=file)
