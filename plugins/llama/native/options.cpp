@@ -1,5 +1,6 @@
 #include "options.h"
 
+#include "llama-context.h"
 #include "llama-model.h"
 
 namespace stagemesh {
@@ -63,6 +64,15 @@ llama_context_ptr open_context(llama_model * model, llama_context_params params)
         throw std::runtime_error(with_logged_errors("llama.cpp cannot run it with these settings"));
     }
     return context;
+}
+
+bool must_pool(const llama_model & model) {
+    return model.arch == LLM_ARCH_KIMI_LINEAR || model.arch == LLM_ARCH_MINIMAX_01;
+}
+
+bool reads_whole_pool(const llama_context & context) {
+    const llama_cparams & params = context.get_cparams();
+    return params.kv_unified && params.n_seq_max > 1 && !params.fused_kv_rows && !must_pool(context.get_model());
 }
 
 }  // namespace stagemesh

@@ -1,5 +1,6 @@
 #include "activations.h"
 #include "cut.h"
+#include "graphs.h"
 #include "lazy_ram.h"
 #include "llama-graph.h"
 #include "llama-memory.h"
@@ -35,6 +36,7 @@ struct sm_stage : llama_stage_i {
     Weights            weights;
     llama_model_ptr    model;
     llama_context_ptr  context;
+    std::optional<Graphs> graphs;
     std::unique_ptr<Journal> journal;
     std::optional<Mtp> mtp;
     common_batch       batch;
@@ -50,13 +52,15 @@ struct sm_stage : llama_stage_i {
         leaving.emplace(options.value("activation_type", "f32"), cut.out.row_floats());
         load_model();
 
-        if (settings.at("journaled") && options.at("drafts")) {
-            journal = std::make_unique<Journal>(options.at("slots"));
-        }
         llama_context_params params = context_params(options, settings.at("pooled"));
         params.n_threads = params.n_threads_batch = settings.at("threads");
-        context                                   = open_context(model.get(), params);
-        batch                                     = common_batch(context.get());
+        open(params);
+        if (reads_whole_pool(*context)) {
+            params.kv_unified = false;
+            open(params);
+        }
+        graphs.emplace(*context);
+        batch = common_batch(context.get());
         if (cut.is_last() && options.at("mtp_tokens") > 0) {
             mtp.emplace(model.get(), context.get(), params, options.at("mtp_tokens"));
         }
@@ -67,6 +71,16 @@ struct sm_stage : llama_stage_i {
         weights.read(settings.at("gpus").empty(), params.n_threads);
     }
 
+    void open(const llama_context_params & params) {
+        journal.reset();
+        context.reset();
+        if (settings.at("journaled") && settings.at("options").at("drafts")) {
+            journal = std::make_unique<Journal>(params.n_seq_max);
+        }
+        making_caches = true;
+        context       = open_context(model.get(), params);
+    }
+
     void load_model() {
         std::vector<ggml_backend_dev_t> gpus;
         for (const std::string name : settings.at("gpus")) {
@@ -75,14 +89,19 @@ struct sm_stage : llama_stage_i {
         gpus.push_back(nullptr);
         std::vector<float> shares = settings.at("gpu_shares");
         shares.resize(llama_max_devices());
-        const llama_model_tensor_buft_override experts_in_ram[] = { llm_ffn_exps_cpu_override(), { nullptr, nullptr } };
+        std::string layers;
+        for (const int layer : settings.at("cpu_expert_layers")) {
+            layers += (layers.empty() ? "" : "|") + std::to_string(layer);
+        }
+        const std::string                      experts          = "blk\\.(" + layers + ")" + LLM_FFN_EXPS_REGEX;
+        const llama_model_tensor_buft_override experts_in_ram[] = { { experts.c_str(), ggml_backend_cpu_buffer_type() }, {} };
 
         llama_model_params params    = model_params(settings.at("options"));
         params.stage                 = this;
         params.devices               = gpus.data();
         params.n_gpu_layers          = settings.at("gpu_layers");
         params.tensor_split          = shares.data();
-        params.tensor_buft_overrides = settings.at("cpu_moe") ? experts_in_ram : nullptr;
+        params.tensor_buft_overrides = layers.empty() ? nullptr : experts_in_ram;
         params.use_extra_bufts       = settings.at("repack");
         model                        = open_model(settings.at("header"), params);
     }
@@ -142,6 +161,7 @@ struct sm_stage : llama_stage_i {
         if (batch.size() == 0) {
             return;
         }
+        graphs->choose(windows);
         if (llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) != 0) {
             throw std::runtime_error(with_logged_errors("llama.cpp could not compute the frame"));
         }
@@ -252,6 +272,7 @@ struct sm_stage : llama_stage_i {
         }
         return {
             { "graphs_reused", llama_perf_context(context.get()).n_reused },
+            { "pooled", context->get_cparams().kv_unified },
             { "weight_bytes", weight_bytes },
             { "cache_bytes", cache_bytes },
         };

@@ -173,11 +173,9 @@ json survey(const std::string & header, const json & options) {
         throw std::runtime_error("the " + model->arch_name() + " architecture keeps no cache to generate from");
     }
     const Caches kind(context.get());
-    // llama.cpp reserves these two's graph for one sequence, and aborts if each slot has its own cache.
-    const bool must_pool = model->arch == LLM_ARCH_KIMI_LINEAR || model->arch == LLM_ARCH_MINIMAX_01;
-    bool       pooled    = must_pool || !(kind.indexed || kind.opaque);
+    bool       pooled    = must_pool(*model) || !(kind.indexed || kind.opaque);
     size_t     scratch   = scratch_bytes(*model, options, pooled);
-    if (pooled && found.in_cell_order && !must_pool) {
+    if (pooled && found.in_cell_order && !must_pool(*model)) {
         // Latent attention would read the whole pool, in an order that depends on the other slots.
         pooled  = false;
         scratch = scratch_bytes(*model, options, pooled);

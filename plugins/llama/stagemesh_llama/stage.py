@@ -16,6 +16,7 @@ decode_outcomes = msgspec.json.Decoder(list[Outcome]).decode
 
 class Report(Struct, frozen=True):
     graphs_reused: int
+    pooled: bool
     weight_bytes: dict[str, int]
     cache_bytes: dict[str, int]
 
@@ -45,7 +46,6 @@ class NativeStage:
                 "journaled": found.journaled,
                 "repack": not (options.exact or found.window_kernels),
                 "threads": hardware.threads,
-                "cpu_moe": hardware.cpu_moe or hardware.cpu_expert_layers > 0,
                 **msgspec.structs.asdict(offload(found, layers, hardware, gpus)),
             }
             opened = checked(library().sm_stage_open(msgspec.json.encode(settings)))

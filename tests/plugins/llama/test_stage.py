@@ -46,6 +46,23 @@ def test_every_stage_reuses_its_graph_from_token_to_token(model):
     assert [stage.report().graphs_reused for stage in chain.stages] == [5, 5, 5]
 
 
+def test_a_graph_is_kept_for_each_recent_width(model):
+    chain, widths, position = Chain(model, (10,)), [1, 4, 2, 8, 4, 1, 8, 2, 1], 0
+    for width in widths:
+        got = chain.logits(window(position, position := position + width))
+    assert [stage.report().graphs_reused for stage in chain.stages] == [5, 5]
+    assert got == Chain(model).logits(window(0, position))
+
+
+def test_slots_have_their_own_cells_where_attention_would_read_the_whole_pool(model, monkeypatch):
+    pooled = Chain(model)
+    monkeypatch.setenv("LLAMA_KV_ROWS_DISABLE", "1")  # as on Vulkan
+    apart = Chain(model)
+    assert [chain.stages[0].report().pooled for chain in (pooled, apart)] == [True, False]
+    frame = window(0, 5), window(0, 9, slot=1)
+    assert apart.logits(*frame) == pooled.logits(*frame)
+
+
 def test_a_window_past_a_gap_is_refused(model):
     chain = Chain(model)
     chain.run(window(0, 4))
