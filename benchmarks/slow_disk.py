@@ -86,7 +86,7 @@ def measure(disk: SlowDisk, node: LocalNode, patience: float) -> None:
     ):
         reply = pool.submit(client.post, "/v1/chat/completions", json=REQUEST)
         while (model := client.get("/api/status").json()["models"][0])["state"] != "ready":
-            if model["reason"] and model["head"]:
+            if model["state"] == "failed" or (model["reason"] and model["head"]):
                 node.kill()
                 sys.exit(f"FAILED after {time.monotonic() - start:.0f} s: {model['reason']}")
             shown.add(model["progress"]["done"] if model["progress"] else 0)

@@ -125,7 +125,7 @@ def _gguf_names(folder: Path) -> list[str]:
         deeper = [
             f"{name}/{path.name}" for name in subfolders for path in (folder / name).glob("*")
         ]
-    except PermissionError:
+    except OSError:  # a file can be readable in a folder that cannot be listed
         return []
     return sorted(own + deeper)
 
