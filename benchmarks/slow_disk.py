@@ -97,10 +97,11 @@ def measure(disk: SlowDisk, node: LocalNode, patience: float) -> None:
     size = disk.path.stat().st_size
     print(f"ready after {ready:.0f} s, having read {read / 1e6:,.0f} of {size / 1e6:,.0f} MB")
     print(f"{len(shown)} steps of progress; the waiting request got a {status}")
-    print(f"{(disk.read - read) / 1e6:.1f} MB were read for the first requests")
+    print(f"{(disk.read - read) / 1e3:,.0f} kB were read for the first requests")
     if ready < patience:
         print(f"That is within a request's patience of {patience:.0f} s. Try a lower --mb-s.")
-    if status != 200 or len(shown) < 2 or disk.read > read:
+    # A kernel that reclaims idle pages may already have taken a few back.
+    if status != 200 or len(shown) < 2 or disk.read - read > size / 1000:
         sys.exit("FAILED")
 
 

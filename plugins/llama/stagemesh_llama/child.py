@@ -1,7 +1,7 @@
 """The process in which llama.cpp runs, so that an abort or a hang takes no node with it.
 
-It answers one call on its standard input, which is a socket. If that opened a stage, it then
-answers frames there until the socket ends. A call and its answer are msgpack; a frame is what
+It answers calls on its standard input, which is a socket. Once one has opened a stage, it answers
+frames there until the socket ends. A call and its answer are msgpack; a frame is what
 `sm_stage_run` takes and gives.
 """
 
@@ -115,7 +115,7 @@ def main() -> None:
             with suppress(ConnectionError):
                 parent.sendall(HEADER.pack(len(message), 0, kind) + message)
 
-        if header := incoming.read(HEADER.size):
+        while header := incoming.read(HEADER.size):
             call = msgspec.msgpack.decode(incoming.read(HEADER.unpack(header)[0]), type=Call)
             try:
                 _answer(call, send)

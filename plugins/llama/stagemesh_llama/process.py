@@ -1,22 +1,26 @@
 """Starts `child.py`, and calls it."""
 
+import os
 import signal
 import socket
+import subprocess
 import sys
+import threading
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import TypeVar
 
 import anyio
 import msgspec
-from anyio.abc import Process
+from anyio import to_thread
 
 from stagemesh import StageOutput, Window
 from stagemesh_llama.binding import NativeError
-from stagemesh_llama.child import ANSWER, ERROR, HEADER, PROGRESS, Call
+from stagemesh_llama.child import ANSWER, ERROR, HEADER, PROGRESS, Call, Open
 from stagemesh_llama.stage import decode_outcomes
 
 T = TypeVar("T")
+IDLE_SECONDS = 2.0
 _PIECE = 100 << 10
 _SOCKET_BUFFER = 1 << 20
 
@@ -24,15 +28,32 @@ _SOCKET_BUFFER = 1 << 20
 class Child:
     """The socket is used directly, so that a frame is being computed before other tasks run."""
 
-    def __init__(self, process: Process, connection: socket.socket) -> None:
-        self._process = process
-        self._connection = connection
-        connection.setblocking(False)
+    def __init__(self) -> None:
+        self.environment = dict(os.environ)
+        self.reusable = False
+        """Its last call went well, and opened no stage."""
+        self._connection, theirs = socket.socketpair()
+        with theirs:
+            # macOS gives 8 KiB, and a frame would then cross in many turns.
+            for end in self._connection, theirs:
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SOCKET_BUFFER)
+            command = [sys.executable, "-P", "-m", "stagemesh_llama.child"]
+            self.process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=sys.__stderr__)
+        self._connection.setblocking(False)
+
+    def end(self) -> None:
+        """It blocks until the process has given its memory back."""
+        self.process.kill()
+        self._connection.close()
+        self.process.wait()
 
     async def call(
         self, call: Call, returns: type[T], on_read: Callable[[int], None] | None = None
     ) -> T:
+        self.reusable = False
         answer, _ = await self._exchange(msgspec.msgpack.encode(call), b"", on_read)
+        self.reusable = not isinstance(call, Open)
         return msgspec.msgpack.decode(answer, type=returns)
 
     async def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
@@ -64,7 +85,7 @@ class Child:
                     on_read(msgspec.msgpack.decode(reply[HEADER.size : end]))
                 del reply[:end]
         except ConnectionError:
-            code = await self._process.wait()
+            code = await to_thread.run_sync(self.process.wait, abandon_on_cancel=True)
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             raise NativeError(f"llama.cpp crashed ({cause})") from None
         body = memoryview(reply)[HEADER.size :]
@@ -79,22 +100,42 @@ class Child:
         return data
 
 
+class _Idle:
+    """Keeps a child for the next call. A load makes four in a row, and each start is as slow."""
+
+    def __init__(self) -> None:
+        self._timers: dict[Child, threading.Timer] = {}
+
+    def keep(self, child: Child) -> None:
+        timer = self._timers[child] = threading.Timer(IDLE_SECONDS, self._expire, [child])
+        timer.daemon = True
+        timer.start()
+
+    def take(self) -> Child | None:
+        for child in list(self._timers):
+            fits = child.environment == dict(os.environ) and child.process.poll() is None
+            if fits and (timer := self._timers.pop(child, None)):
+                timer.cancel()
+                return child
+        return None
+
+    def _expire(self, child: Child) -> None:
+        if self._timers.pop(child, None):
+            child.end()
+
+
+_idle = _Idle()
+
+
 @asynccontextmanager
 async def open_child() -> AsyncIterator[Child]:
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        for end in ours, theirs:  # macOS gives 8 KiB, and a frame would then cross in many turns
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SOCKET_BUFFER)
-        command = [sys.executable, "-P", "-m", "stagemesh_llama.child"]
-        process = await anyio.open_process(
-            command, stdin=theirs.fileno(), stdout=sys.__stderr__, stderr=None
-        )
-        theirs.close()
-        try:
-            yield Child(process, ours)
-        finally:
-            with suppress(ProcessLookupError):
-                process.kill()
+    child = _idle.take() or Child()
+    try:
+        yield child
+    finally:
+        if child.reusable:
+            _idle.keep(child)
+        else:
+            child.process.kill()
             with anyio.CancelScope(shield=True):
-                await process.aclose()
+                await to_thread.run_sync(child.end)

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 import anyio
 from msgspec.structs import replace
 
-from stagemesh.backend import Backend, Hardware, Machine, Model, Progress, Stage, StageOptions
+from stagemesh.backend import Backend, Hardware, Machine, Model, Progress, Stage
 from stagemesh.errors import LinkError
 from stagemesh.placement.offload import Offload
 from stagemesh.runtime.peers.adverts import Advert, Lease
@@ -83,9 +83,7 @@ class StageHost:
                 model = self._library.model(manifest, layers)
                 hardware = self._share(assign.offload)
                 guard = Guard(self._library, blobs, model)
-                opening = _load(
-                    backend, model, layers, assign.options, hardware, watchdog, progress
-                )
+                opening = _load(backend, model, layers, assign, hardware, watchdog, progress)
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(watchdog.run)
                     async with opening as stage:
@@ -112,18 +110,18 @@ def _load(
     backend: Backend,
     model: Model,
     layers: range,
-    options: StageOptions,
+    assign: Assign,
     hardware: Hardware,
     watchdog: Watchdog,
     progress: Progress,
 ) -> AbstractAsyncContextManager[Stage]:
     def note(what: str, done: int, total: int) -> None:
         watchdog.feed()
-        progress(what, done, total)
+        progress(f"{what} of {assign.model}", done, total)
 
     reports = "progress" in inspect.signature(backend.stage).parameters
     unseen = 0 if reports else sum(blob.size for blob in model.manifest.needed(layers))
     watchdog.arm(anyio.current_time(), LOAD_SECONDS + unseen / SLOWEST_DISK)
     return backend.stage(
-        model, layers, options, hardware, **({"progress": note} if reports else {})
+        model, layers, assign.options, hardware, **({"progress": note} if reports else {})
     )
