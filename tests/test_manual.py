@@ -17,6 +17,7 @@ from stagemesh.config import sources
 from stagemesh.config.merge import merge
 from stagemesh.config.options import Topic
 from stagemesh.config.settings import SETTINGS
+from stagemesh.placement.described import parse_machines
 from stagemesh.runtime.plugins import load_plugins
 
 ROOT = Path(__file__).parent.parent
@@ -45,6 +46,8 @@ def blocks(languages):
 
 def config_examples():
     for page, text in blocks("toml"):
+        if "[[machines]]" in text:
+            continue
         if not tomllib.loads(text).keys() & {"project", "build-system", "tool", "model_providers"}:
             yield pytest.param(text, id=page.name)
 
@@ -70,6 +73,11 @@ def test_every_config_example_is_accepted(text, tmp_path, monkeypatch):
     file.plugins.pop("example", None)
     settings = merge(file, {}, load_plugins(file.plugins), {})
     assert len(settings.models) == text.count("[[models]]")
+
+
+def test_the_example_of_described_machines_is_accepted():
+    (text,) = [text for _, text in blocks("toml") if "[[machines]]" in text]
+    assert [node.name for node in parse_machines(text).nodes] == ["desk"]
 
 
 @pytest.mark.parametrize("words", list(command_examples()))
