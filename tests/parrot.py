@@ -22,6 +22,7 @@ class Parrot:
     id = "parrot"
     context = 4096
     strategy = "suffix"
+    settings = ModelSettings(model="parrot", strategy=Strategy(proposer=None))
 
     def __init__(self, says="Hello.", tokenizer=None, window=1):
         self.tokenizer = tokenizer or FakeTokenizer()
@@ -61,7 +62,7 @@ class Parrot:
 
     async def load(self, ref, settings=None, keep=True):
         self.loaded.append(ref)
-        self.settings = settings
+        self.load_settings = settings
         return ModelStatus(id=ref, state="loading", head="a")
 
     async def unload(self, model):

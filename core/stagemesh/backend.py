@@ -98,6 +98,10 @@ class StageOptions(Struct, frozen=True, kw_only=True):
     """The most tokens in one frame."""
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
+    rope_scaling: str | None = None
+    """`none`, `linear` or `yarn`. Here and in the next two, None means the model's own."""
+    rope_scale: float | None = None
+    yarn_orig_ctx: int | None = None
     exact: bool = False
     drafts: bool = False
     """Whether windows will be rolled back."""

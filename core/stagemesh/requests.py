@@ -13,6 +13,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
     top_p: float = 1.0
     min_p: float = 0.0
     repeat_penalty: float = 1.0
+    repeat_last_n: int = 64
+    """`repeat_penalty` looks at this many tokens, the prompt's included. -1 means all."""
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
@@ -60,6 +62,16 @@ class Chat(Struct, frozen=True, kw_only=True):
     """If false, a backend may leave the schema's `uniqueItems` and `oneOf` partly unchecked."""
 
 
+class Infill(Struct, frozen=True):
+    """What lies around a gap in a file, for a model that can fill in the middle."""
+
+    suffix: str
+    files: tuple[tuple[str, str], ...] = ()
+    """The name and text of other files that may help."""
+    line: str = ""
+    """The start of the gap's own line, where an editor sends that apart from the prefix."""
+
+
 class _Request(Struct, frozen=True, kw_only=True, tag=True):
     model: str | None = None
     """A model id. None means the mesh's only model."""
@@ -76,6 +88,11 @@ class Generate(_Request, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
+    chosen: frozenset[str] | None = None
+    """The fields of `sampling` that the caller set. The others yield to the model's defaults.
+    None means all of them."""
+    infill: Infill | None = None
+    """The answer fills a gap, and `prompt` is the text before it."""
     prediction: str = ""
     """Text that much of the answer is expected to repeat. It is a source of drafts, and no more."""
 

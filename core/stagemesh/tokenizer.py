@@ -32,6 +32,10 @@ class Prompt(Protocol):
 
 
 class Tokenizer(Protocol):
+    """It may also have `sampling`, a mapping of the fields of `Sampling` that the model recommends,
+    `async infill(prefix, infill)`, which gives the tokens that ask for an `Infill`, and
+    `abilities` for `ModelStatus`."""
+
     @property
     def size(self) -> int:
         """Token ids run from 0 to one less than this."""

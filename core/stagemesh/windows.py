@@ -19,6 +19,8 @@ class Opening(Struct, frozen=True):
     """`Prompt.constraint`, which only the backend reads."""
     answer: Sequence[int]
     """Tokens already generated, before a failover."""
+    before: Sequence[int] = ()
+    """The end of the prompt, as far back as `repeat_penalty` looks."""
     skipped: int = 0
     """Tokens that a draft model's text leaves out. Each draw is that of so many positions on."""
 

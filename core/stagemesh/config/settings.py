@@ -25,6 +25,11 @@ def _tokens(summary: str, high: int = 256) -> Option:
     return Option(SPECULATION, "N", summary, unset="adaptive", low=1, high=high)
 
 
+def _sampling(name: str, summary: str, otherwise: float, high: float | None) -> Option:
+    unset = f"the model's, or else {otherwise}"
+    return Option(MODEL, "N", summary, unset, low=0, high=high, key=f"sampling.{name}")
+
+
 class Speculative(Struct, frozen=True, kw_only=True):
     """A `[speculative]` table, as it was written."""
 
@@ -165,6 +170,53 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     ] = False
     chat_template_file: Annotated[
         Path | None, Option(MODEL, "FILE", "A Jinja template to use in place of the model's.")
+    ] = None
+    rope_scaling: Annotated[
+        Literal["none", "linear", "yarn"] | None,
+        Option(
+            MODEL,
+            "TYPE",
+            "How positions are stretched past the trained context.",
+            "the model's, or else linear",
+            key="model_fit.rope_scaling",
+        ),
+    ] = None
+    rope_scale: Annotated[
+        float | None,
+        Option(
+            MODEL,
+            "N",
+            "By what factor.",
+            "the model's",
+            low=0.01,
+            high=1024,
+            key="model_fit.rope_scale",
+        ),
+    ] = None
+    yarn_orig_ctx: Annotated[
+        int | None,
+        Option(
+            MODEL,
+            "N",
+            "The context that `yarn` stretches.",
+            "the model's",
+            low=16,
+            high=1 << 24,
+            key="model_fit.yarn_orig_ctx",
+        ),
+    ] = None
+    temperature: Annotated[
+        float | None, _sampling("temperature", "For requests that set none.", 1, 100)
+    ] = None
+    top_k: Annotated[
+        int | None,
+        _sampling("top_k", "Likewise: sample among this many tokens. 0 is all.", 0, None),
+    ] = None
+    top_p: Annotated[
+        float | None, _sampling("top_p", "Likewise: among those that sum to this chance.", 1, 1)
+    ] = None
+    min_p: Annotated[
+        float | None, _sampling("min_p", "Likewise: the least share of the best's chance.", 0, 1)
     ] = None
 
 

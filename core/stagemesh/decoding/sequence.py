@@ -59,7 +59,9 @@ class Sequence:
             if not self._opened and not self.job.embed:
                 answer = self.tokens[len(self.job.prompt) :]
                 opening, self._opened = (
-                    Opening(self.job.sampling, self.job.constraint, answer),
+                    Opening(
+                        self.job.sampling, self.job.constraint, answer, before=_penalized(self.job)
+                    ),
                     True,
                 )
         slot, embed = self.slot, self.job.embed
@@ -101,3 +103,8 @@ class Sequence:
             logprobs=outcome.logprobs,
             finish="stop" if ended else "length" if full else None,
         )
+
+
+def _penalized(job: Job) -> list[int]:
+    count = job.sampling.repeat_last_n if job.sampling.repeat_penalty != 1 else 0
+    return list(job.prompt if count < 0 else job.prompt[max(len(job.prompt) - count, 0) :])

@@ -13,6 +13,7 @@ from stagemesh import (
     Generate,
     Mesh,
     RequestError,
+    Sampling,
     Started,
     Tokenize,
     Tokens,
@@ -59,7 +60,8 @@ async def create(mesh: Mesh, exchange: Exchange) -> None:
         caller=exchange.caller,
         id=exchange.id,
         prompt=body.chat(),
-        sampling=body.sampling(),
+        sampling=Sampling(**body.sampling()),
+        chosen=frozenset(body.sampling()),
         max_tokens=body.max_tokens,
         stop=tuple(body.stop_sequences or ()),
     )

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import structlog
 from msgspec import Meta, Struct
 
-from stagemesh import Chat, Message, RequestError, Sampling, Tool
+from stagemesh import Chat, Message, RequestError, Tool
 from stagemesh_anthropic.turns import (
     Block,
     Definition,
@@ -58,9 +58,10 @@ class Body(Struct):
     container: Any = None
     mcp_servers: Any = None
 
-    def sampling(self) -> Sampling:
+    def sampling(self) -> dict[str, Any]:
+        """The fields of `Sampling` that it sets."""
         given = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k")}
-        return Sampling(**{name: value for name, value in given.items() if value is not None})
+        return {name: value for name, value in given.items() if value is not None}
 
     def chat(self) -> Chat:
         if self.container or self.mcp_servers:

@@ -70,7 +70,9 @@ class ModelDrafter:
             sampling.repeat_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
         )
         answer = [*self._answer, *guessed][-context:] if penalties else []
-        opening = Opening(sampling, b"", answer, skipped=self._skipped)
+        prompt = text[: max(len(text) - len(self._answer), 0)] if penalties else []
+        before = prompt[-sampling.repeat_last_n :] if sampling.repeat_last_n > 0 else prompt
+        opening = Opening(sampling, b"", answer, before, skipped=self._skipped)
         ahead = Ahead(limit, ask.floor)
         return Window(slot.number, 0, start, tokens, 1 + len(hint), opening, ahead=ahead)
 

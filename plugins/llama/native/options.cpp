@@ -21,6 +21,20 @@ static ggml_type cache_type(const std::string & name) {
     throw std::runtime_error("'" + name + "' is not a cache type. Use one of " + known);
 }
 
+static void scale_rope(llama_context_params & params, const json & options) {
+    if (const json & type = options.at("rope_scaling"); !type.is_null()) {
+        params.rope_scaling_type = type == "yarn"   ? LLAMA_ROPE_SCALING_TYPE_YARN :
+                                   type == "linear" ? LLAMA_ROPE_SCALING_TYPE_LINEAR :
+                                                      LLAMA_ROPE_SCALING_TYPE_NONE;
+    }
+    if (const json & scale = options.at("rope_scale"); !scale.is_null()) {
+        params.rope_freq_scale = 1.0f / scale.get<float>();
+    }
+    if (const json & original = options.at("yarn_orig_ctx"); !original.is_null()) {
+        params.yarn_orig_ctx = original;
+    }
+}
+
 llama_model_params model_params(const json & options) {
     llama_model_params params = llama_model_default_params();
     params.load_mode          = LLAMA_LOAD_MODE_NONE;  // the file holds only the header
@@ -44,6 +58,7 @@ llama_context_params context_params(const json & options, bool pooled) {
     params.kv_unified           = pooled;
     params.swa_full             = options.at("exact") && !pooled;  // only a pool is read in the order of positions
     params.no_perf              = false;
+    scale_rope(params, options);
     return params;
 }
 

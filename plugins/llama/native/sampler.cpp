@@ -34,12 +34,8 @@ Sampler::Sampler(llama_context * context, const json & opening, const Alphabet *
         std::vector<float>(llama_vocab_n_tokens(vocab)), 0, {} });
 
     common_params_sampling params;
-    params.no_perf         = true;
-    params.penalty_repeat  = settings.at("repeat_penalty");
-    params.penalty_freq    = settings.at("frequency_penalty");
-    params.penalty_present = settings.at("presence_penalty");
-    params.penalty_last_n  = llama_n_ctx_seq(context);
-    params.samplers        = { COMMON_SAMPLER_TYPE_PENALTIES };
+    params.no_perf  = true;
+    params.samplers = {};
     for (const json & pair : settings.at("logit_bias")) {
         params.logit_bias.push_back({ pair[0], pair[1] });
     }
@@ -57,12 +53,22 @@ Sampler::Sampler(llama_context * context, const json & opening, const Alphabet *
 
     int32_t n_suppressed = 0;
     llama_vocab_get_suppress_tokens(vocab, &n_suppressed);
-    const bool penalties = params.penalty_repeat != 1 || params.penalty_freq != 0 || params.penalty_present != 0;
+    const float repeat = settings.at("repeat_penalty"), frequency = settings.at("frequency_penalty"),
+                presence  = settings.at("presence_penalty");
+    const bool  penalties = repeat != 1 || frequency != 0 || presence != 0;
     unedited = !penalties && params.logit_bias.empty() && !n_suppressed;
 
     chain.reset(common_sampler_init(llama_get_model(context), params));
     llama_sampler * steps = common_sampler_get(chain.get());
     llama_sampler_free(llama_sampler_chain_remove(steps, llama_sampler_chain_n(steps) - 1));  // upstream's draw
+    // As in llama.cpp, repeats are counted in a window that reaches into the prompt. As with OpenAI,
+    // frequency and presence are counted in the whole answer, and nowhere else.
+    const int32_t size = llama_vocab_n_tokens(vocab), all = llama_n_ctx_seq(context), window = settings.at("repeat_last_n");
+    llama_sampler_chain_add(steps, llama_sampler_init_penalties(size, window < 0 ? all : std::min(window, all), repeat, 0, 0));
+    for (const llama_token token : opening.at("before")) {
+        llama_sampler_accept(steps, token);
+    }
+    llama_sampler_chain_add(steps, llama_sampler_init_penalties(size, all, 1, frequency, presence));
     llama_sampler_chain_add(steps, last->link());
     for (const llama_token token : opening.at("answer")) {
         accept(token);

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from stagemesh import Delta, Exchange, Finished, Mesh
+from msgspec.structs import replace
+
+from stagemesh import Delta, Exchange, Finished, Infill, Mesh
 from stagemesh_openai.choices import ChoiceOptions, Completion, Json
 from stagemesh_openai.errors import unsupported
 from stagemesh_openai.logprobs import score, spelling
@@ -16,18 +18,22 @@ class _Body(ChoiceOptions, kw_only=True):
     max_tokens: Int | None = 16
     logprobs: Int | None = None
     echo: bool | None = None
+    suffix: str | None = None
 
 
 async def complete(mesh: Mesh, exchange: Exchange) -> None:
     body = exchange.parse(_Body)
-    refuse_unsupported(exchange, {"suffix": "", "best_of": body.n or 1})
+    refuse_unsupported(exchange, {"best_of": body.n or 1})
     prompts = texts_of(body.prompt, "prompt")
     choices = [(prompt, choice) for prompt in prompts for choice in body.choices(len(prompts))]
     echoes = [prompt if body.echo and isinstance(prompt, str) else "" for prompt, _ in choices]
     if body.echo and (body.logprobs is not None or not isinstance(prompts[0], str)):
         raise unsupported("echo", "it works only with a text prompt and no logprobs")
+    infill = Infill(body.suffix) if body.suffix else None
     requests = [
-        body.generate(exchange, prompt, body.max_tokens, body.logprobs, choice)
+        replace(
+            body.generate(exchange, prompt, body.max_tokens, body.logprobs, choice), infill=infill
+        )
         for prompt, choice in choices
     ]
     await Completion(exchange, body, _Shape(echoes, body.logprobs is not None)).run(mesh, requests)

@@ -40,6 +40,7 @@ class Options(Struct, kw_only=True):
     min_p: float | None = None
     repeat_penalty: float | None = None
     repetition_penalty: float | None = None
+    repeat_last_n: Int | None = None
     n_predict: Int | None = None
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
@@ -59,6 +60,7 @@ class Options(Struct, kw_only=True):
             "top_p": self.top_p,
             "min_p": self.min_p,
             "repeat_penalty": self.repetition_penalty or self.repeat_penalty,
+            "repeat_last_n": self.repeat_last_n,
             "frequency_penalty": self.frequency_penalty,
             "presence_penalty": self.presence_penalty,
             "logit_bias": tuple((token, _bias(bias)) for token, bias in biases or ()),
@@ -66,6 +68,7 @@ class Options(Struct, kw_only=True):
             "logprobs": logprobs,
             "ignore_eos": self.ignore_eos,
         }
+        given = {key: value for key, value in given.items() if value is not None}
         limit = max_tokens if self.n_predict is None else self.n_predict
         return Generate(
             model=self.model or None,
@@ -73,7 +76,8 @@ class Options(Struct, kw_only=True):
             caller=exchange.id if self.cache_prompt is False else exchange.caller,
             id=exchange.id,
             prompt=prompt,
-            sampling=Sampling(**{key: value for key, value in given.items() if value is not None}),
+            sampling=Sampling(**given),
+            chosen=frozenset(given),
             max_tokens=None if limit == -1 else limit,
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
             prediction=self.prediction.text() if self.prediction else "",

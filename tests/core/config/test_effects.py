@@ -78,6 +78,8 @@ class Witness(FakeBackend):
             compute = stage.run
 
             async def run(windows, activations):
+                if windows[0].opening:
+                    self.seen.sampling = windows[0].opening.sampling
                 if windows[0].position >= len(PROMPT) and windows[0].tokens:
                     self.seen.widths.append(len(windows[0].tokens))
                 return await compute(windows, activations)
@@ -156,7 +158,9 @@ async def observe(read, folder, keys):
         start = anyio.current_time()
         try:
             for _ in range(2):
-                request = Generate(prompt=PROMPT, sampling=GREEDY, max_tokens=LENGTH)
+                request = Generate(
+                    prompt=PROMPT, sampling=GREEDY, max_tokens=LENGTH, chosen=frozenset()
+                )
                 async with node.call(request) as events:
                     seen.timings.append([event async for event in events][-1].timings)
         except RequestError:
@@ -189,6 +193,13 @@ CASES = {
     "exact": Case(False, lambda s: s.options.exact, False),
     "split": Case(True, lambda s: len(s.stages), 2, {"peer": "b:7000"}),
     "chat_template_file": Case("template", lambda s: s.template, FILES["template"]),
+    "rope_scaling": Case("YaRN", lambda s: s.options.rope_scaling, "yarn"),
+    "rope_scale": Case(2, lambda s: (s.options.rope_scale, s.options.context), (2, 8192)),
+    "yarn_orig_ctx": Case(512, lambda s: s.options.yarn_orig_ctx, 512),
+    "temperature": Case(0.5, lambda s: s.sampling.temperature, 0.5),
+    "top_k": Case(20, lambda s: s.sampling.top_k, 20),
+    "top_p": Case(0.9, lambda s: s.sampling.top_p, 0.9),
+    "min_p": Case(0.1, lambda s: s.sampling.min_p, 0.1),
     "strategy": Case("disabled", lambda s: s.timings[0].draft_n, 0),
     "ngram_proposer": Case(
         "brief",

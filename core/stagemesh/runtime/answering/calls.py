@@ -1,7 +1,6 @@
 """Runs a request at its model's head: text to tokens, a job for the scheduler, and back."""
 
 import math
-import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
@@ -22,6 +21,7 @@ from stagemesh.requests import (
     Event,
     Finished,
     Generate,
+    Infill,
     Request,
     Sampling,
     Started,
@@ -30,7 +30,7 @@ from stagemesh.requests import (
     Tokens,
 )
 from stagemesh.runtime.answering.limits import check_request
-from stagemesh.runtime.answering.mending import with_whole_calls
+from stagemesh.runtime.answering.mending import sampling_of, with_whole_calls
 from stagemesh.runtime.answering.transcript import Beginning, Transcript
 from stagemesh.runtime.faults import unavailable
 from stagemesh.runtime.models.served import Served
@@ -39,8 +39,6 @@ from stagemesh.telemetry import Measurement, RequestEnded
 log = structlog.get_logger()
 
 _SAMPLE_CHARACTERS = 250_000
-_SEEDS = 2**64
-"""Seeds are taken modulo this, so a backend gets an unsigned 64-bit one."""
 
 
 @asynccontextmanager
@@ -111,13 +109,10 @@ class _Call:
         self, request: Generate, transcript: Transcript, stack: AsyncExitStack
     ) -> AsyncGenerator[Event, None]:
         tokenizer = self._served.tokenizer
-        seed = request.sampling.seed
-        sampling = replace(
-            request.sampling, seed=secrets.randbelow(_SEEDS) if seed is None else seed % _SEEDS
-        )
+        sampling = sampling_of(request, self._served)
         param = "messages" if isinstance(request.prompt, Chat) else "prompt"
-        await self._refuse_if_huge(request.prompt, param)
-        prompt = await tokenizer.prepare(request.prompt, sampling)
+        given = await self._around(request.prompt, request.infill, param)
+        prompt = await tokenizer.prepare(given, sampling)
         if not transcript.beginning:
             self._check_length(prompt.tokens, param, room=1)
             transcript.beginning = Beginning(tuple(prompt.tokens), sampling)
@@ -156,6 +151,20 @@ class _Call:
             schema=chat.schema,
             prediction=predicted,
         )
+
+    async def _around(
+        self, prompt: Chat | str | Sequence[int], infill: Infill | None, param: str
+    ) -> Chat | str | Sequence[int]:
+        """The prompt, with the text around its gap if it has one."""
+        await self._refuse_if_huge(prompt, param)
+        if infill is None:
+            return prompt
+        fill = getattr(self._served.tokenizer, "infill", None)
+        if fill is None or not isinstance(prompt, str):
+            message = "A suffix needs a text prompt, and a model that can fill in the middle."
+            raise RequestError(message, code="unsupported_parameter", param="suffix")
+        tokens: Sequence[int] = await fill(prompt, infill)
+        return tokens
 
     async def _answer(
         self, steps: AsyncIterator[Step], answer: Answer, job: Job

@@ -24,6 +24,7 @@ _RANGES = {
     "top_p": (0, 1),
     "min_p": (0, 1),
     "repeat_penalty": (0.01, 100),
+    "repeat_last_n": (-1, 2**31 - 1),
     "frequency_penalty": (-2, 2),
     "presence_penalty": (-2, 2),
     "logprobs": (0, MAX_LOGPROBS),

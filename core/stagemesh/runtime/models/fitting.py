@@ -12,6 +12,7 @@ from stagemesh.placement.fit import CONTEXT_FLOOR, choices, quickest
 from stagemesh.placement.planner import NoPlanError, Plan
 from stagemesh.runtime.models.draft_model import DraftFit, DraftModel
 from stagemesh.runtime.models.placing import Held, Placer
+from stagemesh.runtime.models.reach import reach_of
 from stagemesh.runtime.models.speculation import Speculation
 
 CPU_WIDTH, GPU_WIDTH = 128, 512
@@ -47,6 +48,7 @@ class Fitter:
         self._backend = backend
         self._model = model
         self._settings = settings
+        self._reach = reach_of(settings, model.manifest.context)
         self._fits: dict[tuple[int, int, int], Fit] = {}
         self._drafts: dict[tuple[int, int, int], DraftFit] = {}
 
@@ -88,7 +90,9 @@ class Fitter:
         self, shunned: Collection[str], freed: Sequence[Held], small: DraftModel | None
     ) -> tuple[Fit, Plan]:
         settings = self._settings
-        sizes = choices(self._model.manifest, settings.ctx_size, settings.parallel)
+        sizes = choices(
+            replace(self._model.manifest, context=self._reach), settings.ctx_size, settings.parallel
+        )
         floor = min(CONTEXT_FLOOR, sizes[0][0])
         spread = [False] if settings.split or self._placer.lock else [True, False]
         any_gpu = any(node.vram for node in self._placer.nodes(bool(settings.exact)))
@@ -156,6 +160,9 @@ class Fitter:
             width=min(GPU_WIDTH if offer.vram else CPU_WIDTH, context),
             cache_type_k=settings.cache_type_k,
             cache_type_v=settings.cache_type_v,
+            rope_scaling=settings.rope_scaling,
+            rope_scale=settings.rope_scale,
+            yarn_orig_ctx=settings.yarn_orig_ctx,
             exact=bool(settings.exact),
             drafts=bool(strategy.proposer or attached or self.speculation.learned),
             mtp_tokens=attached.native_tokens if attached else 0,

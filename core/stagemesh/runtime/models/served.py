@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
+from stagemesh.config.settings import ModelSettings
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.tokenizer import Tokenizer
 
@@ -13,6 +14,9 @@ class Served(Protocol):
 
     @property
     def id(self) -> str: ...
+
+    @property
+    def settings(self) -> ModelSettings: ...
 
     @property
     def tokenizer(self) -> Tokenizer: ...
