@@ -22,6 +22,7 @@ from typing import Any, Protocol
 import cyclopts
 import jsonschema
 import numpy as np
+import psutil
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -107,7 +108,6 @@ class XGrammar:
 
 def examine(engine: Engine, case: dict[str, Any], results: Connection) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     times: dict[str, list[float]] = defaultdict(list)
 
@@ -121,7 +121,7 @@ def examine(engine: Engine, case: dict[str, Any], results: Connection) -> None:
         text = json.dumps(value, ensure_ascii=False)
         tokens = [*TEXT.encode(text, add_special=False, parse_special=False), END]
         masked = random.Random(text).choices(range(len(tokens)), k=masks)
-        engine.restart()
+        timed("start", engine.restart)
         for index, token in enumerate(tokens):
             if index in masked:
                 timed("mask", engine.mask)
@@ -130,6 +130,7 @@ def examine(engine: Engine, case: dict[str, Any], results: Connection) -> None:
         return True
 
     schema, tests = case["schema"], case.get("tests", [])
+    engine.compile({"type": "array"})  # so that the fork's page faults are not timed
     if not timed("compile", engine.compile, schema):
         results.send((["refused"], {}))
         return
@@ -157,6 +158,10 @@ def isolated(engine: Engine, case: dict[str, Any]) -> tuple[list[str], dict[str,
     process.start()
     theirs.close()
     try:
+        # The kernel's own limit would make the child's clock coarse.
+        while not ours.poll(0.5):
+            if psutil.Process(process.pid).cpu_times().user > SECONDS:
+                process.kill()
         return ours.recv()  # type: ignore[no-any-return]
     except EOFError:
         return ["died"], {}
@@ -170,7 +175,7 @@ def main(
     engines: tuple[str, ...] = ("ours", "llama.cpp", "xgrammar"),
     sample: int = 300,
     seed: int = 1,
-    build: Path = ROOT / "build" / "native",
+    build: Path = ROOT / "build" / "grammars",
 ) -> int:
     """`enforced`: no invalid example is allowed, and random answers pass the validator.
 
