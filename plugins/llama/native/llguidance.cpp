@@ -50,6 +50,9 @@ void * symbol(const char * name) {
 
 constexpr size_t MAX_FORCED = 64;
 
+// Only a mask renews the lexer's allowance of work, which each token of a counted string draws on.
+constexpr size_t MAX_WITHOUT_MASK = 512;
+
 // llguidance asks for the tokens of all forced text at each step, and only the first are used.
 constexpr size_t MAX_SPELT_BYTES = 512;
 
@@ -59,7 +62,7 @@ void locate_llguidance(const std::string & path) {
     library_path = path;
 }
 
-Alphabet::Alphabet(const llama_vocab * vocab) : vocab(vocab), size(llama_vocab_n_tokens(vocab)) {
+Alphabet::Alphabet(const llama_vocab * vocab, size_t kept) : vocab(vocab), size(llama_vocab_n_tokens(vocab)), kept(kept) {
     for (llama_token token = 0; token < size; token++) {
         pieces.push_back(common_token_to_piece(vocab, token, true));
         if (pieces.back().empty() || llama_vocab_is_eog(vocab, token) ||
@@ -120,17 +123,28 @@ std::vector<llama_token> Alphabet::spell(std::string_view text) const {
     return spelt;
 }
 
-Matcher::Matcher(const Alphabet & alphabet, const std::string & lark) {
+std::shared_ptr<void> Alphabet::compile(const std::string & lark) const {
     MatcherInit init = {};
-    LLG(void, constraint_init_set_defaults, MatcherInit *, const void *)(&init, alphabet.handle.get());
+    LLG(void, constraint_init_set_defaults, MatcherInit *, const void *)(&init, handle.get());
     init.buffered_log_level = init.printed_log_level = 0;
     init.verbose_errors                              = false;  // they quote the answer
     // A format is matched a character at a time, with items for each of up to 256 tools.
     init.items_in_a_row = 20'000;
     init.step_items     = 1'000'000;
-    init.lexer_states   = 50'000;  // of 1 to 2 kB each
-    handle = { LLG(void *, new_matcher, const MatcherInit *, const char *, const char *)(&init, "lark", lark.c_str()),
-               LLG(void, free_matcher, void *) };
+    return { LLG(void *, new_matcher, const MatcherInit *, const char *, const char *)(&init, "lark", lark.c_str()),
+             LLG(void, free_matcher, void *) };
+}
+
+Matcher::Matcher(const Alphabet & alphabet, const std::string & lark) {
+    auto &     compiled = alphabet.compiled;
+    const auto known    = std::find_if(compiled.begin(), compiled.end(), [&](const auto & each) { return each.first == lark; });
+    if (known == compiled.end()) {
+        compiled.emplace_front(lark, alphabet.compile(lark));
+    } else {
+        compiled.splice(compiled.begin(), compiled, known);
+    }
+    handle = { LLG(void *, clone_matcher, void *)(compiled.front().second.get()), LLG(void, free_matcher, void *) };
+    compiled.resize(std::min(compiled.size(), alphabet.kept));
     check(0);
 }
 
@@ -152,9 +166,13 @@ bool Matcher::may_end() const {
 
 void Matcher::accept(const std::vector<llama_token> & tokens) {
     check(LLG(int32_t, matcher_consume_tokens, void *, const llama_token *, size_t)(handle.get(), tokens.data(), tokens.size()));
+    if ((since_mask += tokens.size()) > MAX_WITHOUT_MASK) {
+        mask();
+    }
 }
 
 const uint32_t * Matcher::mask() {
+    since_mask = 0;
     check(LLG(int32_t, matcher_compute_mask, void *)(handle.get()));
     return LLG(const uint32_t *, matcher_get_mask, void *)(handle.get());
 }

@@ -4,6 +4,7 @@
 
 #include "llama.h"
 
+#include <list>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -18,7 +19,8 @@ void locate_llguidance(const std::string & path);
 // byte, with which any text can be given to a matcher, and then the end.
 class Alphabet {
   public:
-    explicit Alphabet(const llama_vocab * vocab);
+    // It keeps this many of the latest grammars compiled.
+    explicit Alphabet(const llama_vocab * vocab, size_t kept = 0);
     Alphabet(const Alphabet &) = delete;
 
     llama_token of_byte(char byte) const { return size + uint8_t(byte); }
@@ -36,7 +38,12 @@ class Alphabet {
     // Tokens that spell exactly this text, and as far as possible those that the model would use.
     std::vector<llama_token> spell(std::string_view text) const;
 
+    std::shared_ptr<void> compile(const std::string & lark) const;
+
     std::shared_ptr<void> handle;
+    const size_t          kept;
+
+    mutable std::list<std::pair<std::string, std::shared_ptr<void>>> compiled;  // latest first
 };
 
 // One answer's place in a grammar. Past one of llguidance's limits on work, any method throws.
@@ -58,6 +65,7 @@ class Matcher {
     int check(int result) const;
 
     std::shared_ptr<void> handle;
+    size_t                since_mask = 0;  // tokens
 };
 
 }  // namespace stagemesh

@@ -18,10 +18,13 @@ from stagemesh_llama.binding import checked as _checked
 from stagemesh_llama.chat import for_template, spaced
 from stagemesh_llama.grammar.constraint import Compiler, Constraint, Format
 from stagemesh_llama.grammar.outline import Outline
+from stagemesh_llama.grammar.schemas import Schema
 from stagemesh_llama.history import Template
 
 T = TypeVar("T")
 
+_KEPT = 4
+_WIDE = 64
 _REHEARSAL_STACK = 4 << 20
 """Half of a stage's, so that a grammar which would overflow that one does so here."""
 
@@ -58,17 +61,10 @@ class _Opened(Struct, frozen=True):
 
 
 class NativeChat:
-    def __init__(self, handle: Any, compiler: Compiler, *, has_schema: bool) -> None:
-        self._handle = ffi.gc(handle, library().sm_chat_free)
+    def __init__(self, handle: Any, rendered: Rendered) -> None:
+        self._handle = handle
         self.tokens = _decode(library().sm_chat_tokens(handle), list[int])
-        opened = _decode(library().sm_chat_prompt(handle), _Opened)
-        constraint = ""
-        if opened.formats:
-            rest = replace(opened.constraint, visible=[*opened.preserved] if has_schema else None)
-            constraint = msgspec.json.encode(compiler.compile(opened.formats, rest)).decode()
-        self.rendered = Rendered(
-            constraint, opened.stops, opened.preserved, opened.plain, compiler.warnings
-        )
+        self.rendered = rendered
 
     def read(self, pieces: Sequence[tuple[int, str]], *, final: bool) -> Delta:
         given = msgspec.json.encode(pieces)
@@ -85,6 +81,7 @@ class NativeText:
             raise UsageError(f"The tokenizer does not load: {error}.") from None
         self.facts = _decode(library().sm_tokenizer_facts(self._handle), Facts)
         self._template = Template(self.render)
+        self._compiled: dict[bytes, tuple[str, list[str]]] = {}
 
     def pieces(self) -> list[bytes]:
         size, spell = ffi.new("size_t *"), library().sm_piece
@@ -116,19 +113,43 @@ class NativeText:
             chat.tool_choice == "auto" and self.facts.knows_tools
         )
         outlines = [Outline(tool.parameters) for tool in chat.tools if calls]
-        more = {"outlines": [each.schema for each in outlines], "schema_text": spaced(chat.schema)}
+        # llama.cpp's cost is cubic in an object's properties, which only formats of tags need.
+        wide = {n for n, each in enumerate(outlines) if len(each.parts) > _WIDE}
+        brief = [
+            {"type": "object"} if n in wide else each.schema for n, each in enumerate(outlines)
+        ]
+        handle, opened = self._apply(chat, brief)
+        if wide - {n for each in opened.formats for n, path in each.holes.values() if not path}:
+            handle, opened = self._apply(chat, [each.schema for each in outlines])
+        constraint, warnings = self._compile(chat, outlines, opened) if opened.formats else ("", [])
+        rendered = Rendered(constraint, opened.stops, opened.preserved, opened.plain, warnings)
+        return NativeChat(handle, rendered)
+
+    def _apply(self, chat: Chat, outlines: Sequence[Schema]) -> tuple[Any, _Opened]:
+        given = asdict(chat) | {"outlines": outlines, "schema_text": spaced(chat.schema)}
         try:
-            opened = checked(
-                library().sm_chat_open(self._handle, msgspec.json.encode(asdict(chat) | more))
-            )
+            handle = checked(library().sm_chat_open(self._handle, msgspec.json.encode(given)))
         except NativeError as error:
             # The lines before the last quote the template.
             cause = str(error).rpartition("Automatic parser generation failed: ")[2]
             cause = cause.strip().rpartition("\n")[2]
             message = f"The model's chat template refuses this: {cause}"
             raise RequestError(message, param="messages") from None
-        compiler = Compiler(chat, outlines, self._rehearse)
-        return NativeChat(opened, compiler, has_schema=chat.schema is not None)
+        handle = ffi.gc(handle, library().sm_chat_free)
+        return handle, _decode(library().sm_chat_prompt(handle), _Opened)
+
+    def _compile(
+        self, chat: Chat, outlines: Sequence[Outline], opened: _Opened
+    ) -> tuple[str, list[str]]:
+        """An agent sends the same tools in every turn, so the latest results are kept."""
+        key = msgspec.json.encode([replace(chat, messages=()), opened])
+        if not (known := self._compiled.pop(key, None)):
+            visible = None if chat.schema is None else [*opened.preserved]
+            compiler = Compiler(chat, outlines, self._rehearse)
+            made = compiler.compile(opened.formats, replace(opened.constraint, visible=visible))
+            known = msgspec.json.encode(made).decode(), compiler.warnings
+        self._compiled = dict([*self._compiled.items(), (key, known)][-_KEPT:])
+        return known
 
     def constraint(self, constraint: bytes) -> Any:
         """An `sm_constraint`, as the last stage would have it."""

@@ -208,3 +208,21 @@ def test_a_grammar_and_the_work_of_making_it_grow_as_the_tools_do(load, name):
         return len(chat.rendered.constraint), lines.total()
 
     assert all(many < 5.5 * few for few, many in zip(cost(50), cost(250), strict=True))
+
+
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B"])
+def test_a_tool_with_many_parameters_is_still_held_to_them(load, name):
+    wide = Tool("write", "", {"properties": {f"p{n}": {"const": n} for n in range(150)}})
+    text = load(name)
+    assert read(text, written(text, wide, {"p149": 149}), tools=(wide,)) == ("", {"p149": 149})
+    assert read(text, written(text, wide, {"p149": 148}), tools=(wide,)) is None
+
+
+def test_tools_that_take_too_long_together_are_still_offered(load, monkeypatch):
+    text, tools = load("Qwen-Qwen3-0.6B"), (WRITE, Tool("slow", "", {}))
+    # A clock by which each different schema takes most of the limit.
+    monkeypatch.setattr(text, "_rehearse", lambda made: 50 * made.grammars[0].count("%json"))
+    monkeypatch.setattr(constraint, "SCHEMAS_AT_ONCE", 1)
+    assert read(text, written(text, WRITE, {"lines": 21}), tools=tools) == ("", {"lines": 21})
+    (warning,) = text.prepare(Chat(messages=(HELLO,), tools=tools)).rendered.warnings
+    assert "limit" in warning

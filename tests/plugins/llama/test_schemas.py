@@ -166,7 +166,7 @@ def test_the_log_hears_of_a_tool_that_is_held_only_to_its_outline(text):
 def test_a_schema_that_would_hold_up_the_last_stage_is_refused(text, monkeypatch):
     monkeypatch.setattr(constraint, "COMPILE_SECONDS", 0)
     with pytest.raises(RequestError, match="limit of") as refused:
-        walk(text, {"type": "object"})
+        walk(text, {"const": "slow"})
     assert refused.value.code == "limit_exceeded"
 
 
@@ -175,7 +175,16 @@ def test_a_continued_answer_goes_on_inside_its_schema(text):
     assert walk(text, schema, (*HELLO, Message("assistant", "[1, 2"))).says("3, 4]")
     with pytest.raises(RequestError, match="cannot be continued") as refused:
         walk(text, schema, (*HELLO, Message("assistant", "Sure!")))
-    assert refused.value.param == "messages"
+    assert refused.value.param == "response_format"
+
+
+def test_a_long_answer_does_not_use_up_the_lexers_allowance(text):
+    """Each character of a counted string is a new state, and no mask is asked for."""
+    answer = walk(text, {"type": "string", "maxLength": 200_000})
+    tokens = text.encode('"' + "word " * 30_000, add_special=False, parse_special=False)
+    assert all(answer.take(token) and not answer.forced() for token in tokens)
+    assert answer.mask()[tokens[1]]
+    assert answer.says('"')
 
 
 def test_white_space_has_an_end(text):

@@ -16,7 +16,9 @@ from stagemesh_llama.grammar.rules import Node, Writer
 from stagemesh_llama.grammar.schemas import Rigour, Schema, compilable, part_of
 
 COMPILE_SECONDS = 0.15
-"""The last stage compiles a grammar inside a frame, while the other sequences wait."""
+"""For one schema. The last stage compiles inside a frame, while the other sequences wait."""
+SCHEMAS_AT_ONCE = 4
+"""A request's tools may take as long as this many schemas."""
 
 
 class Format(Struct, frozen=True):
@@ -54,6 +56,8 @@ class Compiler:
         self._rehearse = rehearse
         self._outlined: set[int] = set()
         """Tools that are held only to their outlines."""
+        self._shallow = False
+        """Each hole has only its type, so that all share a few schemas."""
         self.warnings: list[str] = []
 
     def compile(self, formats: Sequence[Format], rest: Constraint) -> Constraint:
@@ -64,15 +68,16 @@ class Compiler:
         answer = self._answer()
         for ease in (self._outline_faulty_tools, self._outline_all_tools, None):
             constraint = replace(rest, grammars=[self._grammar(each, answer) for each in formats])
-            if not (fault := self._fault(constraint)):
+            if not (fault := self._fault(constraint, SCHEMAS_AT_ONCE if self._outlines else 1)):
                 return constraint
             if ease:
                 ease(fault)
         assert fault
-        if not self._fault(replace(constraint, opening=())):
+        param = "response_format" if answer else "tools"
+        if fault != _TOO_SLOW and not self._fault(replace(constraint, opening=()), SCHEMAS_AT_ONCE):
             message = f"The last message cannot be continued in the format asked for: {fault}."
-            raise RequestError(message, param="messages")
-        raise _refusal("response_format" if answer else "tools", fault)
+            raise RequestError(message, param=param)
+        raise _refusal(param, fault)
 
     def _answer(self) -> Schema | None:
         if (given := self._chat.schema) is None:
@@ -129,6 +134,9 @@ class Compiler:
         outline = self._outlines[tool]
         if tool in self._outlined:
             outline = Outline(outline.schema)
+        if self._shallow:
+            kind = outline.parts.get(path, {}).get("type") if path else "object"
+            return compilable({"type": kind} if kind else {}, "advice")
         part = part_of(outline.parts[()], outline.parts.get(path, {}))
         return compilable(part if path else {"type": "object"} | part, "advice")
 
@@ -143,8 +151,8 @@ class Compiler:
                 self._outline(number, fault)
 
     def _outline_all_tools(self, fault: str) -> None:
-        for number in range(len(self._outlines)):
-            self._outline(number, fault)
+        self._shallow, self._outlined = True, set(range(len(self._outlines)))
+        self.warnings = [f"the arguments of calls are held to no schema or grammar: {fault}"]
 
     def _outline(self, number: int, fault: str) -> None:
         if number not in self._outlined:
@@ -158,12 +166,12 @@ class Compiler:
     def _fault_of(self, schema: Schema) -> str | None:
         return self._fault(Constraint(grammars=[f"start: %json {_json(schema)}"]))
 
-    def _fault(self, constraint: Constraint) -> str | None:
+    def _fault(self, constraint: Constraint, schemas: int = 1) -> str | None:
         try:
             seconds = self._rehearse(constraint)
         except NativeError as error:
             return _reworded(str(error))
-        return _TOO_SLOW if seconds > COMPILE_SECONDS else None
+        return _TOO_SLOW if seconds > schemas * COMPILE_SECONDS else None
 
 
 _TOO_SLOW = f"it takes more than the limit of {COMPILE_SECONDS} s of processor time. Simplify it"
