@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import ExitStack
 from typing import Literal
 
 import anthropic
@@ -187,14 +188,28 @@ def test_hanging_up_stops_the_work(chat, split, words, chunks):
         (model,) = split.status()["models"]
         return model["active_requests"] == 0 and model["counters"]
 
-    before = until(idle)
+    before, stages = until(idle), split.lab.nodes[1].process.children()
     unending = {"max_tokens": 2000, "extra_body": {"ignore_eos": True}}
-    with chat(" b" * words, stream=True, **unending) as stream:
-        for _ in range(chunks):
-            next(stream)
-    after = until(idle)
-    assert after["generated_tokens"] - before["generated_tokens"] < (1 if words > 1 else 500)
+    with ExitStack() as stopped:
+
+        def stop_the_ring():
+            """The answer cannot end by itself now, however long the hang-up takes to arrive."""
+            for stage in stages:
+                stage.suspend()
+                stopped.callback(stage.resume)
+
+        if words > 1:
+            stop_the_ring()
+        with chat(" b" * words, stream=True, **unending) as stream:
+            for _ in range(chunks):
+                next(stream)
+            stop_the_ring()
+        ended = until(idle)
+    assert ended["generated_tokens"] - before["generated_tokens"] < (1 if words > 1 else 2000)
     assert chat(max_tokens=1).usage.completion_tokens == 1
+    after = until(idle)
+    assert after["generated_tokens"] == ended["generated_tokens"] + 1
+    assert after["failovers"] == before["failovers"]
 
 
 def test_choices_follow_their_seeds(chat):
