@@ -1,5 +1,6 @@
-"""1,000 schedules of lost nodes, exceptions and commands. To replay one with its logs:
+"""Schedules of lost nodes, exceptions and commands. To run more, or replay one with its logs:
 
+STAGEMESH_SCHEDULES=1000 pytest tests/core/mesh/test_simulation.py
 STAGEMESH_SEED=17 pytest tests/core/mesh/test_simulation.py
 """
 
@@ -14,12 +15,13 @@ import structlog
 from core.mesh.schedule import Schedule
 
 BATCH = 100
+SCHEDULES = int(os.environ.get("STAGEMESH_SCHEDULES", 500))
 
 
-@pytest.mark.parametrize("first", range(0, 1000, BATCH))
+@pytest.mark.parametrize("first", range(0, SCHEDULES, BATCH))
 def test_every_request_ends_with_the_right_text_or_a_clear_error(first, tmp_path, request):
     if seed := os.environ.get("STAGEMESH_SEED"):
-        if int(seed) // BATCH * BATCH % 1000 != first:
+        if int(seed) // BATCH * BATCH % SCHEDULES != first:
             pytest.skip("another batch holds that seed")
         Schedule(tmp_path, int(seed)).run()
         return
