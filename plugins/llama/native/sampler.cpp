@@ -28,6 +28,7 @@ Sampler::Sampler(llama_context * context, const json & opening, const Alphabet *
     context(context), vocab(llama_model_get_vocab(llama_get_model(context))) {
     const json & settings    = opening.at("sampling");
     const float  temperature = settings.at("temperature");
+    skipped                  = opening.at("skipped");
     n_logprobs               = settings.at("logprobs").is_null() ? -1 : settings.at("logprobs").get<int>();
     last = std::make_unique<LastStep>(LastStep{
         Draw(temperature, settings.at("top_k"), settings.at("top_p"), settings.at("min_p"), settings.at("seed")),
@@ -90,7 +91,7 @@ llama_token Sampler::pick(int index, llama_pos position) {
     const float * logits = llama_get_logits_ith(context, index);
     const int     n      = llama_vocab_n_tokens(vocab);
 
-    last->position = position;
+    last->position = position += skipped;
     last->picked   = last->draw.pick(logits, n, position);
     if (last->picked.token < 0) {
         throw std::runtime_error("the model's logits are not finite");

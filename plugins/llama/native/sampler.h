@@ -50,6 +50,7 @@ class Sampler {
     std::unique_ptr<Alphabet> own_alphabet;
     std::optional<Constraint> constraint;
     int                       n_logprobs;
+    llama_pos                 skipped;
     bool                      unedited;  // no bias or penalty changes the logits
 };
 

@@ -185,6 +185,9 @@ struct sm_stage : llama_stage_i {
             const llama_pos   next  = window.position + row + 1;
             const llama_token token = sampler.value().pick(first + row, next);
             outcome["tokens"].push_back(token);
+            if (window.ahead.tokens) {
+                outcome["chances"].push_back(sampler->chance());
+            }
             if (sampler->wants_logprobs()) {
                 outcome["logprobs"].push_back(sampler->logprobs(first + row, token));
             }
@@ -193,7 +196,10 @@ struct sm_stage : llama_stage_i {
             }
             if (row + 1 == window.size() || token != batch.tokens[first + row + 1].id) {
                 const json & options = settings.at("options");
-                if (mtp && next + options.at("mtp_tokens").get<int>() < options.at("context")) {
+                if (const auto forced = options.at("drafts") ? sampler->forced() : llama_tokens(); !forced.empty()) {
+                    outcome["forced"] = forced;
+                }
+                if (mtp && !window.undrafted && next + options.at("mtp_tokens").get<int>() < options.at("context")) {
                     outcome["draft"] = mtp->draft(window.slot, row, token, next);
                 }
                 return;
@@ -201,16 +207,45 @@ struct sm_stage : llama_stage_i {
         }
     }
 
-    void go_onward(const Window & window, json & outcome) {
-        for (int step = 1; step <= window.onward; step++) {
-            const llama_token token = outcome.at("tokens").back();
-            if (slots[window.slot].sampler->ends(token)) {
+    // Whether to decode the outcome's last token too: for a lone stage, or a draft model that is sure enough.
+    bool goes_on(const Window & window, const json & outcome) const {
+        if (outcome.contains("error") || outcome.contains("forced") || !outcome.contains("tokens")) {
+            return false;
+        }
+        const json & tokens = outcome["tokens"];
+        float        chance = 1;
+        for (const float each : outcome.value("chances", json::array())) {
+            chance *= each;
+        }
+        return int(tokens.size()) < std::max(1 + window.onward, window.ahead.tokens) && chance >= window.ahead.floor &&
+               !slots[window.slot].sampler->ends(tokens.back());
+    }
+
+    // Each pass decodes one more token of every window that goes on.
+    void go_onward(const std::vector<Window> & windows, json & outcomes) {
+        while (true) {
+            std::vector<Window> steps;
+            std::vector<json *> owners;
+            for (json & outcome : outcomes) {
+                const auto own    = [&](const Window & each) { return each.slot == outcome["slot"]; };
+                const auto window = std::find_if(windows.begin(), windows.end(), own);
+                if (goes_on(*window, outcome)) {
+                    Window & step = steps.emplace_back();
+                    step.slot     = window->slot;
+                    step.position = window->position + window->size() - window->outputs + outcome["tokens"].size();
+                    step.tokens   = { outcome["tokens"].back() };
+                    step.outputs  = 1;
+                    step.ahead    = window->ahead;
+                    owners.push_back(&outcome);
+                }
+            }
+            if (steps.empty()) {
                 return;
             }
-            std::vector<Window> next(1);
-            next[0] = { window.slot, window.position + step, { token }, 1, nullptr, -1, false, 0 };
-            forward(next);
-            verify(next[0], 0, outcome);
+            forward(steps);
+            for (size_t row = 0; row < steps.size(); row++) {
+                answer(steps[row], row, *owners[row]);
+            }
         }
     }
 
@@ -235,6 +270,14 @@ struct sm_stage : llama_stage_i {
         }
     }
 
+    void answer(const Window & window, int first, json & outcome) {
+        try {
+            window.embed ? pool(window, first, outcome) : verify(window, first, outcome);
+        } catch (const std::exception & error) {
+            outcome["error"] = error.what();
+        }
+    }
+
     json answer(const std::vector<Window> & windows) {
         json outcomes = json::array();
         int  first    = 0;
@@ -243,15 +286,11 @@ struct sm_stage : llama_stage_i {
                 continue;
             }
             json outcome = { { "slot", window.slot } };
-            try {
-                window.embed ? pool(window, first, outcome) : verify(window, first, outcome);
-                go_onward(window, outcome);
-            } catch (const std::exception & error) {
-                outcome["error"] = error.what();
-            }
+            answer(window, first, outcome);
             outcomes.push_back(std::move(outcome));
             first += window.size();
         }
+        go_onward(windows, outcomes);
         return outcomes;
     }
 

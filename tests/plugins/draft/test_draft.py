@@ -51,9 +51,9 @@ def test_padding_is_allowed_and_never_drafted():
     assert drafter_of(padded).propose([255], 4).tokens == [256]
 
 
-def test_a_real_model_drafts_for_itself(lab, smol):
+def test_a_real_model_drafts_for_itself_with_the_same_dice(lab, smol):
     flags = ["--speculative-strategy", "draft", "--speculative-draft-model", smol]
     node = lab.serve(smol, *flags, "--ctx-size", 256, "--parallel", 1)
-    timings = node.chat("Count from one to twenty.", max_tokens=32)["timings"]
+    timings = node.chat("Tell a story.", max_tokens=24, temperature=1.2, top_p=0.9)["timings"]
     assert timings["speculative_strategy"] == "draft"
     assert timings["draft_n_accepted"] == timings["draft_n"] > 0

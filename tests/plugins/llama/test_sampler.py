@@ -1,11 +1,13 @@
 """The sampler's draws, against probabilities worked out from the logits."""
 
+import anyio
 import numpy as np
 import pytest
 
 import tiny_models
 from plugins.llama.chains import Chain, resolve, window
-from stagemesh import Opening, Sampling
+from stagemesh import Ahead, Chat, Message, Opening, Sampling, Window
+from stagemesh_llama.backend import LlamaBackend
 
 DRAWS = 2000
 
@@ -94,6 +96,25 @@ def test_a_similar_model_draws_the_same_token_nearly_as_often_as_any_could(chain
     assert np.equal(*drawn).mean() > (1 - apart) / (1 + apart)
 
 
+def test_a_draft_model_runs_ahead_on_the_same_dice_until_it_is_unsure(chain):
+    opening = Opening(Sampling(temperature=1.5, seed=3, ignore_eos=True), b"", ())
+    plain = chain.run(Window(0, 0, 0, [270], 1, opening, onward=11))[0].tokens
+    hinted = Window(1, 0, 0, [270, *plain[:2], 3], 4, opening, ahead=Ahead(8, 0))
+    (sure,) = chain.run(Window(0, 0, 0, [270], 1, opening, ahead=Ahead(12, 0.5)))
+    whole = chain.run(Window(0, 0, 0, [270], 1, opening, ahead=Ahead(12, 0)), hinted)
+    assert [outcome.tokens for outcome in whole] == [plain, plain[:8]]
+    reached = np.cumprod(whole[0].chances)
+    assert sure.tokens == plain[: (reached >= 0.5).sum() + 1] != plain
+
+
+def test_a_text_with_a_gap_gets_the_draws_of_the_whole(chain):
+    bias = flat(chain, np.zeros(len(tiny_models.TOKENS)))
+    even = Sampling(temperature=1000, seed=3, logit_bias=bias)
+    whole = chain.run(window(0, 9, opening=Opening(even, b"", ())))[0].tokens
+    draws = [chain.run(window(0, 4, opening=Opening(even, b"", (), n)))[0].tokens for n in (0, 5)]
+    assert draws[0] != draws[1] == whole
+
+
 def test_seeds_that_differ_only_in_their_high_bits_draw_differently(chain):
     low, high = ([draw(chain, seed + top) for seed in range(8)] for top in (0, 1 << 63))
     assert low != high
@@ -105,3 +126,25 @@ def test_logits_that_differ_by_rounding_draw_alike(chain):
     plain = [draw(chain, seed, temperature=5) for seed in range(50)]
     assert [draw(chain, seed, temperature=5, logit_bias=nudge) for seed in range(50)] == plain
     assert len(set(plain)) > 10
+
+
+def test_what_a_schema_forces_comes_back_as_a_draft(smol, tmp_path):
+    model = resolve(smol, tmp_path)
+    schema = {"const": {"a rather long name for a key": "and quite a long value as well"}}
+
+    async def prepare():
+        tokenizer = await LlamaBackend().tokenizer(model)
+        return await tokenizer.prepare(
+            Chat(messages=(Message("user", "Hi"),), schema=schema), Sampling()
+        )
+
+    prompt, chain = anyio.run(prepare), Chain(model, drafts=True, width=256)
+    opening = Opening(Sampling(temperature=0, seed=0), prompt.constraint, ())
+    text, longest = list(prompt.tokens), 0
+    (outcome,) = chain.run(Window(0, 0, 0, text, 1, opening))
+    for _ in range(8):
+        text += outcome.tokens
+        tokens = [text[-1], *outcome.forced]
+        (outcome,) = chain.run(Window(0, 0, len(text) - 1, tokens, len(tokens)))
+        longest = max(longest, len(outcome.tokens))
+    assert longest > 4
