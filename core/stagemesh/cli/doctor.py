@@ -27,11 +27,13 @@ from stagemesh.config.settings import NodeSettings
 from stagemesh.config.values import format_size
 from stagemesh.errors import LinkError, MeshError, NotAdmittedError, UsageError
 from stagemesh.runtime.http.server import listen
+from stagemesh.runtime.models import drafters
 from stagemesh.runtime.peers.state import State, read_state
 from stagemesh.runtime.peers.switchboard import DEFAULT_PORT, choose_transports, transport_of
 from stagemesh.runtime.peers.token import Token, parse_token
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.resources import cores, free_memory, hardware_of
+from stagemesh.runtime.weights.records import Record
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.transport import Transport, TransportContext
 
@@ -63,6 +65,8 @@ async def doctor(settings: NodeSettings, plugins: Plugins, *, json: Json = False
     for backend in plugins.backends:
         findings += await _devices(backend, settings)
     findings += [*_resources(settings), _store(settings.cache_dir), *_ports(settings)]
+    with suppress(UsageError):  # which `_store` has reported
+        findings += _drafts(list(ModelStore(settings.cache_dir).records))
     try:
         findings += await _peers(settings, plugins)
     except UsageError as error:
@@ -136,6 +140,20 @@ def _store(folder: Path) -> Finding:
     if free < ENOUGH_DISK:
         return Finding("store", "warning", f"{text}. Free some, or name another --cache-dir.")
     return Finding("store", "ok", text)
+
+
+def _drafts(records: list[Record]) -> Iterator[Finding]:
+    """For each stored model, the drafter that `auto` would try, or that one would pay."""
+    for record in records:
+        manifest, kinds = record.model.manifest, record.model.side_files.keys() - {"mmproj"}
+        size = drafters.size(manifest)
+        if manifest.mtp or kinds:
+            own = manifest.drafter or ("mtp" if manifest.mtp else ", ".join(sorted(kinds)))
+            yield Finding("drafts", "ok", f"{record.id} has a drafter of its own: {own}")
+        elif found := drafters.candidates(manifest, size, records):
+            yield Finding("drafts", "ok", f"{record.id} can draft with {found[0].id}")
+        elif advice := drafters.advice(size):
+            yield Finding("drafts", "warning", f"{record.id}: {advice}")
 
 
 def _ports(settings: NodeSettings) -> Iterator[Finding]:

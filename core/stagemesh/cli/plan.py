@@ -141,8 +141,8 @@ def _print(preview: Preview) -> None:
         cells = [printable(stage.name), layers, memory, f"{stage.seconds * 1000:.1f}"]
         rows.add_row(*cells, *[_on_gpus(stage.offload)] * gpus)
     out.print(rows)
-    out.print(f"\nAbout {1 / plan.seconds:.1f} tokens a second without drafts, by estimate.")
-    for reason in plan.reasons:
+    out.print(f"\nAbout {1 / plan.seconds:.1f} tokens a second if no draft is right, by estimate.")
+    for reason in filter(None, (*plan.reasons, preview.drafts)):
         out.print(printable(reason), soft_wrap=True)
 
 

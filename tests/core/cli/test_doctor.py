@@ -5,7 +5,11 @@ import pytest
 
 from stagemesh.cli import doctor
 from stagemesh.cli.trial.node import free_port
+from stagemesh.runtime.models import drafters
 from stagemesh.runtime.peers.token import MeshSecret, Token, parse_token
+from stagemesh.runtime.weights.records import Record
+from stagemesh.runtime.weights.store import ModelStore
+from stagemesh.testing import FakeBackend
 
 
 @pytest.fixture
@@ -66,3 +70,15 @@ def test_the_ports_of_ones_own_node_are_no_problem(examine, lab, fake):
     )
     assert code == 0
     assert "node is running" in findings["API port", "ok"]
+
+
+def test_it_says_what_would_draft_for_each_stored_model(examine, monkeypatch, tmp_path):
+    def store(name, layer_bytes):
+        backend = FakeBackend(tmp_path, layer_bytes=layer_bytes)
+        ModelStore(tmp_path / "cache").records.put(Record(name, name, backend.model()))
+
+    monkeypatch.setattr(drafters, "WORTH_ADVICE", 10_000)
+    store("large", 4000)
+    assert "large: A draft model would speed up" in examine()[1]["drafts", "warning"]
+    store("small", 200)
+    assert examine()[1]["drafts", "ok"] == "large can draft with small"

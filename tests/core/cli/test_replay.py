@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from stagemesh import Draft, ProposerSpec
+from stagemesh import Chat, Draft, Message, ProposerSpec, Sampling
 from stagemesh.runtime.plugins import Plugins, load_plugins
 from stagemesh.testing import FakeBackend
 
@@ -36,6 +36,7 @@ class Stubborn:
 def replay(mesh, monkeypatch, tmp_path):
     drafts = {"silent": Draft(), "wrong": Draft([0] * 8), "wild": Draft([999])}
     proposers = {n: ProposerSpec(n, lambda _, d=d: Stubborn(d)) for n, d in drafts.items()}
+    proposers["tokenizing"] = ProposerSpec("tokenizing", lambda c: Stubborn(Draft(c.encode("?"))))
     plugins = Plugins(
         proposers=load_plugins().proposers | proposers, backends=[FakeBackend(tmp_path)]
     )
@@ -77,6 +78,35 @@ def test_a_copy_gains_more_on_a_slower_link(replay):
     )
     assert near["accepted"] >= len(TEXT) - 3
     assert 2 < near["speedup"] < far["speedup"]
+
+
+def test_a_draft_model_is_scored_with_the_dice_that_the_trace_names(replay, tmp_path):
+    sampling = {"temperature": 1, "seed": 3, "ignore_eos": True}
+    chat = Chat(messages=(Message("user", "hi"),))
+    answer = FakeBackend(tmp_path).plain_text(chat, Sampling(**sampling), 120)
+
+    def acceptance(proposer, **changes):
+        line = conversation("hi", answer, cut_short=True, sampling=sampling | changes)
+        flags = "--speculative-draft-model", "fake", "--token-ms", 5000
+        return replay(line, *flags, proposer=proposer)["acceptance"]
+
+    assert acceptance("draft") == 1 > acceptance("draft", seed=4)
+    assert acceptance("auto") > acceptance("suffix")
+
+
+def test_a_proposer_sees_the_request_and_can_tokenize(replay, monkeypatch):
+    seen = []
+    monkeypatch.setattr(Stubborn, "begin", lambda _, brief: seen.append(brief), raising=False)
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    line = conversation("a", TEXT, tools=tools, sampling={"top_k": 3}, prediction=TEXT)
+    assert replay(line, proposer="tokenizing")["accepted"] > len(TEXT) - 10
+    (brief,) = seen
+    assert (brief.sampling.top_k, brief.tools[0].name) == (3, "look")
+    assert brief.prediction == list(TEXT.encode())
+
+
+def test_fields_of_those_names_that_mean_something_else_are_still_ignored(replay):
+    assert replay(conversation("a", "bb", sampling="nucleus", prediction={"a": 1}))["tokens"] == 3
 
 
 def test_the_window_flags_bound_it(replay):

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 from msgspec.structs import replace
 
@@ -8,6 +10,7 @@ from stagemesh import (
     Finished,
     Generate,
     Message,
+    Sampling,
     Tool,
     ToolCall,
     UsageError,
@@ -46,6 +49,19 @@ async def test_a_recorded_chat_reads_back_the_same(tmp_path):
     ((_, read),) = read_trace(tmp_path / "trace")
     assert read == Conversation(chat=chat, history=1, caller="me")
     assert (tmp_path / "trace").stat().st_mode & 0o077 == 0
+
+
+async def test_the_sampling_is_recorded_with_the_seed_that_it_was_given(tmp_path):
+    async def source():
+        yield Finished(reason="stop", timings=None)
+
+    recorder, sampling = Recorder(tmp_path / "trace"), Sampling(logit_bias=((1, -math.inf),))
+    request = recorder.seeded(Generate(prompt=CHAT, sampling=sampling, prediction="so"))
+    await anext(recorder.watch(request, source()))
+    ((_, read),) = read_trace(tmp_path / "trace")
+    assert read.sampling.seed == request.sampling.seed is not None
+    assert (read.sampling.logit_bias[0][1] < -1e9, read.prediction) == (True, "so")
+    assert (tmp_path / "trace").read_text().startswith('{"version":1,')
 
 
 async def test_only_finished_chats_are_appended_each_on_a_line_of_its_own(tmp_path):

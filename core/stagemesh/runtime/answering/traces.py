@@ -156,6 +156,8 @@ def _read_message(message: _Message) -> Message:
 
 def line_of(conversation: Conversation) -> bytes:
     chat = conversation.chat
+    # JSON has no infinity.
+    bias = tuple((token, max(by, -1e30)) for token, by in conversation.sampling.logit_bias)
     line = _Line(
         [_written_message(message) for message in chat.messages],
         [_Tool(_Function(t.name, t.description, t.parameters)) for t in chat.tools] or None,
@@ -163,7 +165,7 @@ def line_of(conversation: Conversation) -> bytes:
         conversation.history,
         conversation.caller,
         conversation.cut_short,
-        conversation.sampling,
+        replace(conversation.sampling, logit_bias=bias),
         conversation.prediction or None,
     )
     return msgspec.json.encode({"version": VERSION} | msgspec.to_builtins(line)) + b"\n"
