@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -17,6 +18,7 @@ from stagemesh import Hardware, Opening, Sampling, StageOptions, Window
 from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.binding import library
 from stagemesh_llama.stage import NativeStage
+from stagemesh_llama.survey import assess
 
 WIDEST = 512
 PAGES = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
@@ -44,6 +46,7 @@ class Arm:
         self.kernels = kernels
         library().sm_use_kernels(kernels)
         options = StageOptions(context=context, slots=1, width=WIDEST, exact=kernels)
+        self.token_bytes = sum(assess(model, options).work_bytes)
         layers = range(model.manifest.layers)
         self.stage = NativeStage(model, layers, options, Hardware(threads=threads))
 
@@ -77,6 +80,24 @@ def cost(ref: str, *widths: int, after: int = 400, threads: int = 2, rounds: int
         turns = [[arm.run(after, window, width) for arm in arms] for _ in range(rounds)]
         theirs, ours = (1000 * median(times) for times in zip(*turns, strict=True))
         print(f"{width:5} {theirs:9.1f} {ours:9.1f} {theirs / ours:9.2f}")
+
+
+@app.command
+def bandwidth(ref: str, *, threads: int = 2, rounds: int = 15) -> None:
+    """Median milliseconds for one token, and for a plain read of as many bytes as its weights."""
+    arm = Arm(ref, WIDEST, threads, kernels=True)
+    parts = np.array_split(np.ones(arm.token_bytes, np.uint8), threads)
+
+    def read() -> float:
+        began = time.perf_counter()
+        list(pool.map(np.max, parts))
+        return time.perf_counter() - began
+
+    with ThreadPoolExecutor(threads) as pool:
+        turns = [(arm.run(n, arm.tokens[n : n + 1], 1), read()) for n in range(rounds)]
+    for name, times in zip(("one token", "plain read"), zip(*turns, strict=True), strict=True):
+        seconds = median(times)
+        print(f"{1000 * seconds:7.1f}  {arm.token_bytes / seconds / 1e9:5.1f} GB/s  {name}")
 
 
 @app.command
