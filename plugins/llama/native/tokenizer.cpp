@@ -9,7 +9,6 @@ extern "C" {
 }
 
 using namespace stagemesh;
-using Names = std::vector<std::string>;
 
 sm_tokenizer::sm_tokenizer(const char * path, const char * chat_template) {
     auto params       = llama_model_default_params();
@@ -111,6 +110,32 @@ void sm_tokenizer_free(sm_tokenizer * tokenizer) {
     delete tokenizer;
 }
 
+// The keys `general.sampling.*`, without that start, and their values as text.
+static json sampling_keys(const llama_model * model) {
+    const std::string start = "general.sampling.";
+    json              keys  = json::object();
+    for (int32_t index = 0; index < llama_model_meta_count(model); index++) {
+        char key[128], value[128];
+        llama_model_meta_key_by_index(model, index, key, sizeof key);
+        if (string_starts_with(key, start)) {
+            llama_model_meta_val_str_by_index(model, index, value, sizeof value);
+            keys[key + start.size()] = value;
+        }
+    }
+    return keys;
+}
+
+static json infill_marks(const llama_vocab * vocab) {
+    return {
+        { "start", llama_vocab_get_add_bos(vocab) ? llama_vocab_bos(vocab) : LLAMA_TOKEN_NULL },
+        { "repository", llama_vocab_fim_rep(vocab) },
+        { "file", llama_vocab_fim_sep(vocab) },
+        { "prefix", llama_vocab_fim_pre(vocab) },
+        { "suffix", llama_vocab_fim_suf(vocab) },
+        { "middle", llama_vocab_fim_mid(vocab) },
+    };
+}
+
 const char * sm_tokenizer_facts(const sm_tokenizer * tokenizer) {
     return guarded([&] {
         const int32_t size = llama_vocab_n_tokens(tokenizer->vocab);
@@ -123,10 +148,11 @@ const char * sm_tokenizer_facts(const sm_tokenizer * tokenizer) {
         return reply_json({
             { "size", size },
             { "ends", ends },
+            { "thinks", tokenizer->thinks },
+            { "sampling", sampling_keys(tokenizer->model.get()) },
+            { "infill", infill_marks(tokenizer->vocab) },
             { "controls", tokenizer->controls },
             { "knows_tools", tokenizer->abilities.at("supports_tool_calls").get<bool>() },
-            { "reasoning_effort_levels", tokenizer->abilities.at("reasoning_effort_levels").get<Names>() },
-            { "reasoning_effort_rejected", tokenizer->abilities.at("reasoning_effort_rejected").get<Names>() },
         });
     });
 }

@@ -20,6 +20,7 @@ from stagemesh_llama.grammar.constraint import Compiler, Constraint, Format
 from stagemesh_llama.grammar.outline import Outline
 from stagemesh_llama.grammar.schemas import Schema
 from stagemesh_llama.history import Template
+from stagemesh_llama.infill import Marks
 
 T = TypeVar("T")
 
@@ -34,8 +35,14 @@ class Facts(Struct, frozen=True):
     ends: frozenset[int]
     controls: frozenset[int]
     knows_tools: bool
-    reasoning_effort_levels: tuple[str, ...]
-    reasoning_effort_rejected: tuple[str, ...]
+    thinks: bool
+    sampling: dict[str, str]
+    infill: Marks
+
+    @property
+    def abilities(self) -> tuple[str, ...]:
+        has = {"tools": self.knows_tools, "reasoning": self.thinks, "infill": self.infill.suffice}
+        return tuple(name for name in has if has[name])
 
 
 class Rendered(Struct, frozen=True):

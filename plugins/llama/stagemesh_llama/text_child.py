@@ -16,6 +16,7 @@ from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,7 +24,8 @@ import msgspec
 import psutil
 from msgspec import Struct
 
-from stagemesh import Chat, MeshError, RequestError
+from stagemesh import Chat, Infill, MeshError, RequestError
+from stagemesh_llama.infill import infill_tokens
 from stagemesh_llama.text import NativeChat, NativeText
 
 CALL = struct.Struct("=IfQ")
@@ -72,6 +74,11 @@ class Encode(_Call, frozen=True):
     parse_special: bool
 
 
+class Fill(_Call, frozen=True):
+    prefix: str
+    infill: Infill
+
+
 class Prepare(_Call, frozen=True):
     chat: Chat
 
@@ -83,7 +90,7 @@ class Read(_Call, frozen=True):
     final: bool
 
 
-Call = Encode | Prepare | Read
+Call = Encode | Fill | Prepare | Read
 _decode_call = msgspec.json.Decoder(Call).decode
 
 
@@ -99,6 +106,9 @@ class _Clerk:
                 return None, self._text.encode(
                     text, add_special=add_special, parse_special=parse_special
                 )
+            case Fill(prefix, infill):
+                encode = partial(self._text.encode, add_special=False, parse_special=False)
+                return None, infill_tokens(self._text.facts.infill, encode, prefix, infill)
             case Prepare(chat):
                 self._chat = self._text.prepare(chat)
                 return self._chat.rendered, self._chat.tokens

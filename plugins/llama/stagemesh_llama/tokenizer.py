@@ -16,9 +16,10 @@ import msgspec
 import structlog
 from msgspec.structs import replace
 
-from stagemesh import CallDelta, Chat, Delta, Prompt, RequestError, Sampling, Tokenizer
+from stagemesh import CallDelta, Chat, Delta, Infill, Prompt, RequestError, Sampling, Tokenizer
+from stagemesh_llama.sampling import recommended
 from stagemesh_llama.text import Rendered
-from stagemesh_llama.text_child import Encode, Prepare, Read
+from stagemesh_llama.text_child import Encode, Fill, Prepare, Read
 from stagemesh_llama.text_process import Clerk, Clerks
 
 log = structlog.get_logger()
@@ -39,6 +40,8 @@ class _Tokenizer:
         self.clerks = clerks
         self.size = clerks.facts.size
         self.ends: Set[int] = clerks.facts.ends
+        self.sampling = recommended(clerks.facts.sampling)
+        self.abilities = clerks.facts.abilities
         self._ids = tuple(range(self.size))
         """One object for each id, so that millions of tokens are only millions of pointers."""
         self._warn_once = lru_cache(256)(lambda warning: log.warning(warning))
@@ -48,6 +51,11 @@ class _Tokenizer:
     ) -> Sequence[int]:
         call = Encode(text, add_special, parse_special)
         clerk, _, ids = await self.clerks.call(call, NoneType, "prompt")
+        self.clerks.give_back(clerk)
+        return await self._listed(ids)
+
+    async def infill(self, prefix: str, infill: Infill) -> Sequence[int]:
+        clerk, _, ids = await self.clerks.call(Fill(prefix, infill), NoneType, "prompt")
         self.clerks.give_back(clerk)
         return await self._listed(ids)
 

@@ -19,7 +19,7 @@ def stagemesh_frontends() -> Iterable[FrontendSpec]:
 def _routes(mesh: Mesh) -> Sequence["BaseRoute"]:
     from starlette.routing import Route
 
-    from stagemesh_openai import chat, completions, embeddings, models, responses, tokens
+    from stagemesh_openai import chat, completions, embeddings, infill, models, responses, tokens
 
     handlers = [
         ("POST", "/v1/chat/completions", chat.complete),
@@ -28,6 +28,7 @@ def _routes(mesh: Mesh) -> Sequence["BaseRoute"]:
         ("POST", "/v1/embeddings", embeddings.embed),
         ("GET", "/v1/models", models.list_all),
         ("GET", "/v1/models/{id:path}", models.retrieve),
+        ("POST", "/infill", infill.fill),
         ("POST", "/tokenize", tokens.tokenize),
         ("POST", "/detokenize", tokens.detokenize),
     ]
