@@ -14,7 +14,9 @@ from stagemesh.decoding.frames import Frame
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.steps import Job
 from stagemesh.runtime.serving.drafting import Drafting
+from stagemesh.runtime.serving.moves import Mover
 from stagemesh.runtime.serving.pipeline import Pipeline
+from stagemesh.runtime.serving.prefix_store import PrefixStore
 from stagemesh.runtime.serving.ring import LocalStage, Ring
 from stagemesh.runtime.serving.warm_up import warm_up
 from stagemesh.runtime.serving.watchdog import Watchdog
@@ -180,6 +182,7 @@ async def fake_ring(
     width=64,
     context=4096,
     reuse=True,
+    stores=None,
     inline=True,
     batched=None,
 ):
@@ -193,7 +196,11 @@ async def fake_ring(
         for layers in (range(*ends) for ends in pairwise(cuts)):
             opening = backend.stage(model, layers, options, Hardware(threads=1))
             stage = await stack.enter_async_context(opening)
-            chain.append(LocalStage(stage, model.manifest, layers, options, Watchdog()))
+            store = stores[len(chain)] if stores else PrefixStore(lambda: 0)
+            mover = Mover(stage, store, str(layers.start), "")
+            chain.append(
+                LocalStage(stage, model.manifest, layers, options, Watchdog(), None, mover)
+            )
         back, returned = map(stack.enter_context, anyio.create_memory_object_stream(math.inf))
         tasks = await stack.enter_async_context(anyio.create_task_group())
         inlets = [*(local.put for local in chain[1:]), back.send_nowait]

@@ -169,6 +169,9 @@ class Traits(Struct, frozen=True, kw_only=True):
     inexact: str = ""
     """Why `exact` cannot hold, if it cannot."""
     exact_is_free: bool = False
+    copies: bool = False
+    """Whether stages make moves: see `Window.source` and `Window.save`. Any stage answers a move
+    that it could not make with an outcome that has an error, and one that it made with none."""
     gpu_bytes: int = 0
     """What a stage takes of each GPU that it uses, beyond its layers and `scratch_bytes`."""
     ram_blobs: tuple[str, ...] = ()

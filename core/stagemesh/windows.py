@@ -39,7 +39,8 @@ class Window(Struct, frozen=True, array_like=True):
 
     A stage first drops the slot's cache from `position` on, then computes. That one rule is the
     rollback of a rejected draft, the reuse of a prefix and the start of a request. A window with
-    no tokens only ends the slot's sequence, and leaves its cache.
+    no tokens ends the slot's sequence, and leaves its cache unless it is a *move*: one with a
+    `source` or a `save`. Only a backend with `Traits.copies` is given moves, one in a call.
     """
 
     slot: int
@@ -63,6 +64,22 @@ class Window(Struct, frozen=True, array_like=True):
     """Only a draft model, which is always whole, gets it. A stage may ignore it."""
     undrafted: bool = False
     """The attached drafter has not been paying, so the last stage need not run it after this."""
+    source: int | str | None = None
+    """First make the slot a copy of this other slot, or of what was saved in this file.
+
+    That includes its checkpoints. Unless the model rewinds freely, `position` is that of one of
+    them, or the end of what was saved. A file may have more bytes than were written to it.
+    """
+    save: str | None = None
+    """Go back to `position`, if the slot is past it. Then save all of the slot in this file.
+
+    The file's size is the room that there is, and it is to be cut to what was used. Between nodes,
+    this and `source` are keys, for which each node has a file of its own.
+    """
+
+    @property
+    def is_move(self) -> bool:
+        return self.source is not None or self.save is not None
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):

@@ -1,7 +1,8 @@
 """Frames, and the rules by which a stage takes them: check, skip the stale, compute the rest."""
 
+import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -12,6 +13,8 @@ from stagemesh.windows import CHECKPOINTS, Opening, Outcome, Window
 
 MAX_FRAMES = 64
 """In flight on one ring. Receivers always read, so this bounds their queues and nothing jams."""
+
+_KEY = re.compile("[0-9a-f]{32}")
 
 
 class Visit(Struct, frozen=True, array_like=True):
@@ -27,12 +30,20 @@ class Frame(Struct, tag=True):
 
     number: int
     windows: Sequence[Window]
-    """Of different slots."""
+    """Moves, and then windows of different slots."""
     patience: float
     """A stage that spends this many seconds on it has failed."""
     activations: bytes = b""
     outcomes: Sequence[Outcome] = ()
     visits: list[Visit] = []
+    notes: Mapping[str, bytes] = {}
+    """For the first stage to keep with the prefixes that the moves save, by key."""
+    dropped: Sequence[str] = ()
+    """The keys of saved prefixes that are not wanted once the moves have been made."""
+    missed: Sequence[tuple[int, int]] = ()
+    """The slot and epoch of each move whose source a stage did not have."""
+    keep: bool = False
+    """Whether stages should keep these slots if the topology fails."""
 
 
 class Inbox:
@@ -62,6 +73,17 @@ class Inbox:
     def take(self) -> tuple[Frame, float]:
         """The oldest frame, less the windows that are not worth computing, and when it came."""
         frame, arrived = self._frames.popleft()
+        self._sift(frame)
+        return frame, arrived
+
+    def miss(self, frame: Frame, move: Window) -> None:
+        """The windows that count on this move are stale, here and at every later stage."""
+        self._epochs[move.slot] = max(self._epochs[move.slot], move.epoch + 1)
+        frame.missed = [*frame.missed, (move.slot, move.epoch)]
+        frame.windows = [window for window in frame.windows if window is not move]
+        self._sift(frame)
+
+    def _sift(self, frame: Frame) -> None:
         wanted = [self._wanted(window) for window in frame.windows]
         if not all(wanted):
             rows, kept, start = [], [], 0
@@ -72,11 +94,10 @@ class Inbox:
                     rows.append(frame.activations[start:end])
                 start = end
             frame.windows, frame.activations = kept, b"".join(rows)
-        return frame, arrived
 
     def finish(self, frame: Frame, output: StageOutput) -> None:
         """Turn a frame that was taken into the one to pass on."""
-        frame.activations = output.activations
+        frame.activations, frame.notes = output.activations, {}
         if not self._last:
             return
         windows = {window.slot: window for window in frame.windows}
@@ -87,7 +108,7 @@ class Inbox:
             elif outcome.tokens:
                 first = window.position + len(window.tokens) - window.outputs
                 self._next[window.slot] = first + len(outcome.tokens), outcome.tokens[-1]
-        frame.windows, frame.outcomes = (), output.outcomes
+        frame.windows, frame.dropped, frame.outcomes = (), (), output.outcomes
 
     def _wanted(self, window: Window) -> bool:
         if not window.tokens:
@@ -106,8 +127,10 @@ class Inbox:
             return "too many are in flight"
         if width > self._options.width or len(frame.activations) != width * self._row_bytes:
             return f"it has {width} tokens and {len(frame.activations)} bytes of activations"
-        if len({window.slot for window in windows}) < len(windows):
+        if len(set(slots := [w.slot for w in windows if not w.is_move])) < len(slots):
             return "a slot has two windows"
+        if not all(map(_KEY.fullmatch, frame.dropped)):
+            return "it drops a prefix by something other than a key"
         if len({window.embed for window in windows if window.tokens}) > 1:
             return "it mixes embeddings with generation"
         if not frame.patience > 0:
@@ -129,9 +152,19 @@ class Inbox:
             return f"{size} tokens cannot have {window.outputs} outputs"
         if window.checkpoint is not None and not (size and 0 <= window.checkpoint < CHECKPOINTS):
             return f"there is no checkpoint {window.checkpoint}"
+        if window.is_move:
+            return self._move_problem(window)
         if not self._are_tokens(window.tokens):
             return "a token id is out of range"
         return self._opening_problem(window.opening) if window.opening else ""
+
+    def _move_problem(self, move: Window) -> str:
+        if move.tokens or (move.source is not None and move.save is not None):
+            return "a move has tokens, or both a source and a key to save under"
+        if isinstance(move.source, int):
+            known = 0 <= move.source < self._options.slots and move.source != move.slot
+            return "" if known else f"slot {move.slot} cannot start from slot {move.source}"
+        return "" if _KEY.fullmatch(move.source or move.save or "") else "a move has no key"
 
     def _opening_problem(self, opening: Opening) -> str:
         named = [*opening.answer, *(token for token, _ in opening.sampling.logit_bias)]

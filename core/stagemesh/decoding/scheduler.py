@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable, Mapping
 from itertools import count
 
 from msgspec import Struct
@@ -32,8 +33,8 @@ MAX_QUEUE = 64
 
 LEAST_PATIENCE = 10.0
 
-CHECKPOINT_MARGIN = 8
-"""A checkpoint is saved this far before a prompt's end, since templates rewrite the very end."""
+MOST_MISSES = 3
+"""After so many saved prefixes have turned out to be lost, a sequence tries no more."""
 
 
 class Flight(Struct, frozen=True):
@@ -43,6 +44,7 @@ class Flight(Struct, frozen=True):
     sent: float
     width: int
     windows: list[tuple[Sequence, Window]]
+    moves: bool = False
 
 
 class Scheduler:
@@ -67,6 +69,8 @@ class Scheduler:
         self._numbers = count()
         self._slots: Slots | None = None
         self._closing: dict[int, Window] = {}
+        self._left: dict[int, bytes] = {}
+        """Notes of what the slots held when the last topology ended."""
 
     def add(self, job: Job) -> Sequence:
         if len(self.queued) + len(self.active) >= self._parallel + MAX_QUEUE:
@@ -95,10 +99,19 @@ class Scheduler:
             self._closing[slot.number] = Window(slot.number, slot.epoch, 0, ())
             self._admit()
 
-    def connect(self, costs: Costs) -> None:
+    def connect(self, costs: Costs, notes: Mapping[str, bytes] | None = None) -> None:
+        """`notes` are those of the prefixes that the first stage has saved. None: it saves none."""
         self.costs = costs
-        self._slots = Slots(self._options.slots, self._traits)
+        self._slots = Slots(self._options, self._traits, notes if self._reuse else None)
         self._admit()
+
+    def left_behind(self, key: Callable[[int], str]) -> dict[str, bytes]:
+        """Notes for what stages have kept of each slot since `disconnect`, by its key."""
+        return {key(slot): note for slot, note in self._left.items()}
+
+    def save_a_slot(self) -> bool:
+        """While there are no requests, have the next frame save one. False if none is left."""
+        return bool(self._slots and not self.active and self._slots.save_one())
 
     def disconnect(self, crashed: bool) -> list[Sequence]:
         """Queue every sequence to be replayed, but those that have crashed a stage twice."""
@@ -106,17 +119,31 @@ class Scheduler:
             sequence.strikes += crashed and bool(sequence.returns)
         culprits = [sequence for sequence in self.active if sequence.strikes > 1]
         self.queued.extendleft(s for s in reversed(self.active) if s.strikes <= 1)
+        self._left = self._slots.notes() if self._slots else self._left
         self.active, self._slots = [], None
         self.flights.clear()
         self._closing.clear()
         return culprits
 
     def _admit(self) -> None:
-        while self._slots and self.queued and len(self.active) < self._parallel:
-            sequence = self.queued.popleft()
-            job = sequence.job
+        """One that waits for another to compute what they share keeps its place."""
+        waiting = 0
+        while self._slots and waiting < min(len(self.queued), self._parallel - len(self.active)):
+            sequence = self.queued[waiting]
+            job, tokens = sequence.job, sequence.tokens
             caller = job.caller if self._reuse and not job.embed else None
-            slot, start = self._slots.take(caller, sequence.tokens, len(job.prompt))
+            if self._slots.is_coming(caller, tokens):
+                waiting += 1
+                continue
+            del self.queued[waiting]
+            slot, start = self._slots.take(
+                caller,
+                tokens,
+                len(job.prompt),
+                sequence.message_ends,
+                sequence.misses < MOST_MISSES,
+            )
+            slot.passing = job.caller == job.request != ""
             self._closing.pop(slot.number, None)
             self.counters.cached_tokens += start if sequence.cached is None else 0
             sequence.start(slot, start)
@@ -157,7 +184,7 @@ class Scheduler:
         if not (windows := self._committed_windows()):
             windows = self._refill(self._runnable(), now)
             self.counters.windows_refilled += len(windows)
-        if not windows and not self._closing:
+        if not (windows or self._closing or (self._slots and self._slots.moves)):
             return None
 
         width = sum(len(window.tokens) for _, window in windows)
@@ -169,7 +196,8 @@ class Scheduler:
             if not sequence.strikes:
                 self.active.remove(sequence)
                 self.active.append(sequence)
-        self.flights.append(flight := Flight(next(self._numbers), now, width, windows))
+        moves = bool(self._slots and self._slots.moves)
+        self.flights.append(flight := Flight(next(self._numbers), now, width, windows, moves))
         closing = [self._closing.pop(slot) for slot in list(self._closing)]
         # Attention makes a token dearer further on, by more than the widths measured may show.
         depth = max((window.position for _, window in windows), default=0)
@@ -177,7 +205,10 @@ class Scheduler:
         sent = [window for _, window in windows]
         if not attached_pays(self._attached.overall.chance, flight.number):
             sent = [replace(window, undrafted=True) for window in sent]
-        return Frame(flight.number, [*closing, *sent], patience)
+        frame = Frame(flight.number, [*closing, *sent], patience)
+        if self._slots:
+            self._slots.lead(frame, split=len(self.costs.stages) > 1)
+        return frame
 
     @property
     def ring_is_full(self) -> bool:
@@ -225,11 +256,7 @@ class Scheduler:
         """How many committed tokens to send, and the checkpoint to save after them."""
         pieces = math.ceil(sequence.behind / sequence.chunk)
         length = min(math.ceil(sequence.behind / pieces), room)
-        if self._traits.rewind < self._options.context and sequence.slot.caller is not None:
-            to_checkpoint = len(sequence.job.prompt) - CHECKPOINT_MARGIN - sequence.sent
-            if 0 < to_checkpoint <= length:
-                return to_checkpoint, sequence.slot.spare_checkpoint()
-        return length, None
+        return sequence.slot.cut(sequence.sent, length)
 
     def _refill(self, sequences: list[Sequence], now: float) -> list[tuple[Sequence, Window]]:
         """A window sent on the guess that all of its sequence's windows in flight are right."""
@@ -257,6 +284,8 @@ class Scheduler:
             visits = [replace(visit, busy=visit.busy / passes) for visit in visits]
         self.costs.observe(visits, now - flight.sent)
 
+        for sequence in [s for s in self.active if (s.slot.number, s.slot.epoch) in frame.missed]:
+            self._start_again(sequence)
         outcomes = {outcome.slot: outcome for outcome in frame.outcomes}
         results: list[tuple[Sequence, Step | RequestError]] = []
         for sequence, window in flight.windows:
@@ -282,4 +311,16 @@ class Scheduler:
                 self.counters.accepted_tokens += step.accepted
                 if step.finish:
                     self.remove(sequence)
+        self._admit()
         return results
+
+    def _start_again(self, sequence: Sequence) -> None:
+        """A stage did not have the prefix that it was to start from."""
+        assert self._slots
+        self._slots.missed(sequence.slot)
+        self.active.remove(sequence)
+        self.queued.appendleft(sequence)
+        sequence.misses += 1
+        if len(sequence.tokens) == len(sequence.job.prompt) + len(sequence.job.answered):
+            self.counters.cached_tokens -= sequence.cached or 0
+            sequence.cached = None

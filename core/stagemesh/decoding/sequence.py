@@ -3,6 +3,7 @@
 from collections import deque
 
 from stagemesh.decoding.draft import DraftState
+from stagemesh.decoding.prefixes import message_ends
 from stagemesh.decoding.slots import Slot
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.windows import Opening, Outcome, Window
@@ -27,6 +28,8 @@ class Sequence:
         self.chunk = 0
         self.strikes = 0
         """Stages that have crashed under it since it last made progress."""
+        self.misses = 0
+        """Saved prefixes that it was to start from, and that a stage did not have."""
         self._opened = False
 
     def start(self, slot: Slot, position: int) -> None:
@@ -35,6 +38,10 @@ class Sequence:
             self.cached = position
         self.returns.clear()
         self.draft.withdraw()
+
+    @property
+    def message_ends(self) -> list[int]:
+        return message_ends(self.job.prompt, self.job.ends)
 
     @property
     def behind(self) -> int:
@@ -76,7 +83,7 @@ class Sequence:
         """Take the outcome of its oldest window in flight."""
         self.returns.popleft()
         if not window.outputs:
-            self.slot.confirm(window, window.position + len(window.tokens))
+            self.slot.confirmed = window.position + len(window.tokens)
             return None
         self.strikes = 0
         if self.job.embed:
@@ -86,7 +93,7 @@ class Sequence:
         drafted = min(len(self.draft.guessed), window.outputs)
         accepted = self.draft.verify(tokens)
         self.tokens += tokens
-        self.slot.confirm(window, len(self.tokens) - 1)
+        self.slot.confirmed = len(self.tokens) - 1
         if accepted < len(tokens):
             if self.returns:
                 self.slot.epoch += 1

@@ -49,6 +49,7 @@ class FakeBackend:
     """None: any distance."""
     pipelined: bool = True
     drafts_only: bool = False
+    copies: bool = True
     mtp: bool = False
     arithmetic: str = "fake"
     speed: float = 1e6
@@ -137,6 +138,7 @@ class FakeBackend:
             pipelined=self.pipelined,
             drafts_only=self.drafts_only,
             exact_is_free=True,
+            copies=self.copies,
         )
 
     async def tokenizer(

@@ -3,9 +3,11 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
+import msgspec
 from msgspec.structs import replace
 
 from stagemesh.backend import StageOptions, StageOutput
@@ -55,6 +57,8 @@ class FakeStage:
         backend = self._backend
         tokens = [token for window in windows for token in window.tokens]
         self._check(windows, tokens, activations)
+        if windows and windows[0].is_move:
+            return self._move(windows[0])
         self._running = True
         try:
             share = len(self.layers) / backend.layers
@@ -83,6 +87,28 @@ class FakeStage:
                 outcomes.append(await self._go_onward(window, self._sample(slot, window)))
         return StageOutput(b"" if self._last else b"".join(map(_ROW.pack, rows)), outcomes)
 
+    def _move(self, move: Window) -> StageOutput:
+        slot = self._slots[move.slot]
+        slot.sampling = None
+        if move.save:
+            self._go_back(slot, min(move.position, len(slot.states)))
+            state = msgspec.msgpack.encode(slot)
+            if len(state) + _ROW.size > Path(move.save).stat().st_size:
+                return StageOutput(outcomes=[Outcome(move.slot, error="There is no room.")])
+            Path(move.save).write_bytes(_ROW.pack(len(state)) + state)
+            return StageOutput()
+        if isinstance(move.source, int):
+            state = msgspec.msgpack.encode(self._slots[move.source])
+        else:
+            saved = Path(move.source or "").read_bytes()
+            state = saved[_ROW.size :][: _ROW.unpack_from(saved)[0]]
+        slot = self._slots[move.slot] = msgspec.msgpack.decode(state, type=_Slot)
+        slot.sampling = None
+        if self._backend.rewind is not None:  # what takes a slot back is not copied
+            slot.floor = len(slot.states) + isinstance(move.source, int)
+        self._go_back(slot, move.position)
+        return StageOutput()
+
     async def _go_onward(self, window: Window, first: Outcome) -> Outcome:
         sampling = self._slots[window.slot].sampling
         most = window.ahead.tokens if window.ahead else 1 + window.onward
@@ -104,6 +130,8 @@ class FakeStage:
             "a slot has two windows": len({window.slot for window in windows}) < len(windows),
             "the frame is too wide": len(tokens) > options.width,
             "activations have the wrong length": len(activations) != len(tokens) * self.row_bytes,
+            "a move is not alone": len(windows) > 1 and any(w.is_move for w in windows),
+            "it makes no moves": not self._backend.copies and any(w.is_move for w in windows),
             "no such token": any(not 0 <= token <= language.END for token in tokens),
             "no such slot": any(not 0 <= w.slot < options.slots for w in windows),
             "no such checkpoint": any(not 0 <= (w.checkpoint or 0) < CHECKPOINTS for w in windows),
@@ -117,17 +145,23 @@ class FakeStage:
                 self._backend.misuses.append(rule)
                 raise StageError(f"The fake stage was misused: {rule}.")
 
-    def _compute(self, slot: _Slot, window: Window, inputs: Sequence[int]) -> list[int]:
-        position, held = window.position, len(slot.states)
+    def _go_back(self, slot: _Slot, position: int) -> None:
+        held = len(slot.states)
         if position > held:
             raise StageError(f"A window starts at {position}, but its slot ends at {held}.")
         if position < slot.floor:
             if position and position not in slot.checkpoints.values():
                 raise StageError(f"A window at {position} rewinds past {slot.floor}.")
             slot.floor = position
+        if position < held and (self._backend.drafts_only or not self._backend.pipelined):
+            slot.floor = position
         slot.checkpoints = {n: at for n, at in slot.checkpoints.items() if at <= position}
-        slot.history = slot.history[:position] + "".join(map(chr, window.tokens))
+        slot.history = slot.history[:position]
         del slot.states[position:]
+
+    def _compute(self, slot: _Slot, window: Window, inputs: Sequence[int]) -> list[int]:
+        self._go_back(slot, position := window.position)
+        slot.history += "".join(map(chr, window.tokens))
         for value in inputs:
             before = slot.states[-1] if slot.states else [0] * len(self.layers)
             slot.states.append(language.advance(self._weights, before, value))
@@ -138,8 +172,6 @@ class FakeStage:
             slot.floor = position + 1 if short else len(slot.states)
         elif self._backend.drafts_only and not (short and window.outputs):
             slot.floor = len(slot.states)
-        elif self._backend.drafts_only and position < held:
-            slot.floor = max(slot.floor, position)
         if window.checkpoint is not None:
             slot.checkpoints[window.checkpoint] = len(slot.states)
         return [states[-1] for states in slot.states[position:]]

@@ -17,6 +17,8 @@ class Mtp {
     // What should come after `token`, which was sampled for `position` after the window's `row`.
     llama_tokens draft(llama_seq_id slot, int row, llama_token token, llama_pos position);
 
+    llama_context * cache() const { return context.get(); }
+
   private:
     llama_tokens draft_after(llama_seq_id slot, llama_token token, llama_pos position);
 

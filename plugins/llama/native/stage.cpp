@@ -65,7 +65,7 @@ struct sm_stage : llama_stage_i {
             mtp.emplace(model.get(), context.get(), params, options.at("mtp_tokens"));
         }
         for (uint32_t id = 0; id < params.n_seq_max; id++) {
-            slots.push_back({ SlotCache(context.get(), journal.get(), id), {}, {} });
+            slots.push_back({ SlotCache(context.get(), journal.get(), mtp ? mtp->cache() : nullptr, id), {}, {} });
         }
         // A GPU takes a prompt's weights from RAM as the file has them, so a packed copy would be a second one.
         weights.read(settings.at("gpus").empty(), params.n_threads);
@@ -170,9 +170,26 @@ struct sm_stage : llama_stage_i {
         }
         for (const Window & window : windows) {
             if (window.checkpoint >= 0) {
-                slots[window.slot].cache.save(window.checkpoint, window.position + window.size());
+                slots[window.slot].cache.checkpoint(window.checkpoint, window.position + window.size());
             }
         }
+    }
+
+    // A move that fails costs only computing again, so it ends no stage.
+    json make(const Window & move) {
+        SlotCache & cache = slots.at(move.slot).cache;
+        try {
+            if (move.source.is_number()) {
+                cache.fork(slots.at(move.source).cache, move.position);
+            } else if (move.source.is_string()) {
+                cache.load(move.source, move.position);
+            } else {
+                cache.save(move.save, move.position);
+            }
+        } catch (const std::exception & error) {
+            return json::array({ { { "slot", move.slot }, { "error", with_logged_errors(error.what()) } } });
+        }
+        return json::array();
     }
 
     // Samples as plain decoding would, and stops at the first token that the draft got wrong.
@@ -335,6 +352,10 @@ const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t wi
         }
         stage->cut.in.rows = stage->arriving->unpack(activations, width);
         stage->forward(frame);
+        if (frame.size() == 1 && frame[0].is_move()) {
+            stage->output = { reply_json(stage->make(frame[0])), "", 0 };
+            return &stage->output;
+        }
         stage->output = { reply_json(stage->cut.is_last() ? stage->answer(frame) : json::array()),
                           stage->leaving->pack(stage->rows.data(), width), width * stage->leaving->bytes() };
         return &stage->output;

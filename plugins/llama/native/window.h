@@ -17,7 +17,9 @@
     FIELD(bool, embed, false)           \
     FIELD(int, onward, 0)               \
     FIELD(Ahead, ahead, {})             \
-    FIELD(bool, undrafted, false)
+    FIELD(bool, undrafted, false)       \
+    FIELD(json, source, nullptr)        \
+    FIELD(std::string, save, "")
 
 namespace stagemesh {
 
@@ -35,6 +37,8 @@ struct Window {
 #undef OMIT
 
     int size() const { return tokens.size(); }
+
+    bool is_move() const { return !source.is_null() || !save.empty(); }
 };
 
 inline void from_json(const json & fields, Window & window) {

@@ -32,6 +32,9 @@ class Child:
         self.environment = dict(os.environ)
         self.reusable = False
         """Its last call went well, and opened no stage."""
+        self._unsent = memoryview(b"")
+        self._reply: bytearray | None = None
+        """As much as has come of the reply that is owed. A caller may have been cancelled."""
         self._connection, theirs = socket.socketpair()
         with theirs:
             # macOS gives 8 KiB, and a frame would then cross in many turns.
@@ -64,15 +67,22 @@ class Child:
     async def _exchange(
         self, message: bytes, rows: bytes, on_read: Callable[[int], None] | None = None
     ) -> tuple[bytes, bytes]:
+        if self._reply is not None:
+            await self._finish(self._reply, None)
+        self._unsent = memoryview(HEADER.pack(len(message), len(rows), ANSWER) + message + rows)
+        self._reply = bytearray()
+        return await self._finish(self._reply, on_read)
+
+    async def _finish(
+        self, reply: bytearray, on_read: Callable[[int], None] | None
+    ) -> tuple[bytes, bytes]:
         try:
-            unsent = memoryview(HEADER.pack(len(message), len(rows), ANSWER) + message + rows)
-            while unsent:
+            while self._unsent:
                 try:
-                    unsent = unsent[self._connection.send(unsent) :]
+                    self._unsent = self._unsent[self._connection.send(self._unsent) :]
                 except BlockingIOError:
                     await anyio.wait_writable(self._connection)
 
-            reply = bytearray()
             while True:
                 while len(reply) < HEADER.size:
                     reply += await self._receive()
@@ -88,6 +98,7 @@ class Child:
             code = await to_thread.run_sync(self.process.wait, abandon_on_cancel=True)
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             raise NativeError(f"llama.cpp crashed ({cause})") from None
+        self._reply = None
         body = memoryview(reply)[HEADER.size :]
         if kind == ERROR:
             raise NativeError(str(body, "utf-8", "replace"))

@@ -133,6 +133,7 @@ def assess(model: Model, options: StageOptions) -> Traits:
         rewind=rewind,
         pipelined=rewind > 0 and not found.opaque,
         drafts_only=found.journaled,
+        copies=True,
         gpu_bytes=_GPU_BYTES,
         ram_blobs=_lookup_tables(names),
         expert_blobs=tuple(

@@ -1,7 +1,7 @@
 import pytest
 
 from fake_ring import fake_ring, job
-from stagemesh.decoding.scheduler import CHECKPOINT_MARGIN
+from stagemesh.decoding.prefixes import CHECKPOINT_MARGIN
 from stagemesh.testing import FakeBackend
 
 pytestmark = [pytest.mark.anyio, pytest.mark.virtual_clock]

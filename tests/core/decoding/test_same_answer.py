@@ -8,7 +8,9 @@ import pytest
 from fake_ring import Oracle, fake_ring, job
 from stagemesh import Draft, Sampling
 from stagemesh.decoding.controller import Bounds
+from stagemesh.runtime.serving.prefix_store import PrefixStore
 from stagemesh.testing import FakeBackend
+from stagemesh.testing.language import END
 
 pytestmark = [pytest.mark.anyio, pytest.mark.virtual_clock]
 
@@ -47,6 +49,7 @@ def some_jobs(rng, backend):
         earlier = rng.choice(texts)
         prompt = earlier[: rng.choice([len(earlier), rng.randrange(1, len(earlier) + 1)])][:150]
         prompt += rng.choices(b"abcde ", k=rng.choice([0, 1, 20]))
+        prompt += [END, *b"ab"] * (rng.random() < 0.5)
         sampling = Sampling(
             temperature=rng.choice([0, 1]),
             seed=rng.randrange(3),
@@ -95,6 +98,7 @@ async def test_the_answer_is_that_of_plain_decoding(seed, tmp_path):
         slots=parallel + rng.randint(0, 2),
         width=rng.choice([8, 64]),
         context=200,
+        stores=[PrefixStore(lambda: rng.choice([0, 4000, *[1 << 20] * 6])) for _ in range(4)],
     ) as ring:
         async with anyio.create_task_group() as tasks:
             for each in jobs:

@@ -96,7 +96,8 @@ class DraftModel:
             ram=fit.placement.ram,
             offload=fit.placement.offload,
         )
-        scheduler = Scheduler(fit.options, fit.traits, Bounds(), fit.options.slots, reuse=True)
+        traits = replace(fit.traits, copies=False)  # every wrong guess would be saved
+        scheduler = Scheduler(fit.options, traits, Bounds(), fit.options.slots, reuse=True)
         pipeline, started = Pipeline(self.name, scheduler, None, lambda _: None), False
         while True:
             reason, self._lost = "", anyio.Event()

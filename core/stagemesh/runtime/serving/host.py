@@ -7,12 +7,16 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 import anyio
 from msgspec.structs import replace
 
+import stagemesh
 from stagemesh.backend import Backend, Hardware, Machine, Model, Progress, Stage
+from stagemesh.decoding.prefixes import key_of
 from stagemesh.errors import LinkError
 from stagemesh.placement.offload import Offload
 from stagemesh.runtime.peers.adverts import Advert, Lease
 from stagemesh.runtime.resources import Ledger
 from stagemesh.runtime.serving.messages import Assign
+from stagemesh.runtime.serving.moves import Mover
+from stagemesh.runtime.serving.prefix_store import PrefixStore
 from stagemesh.runtime.serving.ring import LocalStage
 from stagemesh.runtime.serving.watchdog import Watchdog
 from stagemesh.runtime.weights.guard import Guard
@@ -31,6 +35,7 @@ class StageHost:
         ledger: Ledger,
         transfers: Transfers,
         backend_named: Callable[[str], Backend],
+        prefixes: PrefixStore | None = None,
     ) -> None:
         self.machine = machine
         """None on a node that computes nothing."""
@@ -38,6 +43,7 @@ class StageHost:
         """Each stage that is loading or running here, by its topology's generation."""
         self._lent: dict[str, Lease] = {}
         self._hardware = hardware
+        self._prefixes = prefixes or PrefixStore(lambda: 0)
         self._ledger = ledger
         self._transfers = transfers
         self._library = transfers.library
@@ -77,6 +83,7 @@ class StageHost:
             self._lent[assign.generation] = Lease(
                 assign.generation, assign.model, not assign.start, assign.ram, assign.offload.memory
             )
+            self._prefixes.trim()
             try:
                 weights = self._library.know(assign.model, manifest)
                 await self._transfers.fetch(weights, blobs, progress, head)
@@ -90,10 +97,27 @@ class StageHost:
                         watchdog.disarm()
                         guard.loaded()
                         tasks.start_soon(guard.run)
-                        yield LocalStage(stage, manifest, layers, assign.options, watchdog, guard)
+                        identity = self._identity(backend, assign)
+                        mover = Mover(stage, self._prefixes, identity, assign.generation)
+                        try:
+                            yield LocalStage(
+                                stage, manifest, layers, assign.options, watchdog, guard, mover
+                            )
+                        finally:
+                            if guard.failed:
+                                mover.drop_all()
+                            else:
+                                await mover.keep(assign.options.context)
                     tasks.cancel_scope.cancel()
             finally:
                 del self.leases[assign.generation], self._lent[assign.generation]
+
+    def _identity(self, backend: Backend, assign: Assign) -> str:
+        """Of all that the bits of a stage's cache depend on, besides its tokens."""
+        kernels = stagemesh.__version__, backend.version, self.machine and self.machine.arithmetic
+        options = replace(assign.options, slots=0, width=0, notes=b"")
+        layers = assign.start, assign.end, assign.offload.layers
+        return key_of(assign.manifest.sha256, layers, options, kernels)
 
     def _share(self, offload: Offload) -> Hardware:
         if not self._ledger.gpus.free:

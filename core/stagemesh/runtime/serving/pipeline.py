@@ -14,11 +14,15 @@ from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import LinkError, RequestError
 from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.runtime.serving.messages import NOT_FINITE
+from stagemesh.runtime.serving.moves import MOVE_PATIENCE
 from stagemesh.runtime.serving.outbox import Outbox
 from stagemesh.runtime.serving.ring import LINK_PATIENCE, Ring
 from stagemesh.runtime.serving.tracer import Tracer
 from stagemesh.runtime.wakeup import Wakeup
 from stagemesh.telemetry import Measurement
+
+IDLE_SECONDS = 2.0
+"""Slots that have changed are saved once no frame has been sent for this long, or twice that."""
 
 
 class Pipeline:
@@ -39,6 +43,7 @@ class Pipeline:
         self._outboxes: dict[Sequence, Outbox] = {}
         self._wake = Wakeup()
         self._patience = 0.0
+        self._kept_as: Callable[[int], str] = str
 
     @asynccontextmanager
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
@@ -71,9 +76,16 @@ class Pipeline:
     async def drive(self, ring: Ring, costs: Costs) -> None:
         """Decode on this topology until it fails. The caller then calls `disconnect`."""
         self.busy_seconds = [0.0] * len(ring.names)
-        self.scheduler.connect(costs)
+        mover = ring.first.mover
+        if (notes := await mover.notes()) is not None:
+            left = self.scheduler.left_behind(self._kept_as)
+            notes = {key: left.get(key, note) for key, note in notes.items()}
+        self._kept_as = mover.kept_as
+        self.scheduler.connect(costs, notes)
         self._tracer.use(ring.names)
         async with anyio.create_task_group() as tasks:
+            if ring.send or mover.lasting:  # a worker may have a disk, even if the head has none
+                tasks.start_soon(self._save_when_idle)
             if ring.send:
                 tasks.start_soon(self._collect, ring)
                 tasks.start_soon(self._watch)
@@ -101,6 +113,15 @@ class Pipeline:
             message = f"This request has crashed a stage twice: {crash}."
             self.fail(sequence, RequestError(message, status=500, code="stage_crashed"))
 
+    async def _save_when_idle(self) -> None:
+        scheduler = self.scheduler
+        while True:
+            before = scheduler.counters.windows
+            await anyio.sleep(IDLE_SECONDS)
+            while scheduler.counters.windows == before and scheduler.save_a_slot():
+                self._wake.notify()
+                await anyio.sleep(IDLE_SECONDS / 10)  # so that a request waits for one at most
+
     async def _collect(self, ring: Ring) -> None:
         while True:
             frame = await ring.receive()
@@ -114,7 +135,8 @@ class Pipeline:
             await anyio.sleep(1)  # counted in ticks, so that a head that slept blames nobody
             waited = waited + 1 if flights and flights[0] is oldest else 0
             oldest = flights[0] if flights else None
-            if waited > self._patience > 0:
+            moving = MOVE_PATIENCE * len(self.busy_seconds) if oldest and oldest.moves else 0
+            if waited - moving > self._patience > 0:
                 raise LinkError(f"no frame has come back in {waited} s")
 
     def _settle(self, frame: Frame) -> None:

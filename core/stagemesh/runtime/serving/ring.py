@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from stagemesh.backend import Manifest, Stage, StageOptions, StageOutput
 from stagemesh.decoding.frames import Frame, Inbox, Visit
+from stagemesh.runtime.serving.moves import MOVE_PATIENCE, Mover
+from stagemesh.runtime.serving.prefix_store import PrefixStore
 from stagemesh.runtime.serving.watchdog import Watchdog
 from stagemesh.runtime.wakeup import Wakeup
 from stagemesh.runtime.weights.guard import Guard
@@ -26,9 +28,11 @@ class LocalStage:
         options: StageOptions,
         watchdog: Watchdog,
         guard: Guard | None = None,
+        mover: Mover | None = None,
     ) -> None:
         last = layers.stop == manifest.layers
         self.vocabulary = manifest.vocabulary
+        self.mover = mover or Mover(stage, PrefixStore(lambda: 0), "", "")
         self._stage = stage
         self._watchdog = watchdog
         self._guard = guard
@@ -44,18 +48,33 @@ class LocalStage:
         while not self._inbox:
             await self._arrival.wait()
         frame, arrived = self._inbox.take()
+        windows = frame.windows
+        if frame.dropped or any(window.is_move for window in windows):
+            await self._move(frame)  # which counts as waiting, since it is no cost of the tokens
+            windows = [window for window in frame.windows if not window.is_move]
+        if frame.keep:
+            self.mover.written.update(w.slot for w in windows if w.tokens and not w.embed)
         start = anyio.current_time()
         tokens = sum(len(window.tokens) for window in frame.windows)
         output = StageOutput()
-        if frame.windows:
+        if windows:
             if self._guard:
                 self._guard.before_frame(start)
             self._watchdog.arm(start, frame.patience)
-            output = await self._stage.run(frame.windows, frame.activations)
+            output = await self._stage.run(windows, frame.activations)
             self._watchdog.disarm()
         self._inbox.finish(frame, output)
         frame.visits.append(Visit(tokens, start - arrived, anyio.current_time() - start))
         return frame
+
+    async def _move(self, frame: Frame) -> None:
+        self._watchdog.arm(anyio.current_time(), MOVE_PATIENCE)
+        for move in [window for window in frame.windows if window.is_move]:
+            if not await self.mover.move(move, frame):
+                self._inbox.miss(frame, move)
+        self._watchdog.disarm()
+        for key in frame.dropped:
+            self.mover.drop(key)
 
 
 class Ring(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """Forms a topology from a plan: every stage loaded and linked, or none."""
 
 import secrets
+import sys
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
@@ -15,7 +16,7 @@ from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.host import StageHost
 from stagemesh.runtime.serving.messages import STAGE, Assign, Failed, Loaded, Loading
-from stagemesh.runtime.serving.ring import Ring
+from stagemesh.runtime.serving.ring import LocalStage, Ring
 from stagemesh.status import Transfer
 
 Report = Loading | Loaded | Failed | Frame
@@ -54,6 +55,7 @@ class Topology:
             for index, stage in enumerate(plan.stages)
         ]
         self._channels: dict[int, Channel[Report]] = {}
+        self._first: LocalStage | None = None
 
     @asynccontextmanager
     async def form(
@@ -67,11 +69,13 @@ class Topology:
                 for index, event in enumerate(loaded, 1):
                     tasks.start_soon(self._lease, mesh, index, event, returning)
                 async with host.open(self._assigns[0], progress) as first:
+                    self._first = first
                     for event in loaded:
                         await event.wait()
                     names = tuple(stage.name for stage in self.plan.stages)
                     send = self._channels[1].send if loaded else None
-                    yield Ring(names, first, send, returned.receive, self.plan.seconds)
+                    with first.mover.interruptible():
+                        yield Ring(names, first, send, returned.receive, self.plan.seconds)
                 tasks.cancel_scope.cancel()
 
     async def _lease(
@@ -95,3 +99,6 @@ class Topology:
                             raise WorkerError(stage, failure)
         except (LinkError, anyio.WouldBlock) as error:
             raise WorkerError(stage, Failed(str(error), "link")) from None
+        finally:
+            if self._first and isinstance(sys.exception(), WorkerError):
+                self._first.mover.interrupted = True

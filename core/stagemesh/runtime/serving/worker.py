@@ -97,10 +97,11 @@ class _Lease:
                 key, cut = (assign.generation, assign.after or ""), anyio.Event()
                 self._stage, self._expected[key] = stage, (stage, cut)
                 try:
-                    tasks.start_soon(self._watch, cut)
+                    tasks.start_soon(self._watch, stage, cut)
                     async with reporting:
                         await self._head.send(Loaded())
-                    await self._compute(stage)
+                    with stage.mover.interruptible():
+                        await self._compute(stage)
                 finally:
                     del self._expected[key]
 
@@ -120,13 +121,19 @@ class _Lease:
     async def _listen(self) -> None:
         """Also how a lease ends: this raises when the head closes the link, or is lost."""
         while True:
-            frame = await self._head.receive()
+            try:
+                frame = await self._head.receive()
+            except LinkError:
+                if self._stage:
+                    self._stage.mover.interrupted = True
+                raise
             if not self._stage or self._assign.after:
                 raise LinkError("the head sent a frame that this stage was not to get from it")
             self._stage.put(frame)
 
-    async def _watch(self, cut: anyio.Event) -> None:
+    async def _watch(self, stage: LocalStage, cut: anyio.Event) -> None:
         await cut.wait()
+        stage.mover.interrupted = True
         raise LinkError("the link from the stage before it has ended")
 
     def _note(self, what: str, done: int, total: int) -> None:

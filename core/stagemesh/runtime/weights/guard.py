@@ -21,6 +21,8 @@ class Guard:
         self._blobs = blobs
         self._doubts = library.doubts.count
         self._next = 0.0
+        self.failed = False
+        """If so, what the stage has computed is not to be trusted."""
         try:
             self._files = [WatchedFile(str(path)) for path in paths_of(model)]
         except OSError as error:
@@ -53,9 +55,11 @@ class Guard:
                     file.accept()
                 await library.check(self._blobs, lambda *_: None)
                 if missing := library.missing(self._blobs):
+                    self.failed = True
                     raise StageError(f"its copy of {missing[0].name} is damaged")
 
     def _look(self) -> None:
         for file in self._files:
             if file.written:
+                self.failed = True
                 raise StageError(f"{file.path} was written to while it was in use")

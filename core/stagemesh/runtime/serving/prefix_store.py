@@ -1,0 +1,144 @@
+"""This node's parts of saved prefixes. They outlive stages in RAM, and the node on disk.
+
+The head says what to save and load. A node only drops the longest unused when it runs out of room.
+"""
+
+import os
+import sys
+import tempfile
+import weakref
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import structlog
+from anyio import to_thread
+
+from stagemesh.decoding.prefixes import MOST_SAVED
+from stagemesh.runtime.serving.prefix_files import PART, PrefixFiles
+from stagemesh.runtime.wakeup import Wakeup
+
+Use = Callable[[str], Awaitable[bool]]
+"""Has a stage write or read the file at a path, and says whether it could."""
+
+log = structlog.get_logger()
+
+
+class _Entry:
+    """A file that a stage's process can open. It lasts while something refers to it."""
+
+    def __init__(self, note: bytes, folder: Path | None) -> None:
+        self.note, self.size = note, 0
+        if folder is None and sys.platform == "linux":
+            descriptor = os.memfd_create("prefix")
+            self.path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+            weakref.finalize(self, os.close, descriptor)
+        else:
+            descriptor, name = tempfile.mkstemp(PART, dir=folder)
+            os.close(descriptor)
+            self.path = Path(name)
+            weakref.finalize(self, self.path.unlink, missing_ok=True)
+
+
+class PrefixStore:
+    def __init__(self, ram: Callable[[], int], files: PrefixFiles | None = None) -> None:
+        self.files = files
+        self._ram = ram
+        self._in_ram: dict[str, _Entry] = {}
+        """The longest unused first."""
+        self._unwritten: dict[str, _Entry] = {}
+        self._dropped: set[str] = set()
+        """These stay on disk until what replaces them is there."""
+        self._work = Wakeup()
+
+    async def notes(self, start: str) -> dict[str, bytes] | None:
+        """Of the entries whose names start so, by the rest. None if there is no room for any."""
+        if not (self.files or self._ram() > 0):
+            return None
+        notes = await to_thread.run_sync(self.files.notes, start) if self.files else {}
+        for name, entry in (self._unwritten | self._in_ram).items():
+            notes.pop(name, None)
+            notes[name] = entry.note
+        return {
+            name.removeprefix(start): note
+            for name, note in notes.items()
+            if name.startswith(start) and name not in self._dropped
+        }
+
+    async def save(self, name: str, note: bytes, write: Use, lasting: bool = True) -> None:
+        """One that is too large for the RAM goes straight to the disk."""
+        self._in_ram.pop(name, None)
+        self._dropped.discard(name)
+        files = self.files if lasting else None
+        try:
+            if entry := await _written(note, None, self._ram(), write):
+                self._in_ram[name] = entry
+                self.trim()
+            elif files:
+                entry = await _written(note, files.prepare(), files.limit, write)
+        except OSError as error:
+            log.warning("a prefix cannot be saved", reason=str(error))
+            return
+        if entry and files:
+            self._unwritten[name] = entry
+            self._work.notify()
+
+    async def load(self, name: str, read: Use) -> bool:
+        if entry := self._in_ram.pop(name, None):
+            self._in_ram[name] = entry
+        if entry := entry or self._unwritten.get(name):
+            return await read(str(entry.path))
+        path = await to_thread.run_sync(self.files.checked, name) if self.files else None
+        return bool(path) and await read(str(path))
+
+    def drop(self, name: str) -> None:
+        self._in_ram.pop(name, None)
+        self._unwritten.pop(name, None)
+        if self.files:
+            self._dropped.add(name)
+            self._work.notify()
+
+    def drop_all(self, start: str) -> None:
+        for name in [n for n in self._unwritten | self._in_ram if n.startswith(start)]:
+            self.drop(name)
+        if self.files:
+            self.files.remove_all(start)
+
+    def trim(self) -> None:
+        """Call it when there may be less RAM to lend."""
+        excess = sum(entry.size for entry in self._in_ram.values()) - self._ram()
+        while self._in_ram and (excess > 0 or len(self._in_ram) > MOST_SAVED):
+            name = next(iter(self._in_ram))
+            excess -= self._in_ram.pop(name).size
+            self._unwritten.pop(name, None)  # or a slow disk would hold memory without limit
+
+    async def write_behind(self) -> None:
+        """Runs as long as the node."""
+        if files := self.files:
+            await to_thread.run_sync(files.trim)
+        while True:
+            if files and self._unwritten:
+                await self._write_oldest(files)
+            elif files and self._dropped:
+                await to_thread.run_sync(files.remove, self._dropped.pop())
+            else:
+                await self._work.wait()
+
+    async def _write_oldest(self, files: PrefixFiles) -> None:
+        name, entry = next(iter(self._unwritten.items()))
+        try:
+            await to_thread.run_sync(files.write, name, entry.path, entry.note, {*self._dropped})
+        except OSError as error:
+            log.warning("a prefix cannot be written to disk", reason=str(error))
+        if self._unwritten.get(name) is entry:
+            del self._unwritten[name]
+
+
+async def _written(note: bytes, folder: Path | None, room: int, write: Use) -> _Entry | None:
+    if room <= 0:
+        return None
+    entry = _Entry(note, folder)
+    os.truncate(entry.path, min(room, 1 << 40))  # a hole, which tells the stage its room
+    if not await write(str(entry.path)):
+        return None
+    entry.size = entry.path.stat().st_size
+    return entry
