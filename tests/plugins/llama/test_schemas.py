@@ -58,6 +58,7 @@ def chain(length, last):
 
 
 TREE = {"type": "object", "properties": {"child": {"allOf": [{"$ref": "#/$defs/Tree"}]}}}
+AB = {"type": "object", "properties": {"a": {"const": 1}, "b": {"const": 1}}}
 PET = {"share": 0.5, "pet": {"kind": "cat", "lives": 9}, "scores": {"a": 1}, "pair": [True, ""]}
 ENFORCED = {
     "anything": ({}, [1, {"a": None}], None),
@@ -84,6 +85,10 @@ ENFORCED = {
         {"child": {"child": {}}},
         {"child": 1},
     ),
+    "one of two": (AB | {"oneOf": [{"required": [n]} for n in "ab"]}, {"b": 1}, {"a": 1, "b": 1}),
+    "not both": (AB | {"not": {"required": ["a", "b"]}}, {"a": 1}, {"a": 1, "b": 1}),
+    "not not": ({"not": {"not": {"type": "boolean"}}}, True, 1),
+    "dependent": (AB | {"dependentRequired": {"a": ["b"]}}, {"a": 1, "b": 1}, {"a": 1}),
     "huge bounds": ({"type": "integer", "minimum": -(2**63), "maximum": 2**64}, 10**17, 2**65),
     "largest float": ({"type": "number", "minimum": 0, "maximum": 1.797e308}, 2.5, -1),
     "multiple": ({"type": "integer", "multipleOf": 7, "minimum": 1}, 21, 22),

@@ -39,7 +39,8 @@ def compilable(schema: Schema, rigour: Rigour, *, narrow: bool = True) -> Schema
 
     def edit(node: Schema) -> Schema:
         node = _enforceable(node, rigour)
-        return _narrowed(node) if narrow else node
+        node = _narrowed(node) if narrow else node
+        return node if rigour == "advice" else _restated(node)
 
     options = {
         "whitespace_pattern": _SPACE,
@@ -122,3 +123,43 @@ def _narrowed(node: Schema) -> Schema:
         if properties.keys() >= set(map(str, required)) and "minProperties" not in node:
             node.setdefault("additionalProperties", False)
     return node
+
+
+def _restated(node: Schema) -> Schema:
+    """Says in keywords that llguidance has which properties may or must come together."""
+    conditions: list[Any] = []
+    if not isinstance(node.get("allOf", []), list):
+        return node
+    match node.get("not"):
+        case {"not": twice, **rest} if not rest:
+            conditions.append(twice)
+            del node["not"]
+        case negated if names := _only_requires(negated):
+            conditions.append(_lacks_one_of(names))
+            del node["not"]
+    for key in ("dependencies", "dependentRequired", "dependentSchemas"):
+        for name, then in (node.pop(key) if isinstance(node.get(key), dict) else {}).items():
+            needed = {"required": then} if isinstance(then, list) else then
+            conditions.append({"anyOf": [{"properties": {name: False}}, needed]})
+    branches = node.get("oneOf")
+    if isinstance(branches, list) and branches and all(sets := [*map(_only_requires, branches)]):
+        alone = [
+            [{"required": own}, *map(_lacks_one_of, sets[:index] + sets[index + 1 :])]
+            for index, own in enumerate(sets)
+        ]
+        conditions.append({"anyOf": [{"allOf": each} for each in alone]})
+        del node["oneOf"]
+    if conditions:
+        node["allOf"] = [*node.pop("allOf", []), *conditions]  # last, to keep the properties' order
+    return node
+
+
+def _only_requires(node: Any) -> list[str]:
+    match node:
+        case {"required": [*names], **rest} if rest.keys() <= {"title", "description"}:
+            return [name for name in names if isinstance(name, str)]
+    return []
+
+
+def _lacks_one_of(names: list[str]) -> Schema:
+    return {"type": "object", "anyOf": [{"properties": {name: False}} for name in names]}
