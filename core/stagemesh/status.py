@@ -18,6 +18,8 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
 class PeerStatus(NodeStatus, frozen=True, kw_only=True):
     transport: str
     rtt_ms: float
+    mbit: float | None = None
+    """Megabits a second from this node to it, once measured."""
     problem: str = ""
     """Why it cannot work with this node, if it cannot."""
 

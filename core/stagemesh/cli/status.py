@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from stagemesh import ModelStatus, Status, Transfer
+from stagemesh import ModelStatus, PeerStatus, Status, Transfer
 from stagemesh.cli.output import Json, out, print_json, printable, table
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect, read_status
 from stagemesh.config.values import format_size
@@ -61,9 +61,14 @@ def doing(model: ModelStatus, bar: bool = False) -> str:
     return printable(next((_transfer(t, bar) for t in transfers if t), model.reason or model.state))
 
 
+def _link(peer: PeerStatus) -> str:
+    rate = f", {peer.mbit:,.{int(peer.mbit < 10)}f} Mbit/s" if peer.mbit else ""
+    return f"{peer.transport}, {peer.rtt_ms:.1f} ms{rate}"
+
+
 def _print_nodes(state: Status) -> None:
     here = "draining" if state.draining else "stalled" if state.stalled else "this node"
-    links = [peer.problem or f"{peer.transport}, {peer.rtt_ms:.1f} ms" for peer in state.peers]
+    links = [peer.problem or _link(peer) for peer in state.peers]
     rows = table("node", "id", "version", "link", "free to lend")
     for node, link in zip((state.node, *state.peers), (here, *links), strict=True):
         lends = f"{format_size(node.memory_free)} RAM" if node.computes else "nothing: a client"

@@ -60,7 +60,7 @@ def draft_length(
             # The rest of the draft could follow in windows as wide. Each adds the slowest stage's
             # time if it counts, and a miss finds the first stage half way through a stale one.
             pace = max(costs.pace(width), seconds / depth)
-            seconds += costs.stages[0](width) / 2 * (1 - reached[-1])
+            seconds += max(costs.stages[0](width), costs.on_wire(width)) / 2 * (1 - reached[-1])
             for start in range(width, len(reached), width):
                 if reached[start] < LONG_SHOT:
                     break
@@ -80,7 +80,7 @@ def refill_pays(
     If it counts, it has a head start. If not, it may be in the way of the window that corrects it,
     or of other sequences.
     """
-    cost = costs.stages[0](width)
+    cost = max(costs.stages[0](width), costs.on_wire(width))
     in_the_way = cost - min(max(returns[0], 0), cost) if alone else cost
     return chance >= LONG_SHOT and chance * max(returns[-1], 0) >= (1 - chance) * in_the_way
 

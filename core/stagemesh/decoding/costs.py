@@ -90,10 +90,15 @@ class Effort:
 
 
 class Costs:
-    def __init__(self, stages: Sequence[Curve], links: Curve) -> None:
+    def __init__(self, stages: Sequence[Curve], links: Curve, widest: int = 1) -> None:
+        """`widest` is the widest frame that the links have been timed with."""
         self.stages = stages
         self.links = links
         """All the time that a frame spends between stages."""
+        self._hops = len(stages) - 1
+        rows = (widest - 1) * self._hops
+        self._wire = max(links(widest) - links(1), 0) / rows if rows else 0.0
+        """For how long a token's activations keep a link busy."""
 
     @classmethod
     def measured(cls, trips: Sequence[tuple[Sequence[Visit], float]]) -> "Costs":
@@ -102,22 +107,31 @@ class Costs:
         return cls(
             [Curve({visit.tokens: visit.busy for visit in visits}) for visits in by_stage],
             Curve({visits[0].tokens: _between(visits, seconds) for visits, seconds in trips}),
+            max(visits[0].tokens for visits, _ in trips),
         )
 
     def observe(self, visits: Sequence[Visit], seconds: float) -> None:
         for curve, visit in zip(self.stages, visits, strict=True):
             if visit.tokens:
                 curve.observe(visit.tokens, visit.busy)
-        if len(visits) > 1 and visits[0].tokens:
-            self.links.observe(visits[0].tokens, _between(visits, seconds))
+        if self._hops and (width := visits[0].tokens):
+            between = _between(visits, seconds)
+            self._wire = min(self._wire, max(between, 0) / width / self._hops)
+            # Frames queue on a link that sets the pace. Taken for its delay, that would send more.
+            if between < self.links(width) or self.on_wire(width) < self.pace(width):
+                self.links.observe(width, between)
+
+    def on_wire(self, width: int) -> float:
+        """Seconds for which a frame keeps the next off a link."""
+        return self._wire * width
 
     def trip(self, width: int) -> float:
         """Seconds round an empty ring."""
         return sum(stage(width) for stage in self.stages) + self.links(width)
 
     def pace(self, width: int) -> float:
-        """Seconds between frames when the ring is full: the slowest stage's."""
-        return max(stage(width) for stage in self.stages)
+        """Seconds between frames when the ring is full: the slowest stage's, or link's."""
+        return max(self.on_wire(width), *(stage(width) for stage in self.stages))
 
     def depth(self, width: int) -> int:
         """How many such frames keep every stage busy. Any more would only queue."""

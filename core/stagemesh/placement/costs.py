@@ -34,6 +34,9 @@ class Candidate(Struct, frozen=True, kw_only=True):
     """Seconds, by node id. A pair with no entry either way has no link."""
     row_seconds: float = 0.0
     """How long its link takes to carry one token's activations."""
+    rates: Mapping[str, float] = {}
+    """Bytes a second that it sends, by node id, where that has been measured."""
+    row_bytes: int = 0
 
     @property
     def vram(self) -> int:
@@ -93,18 +96,20 @@ def rtt(a: Candidate, b: Candidate) -> float:
     return b.rtts.get(a.id, math.inf) if there is None else there
 
 
-def hop_seconds(a: Candidate, b: Candidate, max_rtt: float = math.inf) -> float:
-    """Infinite if there is no link within the ceiling."""
+def hop_seconds(a: Candidate, b: Candidate, max_rtt: float = math.inf, rows: bool = True) -> float:
+    """Infinite if there is no link within the ceiling. Without `rows`, only tokens cross it."""
     if a.id == b.id:
         return 0.0
     seconds = rtt(a, b)
     if seconds > max_rtt:
         return math.inf
-    return seconds / 2 + HOP_SECONDS + max(a.row_seconds, b.row_seconds)
+    measured = rows * a.row_bytes / a.rates.get(b.id, math.inf)
+    return seconds / 2 + HOP_SECONDS + max(a.row_seconds, b.row_seconds, measured)
 
 
 def ring_seconds(route: Sequence[Candidate], max_rtt: float = math.inf) -> float:
-    return sum(hop_seconds(a, b, max_rtt) for a, b in pairwise((*route, route[0])))
+    onward = sum(hop_seconds(a, b, max_rtt) for a, b in pairwise(route))
+    return onward + hop_seconds(route[-1], route[0], max_rtt, rows=False)
 
 
 def level_speeds(nodes: Sequence[Candidate]) -> list[Candidate]:

@@ -286,6 +286,7 @@ def _peer(peer: Peer, advert: Advert | None) -> PeerStatus:
         vram_free=advert.vram,
         transport=peer.transport,
         rtt_ms=round(peer.rtt * 1000, 2),
+        mbit=peer.rate and round(peer.rate / 125_000, 2),
         problem=peer.problem,
     )
 

@@ -27,6 +27,9 @@ class Network:
         self._default = delay, jitter
         self._random = random.Random(seed)
         self._delays: dict[frozenset[str], tuple[float, float]] = {}
+        self._rates: dict[tuple[str, str], float] = {}
+        self._wires: dict[tuple[str, str], float] = {}
+        """When each limited direction has sent all that it was given."""
         self._cuts: set[frozenset[str]] = set()
         self._frozen: set[str] = set()
         self._firewalled: set[str] = set()
@@ -40,6 +43,10 @@ class Network:
 
     def delay(self, a: str, b: str, seconds: float, jitter: float = 0.0) -> None:
         self._delays[frozenset((a, b))] = seconds, jitter
+
+    def limit(self, sender: str, receiver: str, bytes_a_second: float) -> None:
+        """In this direction, all links share one wire of this speed."""
+        self._rates[sender, receiver] = bytes_a_second
 
     def cut(self, a: str, b: str) -> None:
         """Nothing passes, and neither end is told. As with TCP, it arrives after `heal`."""
@@ -93,6 +100,14 @@ class Network:
     def _latency(self, a: str, b: str) -> float:
         seconds, jitter = self._delays.get(frozenset((a, b)), self._default)
         return seconds + jitter * self._random.random()
+
+    def _sending(self, a: str, b: str, size: int) -> float:
+        """Seconds until a message that is given to the wire now has left it."""
+        if (a, b) not in self._rates:
+            return 0
+        now = anyio.current_time()
+        self._wires[a, b] = max(self._wires.get((a, b), now), now) + size / self._rates[a, b]
+        return self._wires[a, b] - now
 
     def _passable(self, a: str, b: str) -> bool:
         return not ({a, b} & self._frozen or frozenset((a, b)) in self._cuts)
@@ -215,6 +230,9 @@ class _End:
         return self._network._passable(self.owner.host, self.other.owner.host)
 
     def _post(self, message: bytes | None) -> None:
-        latency = self._network._latency(self.owner.host, self.other.owner.host)
+        hosts = self.owner.host, self.other.owner.host
+        latency = self._network._latency(*hosts) + self._network._sending(
+            *hosts, len(message or b"")
+        )
         self.other._inbox.append((anyio.current_time() + latency, message))
         self.other._activity.notify()

@@ -14,6 +14,7 @@ from stagemesh.testing.network import Network
 
 FAULTS = ["kill", "kill", "kill", "freeze", "cut", "delay", "hang", "drain"]
 TRAITS = [{}, {}, {"mtp": True}, {"rewind": 6, "pipelined": False}, {"rewind": 24}]
+TRAITS += [{"rewind": 24, "drafts_only": True}]
 COMMANDS = ["load", "load", "plan", "unload", "unload"]
 
 

@@ -122,7 +122,7 @@ async def test_a_node_that_joins_through_any_member_meets_all_of_them(mesh):
 
 async def test_a_mesh_of_the_supported_size_keeps_one_link_for_each_pair(mesh):
     await mesh.form("abcdefghijklmnop")
-    await anyio.sleep(2)
+    await anyio.sleep(10)  # each link's bandwidth is measured over another
     assert mesh.network.open_links() == 16 * 15 / 2
 
 

@@ -97,6 +97,7 @@ class Fitter:
         spread = [False] if settings.split or self._placer.lock else [True, False]
         any_gpu = any(node.vram for node in self._placer.nodes(bool(settings.exact)))
         found: dict[Plan, Fit] = {}
+        waited = False
         for alone in spread:
             for size in sizes:
                 if found and size[0] < floor:
@@ -104,6 +105,9 @@ class Fitter:
                 if size not in self._fits:
                     self._fits[size] = await self._assess(*size)
                 fit = self._fits[size]
+                if fit.traits.row_bytes and not alone and not waited:
+                    waited = True
+                    await self._placer.gauged()
                 try:
                     if small and fit.options.drafts:
                         fit = replace(fit, draft=await self._place_draft(small, size, freed))

@@ -1,9 +1,10 @@
 """Gives the planner its nodes: the mesh as it is now, or machines that are only described."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from anyio.lowlevel import checkpoint
 from msgspec.structs import replace
 
 from stagemesh.backend import Manifest, Traits
@@ -36,12 +37,15 @@ class Placer:
         lock: Lock | None = None,
         max_rtt: float = math.inf,
         bytes_a_second: float = math.inf,
+        gauged: Callable[[], Awaitable[None]] = checkpoint,
     ) -> None:
         self.offer = offer
         """What this node has left to lend."""
         self.nodes = nodes
         """This node, then the peers that could take a stage. If told to, only those as exact."""
         self.lock = lock
+        self.gauged = gauged
+        """Returns once `nodes` has the bandwidth of their links, or has waited long enough."""
         self._max_rtt = max_rtt
         self._bytes_a_second = bytes_a_second
 
@@ -52,14 +56,15 @@ class Placer:
         def nodes(exact: bool) -> list[Candidate]:
             own, members = offer(), mesh.members().values()
             rtts = {peer.id: peer.rtt for peer, _ in members}
-            return [_candidate(mesh.id, mesh.name, own, rtts)] + [
-                _candidate(peer.id, peer.name, advert, peer.rtts)
+            rates = {peer.id: peer.rate for peer, _ in members if peer.rate}
+            return [_candidate(mesh.id, mesh.name, own, rtts, rates)] + [
+                _candidate(peer.id, peer.name, advert, peer.rtts, peer.rates)
                 for peer, advert in members
                 if peer.settled and advert.computes and not advert.draining and advert.speed > 0
                 if not exact or advert.arithmetic == own.arithmetic
             ]
 
-        return cls(offer, nodes, lock, max_rtt)
+        return cls(offer, nodes, lock, max_rtt, gauged=mesh.gauged)
 
     @classmethod
     def of_described(cls, described: Described) -> "Placer":
@@ -87,7 +92,8 @@ class Placer:
             for held in freed:
                 if held.node == node.id:
                     node = replace(node, ram=node.ram + held.ram, gpus=node.gpus.plus(held.vram))
-            return replace(node, row_seconds=traits.row_bytes / self._bytes_a_second)
+            row_seconds = traits.row_bytes / self._bytes_a_second
+            return replace(node, row_seconds=row_seconds, row_bytes=traits.row_bytes)
 
         head, *others = map(lent, self.nodes(exact))
         others = [] if alone else [node for node in others if node.id not in shunned]
@@ -97,7 +103,9 @@ class Placer:
         return plan(manifest, traits, head, others, split=split, max_rtt=max_rtt, previous=previous)
 
 
-def _candidate(node: str, name: str, advert: Advert, rtts: Mapping[str, float]) -> Candidate:
+def _candidate(
+    node: str, name: str, advert: Advert, rtts: Mapping[str, float], rates: Mapping[str, float]
+) -> Candidate:
     return Candidate(
         id=node,
         name=name,
@@ -106,4 +114,5 @@ def _candidate(node: str, name: str, advert: Advert, rtts: Mapping[str, float]) 
         speed=advert.speed,
         cpu_speed=advert.cpu_speed,
         rtts=dict(rtts),
+        rates=dict(rates),
     )

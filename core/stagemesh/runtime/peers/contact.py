@@ -61,6 +61,8 @@ class Beat(Struct, frozen=True, omit_defaults=True):
     clock: Seconds = 0.0
     echo: Seconds | None = None
     """The last `clock` heard, plus the time for which it was held here."""
+    rates: dict[str, Annotated[float, Meta(ge=1, le=1e15)]] = {}
+    """Bytes a second from the sender to its peers, where it has measured that."""
 
 
 class Contact:
@@ -75,6 +77,8 @@ class Contact:
         self.heard = Beat(b"")
         self.rtt = 0.0
         """A median, since a mean would take one stall of either process for a slow link."""
+        self.rate: float | None = None
+        """Bytes a second to the peer, once they have been measured."""
         self.settled = False
         self.links: WeakSet[Link] = WeakSet()
         """Closed when the contact ends, so that nothing waits for ever on a silent peer."""

@@ -15,8 +15,9 @@ from stagemesh import __version__
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import LinkError, UsageError
 from stagemesh.runtime.faults import contained, keep_running
+from stagemesh.runtime.peers import gauge
 from stagemesh.runtime.peers.channel import PROTOCOL, Channel
-from stagemesh.runtime.peers.contact import Beat, Contact, Gossip, Greeting, Hello
+from stagemesh.runtime.peers.contact import QUICK_BEATS, Beat, Contact, Gossip, Greeting, Hello
 from stagemesh.runtime.peers.discovery import Discovery, following
 from stagemesh.runtime.peers.linker import Handler, Linker
 from stagemesh.runtime.peers.state import State
@@ -33,6 +34,7 @@ from stagemesh.transport import Link, TransportSpec
 FLAP_SECONDS = 60.0
 """A peer that was lost twice within this time is flapping."""
 SETTLE_SECONDS = 20.0
+GAUGE_SECONDS = 20.0
 ADDRESS_SECONDS = 5.0
 """How often a node looks whether its own addresses have changed."""
 
@@ -53,6 +55,10 @@ class Peer(Struct, frozen=True):
     settled: bool
     """False until a peer that comes and goes has stayed up a while."""
     advert: bytes
+    rate: float | None = None
+    """Bytes a second from this node to it, once measured."""
+    rates: Mapping[str, float] = {}
+    """Its own, to other peers."""
 
 
 class Membership:
@@ -75,7 +81,8 @@ class Membership:
         self._state = state
         self._tasks = tasks
         self._advert = advert
-        self._linker = Linker(board, handlers)
+        self._linker = Linker(board, {**handlers, gauge.PURPOSE: self._be_gauged})
+        self._gauging = anyio.Lock()
         self._contacts: dict[str, Contact] = {}
         self._losses: defaultdict[str, list[float]] = defaultdict(list)
         self._change = Wakeup()
@@ -183,7 +190,8 @@ class Membership:
         alive = [each for each in self._contacts.values() if each.alive]
         members = {each.id: self._state.node.members.get(each.id, ()) for each in alive}
         gossip = Gossip(self._state.mesh, members | {self.id: self._state.node.addresses})
-        return Beat(self._advert(), {each.id: each.rtt for each in alive}, gossip)
+        rates = {each.id: each.rate for each in alive if each.rate}
+        return Beat(self._advert(), {each.id: each.rtt for each in alive}, gossip, rates=rates)
 
     def _hear(self, contact: Contact, beat: Beat) -> None:
         before, contact.heard = contact.heard, beat
@@ -215,10 +223,33 @@ class Membership:
         if not contact.settled:
             self._tasks.start_soon(self._settle, contact)
         contact.measured.set()
+        if self.id < contact.id and not contact.problem:
+            self._tasks.start_soon(self._gauge, contact)
         self.joined = True
         self.met = anyio.current_time() if self.met is None else self.met
         self._change.notify()
         self.announce()
+
+    async def _gauge(self, contact: Contact) -> None:
+        """The two directions take turns, or each one's replies would queue behind the other."""
+        await anyio.sleep(2 * QUICK_BEATS * contact.rtt)  # the first round trips are being timed
+        with contained("measuring a link failed", peer=contact.hello.name), suppress(LinkError):
+            async with self._gauging:
+                if not contact.alive:
+                    return
+                with anyio.move_on_after(GAUGE_SECONDS):
+                    async with aclosing(await self._linker.connect(contact, gauge.PURPOSE)) as link:
+                        await self._measure(contact, link)
+                        await gauge.answer(link)
+
+    async def _be_gauged(self, link: Link) -> None:
+        with anyio.move_on_after(GAUGE_SECONDS):
+            await gauge.answer(link)
+            if contact := self._contacts.get(link.peer):
+                await self._measure(contact, link)
+
+    async def _measure(self, contact: Contact, link: Link) -> None:
+        contact.rate = await gauge.measure(link, contact.rtt)
 
     async def _settle(self, contact: Contact) -> None:
         await anyio.sleep(SETTLE_SECONDS)
@@ -243,6 +274,8 @@ def _describe(contact: Contact) -> Peer:
         problem=contact.problem,
         settled=contact.settled,
         advert=contact.heard.advert,
+        rate=contact.rate,
+        rates=contact.heard.rates,
     )
 
 

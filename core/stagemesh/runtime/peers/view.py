@@ -17,7 +17,7 @@ from stagemesh.transport import Link
 JOIN_SECONDS = 5.0
 """How long a node that has just started looks for the members that it knows of."""
 
-RELEASE_SECONDS = 3.0
+RELEASE_SECONDS = GAUGE_SECONDS = 3.0
 
 
 class Member(NamedTuple):
@@ -66,6 +66,12 @@ class MeshView:
         with anyio.move_on_after(RELEASE_SECONDS):
             while any(generation in advert.leases for _, advert in self.members().values()):
                 await self.changed()
+
+    async def gauged(self) -> None:
+        """Wait a moment for the bandwidth of links that have just come up."""
+        with anyio.move_on_after(GAUGE_SECONDS):
+            while any(peer.rate is None for peer, _ in self.members().values()):
+                await self.changed(within=0.05)
 
     async def connect(self, peer: str, purpose: str) -> Link:
         return await self.membership.connect(peer, purpose)
