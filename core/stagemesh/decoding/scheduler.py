@@ -73,14 +73,16 @@ class Scheduler:
         """Notes of what the slots held when the last topology ended."""
 
     def add(self, job: Job) -> Sequence:
-        if len(self.queued) + len(self.active) >= self._parallel + MAX_QUEUE:
+        """An answer that another head began has had its turn to wait, and goes first."""
+        if len(self.queued) + len(self.active) >= self._parallel + MAX_QUEUE and not job.answered:
             raise RequestError(
                 f"The model is serving {self._parallel} requests, and {MAX_QUEUE} are waiting.",
                 status=429,
                 code="rate_limit_exceeded",
                 retry_after=1,
             )
-        self.queued.append(sequence := Sequence(job))
+        sequence = Sequence(job)
+        (self.queued.appendleft if job.answered else self.queued.append)(sequence)
         self.counters.requests += 1
         self.counters.prompt_tokens += len(job.prompt)
         self._admit()

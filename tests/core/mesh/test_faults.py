@@ -11,6 +11,7 @@ from stagemesh.decoding.answer import Answer
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.testing import FakeBackend
 from stagemesh.testing.language import FakeTokenizer
+from stagemesh.testing.stage import FakeStage
 
 
 def named(place):
@@ -135,3 +136,21 @@ async def test_a_member_that_cannot_reach_the_mesh_says_so(cluster):
     error = (await cluster["b"].ask().end()).error
     assert (error.status, "has not reached" in str(error)) == (503, True)
     assert not cluster["b"].node.status().ready
+
+
+@pytest.mark.parametrize("node", "ab")
+async def test_a_request_that_makes_a_backend_raise_is_found_and_fails_alone(
+    cluster, node, monkeypatch
+):
+    head, run = await cluster.serve("b"), FakeStage.run
+
+    async def choke(stage, windows, activations):
+        if stage in cluster[node].backend.stages and any(ord("#") in w.tokens for w in windows):
+            raise InjectedError
+        return await run(stage, windows, activations)
+
+    monkeypatch.setattr(FakeStage, "run", choke)
+    good = head.ask(tokens=60)
+    await until(lambda: good.text)
+    assert (await head.ask("bad #").end()).error.code == "stage_crashed"
+    assert await good.is_right()

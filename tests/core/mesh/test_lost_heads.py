@@ -169,3 +169,22 @@ async def test_embeddings_go_on_from_the_next_input(cluster):
     right = await events_of(client, request)
     assert [type(event) for event in right] == [Embedding] * 5
     assert await events_of(client, request, strike_after=2) == right
+
+
+async def test_an_answer_that_is_handed_on_does_not_queue_again(cluster):
+    cluster.backend = SLOW
+    served = model(drafts=False, parallel=1)
+    head = await cluster.serve("", served)
+    reply = (await client_of(cluster)).ask(tokens=400)
+    await until(lambda: reply.text)
+    replica = await cluster.add("b", defaults=served)
+    await replica.node.load("fake")
+    await anyio.sleep(2)
+    cluster.network.cut("a", "b")
+    await anyio.sleep(8)
+    waiting = [replica.ask(f"{n}", tokens=20) for n in range(6)]
+    await head.kill()
+    length = len(reply.text) + 10
+    await until(lambda: reply.text[length:])
+    assert sum(each.ended.is_set() for each in waiting) == 1
+    assert await reply.is_right()

@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from stagemesh.backend import Manifest, Stage, StageOptions, StageOutput
 from stagemesh.decoding.frames import Frame, Inbox, Visit
+from stagemesh.errors import MeshError, StageError
+from stagemesh.runtime.faults import explained
 from stagemesh.runtime.serving.moves import MOVE_PATIENCE, Mover
 from stagemesh.runtime.serving.prefix_store import PrefixStore
 from stagemesh.runtime.serving.watchdog import Watchdog
@@ -61,7 +63,12 @@ class LocalStage:
             if self._guard:
                 self._guard.before_frame(start)
             self._watchdog.arm(start, frame.patience)
-            output = await self._stage.run(windows, frame.activations)
+            try:
+                output = await self._stage.run(windows, frame.activations)
+            except MeshError:
+                raise
+            except Exception as error:  # a crash like any other, so that its request is found
+                raise StageError(explained(error, "stage failed")) from None
             self._watchdog.disarm()
         self._inbox.finish(frame, output)
         frame.visits.append(Visit(tokens, start - arrived, anyio.current_time() - start))
