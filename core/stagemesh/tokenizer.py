@@ -34,7 +34,8 @@ class Prompt(Protocol):
 class Tokenizer(Protocol):
     """It may also have `sampling`, a mapping of the fields of `Sampling` that the model recommends,
     `async infill(prefix, infill)`, which gives the tokens that ask for an `Infill`, and
-    `abilities` for `ModelStatus`."""
+    `abilities` for `ModelStatus`. If it has `close()`, that is called when its model's head ends,
+    though calls may still be under way."""
 
     @property
     def size(self) -> int:

@@ -179,11 +179,12 @@ class Clerks:
         file = path.open("rb")
         weakref.finalize(self, file.close)
         self._load = Load(file.fileno(), chat_template)
-        self._forker = _Forker(self._load)
+        forker = _Forker(self._load)
+        self._forker: _Forker | None = forker
         self.facts, self.pieces = msgspec.msgpack.decode(
-            self._forker.loaded, type=tuple[Facts, list[bytes]]
+            forker.loaded, type=tuple[Facts, list[bytes]]
         )
-        self._idle = [self._forker.fork()]
+        self._idle = [forker.fork()]
         self._restarting = threading.Lock()
         self._small = anyio.Semaphore(SMALL_AT_ONCE, fast_acquire=True)
         self._large = anyio.Semaphore(LARGE_AT_ONCE, fast_acquire=True)
@@ -200,22 +201,27 @@ class Clerks:
                 raise
 
     def give_back(self, clerk: Clerk) -> None:
-        if len(self._idle) < _IDLE and clerk.reusable:
+        if self._forker and len(self._idle) < _IDLE and clerk.reusable:
             self._idle.append(clerk)
+
+    def rest(self) -> None:
+        """The processes end with the last call under way. A later call starts them again."""
+        self._forker = None
+        self._idle.clear()
 
     def take(self) -> Clerk:
         """From any thread. It blocks only if the process that has the vocabulary was lost."""
         with self._restarting:
-            if not self._forker.alive:
-                self._forker = _Forker(self._load)
-        return self._ready() or self._forker.fork()
+            if not ((forker := self._forker) and forker.alive):
+                forker = self._forker = _Forker(self._load)
+        return self._ready() or forker.fork()
 
     def _ready(self) -> Clerk | None:
         with suppress(IndexError):
             while not (clerk := self._idle.pop()).reusable:
                 pass
             return clerk
-        return self._forker.fork() if self._forker.alive else None
+        return forker.fork() if (forker := self._forker) and forker.alive else None
 
 
 def _limits(size: int) -> tuple[float, int]:

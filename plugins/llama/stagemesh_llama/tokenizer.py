@@ -67,6 +67,9 @@ class _Tokenizer:
         self.clerks.give_back(clerk)
         return ids.tolist()
 
+    def close(self) -> None:
+        self.clerks.rest()
+
     def piece(self, token: int) -> bytes:
         return self.clerks.pieces[token]
 

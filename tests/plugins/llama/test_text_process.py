@@ -101,6 +101,14 @@ async def test_clerks_are_used_again_and_end_with_their_tokenizer(smol):
     until(lambda: not (alive(forker) or alive(clerk)), "their end")
 
 
+async def test_closing_ends_the_processes_of_a_tokenizer_that_is_still_referred_to(smol):
+    tokenizer, forker = loaded_apart(smol, None)
+    tokens = await tokenizer.encode("Hello")
+    tokenizer.close()
+    assert not alive(forker)
+    assert await tokenizer.encode("Hello") == tokens
+
+
 async def test_threads_may_encode_at_once(wilful):
     tokenizer, _ = wilful
     texts = [f"Text number {number}" for number in range(50)]

@@ -83,6 +83,7 @@ class Head:
         self._record = record
         self._progress = progress
         self._room = room
+        self._tokenizers: list[Tokenizer] = []
         self._lookups: list[tuple[ProposerSpec, Proposer]] = []
         self._log = log.bind(model=self.id)
         self._reported = life.state, life.reason
@@ -132,6 +133,8 @@ class Head:
                 tasks.cancel_scope.cancel()
         finally:
             self._upkeep.close()
+            for tokenizer in self._tokenizers:  # each may have processes of its own
+                getattr(tokenizer, "close", lambda: None)()
             self._room.withdraw(self.id, for_good=True)
             self.life.stepped_down()
             if self.pipeline:
@@ -148,8 +151,10 @@ class Head:
         tasks.start_soon(self._upkeep.hash_for_peers, self._progress)
         backend, model = self._sources.without_layers(weights)
         self.tokenizer = await backend.tokenizer(model, source)
+        self._tokenizers.append(self.tokenizer)
         strategy, tokenizer = settings.strategy, self.tokenizer
         found = await find_drafters(strategy, backend, model, tokenizer, self._sources, self._note)
+        self._tokenizers += [found.draft_model.tokenizer] if found.draft_model else []
         self._lookups = lookups_for(strategy, tokenizer)
         return weights, Fitter(self._placer, backend, model, settings, found)
 
