@@ -98,6 +98,8 @@ class StageOptions(Struct, frozen=True, kw_only=True):
     """The most tokens in one frame."""
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
+    activation_type: str = "f32"
+    """How rows cross links. It must be among the `activation_types` of the traits."""
     rope_scaling: str | None = None
     """`none`, `linear` or `yarn`. Here and in the next two, None means the model's own."""
     rope_scale: float | None = None
@@ -169,6 +171,7 @@ class Traits(Struct, frozen=True, kw_only=True):
     inexact: str = ""
     """Why `exact` cannot hold, if it cannot."""
     exact_is_free: bool = False
+    activation_types: tuple[str, ...] = ("f32",)
     copies: bool = False
     """Whether stages make moves: see `Window.source` and `Window.save`. Any stage answers a move
     that it could not make with an outcome that has an error, and one that it made with none."""

@@ -150,6 +150,16 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             parse=str.lower,
         ),
     ] = "f16"
+    activation_type: Annotated[
+        Literal["f32", "bf16", "q8"],
+        Option(
+            MODEL,
+            "TYPE",
+            "What crosses a link: `f32`, or for slow links `bf16` or `q8`, which are not exact.",
+            key="model_fit.activation_type",
+            parse=str.lower,
+        ),
+    ] = "f32"
     prefix_cache: Annotated[
         bool,
         Option(

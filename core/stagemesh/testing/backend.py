@@ -49,6 +49,8 @@ class FakeBackend:
     """None: any distance."""
     pipelined: bool = True
     drafts_only: bool = False
+    activation_types: tuple[str, ...] = ("f32", "bf16", "q8")
+    """Those that it accepts. Its rows are the same in each."""
     copies: bool = True
     mtp: bool = False
     arithmetic: str = "fake"
@@ -138,6 +140,7 @@ class FakeBackend:
             pipelined=self.pipelined,
             drafts_only=self.drafts_only,
             exact_is_free=True,
+            activation_types=self.activation_types,
             copies=self.copies,
         )
 

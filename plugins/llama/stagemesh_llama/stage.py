@@ -50,7 +50,7 @@ class NativeStage:
             }
             opened = checked(library().sm_stage_open(msgspec.json.encode(settings)))
         self._stage = ffi.gc(opened, library().sm_stage_close)
-        self.row_bytes = found.row_bytes(layers.start)
+        self.row_bytes = found.row_bytes(layers.start, options.activation_type)
 
     def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
         encoded = msgspec.msgpack.encode(windows)

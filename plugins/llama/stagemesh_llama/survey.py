@@ -18,6 +18,8 @@ HEADER = "header"
 """The blob that holds a model's metadata and its tensors' shapes. Every other is one tensor."""
 
 _ALIGNMENT = 32
+_ROW_BLOCKS = {"f32": (1, 4), "bf16": (1, 2), "q8": (32, 34)}
+"""For each type of activations, how many floats a block holds, and in how many bytes."""
 _GPU_BYTES = 512 << 20
 """The driver's context for a process, its pools, and the graphs that are kept for narrow frames."""
 _EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(up|down|gate|gate_up)_(ch)?exps")
@@ -61,8 +63,10 @@ class Survey(Struct, frozen=True):
     window_kernels: bool
     """Whether they cover every matrix."""
 
-    def row_bytes(self, layer: int) -> int:
-        return 4 * sum(tensor.inner * tensor.outer for tensor in self.cuts.get(layer, ()))
+    def row_bytes(self, layer: int, activation_type: str) -> int:
+        floats = sum(tensor.inner * tensor.outer for tensor in self.cuts.get(layer, ()))
+        block, size = _ROW_BLOCKS[activation_type]
+        return -(-floats // block) * size
 
 
 @contextmanager
@@ -139,7 +143,10 @@ def assess(model: Model, options: StageOptions) -> Traits:
         expert_blobs=tuple(
             name for name in names if (own := _EXPERTS.match(name)) and int(own[1]) < found.layers
         ),
-        row_bytes=max(map(found.row_bytes, found.cuts), default=0),
+        row_bytes=max(
+            (found.row_bytes(cut, options.activation_type) for cut in found.cuts), default=0
+        ),
+        activation_types=tuple(_ROW_BLOCKS),
         inexact=inexact,
         notes=msgspec.msgpack.encode(msgspec.structs.replace(found, weights={})),
         # Without a list, a window's cells stay in order only if the whole context is kept.

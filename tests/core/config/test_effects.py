@@ -189,6 +189,9 @@ CASES = {
     "parallel": Case(7, lambda s: s.model.parallel, 7),
     "cache_type_k": Case("q8_0", lambda s: s.options.cache_type_k, "q8_0"),
     "cache_type_v": Case("Q4_0", lambda s: s.options.cache_type_v, "q4_0"),
+    "activation_type": Case(
+        "BF16", lambda s: (s.options.activation_type, s.options.exact), ("bf16", False)
+    ),
     "prefix_cache": Case(False, lambda s: s.timings[1].cache_n, 0),
     "exact": Case(False, lambda s: s.options.exact, False),
     "split": Case(True, lambda s: len(s.stages), 2, {"peer": "b:7000"}),

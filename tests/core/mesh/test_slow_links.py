@@ -4,7 +4,8 @@ import anyio
 import pytest
 from msgspec.structs import replace
 
-from core.mesh.cluster import HALF
+from core.mesh.cluster import HALF, Cluster, model
+from stagemesh import UsageError
 from stagemesh.decoding.controller import chunk_length, refill_pays
 from stagemesh.decoding.costs import Costs
 from stagemesh.decoding.frames import Visit
@@ -32,6 +33,16 @@ async def test_a_plan_goes_round_a_narrow_link(cluster, monkeypatch, slow, chose
     monkeypatch.setattr(FakeBackend, "assess", with_wide_rows)
     cluster.network.limit("a", slow, 2 * MBIT)
     assert (await cluster.serve("bc", max_memory=HALF)).layout() == ["a", chosen]
+
+
+@pytest.mark.parametrize(
+    ("exact", "known", "message"),
+    [(True, ("f32", "q8"), "--exact cannot hold"), (None, ("f32",), "no --activation-type q8")],
+)
+def test_rounded_activations_are_refused_with_the_cause(tmp_path, exact, known, message):
+    cluster = Cluster(tmp_path, activation_types=known)
+    with pytest.RaisesGroup(pytest.RaisesExc(UsageError, match=message), flatten_subgroups=True):
+        cluster.run(lambda: cluster.serve("", model(activation_type="q8", exact=exact)))
 
 
 def costs_with_a_link(seconds_a_token):

@@ -164,6 +164,7 @@ class Fitter:
             width=min(GPU_WIDTH if offer.vram else CPU_WIDTH, context),
             cache_type_k=settings.cache_type_k,
             cache_type_v=settings.cache_type_v,
+            activation_type=settings.activation_type,
             rope_scaling=settings.rope_scaling,
             rope_scale=settings.rope_scale,
             yarn_orig_ctx=settings.yarn_orig_ctx,
@@ -173,7 +174,11 @@ class Fitter:
         )
         traits = await self._backend.assess(self._model, options)
 
+        if (rows := options.activation_type) not in traits.activation_types:
+            raise UsageError(f"The backend of {name} has no --activation-type {rows}. Use f32.")
         inexact = traits.inexact or ("" if offer.arithmetic else "this node computes on a GPU")
+        if rows != "f32":
+            inexact = f"--activation-type {rows} rounds what crosses a link"
         if settings.exact and inexact:
             raise UsageError(f"--exact cannot hold for {name}: {inexact}. Use --no-exact.")
         options = replace(options, notes=traits.notes)
