@@ -47,7 +47,7 @@ Sampler::Sampler(llama_context * context, const json & opening, const Alphabet *
     }
     if (const auto & given = opening.at("constraint").get_binary(); !given.empty()) {
         if (!alphabet) {
-            alphabet = (own_alphabet = std::make_unique<Alphabet>(vocab)).get();
+            throw std::runtime_error("a model with no vocabulary cannot follow a grammar");
         }
         constraint.emplace(*alphabet, json::parse(given.begin(), given.end()));
     }

@@ -10,7 +10,7 @@ namespace stagemesh {
 
 class Sampler {
   public:
-    // `opening` is a stagemesh.Opening. For a grammar it makes an alphabet, unless it is lent one.
+    // `opening` is a stagemesh.Opening. Only one with a grammar needs an alphabet.
     Sampler(llama_context * context, const json & opening, const Alphabet * alphabet = nullptr);
 
     // The token after batch entry `index`, which is at `position`. The sampler takes it as given.
@@ -47,7 +47,6 @@ class Sampler {
     const llama_vocab *       vocab;
     std::unique_ptr<LastStep> last;
     common_sampler_ptr        chain;
-    std::unique_ptr<Alphabet> own_alphabet;
     std::optional<Constraint> constraint;
     int                       n_logprobs;
     llama_pos                 skipped;

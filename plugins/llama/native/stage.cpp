@@ -36,6 +36,7 @@ struct sm_stage : llama_stage_i {
     Weights            weights;
     llama_model_ptr    model;
     llama_context_ptr  context;
+    std::optional<Alphabet> alphabet;  // made now, so that no frame waits for it
     std::optional<Graphs> graphs;
     std::unique_ptr<Journal> journal;
     std::optional<Mtp> mtp;
@@ -61,6 +62,10 @@ struct sm_stage : llama_stage_i {
         }
         graphs.emplace(*context);
         batch = common_batch(context.get());
+        if (const llama_vocab * vocab = llama_model_get_vocab(model.get());
+            cut.is_last() && llama_vocab_type(vocab) != LLAMA_VOCAB_TYPE_NONE) {
+            alphabet.emplace(vocab, /* grammars kept = */ 4);
+        }
         if (cut.is_last() && options.at("mtp_tokens") > 0) {
             mtp.emplace(model.get(), context.get(), params, options.at("mtp_tokens"));
         }
@@ -196,7 +201,7 @@ struct sm_stage : llama_stage_i {
     void verify(const Window & window, int first, json & outcome) {
         std::optional<Sampler> & sampler = slots[window.slot].sampler;
         if (!window.opening.is_null()) {
-            sampler.emplace(context.get(), window.opening);
+            sampler.emplace(context.get(), window.opening, alphabet ? &*alphabet : nullptr);
         }
         for (int row = window.size() - window.outputs; row < window.size(); row++) {
             const llama_pos   next  = window.position + row + 1;
