@@ -18,6 +18,8 @@ HOPELESS = 0.15
 
 CHUNK_SECONDS = 0.25
 """About how long a piece of a prompt may hold up a stage, and so other streams or a hang-up."""
+ALL_EXPERTS = 64
+"""A frame this wide reads nearly all of a mixture's weights, as one token does a dense model's."""
 
 
 class Bounds(Struct, frozen=True, kw_only=True):
@@ -90,10 +92,10 @@ def attached_pays(chance: float, frame: int) -> bool:
     return chance >= HOPELESS or frame % 31 == 0
 
 
-def chunk_length(costs: Costs, prompt: int, widest: int) -> int:
+def chunk_length(costs: Costs, prompt: int, widest: int, experts: bool = False) -> int:
     """How to cut a prompt. Narrow pieces fill a pipeline sooner, but each reads all the weights."""
     per_token = costs.pace(widest) / widest
-    fixed = costs.pace(1)
+    fixed = costs.pace(min(ALL_EXPERTS, widest) if experts else 1)
     length = max(CHUNK_SECONDS, 4 * fixed) / per_token
     if (later := len(costs.stages) - 1) > 0:
         length = min(length, math.sqrt(prompt * fixed / (later * per_token)))

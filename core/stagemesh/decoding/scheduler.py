@@ -149,7 +149,9 @@ class Scheduler:
             self._closing.pop(slot.number, None)
             self.counters.cached_tokens += start if sequence.cached is None else 0
             sequence.start(slot, start)
-            sequence.chunk = chunk_length(self.costs, sequence.behind, self._options.width)
+            # Chunks that are long enough for experts would stall other streams.
+            experts = bool(self._traits.expert_blobs) and not self.active
+            sequence.chunk = chunk_length(self.costs, sequence.behind, self._options.width, experts)
             self.active.append(sequence)
 
     def lookup(self, sequence: Sequence, source: Source) -> tuple[list[int], int] | None:

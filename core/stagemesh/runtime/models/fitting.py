@@ -15,8 +15,8 @@ from stagemesh.runtime.models.placing import Held, Placer
 from stagemesh.runtime.models.reach import reach_of
 from stagemesh.runtime.models.speculation import Speculation
 
-CPU_WIDTH, GPU_WIDTH = 128, 512
-"""The widest frame. A CPU gains nothing from more, and a stage's buffers grow with it."""
+CPU_WIDTH, FULL_WIDTH = 128, 512
+"""The widest frame. A stage's buffers grow with it, and a CPU gains from more only with experts."""
 
 
 class Fit(Struct, frozen=True):
@@ -50,6 +50,7 @@ class Fitter:
         self._settings = settings
         self._reach = reach_of(settings, model.manifest.context)
         self._fits: dict[tuple[int, int, int], Fit] = {}
+        self._has_experts = False
         self._drafts: dict[tuple[int, int, int], DraftFit] = {}
 
     async def choose(
@@ -161,7 +162,7 @@ class Fitter:
         options = StageOptions(
             context=context,
             slots=slots if settings.prefix_cache else parallel,
-            width=min(GPU_WIDTH if offer.vram else CPU_WIDTH, context),
+            width=min(FULL_WIDTH if offer.vram or self._has_experts else CPU_WIDTH, context),
             cache_type_k=settings.cache_type_k,
             cache_type_v=settings.cache_type_v,
             activation_type=settings.activation_type,
@@ -173,6 +174,9 @@ class Fitter:
             mtp_tokens=attached.native_tokens if attached else 0,
         )
         traits = await self._backend.assess(self._model, options)
+        self._has_experts = bool(traits.expert_blobs)
+        if self._has_experts and options.width < min(FULL_WIDTH, context):
+            return await self._assess(context, parallel, slots)
 
         if (rows := options.activation_type) not in traits.activation_types:
             raise UsageError(f"The backend of {name} has no --activation-type {rows}. Use f32.")
