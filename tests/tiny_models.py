@@ -43,7 +43,35 @@ def sliding(path):
     return _write(path, "gemma3", keys, [block] * LAYERS, embedding_scale=WIDTH**-0.5)
 
 
-def hybrid_with_mtp(path):
+def dense(path):
+    block = _attention(False) | {name: _BLOCK[name] for name in _BLOCK if "post" not in name}
+    return _write(path, "qwen3", {}, [block | {"ffn_norm.weight": (WIDTH,)}] * LAYERS)
+
+
+def side_file(path, kind, layers=(0, 1, 3)):
+    """A drafter for any of these models. It borrows their embeddings and output layer."""
+    block = _attention(False) | {name: _BLOCK[name] for name in _BLOCK if "post" not in name}
+    block |= {"ffn_norm.weight": (WIDTH,)}
+    keys = {"target_layers": list(layers), "target_hidden_size": WIDTH, "block_size": 6}
+    own = {
+        "fc.weight": (WIDTH, len(layers) * WIDTH),
+        "token_embd.weight": None,
+        "output.weight": None,
+    }
+    if kind == "eagle3":
+        block = {
+            name: shape for name, shape in block.items() if name[5:-7] not in ("q_norm", "k_norm")
+        }
+        block |= {f"attn_{part}.weight": (WIDTH, 2 * WIDTH) for part in "qkv"}
+        return _write(path, kind, keys, [block | {"attn_norm_2.weight": (WIDTH,)}], own=own)
+    own |= {"enc.output_norm.weight": (WIDTH,)}
+    if kind == "dspark":
+        own |= {f"markov_w{n}.weight": (len(TOKENS), 32) for n in (1, 2)}
+    return _write(path, "dflash", keys, [block] * 2, own=own)
+
+
+def hybrid_with_mtp(path, keep=lambda layer: True):
+    """`keep` picks the layers to write, for a model and its MTP head as two files."""
     head = {f"nextn.{name}.weight": (WIDTH,) for name in ("enorm", "hnorm")}
     head |= {"nextn.eh_proj.weight": (WIDTH, 2 * WIDTH)}
     attention = _BLOCK | _attention(True)
@@ -57,10 +85,12 @@ def hybrid_with_mtp(path):
         "ssm.time_step_rank": HEADS,
         "ssm.group_count": HEADS,
     }
-    return _write(path, "qwen35", keys, [_BLOCK | _DELTA_NET, attention] * 2 + [attention | head])
+    blocks = [_BLOCK | _DELTA_NET, attention] * 2 + [attention | head]
+    return _write(path, "qwen35", keys, [b if keep(n) else {} for n, b in enumerate(blocks)])
 
 
-def _write(path, architecture, keys, blocks, embedding_scale=1.0):
+def _write(path, architecture, keys, blocks, embedding_scale=1.0, own=None):
+    """`own` has the shapes of more tensors, and None for those to leave out."""
     rng = np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, architecture)
     keys = {
@@ -79,6 +109,7 @@ def _write(path, architecture, keys, blocks, embedding_scale=1.0):
     writer.add_tokenizer_model("llama")
     writer.add_token_list(TOKENS)
     writer.add_token_scores([0.0] * len(TOKENS))
+    writer.add_mask_token_id(0)
     writer.add_token_types([2, 3, 3, *[6] * 256, *[1] * WORDS])
 
     embeddings = rng.standard_normal((len(TOKENS), WIDTH))
@@ -99,6 +130,11 @@ def _write(path, architecture, keys, blocks, embedding_scale=1.0):
             elif name == "nextn.eh_proj.weight":
                 values = np.eye(*shape) + 0.3 * values
             tensors[f"blk.{layer}.{name}"] = values
+    for name, shape in (own or {}).items():
+        if shape:
+            tensors[name] = rng.standard_normal(shape) / shape[-1] ** 0.5 + ("norm" in name)
+        else:
+            del tensors[name]
     for name, values in tensors.items():
         writer.add_tensor(name, values.astype(np.float32))
     writer.write_header_to_file()

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import msgspec
 from msgspec import Struct
@@ -26,6 +26,9 @@ class Blob(Struct, frozen=True):
 
 class Manifest(Struct, frozen=True, kw_only=True):
     """What a model is made of. Equal weights give equal manifests, on any machine."""
+
+    ATTACHED: ClassVar[str] = "drafter/"
+    """What the names of an attached drafter's blobs start with."""
 
     backend: str
     architecture: str
@@ -49,6 +52,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
         """Names the weights: it depends on the blobs' names and contents alone."""
         contents = sorted((blob.name, blob.sha256) for blob in self.blobs)
         return hashlib.sha256(msgspec.json.encode(contents)).hexdigest()
+
+    @property
+    def bare_sha256(self) -> str:
+        """The same, less any drafter, which cannot change an answer."""
+        own = tuple(blob for blob in self.blobs if not blob.name.startswith(self.ATTACHED))
+        return msgspec.structs.replace(self, blobs=own).sha256
 
     def needed(self, layers: range) -> list[Blob]:
         """The blobs of a stage. With no layers, those of the tokenizer."""
@@ -208,6 +217,9 @@ class Backend(Protocol):
 
     It may also have `outline(ref, store, progress)`, an async context manager for a `Model` with
     only the tokenizer's blobs. A plan for described machines then needs no download.
+
+    And `attach(model, ref, store, progress)`, which is async and gives that resolved model with the
+    drafter's side file at REF as more blobs, or None if REF is a whole model.
     """
 
     @property

@@ -91,6 +91,8 @@ def print_model(model: ModelStatus) -> None:
 def _facts(model: ModelStatus) -> list[str]:
     exact = ", exact" if model.exact else ""
     drafts = f"drafts: {model.speculative_strategy}"
+    if model.speculative_draft_model:
+        drafts += f" with {model.speculative_draft_model}"
     if model.speculative_reason:
         drafts += f" ({model.speculative_reason})"
     if (counters := model.counters) and counters.drafted_tokens:

@@ -88,7 +88,9 @@ def lock_for(model_id: str, manifest: Manifest, plan: Plan) -> Lock:
         LockedStage(s.name if names[s.name.casefold()] == 1 else s.node, s.start, s.end)
         for s in plan.stages
     )
-    return Lock(version=VERSION, model=model_id, manifest_sha256=manifest.sha256, stages=stages)
+    return Lock(
+        version=VERSION, model=model_id, manifest_sha256=manifest.bare_sha256, stages=stages
+    )
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -118,10 +120,13 @@ def _check_stages(stages: Sequence[LockedStage]) -> None:
 
 def _check_model(lock: Lock, manifest: Manifest) -> None:
     again = "Correct it, or write a new one with `mesh plan REF --lock`."
-    if lock.manifest_sha256 and lock.manifest_sha256.lower() != manifest.sha256:
+    if lock.manifest_sha256 and lock.manifest_sha256.lower() not in (
+        manifest.bare_sha256,
+        manifest.sha256,
+    ):
         raise UsageError(
             f"The topology lock's manifest_sha256 is {lock.manifest_sha256}, but the weights of"
-            f" {lock.model} have {manifest.sha256}. {again}"
+            f" {lock.model} have {manifest.bare_sha256}. {again}"
         )
     if (end := lock.stages[-1].layer_end) != manifest.layers:
         raise UsageError(

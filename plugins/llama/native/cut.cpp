@@ -128,6 +128,16 @@ void select_outputs(llm_graph_result & result, const llm_graph_params & params) 
 
 }  // namespace
 
+std::vector<ggml_tensor *> layer_inputs(const llm_graph_result & result, const std::vector<int> & layers) {
+    std::vector<ggml_tensor *> tensors;
+    for (const int layer : layers) {
+        if (!tensors.emplace_back(result.get_layer_inp(layer))) {
+            throw std::runtime_error("llama.cpp cannot give a drafter this architecture's layer " + std::to_string(layer));
+        }
+    }
+    return tensors;
+}
+
 void Cut::apply(llm_graph_result & result, const llm_graph_params & params) const {
     if (is_last()) {
         select_outputs(result, params);
@@ -136,7 +146,8 @@ void Cut::apply(llm_graph_result & result, const llm_graph_params & params) cons
         return;
     }
     ggml_cgraph * graph = result.get_gf();
-    const Levels  levels(graph, n_layer);
+    const auto    tapped = layer_inputs(result, taps);
+    const Levels  levels(graph, n_layer, tapped);
     const auto    inputs  = levels.crossing(start);
     const auto    outputs = levels.crossing(end);
     check_shapes(in, inputs, result.t_inp_tokens->ne[0]);
@@ -163,7 +174,7 @@ void Cut::apply(llm_graph_result & result, const llm_graph_params & params) cons
     for (ggml_tensor * tensor : inputs) {
         turn_into_input(tensor, kept);
     }
-    for (ggml_tensor * tensor : outputs) {
+    for (ggml_tensor * tensor : is_last() ? tapped : outputs) {
         ggml_set_output(tensor);
     }
     ggml_graph_clear(graph);

@@ -6,6 +6,7 @@
 #include <vector>
 
 class llm_graph_result;
+struct ggml_tensor;
 struct llm_graph_params;
 
 namespace stagemesh {
@@ -25,9 +26,13 @@ struct Boundary {
     int64_t row_floats() const;
 };
 
+// The inputs of these layers. Throws if the architecture does not tell them.
+std::vector<ggml_tensor *> layer_inputs(const llm_graph_result & result, const std::vector<int> & layers);
+
 struct Cut {
     int      start, end, n_layer;
     Boundary in, out;
+    std::vector<int> taps = {};  // the layers whose inputs a drafter reads at the last stage
 
     bool is_last() const { return end == n_layer; }
 

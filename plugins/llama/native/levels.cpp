@@ -41,10 +41,14 @@ int Levels::cache_layer(const ggml_tensor * tensor) {
     return renamed ? number_after(renamed, "-") : suffix ? number_after(suffix, "_l") : NONE;
 }
 
-Levels::Levels(ggml_cgraph * graph, int n_layer) : last(n_layer - 1) {
+Levels::Levels(ggml_cgraph * graph, int n_layer, std::vector<ggml_tensor *> tapped) :
+    last(n_layer - 1), taps(std::move(tapped)) {
     facts.reserve(graph->n_leafs + graph->n_nodes);
     std::for_each_n(graph->leafs, graph->n_leafs, [&](ggml_tensor * leaf) { add_leaf(leaf); });
     std::for_each_n(graph->nodes, graph->n_nodes, [&](ggml_tensor * node) { add_node(node); });
+    for (ggml_tensor * tap : taps) {
+        facts.at(behind_views(tap)).reach = last;
+    }
     std::for_each(order.rbegin(), order.rend(), [&](ggml_tensor * tensor) { put_off(tensor); });
     for (ggml_tensor * tensor : order) {
         facts.at(tensor).level = of(behind_views(tensor));
@@ -147,6 +151,9 @@ std::vector<ggml_tensor *> Levels::crossing(int layer) const {
 std::vector<ggml_tensor *> Levels::needed(int start, int end) const {
     std::unordered_set<const ggml_tensor *> used;
     std::vector<ggml_tensor *>              found;
+    if (end > last) {
+        std::copy_if(taps.begin(), taps.end(), std::inserter(used, used.end()), is_view);
+    }
     for (auto it = order.rbegin(); it != order.rend(); ++it) {
         ggml_tensor * tensor = *it;
         const int     level  = of(tensor);

@@ -18,7 +18,8 @@ class Levels {
   public:
     static constexpr int NONE = -1;
 
-    Levels(ggml_cgraph * graph, int n_layer);
+    // The last layer also needs `taps`, for a drafter, though nothing in the graph reads them there.
+    Levels(ggml_cgraph * graph, int n_layer, std::vector<ggml_tensor *> taps = {});
 
     int of(const ggml_tensor * tensor) const { return facts.at(tensor).level; }
 
@@ -49,7 +50,7 @@ class Levels {
     bool can_wait(const ggml_tensor * node) const;
 
     int                                            last;
-    std::vector<ggml_tensor *>                     order;
+    std::vector<ggml_tensor *>                     taps, order;
     std::unordered_map<const ggml_tensor *, Facts> facts;
 };
 

@@ -1,4 +1,5 @@
 #include "activations.h"
+#include "attached.h"
 #include "cut.h"
 #include "graphs.h"
 #include "lazy_ram.h"
@@ -6,7 +7,6 @@
 #include "llama-memory.h"
 #include "llama-model.h"
 #include "llama-stage.h"
-#include "mtp.h"
 #include "options.h"
 #include "sampler.h"
 #include "shortcuts.h"
@@ -35,11 +35,12 @@ struct sm_stage : llama_stage_i {
     Cut                cut;
     Weights            weights;
     llama_model_ptr    model;
+    std::optional<SideFile> side_file;
     llama_context_ptr  context;
     std::optional<Alphabet> alphabet;  // made now, so that no frame waits for it
     std::optional<Graphs> graphs;
     std::unique_ptr<Journal> journal;
-    std::optional<Mtp> mtp;
+    std::optional<Attached> drafter;
     common_batch       batch;
     std::vector<Slot>  slots;
     std::vector<float> rows;  // that leave with the last frame
@@ -48,7 +49,8 @@ struct sm_stage : llama_stage_i {
 
     explicit sm_stage(json given) : settings(std::move(given)) {
         const json & options = settings.at("options");
-        cut = { settings.at("start"), settings.at("end"), settings.at("layers"), { settings.at("inputs") }, { settings.at("outputs") } };
+        cut = { settings.at("start"), settings.at("end"), settings.at("layers"), { settings.at("inputs") }, { settings.at("outputs") },
+                settings.at("taps") };
         arriving.emplace(options.value("activation_type", "f32"), cut.in.row_floats());
         leaving.emplace(options.value("activation_type", "f32"), cut.out.row_floats());
         load_model();
@@ -67,10 +69,10 @@ struct sm_stage : llama_stage_i {
             alphabet.emplace(vocab, /* grammars kept = */ 4);
         }
         if (cut.is_last() && options.at("mtp_tokens") > 0) {
-            mtp.emplace(model.get(), context.get(), params, options.at("mtp_tokens"));
+            drafter.emplace(side_file ? side_file->model() : model.get(), context.get(), params, options.at("mtp_tokens"));
         }
         for (uint32_t id = 0; id < params.n_seq_max; id++) {
-            slots.push_back({ SlotCache(context.get(), journal.get(), mtp ? mtp->cache() : nullptr, id), {}, {} });
+            slots.push_back({ SlotCache(context.get(), journal.get(), drafter ? drafter->cache() : nullptr, id), {}, {} });
         }
         // A GPU takes a prompt's weights from RAM as the file has them, so a packed copy would be a second one.
         weights.read(settings.at("gpus").empty(), params.n_threads);
@@ -109,6 +111,9 @@ struct sm_stage : llama_stage_i {
         params.tensor_buft_overrides = layers.empty() ? nullptr : experts_in_ram;
         params.use_extra_bufts       = settings.at("repack");
         model                        = open_model(settings.at("header"), params);
+        if (const json & side = settings.at("drafter"); !side.is_null()) {
+            side_file.emplace(side.at("header"), side.at("extents"), params);
+        }
     }
 
     void load_weights(llama_model & loading) override { weights.load(loading, settings.at("extents"), cut.is_last()); }
@@ -151,8 +156,8 @@ struct sm_stage : llama_stage_i {
             if (journal) {
                 journal->expect(context.get(), window.slot, window.position, window.size(), window.outputs > 0);
             }
-            if (mtp) {
-                mtp->rewind(window.slot, window.position);
+            if (drafter) {
+                drafter->rewind(window.slot, window.position);
             }
             // Every stage must split the batch alike, so all are told when it is for embeddings.
             llama_set_embeddings(context.get(), window.embed);
@@ -170,8 +175,8 @@ struct sm_stage : llama_stage_i {
         if (llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) != 0) {
             throw std::runtime_error(with_logged_errors("llama.cpp could not compute the frame"));
         }
-        if (mtp) {
-            mtp->follow(batch);
+        if (drafter) {
+            drafter->follow(batch);
         }
         for (const Window & window : windows) {
             if (window.checkpoint >= 0) {
@@ -221,8 +226,9 @@ struct sm_stage : llama_stage_i {
                 if (const auto forced = options.at("drafts") ? sampler->forced() : llama_tokens(); !forced.empty()) {
                     outcome["forced"] = forced;
                 }
-                if (mtp && !window.undrafted && next + options.at("mtp_tokens").get<int>() < options.at("context")) {
-                    outcome["draft"] = mtp->draft(window.slot, row, token, next);
+                if (drafter && !window.undrafted &&
+                    window.position + window.size() + options.at("mtp_tokens").get<int>() < options.at("context")) {
+                    outcome["draft"] = drafter->draft(window.slot, window.position, window.size(), row, token);
                 }
                 return;
             }

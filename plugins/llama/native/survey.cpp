@@ -1,5 +1,6 @@
 // A dry run: the graph is built for a few widths, with nothing allocated, and read.
 #include "caches.h"
+#include "attached.h"
 #include "cut.h"
 #include "journal.h"
 #include "kernels/kernels.h"
@@ -83,6 +84,7 @@ struct Survey : llama_stage_i {
     bool                                 reading = false;
     std::map<int, std::vector<Shapes>>   cuts;
     std::map<std::string, std::set<int>> weights;
+    std::vector<int>                     taps;
     std::vector<double>                  work;
     std::map<const ggml_tensor *, int>   caches;
     std::set<const ggml_tensor *>        states;             // the caches that are recurrent
@@ -103,7 +105,7 @@ struct Survey : llama_stage_i {
             return;
         }
         const int    n_layer = params.model->hparams.n_layer();
-        const Levels levels(result.get_gf(), n_layer);
+        const Levels levels(result.get_gf(), n_layer, layer_inputs(result, taps));
         work.assign(n_layer, 0);
         read_recurrences(result.get_gf(), n_layer);
         for (int layer = 0; layer < n_layer; layer++) {
@@ -187,6 +189,21 @@ json survey(const std::string & header, const json & options) {
         context           = open_context(model.get(), context_params(one_slot, false));
     }
 
+    // A drafter's cache and buffers are the last layer's to hold.
+    size_t drafter_bytes = 0;
+    if (options.at("mtp_tokens") > 0) {
+        std::optional<SideFile> side;
+        if (options.contains("drafter")) {
+            found.taps = side.emplace(options.at("drafter"), nullptr, params).taps(*model);
+        }
+        const llama_context_params shared = context_params(options, pooled);
+        const llama_context_ptr    target = open_context(model.get(), shared);
+        const llama_context_ptr    own    = open_attached(side ? side->model() : model.get(), target.get(), shared);
+        for (const auto & [type, use] : own->memory_breakdown()) {
+            drafter_bytes += use.context + use.compute;
+        }
+    }
+
     found.reading = true;
     for (const int64_t width : WIDTHS) {
         context->graph_reserve(width, 1, width, context->get_memory()->init_full().get(), true);
@@ -209,6 +226,7 @@ json survey(const std::string & header, const json & options) {
     for (size_t layer = 0; journaled && options.at("drafts") && layer < cache_bytes.size(); layer++) {
         cache_bytes[layer] += found.journal_bytes[layer] * slots;
     }
+    cache_bytes.back() += drafter_bytes;
     const int rewind = journaled                     ? (options.at("drafts") ? Journal::REWIND : 0) :
                        kind.recurrent || kind.opaque ? llama_n_rs_seq(context.get()) :
                        slides                        ? LLAMA_SWA_REWIND :
@@ -220,6 +238,7 @@ json survey(const std::string & header, const json & options) {
         { "context", shape.n_ctx_train },
         { "vocabulary", model->vocab.n_tokens() },
         { "mtp", shape.n_layer_nextn > 0 && shape.router_layer < 0 },
+        { "taps", found.taps },
         { "cuts", cuts },
         { "weights", found.weights },
         { "work_bytes", std::vector<size_t>(found.work.begin(), found.work.end()) },

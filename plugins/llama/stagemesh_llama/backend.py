@@ -28,8 +28,9 @@ from stagemesh import (
     Window,
 )
 from stagemesh_llama import refs
+from stagemesh_llama.attaching import SideFile, attach
 from stagemesh_llama.binding import NativeError, gpu_backend, gpu_library, library, text
-from stagemesh_llama.child import Assess, Call, Open, Probe, ReadIndex
+from stagemesh_llama.child import Assess, Call, Open, Probe, ReadIndex, ReadSideFile
 from stagemesh_llama.driver import why_no_gpu
 from stagemesh_llama.manifest import BACKEND, Index, describe, keep_model, recall_model, versions
 from stagemesh_llama.process import Child, open_child
@@ -56,11 +57,7 @@ class LlamaBackend:
         return refs.identify(ref)
 
     async def resolve(self, ref: str, store: Store, progress: Progress) -> Model:
-        def watched(what: str, done: int, total: int) -> None:
-            from_thread.check_cancelled()  # or a download would outlive the wish for it
-            progress(what, done, total)
-
-        found = await _in_thread(refs.fetch, ref, store, watched)
+        found = await _fetch(ref, store, progress)
         paths = [str(path.absolute()) for path in found]
         if not (model := await _in_thread(recall_model, paths, store)):
             before = versions(paths)
@@ -69,6 +66,20 @@ class LlamaBackend:
                 written = header.read_bytes()
             model = await _in_thread(keep_model, paths, before, index, written, store)
         return replace(model, side_files=await _in_thread(refs.side_files, ref, found, store))
+
+    async def attach(
+        self, model: Model, ref: str, store: Store, progress: Progress
+    ) -> Model | None:
+        paths = [str(path.absolute()) for path in await _fetch(ref, store, progress)]
+        with scratch_file() as header:
+            side = await _once(ReadSideFile(paths, str(header)), SideFile, f"Cannot use {ref}")
+            written = header.read_bytes()
+        if not side.kind:
+            return None
+        model = await _in_thread(attach, model, side, written, store)
+        trial = StageOptions(context=256, slots=1, width=16, drafts=True, mtp_tokens=1)
+        await _once(Assess(model, trial), Traits, f"Cannot draft with {ref}")
+        return model
 
     @asynccontextmanager
     async def outline(self, ref: str, store: Store, progress: Progress) -> AsyncIterator[Model]:
@@ -159,6 +170,14 @@ async def _once(call: Call, returns: type[T], failure: str) -> T:
             return await child.call(call, returns)
         except NativeError as error:
             raise UsageError(f"{failure}: {error}") from None
+
+
+async def _fetch(ref: str, store: Store, progress: Progress) -> list[Path]:
+    def watched(what: str, done: int, total: int) -> None:
+        from_thread.check_cancelled()  # or a download would outlive the wish for it
+        progress(what, done, total)
+
+    return await _in_thread(refs.fetch, ref, store, watched)
 
 
 async def _in_thread(work: Callable[..., T], *arguments: object) -> T:

@@ -17,6 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from stagemesh import Device, Hardware, MeshError, Model, StageOptions
+from stagemesh_llama.attaching import read_side_file
 from stagemesh_llama.binding import library
 from stagemesh_llama.devices import probe
 from stagemesh_llama.manifest import read_index
@@ -42,6 +43,11 @@ class ReadIndex(_Call, frozen=True):
     """False if the files may end after their headers."""
 
 
+class ReadSideFile(_Call, frozen=True):
+    paths: list[str]
+    header: str
+
+
 class Probe(_Call, frozen=True):
     hardware: Hardware
 
@@ -60,7 +66,7 @@ class Open(_Call, frozen=True):
     gpus: list[Device]
 
 
-Call = ReadIndex | Probe | Assess | Open
+Call = ReadIndex | ReadSideFile | Probe | Assess | Open
 
 
 @contextmanager
@@ -94,6 +100,8 @@ def _answer(call: Call, send: Callable[[bytes, int], None]) -> None:
             stage.serve(_SOCKET)
         case Assess(model, options):
             reply(assess(model, options))
+        case ReadSideFile(paths, header):
+            reply(read_side_file(paths, header))
         case Probe(hardware):
             reply(probe(hardware))
         case ReadIndex(paths, header, whole):

@@ -32,8 +32,7 @@ class Index(Struct, frozen=True):
     survey: Survey
 
 
-def read_index(paths: list[str], header: str, whole: bool = True) -> Index:
-    """Write the files' merged header, and find what it says. Native code does the reading."""
+def list_tensors(paths: list[str], header: str, whole: bool = True) -> list[Tensor]:
     listed = checked(library().sm_index(msgspec.json.encode(paths), os.fsencode(header)))
     tensors = msgspec.json.decode(text(listed), type=list[Tensor])
     for path in paths:
@@ -43,6 +42,12 @@ def read_index(paths: list[str], header: str, whole: bool = True) -> Index:
             raise UsageError(
                 f"{path} is truncated: it has {size:,} of {end:,} bytes. Download it again."
             )
+    return tensors
+
+
+def read_index(paths: list[str], header: str, whole: bool = True) -> Index:
+    """Write the files' merged header, and find what it says. Native code does the reading."""
+    tensors = list_tensors(paths, header, whole)
     with scratch_file() as copy:
         shutil.copyfile(header, copy)
         make_room(copy, [tensor.size for tensor in tensors])
@@ -72,13 +77,21 @@ def keep_model(
     """`before` is the files' versions when the index was begun."""
     if versions(paths) != before:
         raise UsageError(f"{paths[0]} is still being written. Try again once it is whole.")
-    key = f"{hashlib.sha256(header).hexdigest()}.header"
-    with store.make(key) as path:
+    stored = keep_header(header, store)
+    with store.make(_key(paths)) as kept:
+        kept.write_bytes(msgspec.json.encode(_Kept(before, _header_key(header), index)))
+    return describe(index, stored)
+
+
+def keep_header(header: bytes, store: Store) -> Path:
+    with store.make(key := _header_key(header)) as path:
         if not store.find(key):
             path.write_bytes(header)
-    with store.make(_key(paths)) as kept:
-        kept.write_bytes(msgspec.json.encode(_Kept(before, key, index)))
-    return describe(index, store.find(key) or path)
+    return store.find(key) or path
+
+
+def _header_key(header: bytes) -> str:
+    return f"{hashlib.sha256(header).hexdigest()}.header"
 
 
 def versions(paths: list[str]) -> list[str]:
@@ -115,7 +128,8 @@ def describe(index: Index, header: Path) -> Model:
         cuts=tuple(found.cuts),
         context=found.context,
         vocabulary=found.vocabulary,
-        mtp=found.mtp,
+        # A file whose MTP head is published apart may still count its layers.
+        mtp=found.mtp and any(".nextn." in tensor.name for tensor in index.tensors),
         blobs=tuple(Blob(p.name, hashes[p.name], p.size, _readers(p.name, found)) for p in parts),
         hashed=False,
     )

@@ -9,7 +9,7 @@ from msgspec import Struct
 from stagemesh import Device, Hardware, Model, Outcome, StageOptions, StageOutput, Window
 from stagemesh_llama.binding import checked, ffi, library, text
 from stagemesh_llama.devices import offload
-from stagemesh_llama.survey import HEADER, header_file, recall
+from stagemesh_llama.survey import ATTACHED, HEADER, drafter_file, header_file, recall
 
 decode_outcomes = msgspec.json.Decoder(list[Outcome]).decode
 
@@ -31,11 +31,16 @@ class NativeStage:
         gpus: Sequence[Device] = (),
     ) -> None:
         self._vocabulary = model.manifest.vocabulary
-        with header_file(model) as header:
-            found = recall(header, options)
+        with header_file(model) as header, drafter_file(model, options) as drafter:
+            found, extents = recall(header, options, drafter), _extents(model, layers)
+            own = {
+                n.removeprefix(ATTACHED): e for n, e in extents.items() if n.startswith(ATTACHED)
+            }
             settings = {
                 "header": str(header),
-                "extents": _extents(model, layers),
+                "extents": extents,
+                "drafter": {"header": str(drafter), "extents": own} if drafter and own else None,
+                "taps": found.taps if drafter else (),
                 "options": options,
                 "start": layers.start,
                 "end": layers.stop,
@@ -78,7 +83,7 @@ def _extents(model: Model, layers: range) -> dict[str, tuple[str, int, bool]]:
     """Tensors are read ahead of the first frame as far as memory allows, and experts last."""
     extents, room = {}, psutil.virtual_memory().available
     for blob in sorted(model.manifest.needed(layers), key=lambda blob: "_exps." in blob.name):
-        if blob.name != HEADER:
+        if blob.name.removeprefix(ATTACHED) != HEADER:
             extent, room = model.extents[blob.sha256], room - blob.size
             extents[blob.name] = extent.path, extent.offset, room >= 0
     return extents

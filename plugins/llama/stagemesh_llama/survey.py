@@ -5,17 +5,19 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
-from stagemesh import CHECKPOINTS, Model, StageOptions, Traits
+from stagemesh import CHECKPOINTS, Manifest, Model, StageOptions, Traits
 from stagemesh_llama.binding import checked, library, text
 
 HEADER = "header"
 """The blob that holds a model's metadata and its tensors' shapes. Every other is one tensor."""
+
+ATTACHED = Manifest.ATTACHED
 
 _ALIGNMENT = 32
 _ROW_BLOCKS = {"f32": (1, 4), "bf16": (1, 2), "q8": (32, 34)}
@@ -62,6 +64,8 @@ class Survey(Struct, frozen=True):
     flash_attention: bool
     window_kernels: bool
     """Whether they cover every matrix."""
+    taps: tuple[int, ...] = ()
+    """The layers whose inputs an attached drafter reads. They cross every later cut."""
 
     def row_bytes(self, layer: int, activation_type: str) -> int:
         floats = sum(tensor.inner * tensor.outer for tensor in self.cuts.get(layer, ()))
@@ -70,16 +74,22 @@ class Survey(Struct, frozen=True):
 
 
 @contextmanager
-def header_file(model: Model) -> Iterator[Path]:
+def header_file(model: Model, name: str = HEADER) -> Iterator[Path]:
     """The header as a GGUF file, with a hole where llama.cpp's size check expects the weights."""
     blobs = model.manifest.blobs
-    header = next(blob for blob in blobs if blob.name == HEADER)
+    header = next(blob for blob in blobs if blob.name == name)
     extent = model.extents[header.sha256]
     with Path(extent.path).open("rb") as source, scratch_file() as file:
         source.seek(extent.offset)
         file.write_bytes(source.read(header.size))
         make_room(file, [blob.size for blob in blobs])
         yield file
+
+
+def drafter_file(model: Model, options: StageOptions) -> AbstractContextManager[Path | None]:
+    """The header of its side file, if it has one and is to draft with it."""
+    used = model.manifest.drafter and options.mtp_tokens
+    return header_file(model, ATTACHED + HEADER) if used else nullcontext()
 
 
 @contextmanager
@@ -97,17 +107,18 @@ def make_room(header: Path, sizes: list[int]) -> None:
     os.truncate(header, header.stat().st_size + sum(size + _ALIGNMENT for size in sizes))
 
 
-def survey(header: Path, options: StageOptions) -> Survey:
-    found = checked(library().sm_survey(os.fsencode(header), msgspec.json.encode(options)))
+def survey(header: Path, options: StageOptions, drafter: Path | None = None) -> Survey:
+    given = msgspec.structs.asdict(options) | ({"drafter": str(drafter)} if drafter else {})
+    found = checked(library().sm_survey(os.fsencode(header), msgspec.json.encode(given)))
     return msgspec.json.decode(text(found), type=Survey)
 
 
-def recall(header: Path, options: StageOptions) -> Survey:
+def recall(header: Path, options: StageOptions, drafter: Path | None) -> Survey:
     """The head's survey, if it has sent one."""
     if options.notes:
         with suppress(msgspec.DecodeError):  # another version's
             return msgspec.msgpack.decode(options.notes, type=Survey)
-    return survey(header, options)
+    return survey(header, options, drafter)
 
 
 def _lookup_tables(names: list[str]) -> tuple[str, ...]:
@@ -119,20 +130,22 @@ def _lookup_tables(names: list[str]) -> tuple[str, ...]:
 
 
 def assess(model: Model, options: StageOptions) -> Traits:
-    with header_file(model) as header:
-        found = survey(header, options)
+    with header_file(model) as header, drafter_file(model, options) as drafter:
+        found = survey(header, options, drafter)
 
     inexact = _why_inexact(found)
     saved = CHECKPOINTS * options.slots
     # The core takes a rewind as long as the context to be a free one.
     rewind = min(found.rewind, options.context - found.journaled)
     names = [blob.name for blob in model.manifest.blobs]
+    side = (b for b in model.manifest.blobs if b.name.startswith(ATTACHED) and "embd" not in b.name)
+    drafting = sum(blob.size for blob in side if blob.layers and drafter)
     return Traits(
         cache_bytes=tuple(
             held + saved * checkpoint
             for held, checkpoint in zip(found.cache_bytes, found.checkpoint_bytes, strict=True)
         ),
-        work_bytes=found.work_bytes,
+        work_bytes=(*found.work_bytes[:-1], found.work_bytes[-1] + drafting),
         scratch_bytes=found.scratch_bytes,
         rewind=rewind,
         pipelined=rewind > 0 and not found.opaque,

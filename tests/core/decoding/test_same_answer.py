@@ -5,7 +5,7 @@ import random
 import anyio
 import pytest
 
-from fake_ring import Oracle, fake_ring, job
+from fake_ring import Learner, Oracle, fake_ring, job
 from stagemesh import Draft, Sampling
 from stagemesh.decoding.controller import Bounds
 from stagemesh.runtime.serving.prefix_store import PrefixStore
@@ -75,6 +75,7 @@ async def test_the_answer_is_that_of_plain_decoding(seed, tmp_path):
     jobs = some_jobs(rng, backend)
     error_rate, rtt = rng.choice([0, 0.05, 0.5]), rng.choice([0, 0.002, 0.05])
     oracle = Oracle(backend, jobs, lambda _: rng.random() < error_rate, rng.choice([None, 0.99]))
+    learner = Learner(backend, jobs, lambda _: (rng.random() < 0.8, rng.random()), 0.0005)
     parallel = rng.randint(1, 3)
 
     async def client(ring, job):
@@ -94,6 +95,7 @@ async def test_the_answer_is_that_of_plain_decoding(seed, tmp_path):
         bounds=Bounds(
             least=rng.choice([1, 3]), most=rng.choice([3, 64]), depth=rng.choice([1, 2, 64])
         ),
+        batched=rng.choice([None, learner]),
         parallel=parallel,
         slots=parallel + rng.randint(0, 2),
         width=rng.choice([8, 64]),

@@ -78,7 +78,7 @@ class Head:
         self._mesh = mesh
         self._host = host
         self._sources = sources
-        self._upkeep = Upkeep(settings.model, weights, life, sources, mesh)
+        self._upkeep = Upkeep(settings, weights, life, sources, mesh)
         self._placer = placer
         self._record = record
         self._progress = progress

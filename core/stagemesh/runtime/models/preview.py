@@ -58,7 +58,9 @@ async def preview(
     settings = replace(head.settings if head else defaults, **changes)
     weights = head and head.weights
     if not weights:
-        weights = sources.library.add((await sources.resolve(question.model, progress))[1])
+        weights = sources.library.add(
+            (await sources.resolve(question.model, progress, settings.strategy))[1]
+        )
     if placer.lock:
         await _hash(weights, sources, progress)
     backend, model = sources.without_layers(weights)

@@ -60,6 +60,10 @@ async def find_drafters(
     manifest, ref, proposer = model.manifest, strategy.draft_model, strategy.proposer
     attached = attached_drafter(strategy, manifest)
     spec = proposer if proposer and proposer.needs_draft_model else strategy.learned
+    if ref and manifest.drafter and not attached:
+        raise UsageError(
+            f'{ref} is a side file of the kind {manifest.drafter}. Use strategy = "auto".'
+        )
     if ref and not manifest.drafter:
         if not spec:
             raise UsageError(f"{ref} is no drafter's side file, and this strategy runs no other.")

@@ -7,6 +7,7 @@ import anyio
 import structlog
 
 from stagemesh.backend import Progress
+from stagemesh.config.settings import ModelSettings
 from stagemesh.errors import MeshError
 from stagemesh.runtime.models.lifecycle import Lifecycle, Phase
 from stagemesh.runtime.peers.view import MeshView
@@ -21,15 +22,20 @@ log = structlog.get_logger()
 
 class Upkeep:
     def __init__(
-        self, ref: str, weights: Weights | None, life: Lifecycle, sources: Sources, mesh: MeshView
+        self,
+        settings: ModelSettings,
+        weights: Weights | None,
+        life: Lifecycle,
+        sources: Sources,
+        mesh: MeshView,
     ) -> None:
         self.weights = weights
-        self._ref = ref
+        self._ref, self._strategy = settings.model, settings.strategy
         self._life = life
         self._sources = sources
         self._mesh = mesh
         self._pins = ExitStack()
-        self._log = log.bind(model=sources.model_id(ref))
+        self._log = log.bind(model=sources.model_id(settings.model))
 
     def close(self) -> None:
         self._pins.close()
@@ -37,7 +43,7 @@ class Upkeep:
     async def obtain(self, progress: Progress, *, hashed: bool = False) -> Weights:
         library = self._sources.library
         while True:
-            weights = await self._sources.obtain(self._ref, self.weights, progress)
+            weights = await self._sources.obtain(self._ref, self.weights, progress, self._strategy)
             if self.weights and self.weights.manifest == weights.manifest:
                 weights = self.weights
             self.weights = weights

@@ -1,11 +1,15 @@
 """Turns a REF into a record in the store. A large model is hashed only once that is needed."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
+
 import structlog
 from anyio import to_thread
 from msgspec.structs import replace
 
 from stagemesh.backend import Backend, Model, Progress
-from stagemesh.errors import UsageError
+from stagemesh.config.settings import Strategy
+from stagemesh.errors import MeshError, UsageError
 from stagemesh.runtime.weights.hashing import CHECKING, digests, true_hashes, with_hashes
 from stagemesh.runtime.weights.records import Record, paths_of
 from stagemesh.runtime.weights.stamps import stamp
@@ -17,11 +21,22 @@ HASHED_AT_ONCE = 64 << 20
 log = structlog.get_logger()
 
 
-async def resolve(backend: Backend, ref: str, store: ModelStore, progress: Progress) -> Record:
+async def resolve(
+    backend: Backend,
+    ref: str,
+    store: ModelStore,
+    progress: Progress,
+    strategy: Strategy | None = None,
+) -> Record:
+    """With the side file that `strategy` drafts with, if there is one."""
     model_id = backend.identify(ref) or ref
     if earlier := store.records.get(model_id):
         await _discard_damaged(earlier, store, progress)
     model = await backend.resolve(ref, store, progress)
+    if strategy and hasattr(backend, "attach"):
+        model = await _with_drafter(
+            backend, model, strategy, partial(backend.attach, model, store=store, progress=progress)
+        )
     stamps = {str(path): found for path in paths_of(model) if (found := stamp(path))}
     if not model.manifest.hashed:
         known = _known_hashes(model, earlier) if earlier else {}
@@ -31,6 +46,30 @@ async def resolve(backend: Backend, ref: str, store: ModelStore, progress: Progr
         if stamps.get(path, then).written_ns != then.written_ns and not store.owns(path):
             log.warning("weights have changed since their last use, and count as new", path=path)
     return store.records.put(Record(model_id, ref, model, stamps))
+
+
+async def _with_drafter(
+    backend: Backend,
+    model: Model,
+    strategy: Strategy,
+    attach: Callable[[str], Awaitable[Model | None]],
+) -> Model:
+    """The one that was named or else, unless its own MTP head will do, the best beside it."""
+    if named := strategy.draft_model:
+        return (await attach(named) if backend.identify(named) else None) or model
+    kinds = [spec.native_kind for spec in strategy.attached]
+    if model.manifest.mtp and "mtp" in kinds:
+        return model
+    for ref in filter(None, map(model.side_files.get, kinds)):
+        try:
+            if attached := await attach(ref):
+                log.info("drafting with a side file", ref=ref)
+                return attached
+        except MeshError as error:
+            if not strategy.auto:
+                raise
+            log.warning("a side file is left out", reason=str(error))
+    return model
 
 
 async def hashed(record: Record, store: ModelStore, progress: Progress) -> Record:

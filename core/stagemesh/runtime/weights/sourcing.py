@@ -8,6 +8,7 @@ import anyio
 
 from stagemesh.backend import Backend, Model, Progress
 from stagemesh.config.installed import Plugins
+from stagemesh.config.settings import Strategy
 from stagemesh.errors import MeshError
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.weights import resolving
@@ -31,26 +32,31 @@ class Sources:
         self._saved: dict[str, str] = {}
         """The hash of the manifest that was last saved for each REF."""
 
-    async def obtain(self, ref: str, served: Weights | None, progress: Progress) -> Weights:
+    async def obtain(
+        self, ref: str, served: Weights | None, progress: Progress, strategy: Strategy | None = None
+    ) -> Weights:
         """Afterwards the tokenizer's blobs are on this node, and all the others are in the mesh.
 
         `served` is what the mesh has been serving under this REF, if anything.
         """
-        if served := served or self._learnt(ref):
+        named = strategy and strategy.draft_model
+        if served := served or (None if named else self._learnt(ref)):
             await self.library.check(served.manifest.blobs, progress)
         if served and await self._held_by_mesh(served):
             with suppress(MeshError):
                 await self._transfers.fetch(served, served.manifest.needed(range(0)), progress)
                 return served
-        _, record = await self.resolve(ref, progress)
+        _, record = await self.resolve(ref, progress, strategy)
         self._store.learnt.remove(ref)
         self._saved.pop(ref, None)
         return self.library.add(record)
 
-    async def resolve(self, ref: str, progress: Progress) -> tuple[Backend, Record]:
+    async def resolve(
+        self, ref: str, progress: Progress, strategy: Strategy | None = None
+    ) -> tuple[Backend, Record]:
         """The whole model, from its source or the store."""
         backend = self._plugins.backend_for(ref)
-        return backend, await resolving.resolve(backend, ref, self._store, progress)
+        return backend, await resolving.resolve(backend, ref, self._store, progress, strategy)
 
     async def learn(self, head: str, status: ModelStatus, ref: str = "") -> Weights | None:
         """The weights that a peer is serving. Even after a restart, `ref` then means them."""

@@ -1,0 +1,51 @@
+"""Makes a drafter's side file part of a model, so that it goes wherever the last stage does."""
+
+import os
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stagemesh import Blob, Extent, Model, Store
+from stagemesh_llama.binding import checked, library, text
+from stagemesh_llama.manifest import Tensor, keep_header, list_tensors, stand_ins
+from stagemesh_llama.survey import ATTACHED, HEADER
+
+
+class SideFile(Struct, frozen=True):
+    kind: str
+    """Empty if it is a whole model."""
+    tensors: list[Tensor]
+
+
+def read_side_file(paths: list[str], header: str) -> SideFile:
+    tensors = list_tensors(paths, header)
+    return SideFile(text(checked(library().sm_drafter_kind(os.fsencode(header)))), tensors)
+
+
+def attach(model: Model, side: SideFile, header: bytes, store: Store) -> Model:
+    """Every stage gets its header, which says what it reads. It may borrow the embeddings."""
+    manifest, last = model.manifest, model.manifest.layers - 1
+    kept: Path = keep_header(header, store)
+    parts = [Tensor(HEADER, str(kept), 0, len(header)), *side.tensors]
+    hashes = stand_ins(parts)
+    own = [
+        replace(blob, layers=tuple(sorted({*blob.layers, last})))
+        if blob.name.startswith("token_embd.")
+        else blob
+        for blob in manifest.blobs
+    ]
+    added = [
+        Blob(
+            ATTACHED + part.name,
+            hashes[part.name],
+            part.size,
+            () if part.name == HEADER else (last,),
+        )
+        for part in parts
+    ]
+    return replace(
+        model,
+        manifest=replace(manifest, mtp=True, drafter=side.kind, blobs=(*own, *added)),
+        extents={**model.extents, **{hashes[p.name]: Extent(p.path, p.offset) for p in parts}},
+    )
