@@ -333,6 +333,22 @@ class NodeSettings(Struct, frozen=True, kw_only=True):
     max_peer_cache: Annotated[
         int | None, Option(HARDWARE, "SIZE", "Disk for other nodes' weights.", parse=parse_size)
     ] = None
+    prefix_cache_ram: Annotated[
+        int | None,
+        Option(
+            HARDWARE,
+            "SIZE",
+            "RAM for prefixes that have left their slots.",
+            "half of what stages leave",
+            parse=parse_size,
+        ),
+    ] = None
+    prefix_cache_disk: Annotated[
+        int | None,
+        Option(
+            HARDWARE, "SIZE", "Disk for prefixes, to outlive a restart.", "none", parse=parse_size
+        ),
+    ] = None
     device: Annotated[
         tuple[str, ...] | None, Option(HARDWARE, "NAME", "A GPU to use.", "every GPU")
     ] = None

@@ -42,6 +42,7 @@ from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.resources import Ledger, hardware_of
 from stagemesh.runtime.serving.host import StageHost
 from stagemesh.runtime.serving.messages import RING, STAGE
+from stagemesh.runtime.serving.prefix_store import PrefixStore
 from stagemesh.runtime.serving.worker import Worker
 from stagemesh.runtime.sinks import Sinks
 from stagemesh.runtime.weights import transfer
@@ -81,7 +82,10 @@ class Node:
         self._sources = sources = Sources(plugins, mesh, transfers)
         ledger = Ledger.of(settings, machine, mesh.announce)
         hardware = hardware_of(settings)
-        self._host = host = StageHost(machine, hardware, ledger, transfers, plugins.backend_named)
+        self._prefixes = PrefixStore.of(settings, ledger)
+        self._host = host = StageHost(
+            machine, hardware, ledger, transfers, plugins.backend_named, self._prefixes
+        )
         self._worker = Worker(mesh, host, progress)
         self._placer = placer = Placer.of_mesh(
             mesh, host.offer, self._lock, settings.max_rtt_ms / 1000
@@ -123,6 +127,7 @@ class Node:
     def start(self, tasks: TaskGroup) -> None:
         settings, mesh = self._settings, self.mesh
         tasks.start_soon(self._relay_changes)
+        tasks.start_soon(keep_running, "saving prefixes failed", self._prefixes.write_behind)
         if self._host.machine:
             wanted = () if self._lock else self._models
             stock = partial(

@@ -120,6 +120,26 @@ class BackendSuite:
             outcomes = await run(*(Window(n, 1, 0, prompts[n], 1, opening) for n in (1, 0)))
         assert {o.slot: list(o.tokens) for o in outcomes} == dict(enumerate(alone))
 
+    async def test_a_slot_that_is_forked_or_saved_and_loaded_goes_on_as_it_would_have(
+        self, backend: Backend, model: Model, prompt: list[int], tmp_path: Path
+    ) -> None:
+        if not (await backend.assess(model, OPTIONS)).copies:
+            pytest.skip("this backend makes no moves")
+        (file := tmp_path / "saved").write_bytes(bytes(4 << 20))
+        rest = Window(1, 0, 8, prompt[8:], 1, Opening(SAMPLING, b"", ()))
+        async with _ring(backend, model, []) as run:
+            answer = await _decode(run, prompt, 1)
+            await run(Window(0, 0, 0, prompt[:8], checkpoint=0))
+            with anyio.CancelScope() as scope:  # as when a topology fails in mid-frame
+                scope.cancel()
+                await run(Window(0, 0, 8, prompt[8:]))
+            assert not await run(Window(0, 0, 8, (), save=str(file)))
+            sources: list[int | str] = [0, str(file)]
+            for source in sources:
+                await run(Window(1, 0, 0, prompt[3:]))
+                assert not await run(Window(1, 0, 8, (), source=source))
+                assert [list(outcome.tokens) for outcome in await run(rest)] == [answer]
+
     async def test_a_window_after_a_gap_is_refused(
         self, backend: Backend, model: Model, prompt: list[int]
     ) -> None:

@@ -248,7 +248,8 @@ CASES = {
 
 
 def test_no_key_is_left_out():
-    assert sorted([*CASES, *PROCESS_KEYS]) == sorted(SETTINGS)
+    saving = "prefix_cache_ram", "prefix_cache_disk"  # in core/mesh/test_saved_prefixes.py
+    assert sorted([*CASES, *saving, *PROCESS_KEYS]) == sorted(SETTINGS)
 
 
 @pytest.mark.anyio

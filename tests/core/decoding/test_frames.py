@@ -1,5 +1,8 @@
+import pytest
+
 from stagemesh import Opening, Outcome, Sampling, StageOptions, StageOutput, Window
 from stagemesh.decoding.frames import Frame, Inbox
+from stagemesh.errors import LinkError
 
 OPTIONS = StageOptions(context=100, slots=2, width=8)
 OPENING = Opening(Sampling(seed=0), b"", ())
@@ -32,3 +35,28 @@ def test_the_last_stage_takes_only_the_window_that_must_come_next():
     frames = inbox([first], [wrong_token], [wrong_place], [right], last=True)
     frames.finish(frames.take()[0], StageOutput(outcomes=[Outcome(0, [3, 4])]))
     assert [frames.take()[0].windows for _ in range(3)] == [[], [], [right]]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"source": 0},
+        {"source": 2},
+        {"source": "../a/path"},
+        {"save": "/a/path"},
+        {"save": ""},
+        {"source": 1, "save": "0" * 32},
+    ],
+)
+def test_a_move_names_another_slot_or_a_key_and_never_a_path(fields):
+    with pytest.raises(LinkError, match="malformed"):
+        inbox([Window(0, 0, 0, (), **fields)])
+
+
+def test_the_windows_that_count_on_a_missed_move_are_dropped():
+    move, others = Window(0, 1, 5, (), source="0" * 32), Window(1, 1, 0, [3])
+    waiting = inbox([move, Window(0, 1, 5, [1]), others], [Window(0, 1, 6, [2])])
+    frame, _ = waiting.take()
+    waiting.miss(frame, move)
+    assert (frame.windows, frame.activations, frame.missed) == ([others], b"\3", [(0, 1)])
+    assert not waiting.take()[0].windows

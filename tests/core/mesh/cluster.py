@@ -179,13 +179,13 @@ class Member:
         self._clients.start_soon(run)
         return ended
 
-    def ask(self, prompt=PROMPT, tokens=150, sampling=SEEDED, ref="fake", read_seconds=0):
+    def ask(self, prompt=PROMPT, tokens=150, sampling=SEEDED, ref="fake", read_seconds=0, **more):
         """Start a request, which ends with this node if not before."""
         right = self.backend.plain(prompt, sampling, tokens, ref)
         text = bytes(token for token in right if token != language.END).decode()
         reply = Reply(text, (len(prompt), len(right)))
         name = self.backend.identify(ref)
-        request = Generate(model=name, prompt=prompt, sampling=sampling, max_tokens=tokens)
+        request = Generate(model=name, prompt=prompt, sampling=sampling, max_tokens=tokens, **more)
         self._clients.start_soon(self._read, request, reply, read_seconds)
         return reply
 

@@ -30,6 +30,7 @@ class Schedule:
         network = Network(self.delay, jitter=self.delay * pick.random(), seed=seed)
         self.cluster = Cluster(folder, network, mean_length=100, **pick.choice(TRAITS))
         self.replies = []
+        self.prompts = []
         self.faults = []
         self.injected = []
         self.tally = Counter(schedules=1)
@@ -46,6 +47,7 @@ class Schedule:
                 name,
                 *([served] if name == "a" or self.appliances else []),
                 max_memory=self.memory,
+                prefix_cache_ram=pick.choice([0, 10_000, MEMORY, MEMORY, MEMORY]),
                 failover_seconds=2 if self.impatient else 120,
                 peer=tuple(f"{other}:1" for other in self.names),
             )
@@ -86,13 +88,20 @@ class Schedule:
             if not any("fake" in m.node.advert().wants for m in cluster.members.values()):
                 await cluster["a"].node.load("fake")
         await until(lambda: all(cluster[name].serving() for name in self.names), 200, every=0.25)
-        for _ in range(20):  # two heads may still be becoming one
-            last = await cluster[pick.choice(self.names)].ask(PROMPT[:20], tokens=4).end()
+        for attempt in range(20):  # two heads may still be becoming one
+            asked = cluster[pick.choice(self.names)]
+            last = await asked.ask(PROMPT[:20], tokens=4, caller=f"new {attempt}").end()
             await anyio.sleep(0.5)
             if not (problems := last.error or cluster.leaks()):
                 break
         assert not problems, problems
         assert last.text == last.right
+        assert not last.timings.cache_n, "another caller's prefix served it"
+        for prompt, caller in self.prompts:  # from slots, or saved before the faults, or lost
+            again = await asked.ask(prompt, tokens=3, caller=caller).end()
+            if not again.error:
+                assert again.text == again.right
+                self.tally["prefixes reused" if again.timings.cache_n else "prefixes lost"] += 1
 
     async def _client(self, start):
         pick = self.random
@@ -104,7 +113,8 @@ class Schedule:
         sampling = Sampling(
             temperature=pick.choice([0, 1]), seed=pick.randrange(99), presence_penalty=0.1
         )
-        reply = asked.ask(prompt, pick.randint(1, 40), sampling)
+        self.prompts.append((prompt, caller := pick.choice("xxy")))
+        reply = asked.ask(prompt, pick.randint(1, 40), sampling, caller=caller)
         if hung_up := pick.random() < 0.15:
             await anyio.sleep(pick.uniform(0, 0.5))
             reply.scope.cancel()

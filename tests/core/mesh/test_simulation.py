@@ -40,3 +40,5 @@ def test_every_request_ends_with_the_right_text_or_a_clear_error(first, tmp_path
     assert tally["exceptions"] > BATCH / 10
     assert tally["right after its head stopped"]
     assert tally["right after a pause"]
+    assert tally["prefixes reused"]
+    assert tally["prefixes lost"]

@@ -13,7 +13,9 @@ from pathlib import Path
 import structlog
 from anyio import to_thread
 
+from stagemesh.config.settings import NodeSettings
 from stagemesh.decoding.prefixes import MOST_SAVED
+from stagemesh.runtime.resources import Ledger
 from stagemesh.runtime.serving.prefix_files import PART, PrefixFiles
 from stagemesh.runtime.wakeup import Wakeup
 
@@ -49,6 +51,13 @@ class PrefixStore:
         self._dropped: set[str] = set()
         """These stay on disk until what replaces them is there."""
         self._work = Wakeup()
+
+    @classmethod
+    def of(cls, settings: NodeSettings, ledger: Ledger) -> "PrefixStore":
+        ram, disk = settings.prefix_cache_ram, settings.prefix_cache_disk
+        files = PrefixFiles(settings.cache_dir / "prefixes", disk) if disk else None
+        # Half, since an entry is written before those that it displaces are dropped.
+        return cls(lambda: ledger.ram // 2 if ram is None else ram, files)
 
     async def notes(self, start: str) -> dict[str, bytes] | None:
         """Of the entries whose names start so, by the rest. None if there is no room for any."""
