@@ -98,6 +98,7 @@ def main(ref: str = SMALL_MODEL, *, threads: int = 1) -> int:
     flags = ("--threads", threads, "--ctx-size", 1024, "--parallel", 2)
     flags += ("--chat-template-file", template, "--speculative-strategy", "disabled")
     with mesh(ref, 1, *flags) as (client, (node,)):
+        client.event_hooks = {}  # an error is a result here
         (seven,) = client.post("/tokenize", json={"content": "7"}).json()["tokens"]
         with watched(client, node.process) as (gaps, memory):
             time.sleep(5)
