@@ -111,7 +111,9 @@ def test_a_text_with_a_gap_gets_the_draws_of_the_whole(chain):
     bias = flat(chain, np.zeros(len(tiny_models.TOKENS)))
     even = Sampling(temperature=1000, seed=3, logit_bias=bias)
     whole = chain.run(window(0, 9, opening=Opening(even, b"", ())))[0].tokens
-    draws = [chain.run(window(0, 4, opening=Opening(even, b"", (), n)))[0].tokens for n in (0, 5)]
+    draws = [
+        chain.run(window(0, 4, opening=Opening(even, b"", (), skipped=n)))[0].tokens for n in (0, 5)
+    ]
     assert draws[0] != draws[1] == whole
 
 
