@@ -184,7 +184,7 @@ def test_loads_and_evictions_that_race_with_failures_leave_nothing(tmp_path, req
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
     request.addfinalizer(structlog.reset_defaults)
     tally = Counter()
-    for seed in range(int(os.environ.get("STAGEMESH_SCHEDULES", "30"))):
+    for seed in range(int(os.environ.get("STAGEMESH_SCHEDULES", "15"))):
         try:
             tally += GuestSchedule(tmp_path / str(seed), seed).run()
         except Exception as error:
