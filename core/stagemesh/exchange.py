@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 _current: "ContextVar[Exchange]" = ContextVar("exchange")
 _encode = msgspec.json.Encoder().encode
+_EVENTS = "text/event-stream; charset=utf-8"
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _HIGH, _LOW = (rf"\\u[dD][{first}][0-9a-fA-F]{{2}}" for first in ("89abAB", "c-fC-F"))
 _HALF_A_PAIR = re.compile(f"{_HIGH}(?!{_LOW})|{_LOW}(?<!{_HIGH}{_LOW})")
@@ -59,6 +60,7 @@ class Exchange:
         self.id: str = scope["state"]["request_id"]
         """For `Request.id`. The client gets it as `x-request-id`."""
         self.path_params: dict[str, str] = scope.get("path_params", {})
+        self._operator: bool = scope["state"].get("operator", False)
         self._body = body
         self._send = send
         self._on_error: Callable[[RequestError], bytes] | None = None
@@ -66,6 +68,12 @@ class Exchange:
         self._last_sent = math.inf
         self._begin_early: Callable[[], Awaitable[None]] | None = None
         self._waits = False
+
+    def require_operator(self) -> None:
+        """A 403, unless the caller may load and download models."""
+        if not self._operator:
+            message = "Only the operator may do this, with a key from the node's --admin-key-file."
+            raise RequestError(message, status=403, code="operator_only")
 
     def parse(self, kind: type[T]) -> T:
         """The JSON body, or a 400 that names the field at fault."""
@@ -85,16 +93,24 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 
-    def will_stream(self, on_error: Callable[[RequestError], bytes]) -> None:
+    def will_stream(
+        self,
+        on_error: Callable[[RequestError], bytes],
+        *,
+        keep_alive: Callable[[], bytes] = _comment,
+        content_type: str = _EVENTS,
+    ) -> None:
         """If a model is slow to load on request, begin the stream meanwhile and keep it alive."""
-        self._begin_early = partial(self.stream, on_error)
+        self._begin_early = partial(
+            self.stream, on_error, keep_alive=keep_alive, content_type=content_type
+        )
 
     async def stream(
         self,
         on_error: Callable[[RequestError], bytes],
         *,
         keep_alive: Callable[[], bytes] = _comment,
-        content_type: str = "text/event-stream; charset=utf-8",
+        content_type: str = _EVENTS,
     ) -> None:
         """Begin a stream of events. If the handler then fails, `on_error` gives the last one.
 

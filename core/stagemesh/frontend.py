@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
+from stagemesh.backend import Progress
 from stagemesh.errors import RequestError
 from stagemesh.requests import Event, Request
 from stagemesh.status import Status
@@ -23,6 +24,9 @@ class Mesh(Protocol):
         Entering, or any step, may raise `RequestError`. Whatever is wrong with the request itself
         is raised before the first event.
         """
+
+    async def pull(self, ref: str, progress: Progress) -> None:
+        """Put a model into this node's store, or raise `UsageError`. Only for the operator."""
 
 
 class FrontendSpec(Struct, frozen=True):

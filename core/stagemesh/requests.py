@@ -79,6 +79,8 @@ class _Request(Struct, frozen=True, kw_only=True, tag=True):
     """Who asks. One caller's text never feeds another's drafts or prefix cache."""
     id: str = ""
     """Names the request in logs and traces."""
+    keep_alive: float | None = None
+    """For a model that was loaded on request: how many seconds it stays idle, from now on."""
 
 
 class Generate(_Request, frozen=True, kw_only=True):

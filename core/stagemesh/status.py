@@ -81,6 +81,10 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     """Why `auto` makes no drafts, or does without a draft model that it has found."""
     speculative_draft_model: str = ""
     counters: Counters | None = None
+    architecture: str = ""
+    weight_bytes: int = 0
+    abilities: tuple[str, ...] = ()
+    """Those of `tools`, `reasoning` and `infill` that its template and vocabulary allow for."""
     aliases: tuple[str, ...] = ()
     on_request: bool = False
     """A request had it loaded, so it gives way to a model that needs its memory."""

@@ -145,7 +145,7 @@ class Router:
         else:
             head = self._models[model].head
             assert head
-            stack.enter_context(self._models[model].answering())
+            stack.enter_context(self._models[model].answering(request.keep_alive))
             call = calls.call(head, request, self._record, transcript)
         return await stack.enter_async_context(call)
 

@@ -1,13 +1,11 @@
 """The runtime's own routes: health, status, and the operator's."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Protocol
 
 from msgspec import Struct
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
-from stagemesh.errors import RequestError
 from stagemesh.exchange import Endpoint, Exchange
 from stagemesh.frontend import FrontendSpec, Mesh
 from stagemesh.runtime.models.preview import Question
@@ -33,12 +31,12 @@ class _Load(Struct):
     keep: bool = True
 
 
-class _OperatorEndpoint(Endpoint):
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not scope["state"]["operator"]:
-            message = "Only the operator may do this, with a key from the node's --admin-key-file."
-            raise RequestError(message, status=403, code="operator_only")
-        await super().__call__(scope, receive, send)
+def _for_the_operator(handler: Callable[[Exchange], Awaitable[None]]) -> Endpoint:
+    async def guarded(exchange: Exchange) -> None:
+        exchange.require_operator()
+        await handler(exchange)
+
+    return Endpoint(guarded)
 
 
 def own_routes(node: NodeApi) -> FrontendSpec:
@@ -68,8 +66,8 @@ def own_routes(node: NodeApi) -> FrontendSpec:
         Route("/health", Endpoint(health), methods=["GET"]),
         Route("/readyz", Endpoint(ready), methods=["GET"]),
         Route("/api/status", Endpoint(status), methods=["GET"]),
-        Route("/api/models", _OperatorEndpoint(load), methods=["POST"]),
-        Route("/api/models/{id:path}", _OperatorEndpoint(unload), methods=["DELETE"]),
-        Route("/api/plan", _OperatorEndpoint(plan), methods=["POST"]),
+        Route("/api/models", _for_the_operator(load), methods=["POST"]),
+        Route("/api/models/{id:path}", _for_the_operator(unload), methods=["DELETE"]),
+        Route("/api/plan", _for_the_operator(plan), methods=["POST"]),
     ]
     return FrontendSpec("runtime", lambda _: routes, public=("/health", "/readyz"))

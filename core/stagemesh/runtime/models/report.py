@@ -2,11 +2,21 @@
 
 from msgspec.structs import replace
 
+from stagemesh.backend import Manifest
 from stagemesh.runtime.models.fitting import Fit
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.pipeline import Pipeline
 from stagemesh.runtime.serving.topology import Topology
 from stagemesh.status import ModelStatus, StageStatus
+from stagemesh.tokenizer import Tokenizer
+
+
+def with_model(status: ModelStatus, manifest: Manifest, tokenizer: Tokenizer) -> ModelStatus:
+    size = sum(blob.size for blob in manifest.blobs)
+    abilities = getattr(tokenizer, "abilities", ())
+    return replace(
+        status, architecture=manifest.architecture, weight_bytes=size, abilities=abilities
+    )
 
 
 def with_decoding(status: ModelStatus, fit: Fit, pipeline: Pipeline) -> ModelStatus:

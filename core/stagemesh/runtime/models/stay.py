@@ -29,7 +29,9 @@ class Stay:
         self._expected = self._expected * (now < self._expected_until) + 1
         self._used, self._expected_until = now, now + ARRIVAL_SECONDS
 
-    def began(self) -> None:
+    def began(self, keep_alive: float | None = None) -> None:
+        if keep_alive is not None:
+            self._keep_alive = keep_alive
         self.requests += 1
         self._expected = max(self._expected - 1, 0)
 

@@ -15,6 +15,7 @@ from stagemesh.runtime.faults import explained
 from stagemesh.runtime.models import election
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.lifecycle import Lifecycle, Phase
+from stagemesh.runtime.models.report import with_model
 from stagemesh.runtime.models.stay import Stay
 from stagemesh.runtime.peers.view import JOIN_SECONDS, MeshView
 from stagemesh.runtime.weights.library import Weights
@@ -116,11 +117,11 @@ class WantedModel:
         return self.life.phase is Phase.READY and not leaving
 
     @contextmanager
-    def answering(self) -> Iterator[None]:
+    def answering(self, keep_alive: float | None) -> Iterator[None]:
         if not (stay := self.stay):
             yield
             return
-        stay.began()
+        stay.began(keep_alive)
         try:
             yield
         finally:
@@ -130,6 +131,8 @@ class WantedModel:
     def status(self) -> ModelStatus | None:
         """None unless this node heads it."""
         status = self.head.status() if self.head else None
+        if status and self.head and self.head.weights and self.head.fit:
+            status = with_model(status, self.head.weights.manifest, self.head.tokenizer)
         if status and self.stay:
             left = self.stay.left(anyio.current_time())
             return replace(status, on_request=True, expires_in=left if left < math.inf else None)

@@ -1,0 +1,37 @@
+"""Ollama's API: chat, generation, embeddings, and the lists of models."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from stagemesh import Endpoint, FrontendSpec, Mesh, hookimpl
+from stagemesh_ollama.lines import error_body
+
+if TYPE_CHECKING:
+    from starlette.routing import BaseRoute
+
+
+@hookimpl
+def stagemesh_frontends() -> Iterable[FrontendSpec]:
+    return [FrontendSpec("ollama", _routes, error=error_body)]
+
+
+def _routes(mesh: Mesh) -> Sequence["BaseRoute"]:
+    from starlette.routing import Route
+
+    from stagemesh_ollama import embedding, generating, models
+
+    handlers = [
+        ("POST", "/api/chat", generating.chat),
+        ("POST", "/api/generate", generating.generate),
+        ("POST", "/api/embed", embedding.embed),
+        ("GET", "/api/tags", models.list_all),
+        ("GET", "/api/ps", models.list_loaded),
+        ("POST", "/api/show", models.show),
+        ("POST", "/api/pull", models.pull),
+        ("GET", "/api/version", models.version),
+    ]
+    return [
+        Route(path, Endpoint(partial(handler, mesh)), methods=[method])
+        for method, path, handler in handlers
+    ]

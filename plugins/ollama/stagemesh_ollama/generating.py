@@ -1,0 +1,151 @@
+"""/api/chat and /api/generate"""
+
+from typing import Any, Literal, cast
+
+import msgspec
+from msgspec import Struct
+
+from stagemesh import Chat, Exchange, Infill, Mesh, Message, RequestError, Tokenize, Tool, ToolCall
+from stagemesh_ollama.lines import Json, Shape, answer, heading
+from stagemesh_ollama.models import find
+from stagemesh_ollama.options import Asking, unsupported
+
+_ONLY_TEXT = "only text is read"
+_LEFT_OUT = "[The image here was left out: this model reads only text.]"
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class _Invocation(Struct):
+    name: str = ""
+    arguments: dict[str, Any] | str | None = None
+
+
+class _Call(Struct):
+    function: _Invocation
+    id: str | None = None
+
+    def call(self) -> ToolCall:
+        given = self.function.arguments or {}
+        text = given if isinstance(given, str) else msgspec.json.encode(given).decode()
+        return ToolCall(self.id or "", self.function.name, text)
+
+
+class _Message(Struct):
+    role: str
+    content: str | None = None
+    thinking: str | None = None
+    images: list[Any] | None = None
+    tool_calls: list[_Call] | None = None
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+    def message(self, param: str) -> Message:
+        role = self.role.lower().replace("developer", "system")
+        if role not in ("system", "user", "assistant", "tool"):
+            message = f"{param}.role must be system, user, assistant or tool."
+            raise RequestError(message, param=f"{param}.role")
+        return Message(
+            cast(Role, role),
+            "\n".join(filter(None, [*[_LEFT_OUT] * len(self.images or ()), self.content])),
+            self.thinking or "",
+            tuple(call.call() for call in self.tool_calls or ()),
+            self.tool_call_id or "",
+            self.tool_name or "",
+        )
+
+
+class _Function(Struct):
+    name: str = ""
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Tool(Struct):
+    function: _Function
+
+
+class _ChatBody(Asking, kw_only=True):
+    messages: list[_Message] | None = None
+    tools: list[_Tool] | None = None
+
+
+class _GenerateBody(Asking, kw_only=True):
+    prompt: str | None = None
+    suffix: str | None = None
+    system: str | None = None
+    raw: bool | None = None
+    template: str | None = None
+    context: list[int] | None = None
+    images: list[Any] | None = None
+
+
+async def chat(mesh: Mesh, exchange: Exchange) -> None:
+    body = exchange.parse(_ChatBody)
+    if not body.messages:
+        await _load(mesh, exchange, body, _as_message)
+        return
+    messages = [each.message(f"messages[{index}]") for index, each in enumerate(body.messages)]
+    # Its sender can still take the newest message back, but not what is already history.
+    newest = max((i for i, each in enumerate(messages) if each.role == "user"), default=None)
+    answered = any(each.role == "assistant" for each in messages[newest:-1])
+    if newest is not None and body.messages[newest].images and not answered:
+        raise unsupported(f"messages[{newest}].images", _ONLY_TEXT)
+    functions = (tool.function for tool in body.tools or ())
+    tools = tuple(Tool(f.name, f.description or "", f.parameters or {}) for f in functions)
+    await _answer(mesh, exchange, body, body.chat(messages, tools), _as_message)
+
+
+async def generate(mesh: Mesh, exchange: Exchange) -> None:
+    body = exchange.parse(_GenerateBody)
+    if body.images:
+        raise unsupported("images", _ONLY_TEXT)
+    if body.context:
+        raise unsupported("context", "send the conversation to /api/chat")
+    if body.template and body.template.replace(" ", "") != "{{.Prompt}}":
+        raise unsupported("template", "write the prompt out and set raw")
+    if not (body.prompt or body.suffix):
+        await _load(mesh, exchange, body, _as_response)
+        return
+    text = body.prompt or ""
+    if not (body.raw or body.template or body.suffix):
+        system = [Message("system", body.system)] if body.system else []
+        asked = body.chat([*system, Message("user", text)])
+        await _answer(mesh, exchange, body, asked, _as_response)
+        return
+    if body.format or body.system:
+        param = "format" if body.format else "system"
+        raise unsupported(param, "it needs the chat template, which raw and suffix leave out")
+    infill = Infill(body.suffix) if body.suffix else None
+    await _answer(mesh, exchange, body, text, _as_response, infill)
+
+
+async def _answer(
+    mesh: Mesh,
+    exchange: Exchange,
+    body: Asking,
+    prompt: Chat | str,
+    shape: Shape,
+    infill: Infill | None = None,
+) -> None:
+    request, stream = body.generate(exchange, prompt, infill), body.stream is not False
+    await answer(mesh, exchange, request, shape, model=body.model or "", stream=stream)
+
+
+async def _load(mesh: Mesh, exchange: Exchange, body: Asking, shape: Shape) -> None:
+    """A request with nothing to answer loads its model or, with no time to live, unloads it."""
+    request = Tokenize(model=body.id, id=exchange.id, keep_alive=body.seconds, prompt=())
+    if body.seconds != 0 or find(mesh, body.id).state == "ready":
+        async with mesh.call(request) as events:
+            await anext(events)
+    ending = {"done": True, "done_reason": "unload" if body.seconds == 0 else "load"}
+    await exchange.reply(heading(body.model or "") | shape("", "", []) | ending)
+
+
+def _as_message(text: str, thought: str, calls: list[Json]) -> Json:
+    more = {key: value for key, value in (("thinking", thought), ("tool_calls", calls)) if value}
+    return {"message": {"role": "assistant", "content": text, **more}}
+
+
+def _as_response(text: str, thought: str, calls: list[Json]) -> Json:
+    return {"response": text} | ({"thinking": thought} if thought else {})

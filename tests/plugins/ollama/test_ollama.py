@@ -1,0 +1,147 @@
+"""Through Ollama's official client."""
+
+import json
+import math
+
+import ollama
+import pytest
+from msgspec.structs import replace
+
+import tiny_models
+from lab import until
+from parrot import READ, qwen, serving
+from stagemesh import Sampling
+from stagemesh_ollama.options import Named
+
+pytestmark = pytest.mark.anyio
+
+HELLO = [{"role": "user", "content": "Hello"}]
+TOOLS = [{"type": "function", "function": {"name": "read", "parameters": READ}}]
+IMAGE = {"role": "user", "content": "See", "images": [b"picture"]}
+
+
+@pytest.fixture
+def parrot(smol):
+    return qwen(smol)
+
+
+@pytest.fixture
+async def http(parrot):
+    async with serving(parrot) as client:
+        yield client
+
+
+@pytest.fixture
+async def client(http):
+    async with ollama.AsyncClient(str(http.base_url), trust_env=False) as client:
+        yield client
+
+
+async def test_an_answer_is_the_same_streamed_and_whole_and_goes_back_as_history(client, parrot):
+    whole = await client.chat("parrot:latest", HELLO, tools=TOOLS, think=True)
+    parts = [each async for each in await client.chat("parrot", HELLO, tools=TOOLS, stream=True)]
+    for each in ([whole], parts):
+        messages = [part.message for part in each]
+        assert "".join(message.thinking or "" for message in messages).strip() == "Hm."
+        assert "".join(message.content for message in messages).strip() == "Sure."
+        calls = [call.function.arguments for m in messages for call in m.tool_calls or ()]
+        assert calls == [{"path": "a.py"}, {"path": "b.py"}]
+        assert [part.done for part in each] == [False] * (len(each) - 1) + [True]
+        assert each[-1].prompt_eval_count == len(parrot.jobs[0].prompt)
+
+    results = [{"role": "tool", "tool_name": "read", "content": f"print({n})"} for n in (1, 2)]
+    await client.chat("parrot", [IMAGE, whole.message, *results], tools=TOOLS, think=False)
+    parts = ["image here was left out", '{"path": "b.py"}', "response>\nprint(1)", "print(2)"]
+    places = [parrot.prompt().index(part) for part in parts]
+    assert places == sorted(places)
+    assert parrot.prompt().endswith("<think>\n\n</think>\n\n")
+
+
+async def test_options_and_a_format_reach_the_job(client, parrot):
+    given = {"temperature": 0.5, "top_k": 3, "repeat_last_n": 9, "seed": 7}
+    options = given | {"num_predict": 2, "num_ctx": 2048, "num_gpu": 1, "mirostat": 0}
+    answer = await client.chat("parrot", HELLO, format=READ, options=options)
+    assert (parrot.jobs[0].sampling, answer.done_reason) == (Sampling(**given), "length")
+    assert b"path" in parrot.jobs[0].constraint
+
+
+async def test_generate_uses_the_template_unless_it_is_raw(client, parrot):
+    parrot.says = "One, two."
+    answer = await client.generate("parrot", "Count", system="Be brief.", options={"stop": [","]})
+    assert (answer.response, answer.done_reason) == ("One", "stop")
+    assert "system\nBe brief.<|im_end|>\n<|im_start|>user\nCount" in parrot.prompt()
+    answer = await client.generate("parrot", "Count", raw=True, logprobs=True, top_logprobs=1)
+    assert parrot.prompt() == "Count"
+    assert "".join(each.top_logprobs[0].token for each in answer.logprobs) == "One, two."
+
+
+async def test_a_long_text_is_cut_to_be_embedded_unless_it_may_not_be(client, parrot):
+    answer = await client.embed("parrot", ["a", "a " * 5000])
+    assert answer.embeddings[0] == pytest.approx([0.6, 0.8])
+    assert answer.prompt_eval_count == 1 + parrot.context
+    assert (await client.embed("parrot", "a", dimensions=1)).embeddings == [[1.0]]
+    with pytest.raises(ollama.ResponseError, match="too long"):
+        await client.embed("parrot", "a " * 5000, truncate=False)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "cause"),
+    [
+        ("chat", {"messages": HELLO, "options": {"mirostat": 2}}, "options.mirostat"),
+        ("chat", {"messages": [IMAGE | {"images": ["AA=="]}]}, "messages[0].images"),
+        ("chat", {"messages": [{"role": "narrator"}]}, "messages[0].role"),
+        ("chat", {"messages": HELLO, "keep_alive": "soon"}, "keep_alive"),
+        ("generate", {"prompt": "a", "context": [1]}, "context"),
+        ("generate", {"prompt": "a", "raw": True, "format": "json"}, "format"),
+        ("generate", {"prompt": "a", "suffix": "b"}, "fill-in-the-middle"),
+    ],
+)
+async def test_what_cannot_be_honoured_is_a_400_that_names_it(http, route, body, cause):
+    answer = await http.post(f"/api/{route}", json=body)
+    assert (answer.status_code, cause in answer.json()["error"]) == (400, True)
+
+
+async def test_a_failure_in_mid_stream_is_raised_by_the_client(client, parrot):
+    parrot.fails_after = 3
+    with pytest.raises(ollama.ResponseError, match="A stage was lost"):
+        async for _ in await client.chat("parrot", HELLO, stream=True):
+            pass
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [(None, None), (0, 0), ("0", 0), ("1h30m", 5400), ("1.5s", 1.5), ("-1m", math.inf)],
+)
+def test_a_time_to_live_is_seconds_or_a_duration(given, seconds):
+    assert replace(Named(), keep_alive=given).seconds == seconds
+
+
+async def test_only_the_operator_pulls(parrot, tmp_path):
+    (tmp_path / "admin").write_text("root")
+    async with serving(parrot, admin_key_file=tmp_path / "admin") as http:
+        refused = await http.post("/api/pull", content=json.dumps({"model": "org/repo"}))
+    assert (refused.status_code, "operator" in refused.json()["error"]) == (403, True)
+
+
+def test_a_model_is_pulled_loaded_on_request_and_let_go(lab, tmp_path):
+    node = lab.serve(tiny_models.sliding(tmp_path / "first.gguf"), "--ctx-size", 256)
+    second = tiny_models.sliding(tmp_path / "second.gguf")
+    with ollama.Client(node.url, trust_env=False) as client:
+
+        def loaded():
+            return [model.model for model in client.ps().models]
+
+        assert list(client.pull(str(second), stream=True))[-1].status == "success"
+        with pytest.raises(ollama.ResponseError, match=r"absent\.gguf"):
+            client.pull(str(tmp_path / "absent.gguf"))
+        assert [model.model for model in client.list().models] == ["first", "second"]
+        shown = client.show("FIRST:latest")
+        assert shown.modelinfo["gemma3.context_length"] == 256
+        assert shown.capabilities == ["completion"]
+        assert loaded() == ["first"]
+
+        assert client.generate("second", keep_alive="1h").done_reason == "load"
+        (left,) = [each["expires_in"] for each in node.status()["models"] if each["on_request"]]
+        assert 1800 < left <= 3600
+        assert client.generate("second", "w1", options={"num_predict": 3}, keep_alive=0).response
+        until(lambda: loaded() == ["first"], "the second model to be unloaded", polls=600)
