@@ -214,6 +214,10 @@ class Node:
             await self.mesh.changed()
         raise UsageError(model.life.reason or f"{model.id} was unloaded.")
 
+    async def pull(self, ref: str, progress: Progress) -> None:
+        await self._sources.resolve(ref, progress)
+        self.mesh.announce()
+
     async def unload(self, model: str) -> None:
         model = (
             next((key for key in self._models if key.casefold() == model.casefold()), model)
