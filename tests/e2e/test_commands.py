@@ -65,7 +65,7 @@ def test_load_status_and_unload(lab, fake, mesh):
     assert "second  ready" in mesh("load", "fake:second", *url).out
     assert mesh("status", *url).out.count("layers 0 to 7 on a") == 2
     assert mesh("unload", "second", *url).code == 0
-    assert "second" not in mesh("status", *url).out
+    assert mesh("status", *url).out.partition("second")[0].endswith("Loaded on request: ")
     for command in ("load", "unload"):
         refused = mesh(command, "absent.gguf", *url)
         assert refused.code == 2
