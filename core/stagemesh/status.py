@@ -13,6 +13,8 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     memory_free: int = 0
     """Bytes of RAM that it would still lend."""
     vram_free: int = 0
+    stored: tuple[str, ...] = ()
+    """The ids of the models in its store. Of a peer, only those that it would load on request."""
 
 
 class PeerStatus(NodeStatus, frozen=True, kw_only=True):
@@ -65,11 +67,18 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     state: Literal["loading", "waiting", "ready", "failed"]
     head: str
     """The name of the node that serves it."""
+    head_id: str = ""
     reason: str = ""
     """What it is waiting for, or why it has failed."""
     progress: Transfer | None = None
     active_requests: int = 0
     queued_requests: int = 0
+    prompts: tuple[Transfer, ...] = ()
+    """How many tokens have been read of each prompt that is being read."""
+    speeds: tuple[float, ...] = ()
+    """Tokens a second of each answer that is being written, since its first token."""
+    latest_speed: float = 0.0
+    """The same, of the answer that ended last."""
     stages: tuple[StageStatus, ...] = ()
     generation: str = ""
     manifest_sha256: str = ""
@@ -104,3 +113,5 @@ class Status(Struct, frozen=True, kw_only=True):
     """A stage on this node has work, and has long made no progress."""
     stored: tuple[str, ...] = ()
     """The ids of the models that are not loaded, and that a request would load."""
+    lost: dict[str, str] = {}
+    """By id, the models that only a node which is down has served, and that node's name."""

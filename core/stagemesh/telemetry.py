@@ -14,6 +14,8 @@ class StageSpan(Struct, frozen=True):
     node: str
     start: float
     seconds: float
+    stage: int = 0
+    """Its place in the ring. Two nodes may have one name."""
 
 
 class FrameTraced(Struct, frozen=True, kw_only=True):

@@ -22,6 +22,8 @@ def status(*, url: Url = DEFAULT_URL, json: Json = False) -> None:
     for model in state.models:
         out.print()
         print_model(model)
+    for name, node in state.lost.items():
+        out.print(printable(f"{name} was served by {node}, which is down."), soft_wrap=True)
     if not state.models:
         out.print("\nNo model is loaded. Load one with `mesh load REF`.")
     if state.stored:

@@ -172,6 +172,7 @@ class Node:
                 computes=own.computes,
                 memory_free=own.ram,
                 vram_free=own.vram,
+                stored=tuple(self._stored()) if own.computes else (),
             ),
             peers=tuple(_peer(p, adverts.get(p.id)) for p in mesh.membership.peers().values()),
             models=tuple(models),
@@ -179,6 +180,7 @@ class Node:
             draining=mesh.draining,
             stalled=self._host.stalled,
             stored=tuple(self._directory.stored()),
+            lost=self._directory.lost(),
         )
 
     @asynccontextmanager
@@ -208,7 +210,7 @@ class Node:
             )
         while model.life.phase is not Phase.ENDED:
             for status in self.status().models:
-                own = status.head == self.mesh.name or not model.replica
+                own = status.head_id == self.mesh.id or not model.replica
                 if status.id == model.id and own and (status.state != "loading" or status.reason):
                     return status
             await self.mesh.changed()
@@ -293,6 +295,7 @@ def _peer(peer: Peer, advert: Advert | None) -> PeerStatus:
         computes=advert.computes,
         memory_free=advert.ram,
         vram_free=advert.vram,
+        stored=advert.listing.stored,
         transport=peer.transport,
         rtt_ms=round(peer.rtt * 1000, 2),
         mbit=peer.rate and round(peer.rate / 125_000, 2),

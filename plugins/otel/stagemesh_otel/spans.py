@@ -34,7 +34,7 @@ class SpanSink:
         exporter = OTLPSpanExporter(url)
         provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=500))
         self._tracer = provider.get_tracer("stagemesh")
-        self._work: dict[str, dict[str, _Work]] = {}
+        self._work: dict[str, dict[tuple[int, str], _Work]] = {}
 
     def record(self, measurements: Sequence[Measurement]) -> None:
         for each in measurements:
@@ -49,7 +49,7 @@ class SpanSink:
         for request in filter(None, frame.requests):
             stages = self._work[request] = self._work.pop(request, {})
             for span in frame.spans:
-                work = stages.setdefault(span.node, _Work(span.start))
+                work = stages.setdefault((span.stage, span.node), _Work(span.start))
                 work.end = span.start + span.seconds
                 work.busy += span.seconds
                 work.frames += 1
@@ -77,7 +77,7 @@ class SpanSink:
                     "stagemesh.strategy": timings.speculative_strategy,
                 }
             )
-        for node, work in self._work.pop(ended.request, {}).items():
+        for (_, node), work in self._work.pop(ended.request, {}).items():
             self._tracer.start_span(
                 "stage",
                 set_span_in_context(root),

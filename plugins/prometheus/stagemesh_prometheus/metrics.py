@@ -87,8 +87,7 @@ class _Snapshot:
         )
 
         # Only a model's head reports it, so that a sum over nodes counts nothing twice.
-        models = [model for model in status.models if model.head == status.node.name]
-        models = list({model.id: model for model in reversed(models)}.values())
+        models = [model for model in status.models if model.head_id == status.node.id]
         for name, meaning, values in (
             ("model_ready", "Whether the model is ready.", [m.state == "ready" for m in models]),
             ("active_requests", "Requests being served.", [m.active_requests for m in models]),

@@ -51,12 +51,17 @@ def test_an_awkward_name_stays_one_label():
     assert sample.labels == {"model": name, "outcome": "cancelled"}
 
 
-def test_only_a_models_head_reports_it():
+def test_only_a_models_head_reports_it_even_if_another_has_its_name():
     own, other = (
         ModelStatus(
-            id="m", state="ready", head=head, queued_requests=n, counters=Counters(failovers=n)
+            id="m",
+            state="ready",
+            head="a",
+            head_id=head,
+            queued_requests=n,
+            counters=Counters(failovers=n),
         )
-        for head, n in (("a", 2), ("b", 5))
+        for head, n in (("0", 2), ("1", 5))
     )
-    text = Metrics().render(status_of(own, other)).decode()
+    text = Metrics().render(status_of(other, own)).decode()
     assert (total(text, "queued_requests"), total(text, "failovers_total")) == (2, 2)

@@ -68,8 +68,14 @@ class Directory:
     def stored(self) -> list[str]:
         """The models that a request would have loaded."""
         listings = self._present().values() if self._loads else ()
-        served = {m for each in listings for m in (*each.named, *(g.model for g in each.guests))}
+        served = {m for each in listings for m in _served(each)}
         return sorted({model for each in listings for model in each.stored} - served)
+
+    def lost(self) -> dict[str, str]:
+        """The models that went down with a node, and its name."""
+        here = {model for listing in self._present().values() for model in _served(listing)}
+        gone = ((model, seen.name) for seen in self._lost() for model in _served(seen.listing))
+        return {model: name for model, name in gone if model not in here}
 
     def host(self, model: str, resumed: bool) -> str | None:
         """The node that has it as a guest, or else should. None if it is to be waited for.
@@ -111,8 +117,7 @@ class Directory:
         return "it has no head"
 
     def _offers(self, seen: _Seen) -> list[str]:
-        listing = seen.listing
-        return [*listing.named, *(g.model for g in listing.guests), *listing.stored * self._loads]
+        return [*_served(seen.listing), *seen.listing.stored * self._loads]
 
     def _recent(self) -> list[_Seen]:
         since = anyio.current_time() - self._patience
@@ -126,6 +131,10 @@ class Directory:
 
     def _lost(self) -> list[_Seen]:
         return [seen for seen in self._peers.values() if seen.lost < math.inf]
+
+
+def _served(listing: Listing) -> list[str]:
+    return [*listing.named, *(guest.model for guest in listing.guests)]
 
 
 def _match(asked: str, names: Iterable[str]) -> str | None:

@@ -309,6 +309,7 @@ class Head:
             id=self.id,
             state=self.life.state,
             head=self._mesh.name,
+            head_id=self._mesh.id,
             reason=self.life.reason,
             progress=self.life.transfer,
             manifest_sha256=self.weights.sha256 if self.weights else "",

@@ -17,8 +17,18 @@ class Outbox:
         self._results: deque[Step | RequestError] = deque()
         self._arrival = Wakeup()
         self._finished = False
+        self._tokens = 0
+        self._first = self._last = 0.0
 
-    def put(self, result: Step | RequestError) -> None:
+    @property
+    def speed(self) -> float:
+        """Tokens a second, as `Timings` has it: the first token came with the prompt."""
+        return (self._tokens - 1) / (self._last - self._first) if self._last > self._first else 0.0
+
+    def put(self, result: Step | RequestError, now: float = 0.0) -> None:
+        if isinstance(result, Step):
+            self._first, self._last = self._first if self._tokens else now, now
+            self._tokens += len(result.tokens)
         self._results.append(result)
         self._arrival.notify()
 

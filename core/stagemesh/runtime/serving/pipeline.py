@@ -36,6 +36,7 @@ class Pipeline:
         self.scheduler = scheduler
         self.busy_seconds: list[float] = []
         """For each stage of this topology."""
+        self.latest_speed = 0.0
         self.not_finite = Wakeup()
         """A sequence has failed in the way that damaged weights make it fail."""
         self._drafting = drafting
@@ -61,9 +62,12 @@ class Pipeline:
             self.scheduler.remove(sequence)
             if drafting:
                 drafting.close(sequence)
-            del self._outboxes[sequence]
+            self.latest_speed = self._outboxes.pop(sequence).speed or self.latest_speed
             self._tracer.flush()  # sinks hear of a request's frames before its end
             self._wake.notify()
+
+    def speeds(self) -> tuple[float, ...]:
+        return tuple(filter(None, (self._outboxes[each].speed for each in self.scheduler.active)))
 
     def fail(self, sequence: Sequence, error: RequestError) -> None:
         self.scheduler.remove(sequence)
@@ -144,7 +148,7 @@ class Pipeline:
         flight = self.scheduler.flights[0] if self.scheduler.flights else None
         committed = 0
         for sequence, result in self.scheduler.settle(frame, now):
-            self._outboxes[sequence].put(result)
+            self._outboxes[sequence].put(result, now)
             if isinstance(result, Step):
                 committed += len(result.tokens)
             elif NOT_FINITE in str(result):

@@ -53,8 +53,8 @@ class Tracer:
         # Nodes' clocks differ, so the time between stages is shared out evenly.
         hop = (seconds - sum(visit.waited + visit.busy for visit in visits)) / len(visits)
         spans = []
-        for name, visit in zip(self._names, visits, strict=True):
+        for stage, (name, visit) in enumerate(zip(self._names, visits, strict=True)):
             if visit.tokens:
-                spans.append(StageSpan(name, clock + visit.waited, visit.busy))
+                spans.append(StageSpan(name, clock + visit.waited, visit.busy, stage))
             clock += visit.waited + visit.busy + hop
         return tuple(spans)
