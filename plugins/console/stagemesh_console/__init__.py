@@ -1,4 +1,4 @@
-"""The console at `/`: the ring, live figures, a timeline of the stages and a chat box."""
+"""The console at `/`: the ring, live figures, a timeline, the models and a chat."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,7 +12,10 @@ from stagemesh_console.timeline import Timeline
 if TYPE_CHECKING:
     from starlette.routing import BaseRoute
 
-_SCRIPTS = ("app", "chat", "figures", "page", "ring", "timeline")
+_SCRIPTS = (
+    *("app", "chat", "choice", "conversation", "figures", "library", "markdown", "notice"),
+    *("page", "ring", "timeline", "transcript", "vendor/dompurify", "vendor/marked"),
+)
 FILES = {
     "/": "index.html",
     "/console/icon.svg": "icon.svg",

@@ -10,7 +10,18 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from stagemesh import Chat, Endpoint, Exchange, Generate, Mesh, Message, Sampling, Started, sse
+from stagemesh import (
+    Chat,
+    Endpoint,
+    Exchange,
+    Generate,
+    Mesh,
+    Message,
+    RequestError,
+    Sampling,
+    Started,
+    sse,
+)
 from stagemesh_console.timeline import Timeline
 
 _STATIC = Path(__file__).with_name("static")
@@ -25,17 +36,20 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
+_SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
+"""llama.cpp's defaults, for whatever neither the model nor its settings choose."""
 
 
 class _Question(Struct):
     model: str
     messages: tuple[Message, ...]
+    max_tokens: int | None = None
 
 
 def routes(mesh: Mesh, timeline: Timeline, files: Mapping[str, str]) -> list[Route]:
     async def view(exchange: Exchange) -> None:
-        status = mesh.status()
-        await exchange.reply({"now": time.time(), "status": status, "frames": timeline.frames})
+        seen = {"now": time.time(), "status": mesh.status(), "frames": timeline.frames}
+        await exchange.reply(seen | {"operator": _is_operator(exchange)})
 
     async def chat(exchange: Exchange) -> None:
         question = exchange.parse(_Question)
@@ -44,7 +58,9 @@ def routes(mesh: Mesh, timeline: Timeline, files: Mapping[str, str]) -> list[Rou
             caller=exchange.caller,
             id=exchange.id,
             prompt=Chat(messages=question.messages),
-            sampling=Sampling(temperature=0),
+            sampling=_SAMPLING,
+            chosen=frozenset(),
+            max_tokens=question.max_tokens,
         )
         async with mesh.call(request) as events:
             async for event in events:
@@ -57,6 +73,14 @@ def routes(mesh: Mesh, timeline: Timeline, files: Mapping[str, str]) -> list[Rou
         Route("/console/view", Endpoint(view), methods=["GET"]),
         Route("/console/chat", Endpoint(chat), methods=["POST"]),
     ]
+
+
+def _is_operator(exchange: Exchange) -> bool:
+    try:
+        exchange.require_operator()
+    except RequestError:
+        return False
+    return True
 
 
 async def _file(path: Path, request: Request) -> Response:

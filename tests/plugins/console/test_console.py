@@ -1,125 +1,179 @@
-"""The console in a real browser. Set STAGEMESH_SCREENSHOTS to a folder to keep pictures."""
+"""What the console shows of a mesh, and what its operator does there."""
 
-import os
 import re
-import shutil
 import signal
-from contextlib import contextmanager
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
-import httpx
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+from lab import until
+
 MARKUP = "<img src=x onerror=alert(1)>"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
-expect.set_options(timeout=180_000)
 
 
-@contextmanager
-def console():
-    """A page that must raise no error, and load nothing from another site."""
-    problems = []
-    with sync_playwright() as playwright:
-        arguments = [*QUIET, "--disable-gpu", "--disable-quic", "--no-first-run"]
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=arguments)
-        page = browser.new_page(viewport={"width": 1280, "height": 820}, device_scale_factor=1.5)
-        page.set_default_timeout(180_000)
-        page.on("pageerror", problems.append)
-        page.on("console", lambda line: "Security Policy" in line.text and problems.append(line))
-        page.on("request", lambda sent: "//127.0.0.1:" in sent.url or problems.append(sent.url))
-        yield page
-    assert problems == []
-
-
-def photograph(page, name):
-    if folder := os.environ.get("STAGEMESH_SCREENSHOTS"):
-        page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
-
-
-def test_a_split_model_is_shown_through_its_workers_death(lab, smol, tmp_path):
+def test_a_split_model_is_shown_through_its_workers_death(
+    page, photograph, say, lab, smol, tmp_path
+):
     (tmp_path / "keys").write_text("open-sesame\n")
-    flags = ["--model", smol, "--split", "--ctx-size", 512, "--parallel", 1]
+    flags = ["--model", smol, "--split", "--ctx-size", 512, "--parallel", 1, "--temperature", 0]
     head = lab.node("study", *flags, "--api-key-file", tmp_path / "keys")
-    assert httpx.get(f"{head.url}/console/view", trust_env=False).status_code == 401
-    with console() as page:
-        page.goto(head.url)
-        page.fill("#key", "wrong")
-        page.press("#key", "Enter")
-        expect(page.locator("#refusal")).to_contain_text("refused")
-        photograph(page, "locked")
-        page.fill("#key", "open-sesame")
-        page.press("#key", "Enter")
-        expect(page.locator("#state")).to_have_text("waiting")
-        photograph(page, "waiting")
+    assert head.http("GET", "/console/view").status_code == 401
+    page.goto(head.url)
+    page.fill("#key", "wrong")
+    page.press("#key", "Enter")
+    expect(page.locator("#refusal")).to_contain_text("refused")
+    photograph("locked")
+    page.fill("#key", "open-sesame")
+    page.press("#key", "Enter")
+    expect(page.locator("#question")).to_be_focused()
+    expect(page.locator("#state")).to_have_text("waiting")
+    photograph("waiting")
 
-        worker = lab.node("attic", "--join", head.token())
-        expect(page.locator("#state")).to_have_text("ready")
-        expect(page.locator("#ring path")).to_have_count(2)
-        expect(page.locator("#nodes li")).to_contain_text(
-            [re.compile(r"study.*layers 0.*used"), re.compile(r"attic.*29.*ms over tcp")]
-        )
-
-        page.click("#example")
-        expect(page.locator(".summary")).to_contain_text("from drafts")
-        assert page.locator(".assistant mark").count() > 0
-        expect(page.locator(".lane b")).to_have_text(["study", "attic"])
-        expect(page.locator("#acceptance")).to_have_text(re.compile(r"[1-9]\d*%"))
-        expect(page.locator("#speed")).to_have_text(re.compile(r"\d"))
-        expect(page.locator("#active")).to_have_text("0")
-        photograph(page, "light")
-        light = page.evaluate("getComputedStyle(document.body).backgroundColor")
-        page.emulate_media(color_scheme="dark")
-        assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
-        photograph(page, "dark")
-        page.set_viewport_size({"width": 360, "height": 740})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
-        photograph(page, "phone")
-        page.set_viewport_size({"width": 1280, "height": 820})
-
-        worker.signal(signal.SIGSTOP)  # so that it is sure to die with the request under way
-        page.click("#clear")
-        page.click("#example")
-        expect(page.locator("#active")).to_have_text("1")
-        worker.kill()
-        expect(page.locator("#shape")).to_contain_text("1 node")
-        expect(page.locator("#nodes")).not_to_contain_text("attic")
-        expect(page.locator(".summary")).to_contain_text("from drafts")
-        expect(page.locator("#shape")).to_contain_text("1 failover")
-        expect(page.locator("#ring path")).to_have_count(1)
-        expect(page.locator("#state")).to_have_text("ready")
-        photograph(page, "failed-over")
-        head.kill()
-        expect(page.locator("#state")).to_have_text("offline")
-
-
-def test_names_and_answers_stay_text(lab, fake):
-    node = lab.serve("fake", env=fake)
-    answer = (
-        f'data: {{"type": "Delta", "text": "🙂{MARKUP}", "drafted": 5}}\n\n'
-        f'data: {{"error": {{"message": "{MARKUP}"}}}}\n\n'
+    worker = lab.node("attic", "--join", head.token())
+    expect(page.locator("#state")).to_have_text("ready")
+    expect(page.locator("#ring path")).to_have_count(2)
+    expect(page.locator("#nodes li")).to_contain_text(
+        [re.compile(r"study.*layers 0 to.*used"), re.compile(r"attic.*to 29.*ms over tcp")]
     )
 
+    page.click("#example")
+    expect(page.locator(".summary")).to_contain_text("from drafts")
+    assert page.locator(".assistant mark").count() > 0
+    expect(page.locator(".lane b")).to_have_text(["study", "attic"])
+    expect(page.locator("#acceptance")).to_have_text(re.compile(r"[1-9]\d*%"))
+    expect(page.locator("#active")).to_have_text("0")
+    photograph("light")
+
+    worker.signal(signal.SIGSTOP)  # so that it is sure to die with the request under way
+    page.click("#clear")
+    page.click("#example")
+    expect(page.locator("#active")).to_have_text("1")
+    worker.kill()
+    expect(page.locator("#notice")).to_have_text("attic left the mesh. smol now runs on study.")
+    expect(page.locator("#nodes")).not_to_contain_text("attic")
+    expect(page.locator(".summary")).to_contain_text("from drafts")
+    expect(page.locator("#shape")).to_contain_text(re.compile("1 node.*1 failover"))
+    expect(page.locator("#ring path")).to_have_count(1)
+    photograph("failed-over")
+
+    head.kill()
+    expect(page.locator("#state")).to_have_text("offline")
+    expect(page.locator("#notice")).to_have_text(re.compile("study does not answer.*it is back"))
+    say("Are you there?")
+    expect(page.locator(".turn .error")).to_contain_text("The node does not answer.")
+    expect(page.locator("#resume")).to_have_text("Try again")
+
+
+def test_two_nodes_with_one_name_are_two(page, twins):
+    twins.chat("Hello")
+    page.goto(twins.url)
+    expect(page.locator("#nodes b")).to_have_text(["twin", "twin"])
+    ids = [node.status()["node"]["id"][:8] for node in (twins, twins.worker)]
+    expect(page.locator("#nodes .tag")).to_have_text([ids[0], "head", ids[1]])
+    expect(page.locator(".lane")).to_have_count(2)
+    page.goto(twins.worker.url)
+    expect(page.locator("#lanes")).to_have_text("The console on twin shows them.")
+
+
+def test_a_worker_shows_the_heads_speed_and_says_what_it_is(page, twins, hold):
+    def shows(speed):
+        return abs(float(page.text_content("#speed")) - speed) <= 0.5
+
+    page.goto(twins.worker.url)
+    hold.write_text("0")
+    with ThreadPoolExecutor() as pool:
+        try:
+            for text in ("one", "two"):
+                pool.submit(twins.chat, text, max_tokens=300)
+            expect(page.locator("#active")).to_have_text("2")
+            hold.write_text("200")
+            expect(page.locator("#pace")).to_contain_text("2 answers together")
+            until(lambda: shows(sum(twins.status()["models"][0]["speeds"])))
+        finally:
+            hold.unlink()
+    expect(page.locator("#pace")).to_have_text("the latest answer")
+    until(lambda: shows(twins.status()["models"][0]["latest_speed"]))
+
+
+def test_the_choice_stays_while_replicas_come_and_heads_go(page, say, lab, held_env, hold):
+    study = lab.node("study", "--model", "fake:first", "--no-load-on-request", env=held_env)
+    attic = lab.node("attic", "--join", study.token(), "--model", "fake:second", env=held_env)
+    attic.wait().http("POST", "/api/models", json={"model": "fake:first"}).raise_for_status()
+    page.goto(study.url)
+    expect(page.locator("#shape")).to_contain_text("2 replicas share the requests")
+    expect(page.locator("#models option")).to_have_text(["first", "second"])
+    expect(page.locator("#nodes .role")).to_have_text(["layers 0 to 7"] * 2)
+
+    page.select_option("#models", "second")
+    hold.with_name("hold-load").touch()
+    attic.kill()
+    for _ in ("as it happens", "and after a reload"):
+        expect(page.locator("#notice")).to_contain_text("second was served by attic, which is down")
+        expect(page.locator("#models")).to_have_value("second")
+        page.reload()
+    assert "served by attic, which is down" in lab.run("status", "--url", study.url).stdout
+
+    attic.start("--model", "fake:second", env=held_env)
+    expect(page.locator("#notice")).to_contain_text("second is loading.")
+    hold.with_name("hold-load").unlink()
+    expect(page.locator("#state")).to_have_text("ready")
+    attic.http("DELETE", "/api/models/second").raise_for_status()
+    expect(page.locator("#notice")).to_contain_text("second is no longer served")
+    say("Hello")
+    expect(page.locator(".turn .error")).to_contain_text("There is no model 'second'")
+
+
+def test_the_operator_loads_and_unloads_a_stored_model(
+    page, photograph, say, lab, held_env, hold, tmp_path
+):
+    (tmp_path / "admins").write_text("root\n")
+    node = lab.start(
+        "a", "--no-default-model", "--admin-key-file", tmp_path / "admins", env=held_env
+    )
+    page.goto(node.wait().url)
+    expect(page.locator("#notice")).to_contain_text("no model yet")
+    pulled = lab.run("pull", "fake:org/kept", "--cache-dir", node.cache_dir, env=held_env)
+    assert pulled.returncode == 0
+    row, button = page.locator("#shelf li"), page.locator("#shelf button")
+    expect(row).to_have_text("org/keptstored on a")
+    expect(button).to_be_hidden()
+
+    page.click("#operate")
+    page.fill("#key", "guess")
+    page.press("#key", "Enter")
+    expect(page.locator("#refusal")).to_contain_text("--admin-key-file")
+    page.fill("#key", "root")
+    page.press("#key", "Enter")
+    hold.with_name("hold-load").touch()
+    for verb in ("Load", "Unload", "Load"):  # the first load is called off
+        page.get_by_role("button", name=f"{verb} org/kept", exact=True).press("Enter")
+        expect(row).to_contain_text("Fetching <b>: 25% of 4.0 MiB" if verb == "Load" else "stored")
+    photograph("loading")
+    hold.with_name("hold-load").unlink()
+    expect(row).to_contain_text("ready on a")
+    expect(button).to_be_focused()
+    button.press("Enter")
+    expect(page.locator("#notice")).to_have_text("org/kept is not loaded. A message loads it.")
+    expect(page.locator("#trouble")).to_be_empty()
+    assert node.status()["models"] == []
+
+    say("Hello")
+    expect(row).to_contain_text("unloads after 30 min unused")
+    page.route("**/api/models/**", lambda route: route.continue_(headers={}))
+    button.click()
+    expect(page.locator("#trouble")).to_contain_text("org/kept was not unloaded. Only the operator")
+
+
+def test_names_stay_text(page, twins):
     def with_markup(route):
         view = route.fetch().json()
         (model,) = view["status"]["models"]
         view["status"]["node"]["name"] = model["head"] = model["stages"][0]["node"] = MARKUP
-        model["progress"] = {"what": MARKUP, "done": 1 << 20, "total": 4 << 20}
+        model |= {"id": MARKUP, "state": "failed", "reason": MARKUP}
         route.fulfill(json=view)
 
-    with console() as page:
-        page.route("**/console/view", with_markup)
-        page.route("**/console/chat", lambda route: route.fulfill(body=answer))
-        page.goto(node.url)
-        expect(page.locator("#nodes b")).to_have_text(MARKUP)
-        expect(page.locator("#progress")).to_have_text(f"{MARKUP}: 25% of 4.0 MiB")
-        page.fill("#question", MARKUP)
-        page.press("#question", "Enter")
-        expect(page.locator("#transcript > *")).to_have_text([MARKUP, f"🙂{MARKUP}", MARKUP])
-        expect(page.locator(".assistant mark")).to_have_text("🙂<img")
-        assert page.locator("main img").count() == 0
-        photograph(page, "markup")
-        page.unroute_all(behavior="ignoreErrors")
+    page.route("**/console/view", with_markup)
+    page.goto(twins.url)
+    for place in ("#nodes b", "#shelf b", "#notice", "#models"):
+        expect(page.locator(place).first).to_contain_text(MARKUP)
+    assert page.locator("img").count() == 1  # the page's own

@@ -1,24 +1,17 @@
 // Polls the node, and hands what it says to each panel.
 
 import { chatWith } from "./chat.js";
+import { chosenOf, modelsOf } from "./choice.js";
 import { showFigures } from "./figures.js";
-import { byId, call, fill, write } from "./page.js";
+import { showLibrary } from "./library.js";
+import { noticeOf } from "./notice.js";
+import { byId, call, write } from "./page.js";
 import { showRing } from "./ring.js";
 import { showTimeline } from "./timeline.js";
 
 const POLL_MS = 500;
 const main = document.querySelector("main");
-
-function chosenModel(models) {
-  const menu = byId("models");
-  const chosen = menu.value;
-  const replicated = (model) => models.some((other) => other !== model && other.id === model.id);
-  const names = models.map((model) => (replicated(model) ? `${model.id} on ${model.head}` : model.id));
-  fill("models", names.map((name) => new Option(name, name)));
-  if (menu.value !== chosen && names.includes(chosen)) menu.value = chosen;
-  menu.hidden = !models.length;
-  return models[menu.selectedIndex];
-}
+let latest;
 
 function showState(state, notice = "") {
   write("state", state);
@@ -27,44 +20,54 @@ function showState(state, notice = "") {
   byId("notice").hidden = !notice;
 }
 
-function show({ now, status, frames }) {
-  const model = chosenModel(status.models);
-  const headed = model?.head === status.node.name;
-  const own = (headed && Object.hasOwn(frames, model.id) && frames[model.id]) || [];
+function show() {
+  const { now, status, frames, operator } = latest;
+  const models = modelsOf(status);
+  const model = chosenOf(models);
+  const headed = model?.head_id === status.node.id;
   write("here", `on ${status.node.name}`);
-  if (status.draining) showState("stopping");
-  else if (!model) showState("no model", "This mesh serves no model yet. Add one with mesh load.");
-  else showState(model.state, model.reason && `${model.id} is not ready: ${model.reason}`);
-  showFigures(now, model, own);
+  showState(status.draining ? "stopping" : (model?.state ?? "no model"), noticeOf(now, status, model));
+  showFigures(model);
   showRing(status, model);
-  showTimeline(model, own, headed);
-  chatWith(model?.id);
+  showTimeline(model, (headed && Object.hasOwn(frames, model.id) && frames[model.id]) || [], headed);
+  showLibrary(status, models, model, operator);
+  chatWith(model);
 }
+
+const look = async (options) =>
+  (await call("console/view", { signal: AbortSignal.timeout(10_000), ...options })).json();
 
 // Returns whether to ask again without the user's help.
 async function refresh() {
-  let view;
   try {
-    view = await (await call("view", { signal: AbortSignal.timeout(10_000) })).json();
+    latest = await look();
   } catch (error) {
-    if (error.status === 401) return askForKey();
-    showState("offline", error.status ? error.message : "This node does not answer. Trying again.");
+    if (error.status === 401) return lock();
+    const name = latest?.status.node.name ?? "This node";
+    const silence = `${name} does not answer. It may have stopped. This page goes on by itself when it is back.`;
+    showState("offline", error.status ? error.message : silence);
     main.classList.add("stale");
     return true;
   }
   main.hidden = false;
   main.classList.remove("stale");
-  show(view);
+  show();
   return true;
 }
 
-function askForKey() {
-  if (sessionStorage.getItem("key")) write("refusal", "That key was refused. Try another.");
+function askForKey(title) {
+  write("wanted", title);
+  write("refusal", "It is kept in this tab only.");
+  byId("cancel").hidden = main.hidden;
+  byId("gate").hidden = false;
+  byId("key").focus();
+}
+
+function lock() {
   sessionStorage.removeItem("key");
   showState("locked");
   main.hidden = true;
-  byId("gate").hidden = false;
-  byId("key").focus();
+  askForKey("This node needs an API key");
   return false;
 }
 
@@ -72,12 +75,28 @@ async function poll() {
   if (document.hidden || (await refresh())) setTimeout(poll, POLL_MS);
 }
 
-byId("gate").addEventListener("submit", (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("key", byId("key").value.trim());
-  byId("gate").reset();
+function closeGate() {
   byId("gate").hidden = true;
-  poll();
+  byId("question").focus();
+}
+
+// A key replaces the one that is kept only if it does what it was asked for.
+byId("gate").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  const [key, locked] = [byId("key").value.trim(), main.hidden];
+  byId("gate").reset();
+  try {
+    if (!(await look({ key })).operator && !locked) throw new Error("That key is not in the node's --admin-key-file.");
+  } catch (error) {
+    return write("refusal", error.status === 401 ? "That key was refused. Try another." : error.message);
+  }
+  sessionStorage.setItem("key", key);
+  if (locked) await poll();
+  closeGate();
 });
+
+byId("operate").addEventListener("click", () => askForKey("Loading models needs the operator's key"));
+byId("cancel").addEventListener("click", closeGate);
+byId("models").addEventListener("change", () => main.matches(".stale") || show());
 
 poll();

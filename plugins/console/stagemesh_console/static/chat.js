@@ -1,6 +1,9 @@
-// The chat box. Text that came from accepted drafts is marked.
+// The chat's controls.
 
-import { byId, call, counted, html, write } from "./page.js";
+import { choose } from "./choice.js";
+import { answer, begin, conversation, forget, keep, restore } from "./conversation.js";
+import { byId, write } from "./page.js";
+import { clearTurns, follow, showTurns } from "./transcript.js";
 
 const EXAMPLE = `Fix the typo in this function. Reply with only the code.
 
@@ -12,102 +15,90 @@ def checkout(basket, discount):
         retrun total * (1 - discount)
     return total + DELIVERY`;
 
-const transcript = byId("transcript");
-const hint = byId("hint");
+const question = byId("question");
 let model;
-let messages = [];
 let running;
+let frame;
 
-export function chatWith(id) {
-  model = id;
+export function chatWith(chosen) {
+  model = chosen;
   byId("send").disabled = !model && !running;
+  if (running) showSoon();
 }
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unread = "";
-  for (let chunk; !(chunk = await reader.read()).done; ) {
-    const lines = (unread + chunk.value).split("\n");
-    unread = lines.pop();
-    for (const line of lines) if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
-  }
+function show() {
+  const last = conversation.turns.at(-1);
+  showTurns(conversation, Boolean(running), model);
+  write("send", running ? "Stop" : "Send");
+  write("resume", last?.text || last?.reasoning ? "Continue" : "Try again");
+  byId("resume").hidden = Boolean(running) || !last?.unfinished;
+  byId("clear").hidden = Boolean(running) || !last;
 }
 
-// Follows the answer down, unless the user has scrolled up to read.
-function add(parent, ...children) {
-  const following = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 48;
-  parent.append(...children.filter(Boolean));
-  if (following) transcript.scrollTop = transcript.scrollHeight;
+function showSoon() {
+  cancelAnimationFrame(frame);
+  frame = requestAnimationFrame(show);
 }
 
-function summary({ reason, timings }) {
-  const facts = [
-    counted(timings.predicted_n, "token"),
-    `${timings.predicted_per_second.toFixed(1)} a second`,
-    `${timings.draft_n_accepted} from drafts`,
-    reason === "length" && "the context is full",
-  ];
-  return facts.filter(Boolean).join(" · ");
+function save() {
+  write("mishap", keep() ? "" : "The browser has no room for more of this chat, so a reload will lose its end.");
 }
 
-async function answer(asked, bubble, reply) {
-  const body = JSON.stringify({ model, messages: asked });
-  const response = await call("chat", { method: "POST", body, signal: running.signal });
-  for await (const event of events(response)) {
-    if (event.error) throw new Error(event.error.message);
-    if (event.type === "Finished") return summary(event);
-    if (event.type !== "Delta") continue;
-    reply.content += event.text;
-    const characters = [...event.text]; // The node counts code points.
-    const drafted = event.drafted && html("mark", "", characters.splice(0, event.drafted).join(""));
-    add(bubble, event.reasoning && html("span", "quiet", event.reasoning), drafted, characters.join(""));
-  }
-  throw new Error("The node stopped in mid-answer.");
-}
-
-async function ask(content) {
-  const asked = [...messages, { role: "user", content }];
-  const reply = { role: "assistant", content: "" };
-  const bubble = html("p", "assistant");
-  hint.remove();
-  transcript.append(html("p", "user", content), bubble);
-  transcript.scrollTop = transcript.scrollHeight;
+async function run() {
+  choose(model.id);
   running = new AbortController();
-  write("send", "Stop");
-  byId("clear").hidden = true;
-  try {
-    add(transcript, html("small", "summary", await answer(asked, bubble, reply)));
-  } catch (error) {
-    const stopped = running.signal.aborted;
-    add(transcript, html("small", stopped ? "summary" : "error", stopped ? "stopped" : error.message));
-    if (!stopped && !reply.content) byId("question").value ||= content;
-  }
-  if (reply.content) messages = [...asked, reply];
+  const answered = answer(model, running.signal, showSoon);
+  save();
+  show();
+  follow();
+  await answered;
   running = undefined;
-  write("send", "Send");
-  byId("clear").hidden = false;
+  save();
+  show();
 }
+
+function ask(content) {
+  begin(content);
+  run();
+}
+
+// These buttons hide when they are pressed, and would take the focus with them.
+function onPress(id, act) {
+  byId(id).addEventListener("click", () => {
+    question.focus();
+    act();
+  });
+}
+
+onPress("example", () => model && ask(EXAMPLE));
+onPress("resume", () => model && run());
+onPress("clear", () => {
+  forget();
+  write("mishap", "");
+  showAfresh();
+});
 
 byId("ask").addEventListener("submit", (event) => {
   event.preventDefault();
-  const content = byId("question").value;
   if (running) running.abort();
-  else if (model && content.trim()) {
-    byId("question").value = "";
-    ask(content);
+  else if (model && question.value.trim()) {
+    ask(question.value);
+    question.value = "";
   }
 });
 
-byId("question").addEventListener("keydown", (event) => {
+question.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   if (!running) byId("ask").requestSubmit();
 });
 
-byId("example").addEventListener("click", () => model && ask(EXAMPLE));
+function showAfresh() {
+  restore();
+  clearTurns();
+  show();
+}
 
-byId("clear").addEventListener("click", () => {
-  messages = [];
-  transcript.replaceChildren(hint);
-  byId("clear").hidden = true;
-});
+addEventListener("pagehide", () => running && keep());
+addEventListener("storage", ({ key }) => key === "conversation" && !running && showAfresh()); // another tab
+showAfresh();

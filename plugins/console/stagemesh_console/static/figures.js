@@ -1,59 +1,56 @@
-// The four tiles: speed, acceptance, requests and the prefix cache.
+// The four tiles: speed, acceptance, requests and the prefix cache. They cover every replica.
 
 import { byId, counted, percent, write } from "./page.js";
 
 const POINTS = 60;
-const SMOOTHING = 4;
-const PAUSE_SECONDS = 1;
 
 let followed;
 let history = [];
 
-// The pace of the latest answer, which stays on show once that has ended.
-function latestSpeed(frames) {
-  const ends = frames
-    .filter((frame) => frame.committed && frame.spans.length)
-    .map(({ spans, committed, prompt }) => ({
-      start: spans[0].start,
-      end: spans.at(-1).start + spans.at(-1).seconds,
-      tokens: prompt ? 0 : committed,
-    }));
-  const from = ends.findLastIndex(
-    (frame, i) => !i || !frame.tokens || frame.start - ends[i - 1].end > PAUSE_SECONDS,
-  );
-  const tokens = ends.slice(from + 1).reduce((sum, frame) => sum + frame.tokens, 0);
-  return tokens && tokens / (ends.at(-1).end - ends[from].end);
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const rounded = (speed) => speed.toFixed(speed < 100 ? 1 : 0);
+
+// The head times each answer, so every node shows the same figure.
+function speedOf(replicas) {
+  const speeds = replicas.flatMap((replica) => replica.speeds);
+  const all = sum(speeds);
+  if (speeds.length > 1) return [all, `${speeds.length} answers together, ${rounded(all / speeds.length)} each`];
+  if (all) return [all, "the answer under way"];
+  const last = replicas.find((replica) => replica.latest_speed);
+  const where = last && replicas.length > 1 ? ` on ${last.head}` : "";
+  return last ? [last.latest_speed, `the latest answer${where}`] : [0, "no answer yet"];
 }
 
-function rates(now, model) {
-  const tokens = model?.counters?.generated_tokens ?? 0;
-  const key = JSON.stringify([model?.id, model?.head]);
-  if (key !== followed || tokens < history.at(-1).tokens) history = [];
-  followed = key;
-  history = [...history.slice(-POINTS), { now, tokens }];
-  return history.map((point, i) => {
-    const before = history[Math.max(i - SMOOTHING, 0)];
-    return (point.tokens - before.tokens) / (point.now - before.now) || 0;
-  });
-}
-
-export function showFigures(now, model, frames) {
-  const speeds = rates(now, model);
-  const speed = latestSpeed(frames) || speeds.at(-1);
-  write("speed", speed ? speed.toFixed(speed < 100 ? 1 : 0) : "–");
-  const top = Math.max(...speeds, 1);
-  const left = 120 - 2 * (speeds.length - 1);
-  const line = speeds.map((value, i) => `L${left + 2 * i},${29 - (27 * value) / top}`);
+function drawHistory(id, speed) {
+  history = [...(id === followed ? history.slice(-POINTS) : []), speed];
+  followed = id;
+  const top = Math.max(...history, 1);
+  const left = 120 - 2 * (history.length - 1);
+  const line = history.map((value, i) => `L${left + 2 * i},${29 - (27 * value) / top}`);
   byId("spark").setAttribute("d", `M-2,40V29H${left}${line.join("")}h2V40`);
+}
 
-  const totals = model?.counters ?? {};
-  const { drafted_tokens: drafted = 0, prompt_tokens: prompted = 0, requests = 0 } = totals;
-  write("acceptance", percent(totals.accepted_tokens, drafted));
+export function showFigures(model) {
+  const replicas = model?.replicas ?? [];
+  const total = (name) => sum(replicas.map((replica) => replica[name] ?? replica.counters?.[name] ?? 0));
+  const [speed, meaning] = speedOf(replicas);
+  write("speed", speed ? rounded(speed) : "–");
+  write("pace", meaning);
+  drawHistory(model?.id, sum(replicas.flatMap((replica) => replica.speeds)));
+
+  const [drafted, prompted] = [total("drafted_tokens"), total("prompt_tokens")];
+  write("acceptance", percent(total("accepted_tokens"), drafted));
   const strategy = model?.speculative_strategy ?? "disabled";
   const off = model?.state === "ready" ? model.speculative_reason || "drafts are off" : "";
   write("drafts", strategy === "disabled" ? off : `of ${counted(drafted, "token")}, by ${strategy}`);
-  write("active", String(model?.active_requests ?? 0));
-  write("queue", `${model?.queued_requests ?? 0} queued, ${requests.toLocaleString("en")} in all`);
-  write("cached", percent(totals.cached_tokens, prompted));
+
+  const prompts = replicas.flatMap((replica) => replica.prompts);
+  const read = percent(sum(prompts.map(({ done }) => done)), sum(prompts.map((prompt) => prompt.total)));
+  const rest = prompts.length
+    ? `${read} of ${counted(prompts.length, "prompt")} read`
+    : `${total("requests").toLocaleString("en")} in all`;
+  write("active", String(total("active_requests")));
+  write("queue", `${total("queued_requests")} queued, ${rest}`);
+  write("cached", percent(total("cached_tokens"), prompted));
   write("prompts", `of ${counted(prompted, "prompt token")}`);
 }

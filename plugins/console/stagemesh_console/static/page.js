@@ -16,18 +16,26 @@ export function svg(tag, attributes, ...children) {
   return element;
 }
 
-export function write(id, text) {
-  if (byId(id).textContent !== text) byId(id).textContent = text;
+// This and `fill` take an element or its id.
+export function write(target, text) {
+  const element = typeof target === "string" ? byId(target) : target;
+  if (element.textContent !== text) element.textContent = text;
 }
 
 // Replacing what has not changed would drop the user's selection.
-export function fill(id, children) {
-  const element = byId(id);
-  const same = (child, index) => child.isEqualNode(element.children[index]);
-  if (children.length !== element.children.length || !children.every(same)) {
-    element.replaceChildren(...children);
+export function fill(target, children) {
+  const element = typeof target === "string" ? byId(target) : target;
+  const old = [...element.children];
+  for (const [index, child] of children.entries()) {
+    if (!old[index]) element.append(child);
+    else if (!child.isEqualNode(old[index])) old[index].replaceWith(child);
   }
+  for (const child of old.slice(children.length)) child.remove();
 }
+
+export const nodesOf = (status) => new Map([status.node, ...status.peers].map((node) => [node.id, node]));
+
+export const listed = (names) => new Intl.ListFormat("en-GB").format(names);
 
 export const percent = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
 
@@ -39,12 +47,25 @@ export function size(bytes) {
   return `${value.toFixed(power && value < 100 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-export async function call(path, options) {
-  const key = sessionStorage.getItem("key");
+// It counts bytes, unless `amount` says how far it is.
+export function progressBar({ what, done, total, amount }) {
+  const bar = html("progress", "");
+  if (total) Object.assign(bar, { max: total, value: done });
+  amount ??= total ? `${percent(done, total)} of ${size(total)}` : done && size(done);
+  return html("label", "transfer", what, amount && `: ${amount}`, bar);
+}
+
+// Throws in plain words, where the browser would say "Failed to fetch".
+export function unanswered(error) {
+  if (error?.name === "AbortError") throw error;
+  throw new Error("The node does not answer. It may have stopped. Try again when it is back.");
+}
+
+export async function call(path, { key = sessionStorage.getItem("key"), ...options }) {
   const headers = key ? { authorization: `Bearer ${key}` } : {};
-  const response = await fetch(`console/${path}`, { headers, cache: "no-store", ...options });
+  const response = await fetch(path, { headers, cache: "no-store", ...options }).catch(unanswered);
   if (response.ok) return response;
-  const body = await response.json().catch(() => ({}));
-  const message = body.error?.message ?? `The node answered ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  const { error } = await response.json().catch(() => ({}));
+  const message = error?.message ?? `The node answered ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status, code: error?.code });
 }

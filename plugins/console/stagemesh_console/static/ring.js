@@ -1,6 +1,6 @@
 // The ring: an arc for each stage, as long as its share of the layers, and a list of the nodes.
 
-import { byId, counted, fill, html, percent, size, svg, write } from "./page.js";
+import { byId, counted, fill, html, nodesOf, size, svg, write } from "./page.js";
 
 const [INNER, OUTER] = [70, 100];
 const MIDDLE = (INNER + OUTER) / 2;
@@ -41,18 +41,12 @@ function drawRing(stages) {
   return [...arcs, total, svg("text", { class: "caption", y: 20 }, "layers")];
 }
 
-function progressBar({ what, done, total }) {
-  const bar = html("progress", "");
-  if (total) Object.assign(bar, { max: total, value: done });
-  const amount = total ? `${percent(done, total)} of ${size(total)}` : size(done);
-  return html("label", "transfer", `${what}: ${amount}`, bar);
-}
-
 function nodeRow(node, status, model) {
   const index = model?.stages.findIndex((stage) => stage.node_id === node.id) ?? -1;
-  const stage = model?.stages[index];
+  const replicas = model?.replicas ?? [];
+  const stage = replicas.flatMap(({ stages }) => stages).find((each) => each.node_id === node.id);
   const idle = node.computes ? "no layers" : "client";
-  const role = stage ? `layers ${stage.layer_start}–${stage.layer_end - 1}` : idle;
+  const role = stage ? `layers ${stage.layer_start} to ${stage.layer_end - 1}` : idle;
   const link = node.transport ? `${node.rtt_ms.toFixed(1)} ms over ${node.transport}` : "";
   const facts = [
     stage?.memory && `${size(stage.memory)} used`,
@@ -60,27 +54,28 @@ function nodeRow(node, status, model) {
     node.vram_free && `${size(node.vram_free)} free on GPU`,
     node === status.node ? "this node" : link,
   ];
-  const head = node.name === model?.head && html("span", "tag", "head");
+  const head = replicas.some((replica) => replica.head_id === node.id) && html("span", "tag", "head");
+  const twin = [...nodesOf(status).values()].some(({ id, name }) => name === node.name && id !== node.id);
   const body = html(
     "div",
     "",
-    html("p", "", html("b", "", node.name), head, html("span", "role", role)),
+    html("p", "", html("b", "", node.name), twin && html("span", "tag", node.id.slice(0, 8)), head, html("span", "role", role)),
     html("small", "", facts.filter(Boolean).join(" · ")),
     node.problem && html("small", "error", node.problem),
-    stage?.progress && progressBar(stage.progress),
   );
-  return html("li", hue(index), html("i", "", stage && String(index + 1)), body);
+  return html("li", hue(index), html("i", "", index >= 0 && String(index + 1)), body);
 }
 
 export function showRing(status, model) {
   const stages = model?.stages ?? [];
-  const known = new Map([status.node, ...status.peers].map((node) => [node.id, node]));
+  const known = nodesOf(status);
   const staged = stages.map(
     ({ node_id: id, node: name }) => known.get(id) ?? { id, name, problem: "out of reach" },
   );
   const nodes = [...new Set([...staged, ...known.values()])];
   const facts = [
     counted(known.size, "node"),
+    model?.replicas.length > 1 && `${model.replicas.length} replicas share the requests`,
     model?.ctx_size && `context ${model.ctx_size.toLocaleString("en")}`,
     model?.exact && "exact",
     model?.counters?.failovers && counted(model.counters.failovers, "failover"),
@@ -89,5 +84,4 @@ export function showRing(status, model) {
   byId("ring").classList.toggle("pending", model?.state !== "ready");
   fill("ring", drawRing(stages));
   fill("nodes", nodes.map((node) => nodeRow(node, status, model)));
-  fill("progress", model?.progress ? [progressBar(model.progress)] : []);
 }

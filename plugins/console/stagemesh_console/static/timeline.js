@@ -37,13 +37,14 @@ export function showTimeline(model, frames, headed) {
   const spans = latest(frames).flatMap((frame) => frame.spans.map((span) => ({ ...span, frame })));
   const start = Math.min(...spans.map((span) => span.start));
   const seconds = Math.max(...spans.map((span) => span.start + span.seconds)) - start;
-  const names = [...new Set(spans.map((span) => span.node))];
+  const places = [...new Set(spans.map((span) => span.stage))].sort((a, b) => a - b);
   const together = percent(secondsOverlapping(spans), seconds);
-  write("overlap", names.length > 1 ? `stages overlap ${together} of the time` : "");
+  write("overlap", places.length > 1 ? `stages overlap ${together} of the time` : "");
   write("period", spans.length ? `${seconds.toFixed(2)} s` : "");
 
-  const lanes = names.map((name) => {
-    const own = spans.filter((span) => span.node === name);
+  const lanes = places.map((place) => {
+    const own = spans.filter((span) => span.stage === place);
+    const name = own.at(-1).node;
     const blocks = own.map((span) => {
       const block = html("span", kindOf(span.frame));
       block.style.left = `${(100 * (span.start - start)) / seconds}%`;
@@ -52,7 +53,7 @@ export function showTimeline(model, frames, headed) {
       return block;
     });
     const busy = percent(own.reduce((sum, span) => sum + span.seconds, 0), seconds);
-    const index = model.stages.findIndex((stage) => stage.node === name);
+    const index = model.stages[place]?.node === name ? place : -1;
     const label = html("p", hue(index), html("b", "", name), html("small", "", `${busy} busy`));
     return html("div", "lane", label, html("div", "track", ...blocks));
   });

@@ -1,0 +1,64 @@
+// Draws the conversation, and follows its end unless the user has scrolled up to read.
+
+import { markdown } from "./markdown.js";
+import { byId, counted, fill, html, percent, progressBar } from "./page.js";
+
+const transcript = byId("transcript");
+const list = byId("turns");
+let following = true;
+let position = 0;
+
+export function follow() {
+  following = true;
+  transcript.scrollTop = transcript.scrollHeight;
+  position = transcript.scrollTop;
+}
+
+// Only a move upwards counts. The end also recedes when text arrives, or the box below grows.
+function noteScrolling() {
+  const atEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 8;
+  following = atEnd || (following && transcript.scrollTop >= position);
+  position = transcript.scrollTop;
+}
+
+transcript.addEventListener("scroll", noteScrolling);
+const sizes = new ResizeObserver(() => following && follow());
+sizes.observe(transcript);
+sizes.observe(list);
+
+// What stands under an answer that is under way.
+function pending({ promptTokens }, model) {
+  const replicas = model?.replicas ?? [];
+  const prompt = replicas.flatMap(({ prompts }) => prompts).find(({ total }) => total === promptTokens);
+  if (!prompt) return html("small", "pending", model?.state === "ready" ? "…" : "Waiting for the model…");
+  const amount = `${percent(prompt.done, prompt.total)} of ${counted(prompt.total, "token")}`;
+  return progressBar({ ...prompt, amount });
+}
+
+function draw(element, turn, footer) {
+  if (!element.children.length) {
+    const thoughts = html("details", "quiet", html("summary", "", "Reasoning"), html("p", ""));
+    element.append(html("p", "user", turn.question), thoughts, html("div", "assistant"), html("div", ""));
+  }
+  const [, thoughts, reply, foot] = element.children;
+  thoughts.hidden = !turn.reasoning;
+  if (thoughts.lastChild.textContent !== turn.reasoning) thoughts.lastChild.textContent = turn.reasoning;
+  fill(reply, markdown(turn.text, turn.drafts));
+  fill(foot, [footer ?? html("small", turn.failed ? "error" : "summary", turn.note)]);
+}
+
+// Earlier turns do not change, so they are drawn once.
+export function showTurns({ turns, first }, running, model) {
+  noteScrolling();
+  for (let index = Math.max(list.children.length - 1, 0); index < turns.length; index++) {
+    const element = list.children[index] ?? list.appendChild(html("div", "turn"));
+    draw(element, turns[index], running && index === turns.length - 1 ? pending(turns[index], model) : null);
+  }
+  const edge = list.querySelector(".edge");
+  if (edge !== list.children[first]) edge?.classList.remove("edge");
+  if (first) list.children[first].classList.add("edge");
+  byId("hint").hidden = turns.length > 0;
+  transcript.ariaBusy = running;
+}
+
+export const clearTurns = () => list.replaceChildren();
