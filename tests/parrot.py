@@ -22,6 +22,7 @@ class Parrot:
     id = "parrot"
     context = 4096
     strategy = "suffix"
+    purpose, causal, packs = "generate", True, 0
     settings = ModelSettings(model="parrot", strategy=Strategy(proposer=None))
 
     def __init__(self, says="Hello.", tokenizer=None, window=1):

@@ -43,9 +43,17 @@ def sliding(path):
     return _write(path, "gemma3", keys, [block] * LAYERS, embedding_scale=WIDTH**-0.5)
 
 
-def dense(path):
+def dense(path, keys=None, **more):
     block = _attention(False) | {name: _BLOCK[name] for name in _BLOCK if "post" not in name}
-    return _write(path, "qwen3", {}, [block | {"ffn_norm.weight": (WIDTH,)}] * LAYERS)
+    return _write(
+        path, "qwen3", keys or {}, [block | {"ffn_norm.weight": (WIDTH,)}] * LAYERS, **more
+    )
+
+
+def decoder_reranker(path):
+    keys = {"pooling_type": int(gguf.PoolingType.RANK), "classifier.output_labels": ["yes", "no"]}
+    templates = [{"name": "rerank", "template": "<s>{w1} {query}</s>{document}</s> w2"}]
+    return dense(path, keys, own={"cls.output.weight": (2, WIDTH)}, templates=templates)
 
 
 def side_file(path, kind, layers=(0, 1, 3)):
@@ -89,7 +97,7 @@ def hybrid_with_mtp(path, keep=lambda layer: True):
     return _write(path, "qwen35", keys, [b if keep(n) else {} for n, b in enumerate(blocks)])
 
 
-def _write(path, architecture, keys, blocks, embedding_scale=1.0, own=None):
+def _write(path, architecture, keys, blocks, embedding_scale=1.0, own=None, templates=None):
     """`own` has the shapes of more tensors, and None for those to leave out."""
     rng = np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, architecture)
@@ -110,6 +118,8 @@ def _write(path, architecture, keys, blocks, embedding_scale=1.0, own=None):
     writer.add_token_list(TOKENS)
     writer.add_token_scores([0.0] * len(TOKENS))
     writer.add_mask_token_id(0)
+    if templates:
+        writer.add_chat_template(templates)
     writer.add_token_types([2, 3, 3, *[6] * 256, *[1] * WORDS])
 
     embeddings = rng.standard_normal((len(TOKENS), WIDTH))

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar, Literal, Protocol
 
 import msgspec
 from msgspec import Struct
@@ -14,6 +14,9 @@ from stagemesh.windows import Outcome, Window
 
 Progress = Callable[[str, int, int], None]
 """Told what is being done, and its bytes done and in all. It may be called from any thread."""
+
+Purpose = Literal["generate", "embed", "rerank"]
+"""What a model is for. One that generates can embed too. The others are *encoders*."""
 
 
 class Blob(Struct, frozen=True):
@@ -38,6 +41,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
     context: int
     """The context that the model was trained for."""
     vocabulary: int
+    purpose: Purpose = "generate"
+    causal: bool = True
+    """False if tokens attend to later ones too, so that an input must be whole in one window."""
     mtp: bool = False
     """Whether its last stage can draft, with its own MTP head or with `drafter`."""
     drafter: str = ""
@@ -184,6 +190,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     copies: bool = False
     """Whether stages make moves: see `Window.source` and `Window.save`. Any stage answers a move
     that it could not make with an outcome that has an error, and one that it made with none."""
+    packs: int = 0
+    """For an encoder, how many inputs a window may hold: see `Window.lengths`."""
     gpu_bytes: int = 0
     """What a stage takes of each GPU that it uses, beyond its layers and `scratch_bytes`."""
     ram_blobs: tuple[str, ...] = ()

@@ -103,6 +103,14 @@ class Embed(_Request, frozen=True, kw_only=True):
     """Answered by one `Embedding` for each input, in order."""
 
     inputs: tuple[str | tuple[int, ...], ...]
+    truncate: bool = False
+    """Cut a text that is longer than the context, where it would be refused."""
+
+
+class Rerank(Embed, frozen=True, kw_only=True):
+    """The inputs are documents. Each `Embedding` holds one number: its relevance to the query."""
+
+    query: str
 
 
 class Tokenize(_Request, frozen=True, kw_only=True):
@@ -115,7 +123,7 @@ class Tokenize(_Request, frozen=True, kw_only=True):
     """Answer with as many `Tokens` as it takes to put at most this many in each."""
 
 
-Request = Generate | Embed | Tokenize
+Request = Generate | Embed | Rerank | Tokenize
 
 
 class Timings(Struct, frozen=True, kw_only=True):

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stagemesh.backend import Purpose
+
 
 class NodeStatus(Struct, frozen=True, kw_only=True):
     id: str
@@ -94,6 +96,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     weight_bytes: int = 0
     abilities: tuple[str, ...] = ()
     """Those of `tools`, `reasoning` and `infill` that its template and vocabulary allow for."""
+    purpose: Purpose = "generate"
     aliases: tuple[str, ...] = ()
     on_request: bool = False
     """A request had it loaded, so it gives way to a model that needs its memory."""

@@ -35,7 +35,10 @@ class Tokenizer(Protocol):
     """It may also have `sampling`, a mapping of the fields of `Sampling` that the model recommends,
     `async infill(prefix, infill)`, which gives the tokens that ask for an `Infill`, and
     `abilities` for `ModelStatus`. If it has `close()`, that is called when its model's head ends,
-    though calls may still be under way."""
+    though calls may still be under way.
+
+    With `async encode_inputs(texts, query)` it gives all of an `Embed`'s tokens in one call. A
+    reranker's must have that: each text is then paired with `query`, which is None otherwise."""
 
     @property
     def size(self) -> int:

@@ -76,6 +76,11 @@ class Window(Struct, frozen=True, array_like=True):
     The file's size is the room that there is, and it is to be cut to what was used. Between nodes,
     this and `source` are keys, for which each node has a file of its own.
     """
+    lengths: Sequence[int] = ()
+    """For an encoder: the tokens are whole inputs of these lengths, each at position 0.
+
+    The outcome has their embeddings one after another, and the slot keeps nothing.
+    """
 
     @property
     def is_move(self) -> bool:

@@ -152,6 +152,10 @@ class Inbox:
             return f"{size} tokens cannot have {window.outputs} outputs"
         if window.checkpoint is not None and not (size and 0 <= window.checkpoint < CHECKPOINTS):
             return f"there is no checkpoint {window.checkpoint}"
+        if (lengths := window.lengths) and not (
+            window.embed and not window.position and min(lengths) > 0 and sum(lengths) == size
+        ):
+            return "its lengths are not those of whole inputs to embed"
         if window.is_move:
             return self._move_problem(window)
         if not self._are_tokens(window.tokens):

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stagemesh.backend import StageOptions, Traits
-from stagemesh.decoding import onward
+from stagemesh.decoding import onward, packing
 from stagemesh.decoding.acceptance import FORCED, LEARNED, Source
 from stagemesh.decoding.controller import (
     Bounds,
@@ -229,7 +229,9 @@ class Scheduler:
         waiting = [sequence for sequence in sequences if sequence.behind]
         if not waiting:
             return []
-        waiting = [s for s in waiting if s.job.embed == waiting[0].job.embed]
+        waiting = [s for s in waiting if s.kind == waiting[0].kind]
+        if waiting[0].job.lengths:
+            return packing.frame(waiting, self._options.width)
         # The groups are in different stages at any one time.
         size = min(math.ceil(len(sequences) / len(self.costs.stages)), self._options.width // 2)
         group = [s for s in waiting if s.behind == 1][:size]
@@ -258,6 +260,8 @@ class Scheduler:
 
     def _chunk(self, sequence: Sequence, room: int) -> tuple[int, int | None]:
         """How many committed tokens to send, and the checkpoint to save after them."""
+        if sequence.job.lengths:
+            return sequence.behind, None
         pieces = math.ceil(sequence.behind / sequence.chunk)
         length = min(math.ceil(sequence.behind / pieces), room)
         return sequence.slot.cut(sequence.sent, length)

@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from msgspec.structs import replace
+
 from stagemesh.decoding.draft import DraftState
 from stagemesh.decoding.prefixes import message_ends
 from stagemesh.decoding.slots import Slot
@@ -44,6 +46,11 @@ class Sequence:
         return message_ends(self.job.prompt, self.job.ends)
 
     @property
+    def kind(self) -> tuple[bool, bool]:
+        """Only sequences of one kind share a frame."""
+        return self.job.embed, bool(self.job.lengths)
+
+    @property
     def behind(self) -> int:
         """Committed tokens that have not been sent."""
         return max(len(self.tokens) - self.sent, 0)
@@ -75,6 +82,8 @@ class Sequence:
         window = Window(
             slot.number, slot.epoch, self.sent, tokens, outputs, opening, checkpoint, embed, onward
         )
+        if self.job.lengths:
+            window = replace(window, lengths=self.job.lengths)
         self.sent += len(tokens)
         slot.sent(window)
         return window

@@ -21,6 +21,8 @@ class Job(Struct, frozen=True, kw_only=True):
     caller: str = ""
     request: str = ""
     embed: bool = False
+    lengths: Sequence[int] = ()
+    """`Window.lengths`. A prompt that has them is sent whole."""
     brief: Brief = Brief()
 
 

@@ -21,6 +21,9 @@ bool has_slid_past(const llama_model * model, llama_pos earlier, llama_pos posit
 
 Caches::Caches(const llama_context * context) {
     llama_memory_t memory = llama_get_memory(context);
+    if (!memory) {
+        return;
+    }
     if (auto * hybrid = dynamic_cast<llama_memory_hybrid *>(memory)) {
         const auto * with_index = dynamic_cast<llama_memory_hybrid_idx *>(memory);
         indexed                 = with_index && with_index->get_mem_idx();

@@ -2,6 +2,7 @@
 
 #include "llama-context.h"
 #include "llama-model.h"
+#include "pooling.h"
 
 namespace stagemesh {
 
@@ -54,7 +55,6 @@ llama_context_params context_params(const json & options, bool pooled) {
     params.n_rs_seq             = options.at("drafts") ? SNAPSHOTS : 0;
     params.type_k               = cache_type(options.at("cache_type_k"));
     params.type_v               = cache_type(options.at("cache_type_v"));
-    params.pooling_type         = LLAMA_POOLING_TYPE_NONE;  // a long input is pooled over its windows
     params.kv_unified           = pooled;
     params.swa_full             = options.at("exact") && !pooled;  // only a pool is read in the order of positions
     params.no_perf              = false;
@@ -74,6 +74,8 @@ llama_context_ptr open_context(llama_model * model, llama_context_params params)
     if (model->arch != LLM_ARCH_DEEPSEEK4 && model->arch != LLM_ARCH_DEEPSEEK41) {
         params.n_rs_seq = 0;
     }
+    params.embeddings   = pooling_of(*model) != LLAMA_POOLING_TYPE_NONE;
+    params.pooling_type = pooling_in_graph(*model);
     llama_context_ptr context(llama_init_from_model(model, params));
     if (!context) {
         throw std::runtime_error(with_logged_errors("llama.cpp cannot run it with these settings"));

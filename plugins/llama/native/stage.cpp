@@ -8,6 +8,7 @@
 #include "llama-model.h"
 #include "llama-stage.h"
 #include "options.h"
+#include "pooling.h"
 #include "sampler.h"
 #include "shortcuts.h"
 #include "slot.h"
@@ -26,7 +27,7 @@ struct sm_stage : llama_stage_i {
     struct Slot {
         SlotCache              cache;
         std::optional<Sampler> sampler;
-        std::vector<float>     pooled;
+        Pool                   pool;
     };
 
     const json         settings;
@@ -57,21 +58,23 @@ struct sm_stage : llama_stage_i {
 
         llama_context_params params = context_params(options, settings.at("pooled"));
         params.n_threads = params.n_threads_batch = settings.at("threads");
+        const uint32_t count = params.n_seq_max, packs = settings.at("packs");
+        params.n_seq_max *= std::max(packs, 1u);
         open(params);
-        if (reads_whole_pool(*context)) {
+        if (packs == 0 && reads_whole_pool(*context)) {
             params.kv_unified = false;
             open(params);
         }
         graphs.emplace(*context);
         batch = common_batch(context.get());
         if (const llama_vocab * vocab = llama_model_get_vocab(model.get());
-            cut.is_last() && llama_vocab_type(vocab) != LLAMA_VOCAB_TYPE_NONE) {
+            cut.is_last() && packs == 0 && llama_vocab_type(vocab) != LLAMA_VOCAB_TYPE_NONE) {
             alphabet.emplace(vocab, /* grammars kept = */ 4);
         }
         if (cut.is_last() && options.at("mtp_tokens") > 0) {
             drafter.emplace(side_file ? side_file->model() : model.get(), context.get(), params, options.at("mtp_tokens"));
         }
-        for (uint32_t id = 0; id < params.n_seq_max; id++) {
+        for (uint32_t id = 0; id < count; id++) {
             slots.push_back({ SlotCache(context.get(), journal.get(), drafter ? drafter->cache() : nullptr, id), {}, {} });
         }
         // A GPU takes a prompt's weights from RAM as the file has them, so a packed copy would be a second one.
@@ -161,9 +164,11 @@ struct sm_stage : llama_stage_i {
             }
             // Every stage must split the batch alike, so all are told when it is for embeddings.
             llama_set_embeddings(context.get(), window.embed);
-            for (int i = 0; i < window.size(); i++) {
-                const bool output = window.embed || (cut.is_last() && i >= window.size() - window.outputs);
-                batch.add(window.tokens[i], window.position + i, window.slot, output);
+            for (const Input & input : inputs_of(window, slots.size())) {
+                for (int i = 0; i < input.size; i++) {
+                    const bool output = window.embed || (cut.is_last() && i >= window.size() - window.outputs);
+                    batch.add(window.tokens[input.first + i], window.position + i, input.sequence, output);
+                }
             }
         }
         rows.resize(batch.size() * cut.out.row_floats());
@@ -181,6 +186,11 @@ struct sm_stage : llama_stage_i {
         for (const Window & window : windows) {
             if (window.checkpoint >= 0) {
                 slots[window.slot].cache.checkpoint(window.checkpoint, window.position + window.size());
+            }
+            if (!window.lengths.empty()) {  // their cells are the slot's share of the pool
+                for (const Input & input : inputs_of(window, slots.size())) {
+                    llama_memory_seq_rm(llama_get_memory(context.get()), input.sequence, -1, -1);
+                }
             }
         }
     }
@@ -277,24 +287,11 @@ struct sm_stage : llama_stage_i {
         }
     }
 
-    // The sum of the tokens' states, or the one token's that the model was trained to pool.
     void pool(const Window & window, int first, json & outcome) {
-        std::vector<float> & pooled = slots[window.slot].pooled;
-        const auto           how    = model->hparams.pooling_type;
-        for (int row = 0; row < window.size(); row++) {
-            if (window.position + row == 0 || how == LLAMA_POOLING_TYPE_LAST) {
-                pooled.assign(llama_model_n_embd_out(model.get()), 0);
-            } else if (how == LLAMA_POOLING_TYPE_CLS) {
-                break;
-            }
-            const float * state = llama_get_embeddings_ith(context.get(), first + row);
-            std::transform(pooled.begin(), pooled.end(), state, pooled.begin(), std::plus<>());
-        }
-        if (!std::all_of(pooled.begin(), pooled.end(), [](float x) { return std::isfinite(x); })) {
-            throw std::runtime_error("the model's embedding is not finite");
-        }
+        Pool & own = slots[window.slot].pool;
+        own.add(context.get(), window, slots.size(), first);
         if (window.outputs > 0) {
-            outcome["embedding"] = pooled;
+            outcome["embedding"] = own.vectors();
         }
     }
 
@@ -329,9 +326,9 @@ struct sm_stage : llama_stage_i {
                 weight_bytes[ggml_backend_buffer_name(tensor->buffer)] += ggml_nbytes(tensor);
             }
         }
-        for (const auto & [type, bytes] : llama_get_memory(context.get())->memory_breakdown()) {
-            if (type != ggml_backend_dev_buffer_type(nowhere())) {
-                cache_bytes[ggml_backend_buft_name(type)] += bytes;
+        for (const auto & [type, use] : context->memory_breakdown()) {
+            if (use.context > 0 && type != ggml_backend_dev_buffer_type(nowhere())) {
+                cache_bytes[ggml_backend_buft_name(type)] += use.context;
             }
         }
         if (journal) {

@@ -11,6 +11,7 @@
 #include "llama-model.h"
 #include "llama-stage.h"
 #include "options.h"
+#include "pooling.h"
 
 #include <algorithm>
 #include <array>
@@ -30,6 +31,9 @@ using Shape = std::array<int64_t, GGML_MAX_DIMS>;
 
 // Two primes tell a token axis from any other, and one token often takes a path of its own.
 constexpr int64_t WIDTHS[] = { 11, 13, 1 };
+
+// The most inputs in all of an encoder's slots together.
+constexpr int INPUTS = 128;
 
 // The shapes that cross a cut, or nothing if something crosses that cannot travel.
 using Shapes = std::optional<std::vector<Shape>>;
@@ -146,7 +150,8 @@ struct Survey : llama_stage_i {
 // The working memory of a stage, which grows with the slots that a frame can reach.
 size_t scratch_bytes(llama_model & model, const json & options, bool pooled) {
     const llama_context_ptr context = open_context(&model, context_params(options, pooled));
-    size_t                  bytes   = options.at("width").get<size_t>() * model.vocab.n_tokens() * sizeof(float);
+    const bool              logits  = model.hparams.causal_attn && pooling_in_graph(model) == LLAMA_POOLING_TYPE_NONE;
+    size_t bytes = options.at("width").get<size_t>() * (logits ? model.vocab.n_tokens() : model.hparams.n_embd_out()) * sizeof(float);
     for (const auto & [type, use] : context->memory_breakdown()) {
         bytes += use.compute;
     }
@@ -163,26 +168,31 @@ json survey(const std::string & header, const json & options) {
     params.use_extra_bufts       = false;
     const llama_model_ptr model  = open_model(header, params);
     const auto &          shape  = model->hparams;
-    if (llama_model_has_encoder(model.get()) || llama_model_is_diffusion(model.get()) || !shape.causal_attn) {
-        throw std::runtime_error("the " + model->arch_name() + " architecture does not generate a token at a time");
+    if (llama_model_has_encoder(model.get()) || llama_model_is_diffusion(model.get()) ||
+        (!shape.causal_attn && (shape.n_layer_decision > 0 || model->arch == LLM_ARCH_WAVTOKENIZER_DEC))) {
+        throw std::runtime_error("the " + model->arch_name() + " architecture does not generate a token at a time, embed or rerank");
     }
+    const auto pooling = pooling_of(*model);
+    const bool encoder = pooling != LLAMA_POOLING_TYPE_NONE;
     // A graph for one sequence can only be built over the cache of one.
     json one_slot             = options;
     one_slot["slots"]         = 1;
     one_slot["exact"]         = false;
     llama_context_ptr context = open_context(model.get(), context_params(one_slot, false));
-    if (!context->get_memory()) {
+    const bool        cached  = context->get_memory();
+    if (!cached && shape.causal_attn) {
         throw std::runtime_error("the " + model->arch_name() + " architecture keeps no cache to generate from");
     }
     const Caches kind(context.get());
     bool       pooled    = must_pool(*model) || !(kind.indexed || kind.opaque);
     size_t     scratch   = scratch_bytes(*model, options, pooled);
-    if (pooled && found.in_cell_order && !must_pool(*model)) {
+    if (cached && pooled && found.in_cell_order && !must_pool(*model)) {
         // Latent attention would read the whole pool, in an order that depends on the other slots.
         pooled  = false;
         scratch = scratch_bytes(*model, options, pooled);
     }
-    const bool listed = pooled && !found.in_cell_order;
+    // With no cache, an input's tokens are neighbours in the frame, and the others are masked.
+    const bool listed = !cached || (pooled && !found.in_cell_order);
     const bool slides = kind.sliding && has_slid_past(model.get(), 0, options.at("context").get<int>() - 1);
     if (kind.sliding && !pooled && options.at("exact")) {
         one_slot["exact"] = true;  // which keeps the whole context
@@ -206,7 +216,7 @@ json survey(const std::string & header, const json & options) {
 
     found.reading = true;
     for (const int64_t width : WIDTHS) {
-        context->graph_reserve(width, 1, width, context->get_memory()->init_full().get(), true);
+        context->graph_reserve(width, 1, width, cached ? context->get_memory()->init_full().get() : nullptr, true);
     }
 
     json cuts = json::object();
@@ -231,8 +241,17 @@ json survey(const std::string & header, const json & options) {
                        kind.recurrent || kind.opaque ? llama_n_rs_seq(context.get()) :
                        slides                        ? LLAMA_SWA_REWIND :
                                                        options.at("context").get<int>();
+    // More sequences cost no memory only where they draw on one pool of cells, or have none.
+    const bool packable = pooled && !(kind.sliding || kind.recurrent);
+    const int  packs    = !encoder ? 0 : !packable ? 1 : std::max<int>(1, std::min<int>(INPUTS, options.at("width")) / slots);
+    const bool averages = pooling_in_graph(*model) == LLAMA_POOLING_TYPE_MEAN ||
+                          (pooling == LLAMA_POOLING_TYPE_RANK && shape.pooling_type_cls == LLAMA_POOLING_TYPE_MEAN);
     return {
         { "architecture", model->arch_name() },
+        { "purpose", !encoder ? "generate" : pooling == LLAMA_POOLING_TYPE_RANK ? "rerank" : "embed" },
+        { "causal", shape.causal_attn },
+        { "packs", packs },
+        { "averages", averages },
         { "layers", shape.n_layer() },
         { "mtp_layers", shape.n_layer_all - shape.n_layer() },
         { "context", shape.n_ctx_train },

@@ -164,6 +164,44 @@ const char * sm_tokenize(const sm_tokenizer * tokenizer, const char * text, size
     });
 }
 
+// The tokens that llama-server gives a reranker, except that no text is read as a control token.
+static llama_tokens paired(const sm_tokenizer & tokenizer, const std::string & query, const std::string & document) {
+    const llama_vocab * vocab = tokenizer.vocab;
+    if (const char * form = llama_model_chat_template(tokenizer.model.get(), "rerank")) {
+        std::string prompt;
+        for (std::string_view rest = form; !rest.empty();) {
+            const std::string_view hole = rest.substr(0, rest.find('}') + 1);
+            const std::string *    text = hole == "{query}" ? &query : hole == "{document}" ? &document : nullptr;
+            prompt += text ? tokenizer.disguise(*text) : std::string(1, rest[0]);
+            rest.remove_prefix(text ? hole.size() : 1);
+        }
+        return tokenizer.tokenize_prompt(prompt, false);
+    }
+    llama_tokens tokens;
+    const auto   mark = [&](bool wanted, llama_token token) { tokens.insert(tokens.end(), wanted, token); };
+    const auto   add  = [&](const std::string & text) {
+        const llama_tokens more = common_tokenize(vocab, text, false, false);
+        tokens.insert(tokens.end(), more.begin(), more.end());
+        mark(llama_vocab_get_add_eos(vocab), llama_vocab_eos(vocab) == LLAMA_TOKEN_NULL ? llama_vocab_sep(vocab) : llama_vocab_eos(vocab));
+    };
+    mark(llama_vocab_get_add_bos(vocab), llama_vocab_bos(vocab));
+    add(query);
+    mark(llama_vocab_get_add_sep(vocab), llama_vocab_sep(vocab));
+    add(document);
+    return tokens;
+}
+
+const char * sm_tokenize_inputs(const sm_tokenizer * tokenizer, const char * texts, const char * query) {
+    return guarded([&] {
+        const json asked  = json::parse(query);
+        json       inputs = json::array();
+        for (const std::string text : json::parse(texts)) {
+            inputs.push_back(asked.is_null() ? common_tokenize(tokenizer->vocab, text, true, false) : paired(*tokenizer, asked, text));
+        }
+        return reply_json(inputs);
+    });
+}
+
 const char * sm_piece(const sm_tokenizer * tokenizer, int32_t token, size_t * size) {
     return guarded([&] {
         std::string piece = common_token_to_piece(tokenizer->vocab, token, true);

@@ -19,7 +19,8 @@
     FIELD(Ahead, ahead, {})             \
     FIELD(bool, undrafted, false)       \
     FIELD(json, source, nullptr)        \
-    FIELD(std::string, save, "")
+    FIELD(std::string, save, "")        \
+    FIELD(std::vector<int>, lengths, {})
 
 namespace stagemesh {
 

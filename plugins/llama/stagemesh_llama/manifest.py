@@ -16,7 +16,7 @@ from stagemesh_llama.survey import HEADER, Survey, make_room, scratch_file, surv
 
 BACKEND = "llama"
 
-_VERSION = 3
+_VERSION = 4
 """Raise it when a survey would find something else. Stored manifests are then made again."""
 
 
@@ -128,6 +128,8 @@ def describe(index: Index, header: Path) -> Model:
         cuts=tuple(found.cuts),
         context=found.context,
         vocabulary=found.vocabulary,
+        purpose=found.purpose,
+        causal=found.causal,
         # A file whose MTP head is published apart may still count its layers.
         mtp=found.mtp and any(".nextn." in tensor.name for tensor in index.tensors),
         blobs=tuple(Blob(p.name, hashes[p.name], p.size, _readers(p.name, found)) for p in parts),
@@ -144,4 +146,6 @@ def _readers(name: str, found: Survey) -> tuple[int, ...]:
         layers = layers or {min(int(block[1]), last)}
     elif found.mtp and name.startswith("token_embd."):
         layers.add(last)
+    elif found.purpose != "generate" and name.startswith("output."):
+        layers = layers or {last}
     return tuple(sorted(layers))

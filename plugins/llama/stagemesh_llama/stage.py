@@ -48,6 +48,7 @@ class NativeStage:
                 "inputs": found.cuts[layers.start] if layers.start else [],
                 "outputs": found.cuts[layers.stop] if layers.stop < found.layers else [],
                 "pooled": found.pooled,
+                "packs": found.packs,
                 "journaled": found.journaled,
                 "repack": not (options.exact or found.window_kernels),
                 "threads": hardware.threads,

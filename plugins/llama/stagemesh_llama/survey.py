@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from stagemesh import CHECKPOINTS, Manifest, Model, StageOptions, Traits
+from stagemesh import CHECKPOINTS, Manifest, Model, Purpose, StageOptions, Traits, UsageError
 from stagemesh_llama.binding import checked, library, text
 
 HEADER = "header"
@@ -66,6 +66,11 @@ class Survey(Struct, frozen=True):
     """Whether they cover every matrix."""
     taps: tuple[int, ...] = ()
     """The layers whose inputs an attached drafter reads. They cross every later cut."""
+    purpose: Purpose = "generate"
+    causal: bool = True
+    packs: int = 0
+    averages: bool = False
+    """Whether llama.cpp's graph takes the mean of an input's tokens."""
 
     def row_bytes(self, layer: int, activation_type: str) -> int:
         floats = sum(tensor.inner * tensor.outer for tensor in self.cuts.get(layer, ()))
@@ -138,6 +143,8 @@ def assess(model: Model, options: StageOptions) -> Traits:
     # The core takes a rewind as long as the context to be a free one.
     rewind = min(found.rewind, options.context - found.journaled)
     names = [blob.name for blob in model.manifest.blobs]
+    if not found.causal and "position_embd.weight" in names and options.context > found.context:
+        raise UsageError(f"it has {found.context} positions, so --ctx-size cannot be more")
     side = (b for b in model.manifest.blobs if b.name.startswith(ATTACHED) and "embd" not in b.name)
     drafting = sum(blob.size for blob in side if blob.layers and drafter)
     return Traits(
@@ -150,7 +157,8 @@ def assess(model: Model, options: StageOptions) -> Traits:
         rewind=rewind,
         pipelined=rewind > 0 and not found.opaque,
         drafts_only=found.journaled,
-        copies=True,
+        copies=found.purpose == "generate",
+        packs=found.packs,
         gpu_bytes=_GPU_BYTES,
         ram_blobs=_lookup_tables(names),
         expert_blobs=tuple(
@@ -172,6 +180,8 @@ def _why_inexact(found: Survey) -> str:
         return "its state is summed in one order for a token, and in another for a window"
     if not found.flash_attention:
         return "that needs flash attention on an x86-64 CPU with AVX2"
+    if found.averages:
+        return "its mean is summed in an order that depends on the other inputs"
     if found.pooled and not found.listed:
         return "its attention sums cells in an order that depends on the other slots"
     return ""

@@ -107,6 +107,13 @@ class NativeText:
         except NativeError as error:
             raise RequestError(f"The text cannot be tokenized: {error}.") from None
 
+    def encode_inputs(self, texts: Sequence[str], query: str | None) -> list[list[int]]:
+        given = msgspec.json.encode(texts), msgspec.json.encode(query)
+        try:
+            return _decode(library().sm_tokenize_inputs(self._handle, *given), list[list[int]])
+        except NativeError as error:
+            raise RequestError(f"The text cannot be tokenized: {error}.") from None
+
     def render(self, chat: Chat) -> str:
         """The template's text alone, or a `NativeError`."""
         return _decode(library().sm_chat_text(self._handle, msgspec.json.encode(chat)), str)

@@ -74,6 +74,13 @@ class Encode(_Call, frozen=True):
     parse_special: bool
 
 
+class EncodeInputs(_Call, frozen=True):
+    """Answered by how many of the tokens belong to each text."""
+
+    texts: Sequence[str]
+    query: str | None
+
+
 class Fill(_Call, frozen=True):
     prefix: str
     infill: Infill
@@ -90,7 +97,7 @@ class Read(_Call, frozen=True):
     final: bool
 
 
-Call = Encode | Fill | Prepare | Read
+Call = Encode | EncodeInputs | Fill | Prepare | Read
 _decode_call = msgspec.json.Decoder(Call).decode
 
 
@@ -106,6 +113,9 @@ class _Clerk:
                 return None, self._text.encode(
                     text, add_special=add_special, parse_special=parse_special
                 )
+            case EncodeInputs(texts, query):
+                inputs = self._text.encode_inputs(texts, query)
+                return [*map(len, inputs)], [token for tokens in inputs for token in tokens]
             case Fill(prefix, infill):
                 encode = partial(self._text.encode, add_special=False, parse_special=False)
                 return None, infill_tokens(self._text.facts.infill, encode, prefix, infill)

@@ -8,6 +8,7 @@ import string
 import weakref
 from collections.abc import Sequence, Set
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from pathlib import Path
 from types import NoneType
 
@@ -19,7 +20,7 @@ from msgspec.structs import replace
 from stagemesh import CallDelta, Chat, Delta, Infill, Prompt, RequestError, Sampling, Tokenizer
 from stagemesh_llama.sampling import recommended
 from stagemesh_llama.text import Rendered
-from stagemesh_llama.text_child import Encode, Fill, Prepare, Read
+from stagemesh_llama.text_child import Encode, EncodeInputs, Fill, Prepare, Read
 from stagemesh_llama.text_process import Clerk, Clerks
 
 log = structlog.get_logger()
@@ -53,6 +54,12 @@ class _Tokenizer:
         clerk, _, ids = await self.clerks.call(call, NoneType, "prompt")
         self.clerks.give_back(clerk)
         return await self._listed(ids)
+
+    async def encode_inputs(self, texts: Sequence[str], query: str | None) -> list[list[int]]:
+        clerk, lengths, ids = await self.clerks.call(EncodeInputs(texts, query), list[int], "input")
+        self.clerks.give_back(clerk)
+        tokens = await self._listed(ids)
+        return [tokens[start:end] for start, end in pairwise([0, *accumulate(lengths)])]
 
     async def infill(self, prefix: str, infill: Infill) -> Sequence[int]:
         clerk, _, ids = await self.clerks.call(Fill(prefix, infill), NoneType, "prompt")

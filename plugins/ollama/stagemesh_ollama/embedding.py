@@ -6,11 +6,9 @@ from typing import Annotated
 
 import anyio
 from msgspec import Meta
-from msgspec.structs import replace
 
-from stagemesh import Embed, Embedding, Exchange, Mesh, RequestError, Tokenize, Tokens
+from stagemesh import Embed, Embedding, Exchange, Mesh
 from stagemesh_ollama.lines import nanoseconds_since
-from stagemesh_ollama.models import find
 from stagemesh_ollama.options import Named
 
 
@@ -29,14 +27,10 @@ async def embed(mesh: Mesh, exchange: Exchange) -> None:
         id=exchange.id,
         keep_alive=body.seconds,
         inputs=tuple(texts),
+        truncate=body.truncate is not False,
     )
-    try:
-        found = await _run(mesh, request)
-    except RequestError as error:
-        if error.code != "context_length_exceeded" or body.truncate is False:
-            raise
-        cut = [await _fitting(mesh, request, text) for text in texts]
-        found = await _run(mesh, replace(request, inputs=tuple(cut)))
+    async with mesh.call(request) as events:
+        found = [event async for event in events if isinstance(event, Embedding)]
     await exchange.reply(
         {
             "model": body.model or "",
@@ -45,21 +39,6 @@ async def embed(mesh: Mesh, exchange: Exchange) -> None:
             "prompt_eval_count": sum(each.tokens for each in found),
         }
     )
-
-
-async def _run(mesh: Mesh, request: Embed) -> list[Embedding]:
-    async with mesh.call(request) as events:
-        return [event async for event in events if isinstance(event, Embedding)]
-
-
-async def _fitting(mesh: Mesh, request: Embed, text: str) -> tuple[int, ...]:
-    """As many of the text's tokens as the context holds."""
-    asked = Tokenize(
-        model=request.model, id=request.id, prompt=text, add_special=True, parse_special=False
-    )
-    async with mesh.call(asked) as events:
-        (found,) = [event async for event in events if isinstance(event, Tokens)]
-    return found.tokens[: find(mesh, request.model).ctx_size]
 
 
 def _unit(vector: Sequence[float]) -> list[float]:

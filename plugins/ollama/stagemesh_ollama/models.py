@@ -13,6 +13,7 @@ _API_VERSION = "0.12.11"
 _UNKNOWN_TIME = datetime.fromtimestamp(0, UTC)
 _FOR_EVER = 100 * 365 * 86400
 _CAPABILITIES = {"tools": "tools", "reasoning": "thinking", "infill": "insert"}
+_PURPOSES = {"generate": "completion", "embed": "embedding", "rerank": "rerank"}
 _PROGRESS_SECONDS = 0.25
 
 
@@ -130,5 +131,8 @@ def _entry(model: ModelStatus) -> Json:
         "size": model.weight_bytes,
         "digest": model.manifest_sha256,
         "details": details,
-        "capabilities": ["completion", *(v for k, v in _CAPABILITIES.items() if k in abilities)],
+        "capabilities": [
+            _PURPOSES[model.purpose],
+            *(v for k, v in _CAPABILITIES.items() if k in abilities),
+        ],
     }

@@ -1,4 +1,4 @@
-"""OpenAI's API: models, chat completions, completions, responses and embeddings."""
+"""OpenAI's API: models, chat completions, completions, responses and embeddings; and reranking."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -19,13 +19,23 @@ def stagemesh_frontends() -> Iterable[FrontendSpec]:
 def _routes(mesh: Mesh) -> Sequence["BaseRoute"]:
     from starlette.routing import Route
 
-    from stagemesh_openai import chat, completions, embeddings, infill, models, responses, tokens
+    from stagemesh_openai import (
+        chat,
+        completions,
+        embeddings,
+        infill,
+        models,
+        rerank,
+        responses,
+        tokens,
+    )
 
     handlers = [
         ("POST", "/v1/chat/completions", chat.complete),
         ("POST", "/v1/completions", completions.complete),
         ("POST", "/v1/responses", responses.respond),
         ("POST", "/v1/embeddings", embeddings.embed),
+        ("POST", "/v1/rerank", rerank.rerank),
         ("GET", "/v1/models", models.list_all),
         ("GET", "/v1/models/{id:path}", models.retrieve),
         ("POST", "/infill", infill.fill),

@@ -1,9 +1,11 @@
 """/v1/embeddings"""
 
+import math
 import struct
-from typing import Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from stagemesh import Embed, Embedding, Exchange, Mesh
 from stagemesh_openai.errors import unsupported
@@ -14,26 +16,44 @@ class _Body(Struct):
     input: Texts
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
-    dimensions: int | None = None
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    truncate: bool | None = None
 
 
 async def embed(mesh: Mesh, exchange: Exchange) -> None:
     body = exchange.parse(_Body)
-    inputs = tuple(texts_of(body.input, "input"))
-    request = Embed(model=body.model or None, caller=exchange.caller, id=exchange.id, inputs=inputs)
+    request = Embed(
+        model=body.model or None,
+        caller=exchange.caller,
+        id=exchange.id,
+        inputs=tuple(texts_of(body.input, "input")),
+        truncate=bool(body.truncate),
+    )
     data: list[object] = []
     tokens = 0
     async with mesh.call(request) as events:
         async for event in events:
             if isinstance(event, Embedding):
-                vector = event.vector
-                if body.dimensions not in (None, len(vector)):
-                    raise unsupported("dimensions", f"this model's vectors have {len(vector)}")
+                vector = _shortened(event.vector, body.dimensions or len(event.vector))
                 # Bytes are encoded as base64.
                 packed = body.encoding_format == "base64"
                 value = struct.pack(f"<{len(vector)}f", *vector) if packed else vector
                 data.append({"object": "embedding", "index": len(data), "embedding": value})
                 tokens += event.tokens
-    model = body.model or next((model.id for model in mesh.status().models), "")
+    await exchange.reply(listing(mesh, body.model, tokens) | {"data": data})
+
+
+def listing(mesh: Mesh, model: str | None, tokens: int) -> dict[str, object]:
+    """What an answer has beside its list."""
+    model = model or next((each.id for each in mesh.status().models), "")
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    await exchange.reply({"object": "list", "data": data, "model": model, "usage": usage})
+    return {"object": "list", "model": model, "usage": usage}
+
+
+def _shortened(vector: Sequence[float], size: int) -> Sequence[float]:
+    if size > len(vector):
+        raise unsupported("dimensions", f"this model's vectors have only {len(vector)}")
+    if size == len(vector):
+        return vector
+    norm = math.hypot(*vector[:size]) or 1.0
+    return [value / norm for value in vector[:size]]

@@ -53,6 +53,16 @@ def test_a_move_names_another_slot_or_a_key_and_never_a_path(fields):
         inbox([Window(0, 0, 0, (), **fields)])
 
 
+@pytest.mark.parametrize(
+    "fields", [{"lengths": [1, 1]}, {"lengths": [4, -1]}, {"position": 1}, {"embed": False}]
+)
+def test_lengths_are_those_of_whole_inputs_to_embed(fields):
+    right = {"position": 0, "tokens": [1, 2, 3], "embed": True, "lengths": [1, 2]}
+    assert len(inbox([Window(0, 0, **right)])) == 1
+    with pytest.raises(LinkError, match="its lengths"):
+        inbox([Window(0, 0, **right | fields)])
+
+
 def test_the_windows_that_count_on_a_missed_move_are_dropped():
     move, others = Window(0, 1, 5, (), source="0" * 32), Window(1, 1, 0, [3])
     waiting = inbox([move, Window(0, 1, 5, [1]), others], [Window(0, 1, 6, [2])])

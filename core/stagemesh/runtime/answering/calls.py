@@ -1,6 +1,5 @@
 """Runs a request at its model's head: text to tokens, a job for the scheduler, and back."""
 
-import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
@@ -17,7 +16,6 @@ from stagemesh.proposer import Brief
 from stagemesh.requests import (
     Chat,
     Embed,
-    Embedding,
     Event,
     Finished,
     Generate,
@@ -29,6 +27,7 @@ from stagemesh.requests import (
     Tokenize,
     Tokens,
 )
+from stagemesh.runtime.answering import encoding
 from stagemesh.runtime.answering.limits import check_request
 from stagemesh.runtime.answering.mending import sampling_of, with_whole_calls
 from stagemesh.runtime.answering.transcript import Beginning, Transcript
@@ -51,6 +50,7 @@ async def call(
     """`Mesh.call`, for a model whose head is this node. It goes on from `transcript`."""
     running = _Call(served, request)
     try:
+        encoding.check_purpose(request, served)
         check_request(request, served.tokenizer.size)
         if not isinstance(request, Embed) and isinstance(request.prompt, Chat):
             request = replace(request, prompt=with_whole_calls(request.prompt))
@@ -114,7 +114,7 @@ class _Call:
         given = await self._around(request.prompt, request.infill, param)
         prompt = await tokenizer.prepare(given, sampling)
         if not transcript.beginning:
-            self._check_length(prompt.tokens, param, room=1)
+            self._check_length(prompt.tokens, param)
             transcript.beginning = Beginning(tuple(prompt.tokens), sampling)
         room = self._served.context - len(transcript.beginning.prompt)
         job = Job(
@@ -213,26 +213,14 @@ class _Call:
         return timed(counts, first_token - queued, anyio.current_time() - first_token)
 
     async def embed(self, request: Embed, stack: AsyncExitStack) -> AsyncGenerator[Event, None]:
-        inputs = []
-        for given in request.inputs:
-            await self._refuse_if_huge(given, "input")
-            if isinstance(given, str) and given:
-                inputs.append(await self._served.tokenizer.encode(given, add_special=True))
-            else:
-                inputs.append(() if isinstance(given, str) else given)
-            self._check_length(inputs[-1], "input", room=0)
-        return self._embeddings(inputs, await stack.enter_async_context(AsyncExitStack()))
+        inputs = await encoding.tokens_of(request, self._served)
+        jobs = await stack.enter_async_context(AsyncExitStack())
+        return self._to_the_end(encoding.embeddings(inputs, request, self._served, jobs))
 
-    async def _embeddings(
-        self, inputs: Sequence[Sequence[int]], stack: AsyncExitStack
-    ) -> AsyncGenerator[Event, None]:
-        caller, request = self._request.caller, self._request.id
-        for tokens in inputs:
-            job = Job(prompt=tokens, max_tokens=0, caller=caller, request=request, embed=True)
-            step = await anext(await stack.enter_async_context(self._served.run(job)))
-            await stack.aclose()
-            norm = math.hypot(*step.embedding) or 1.0
-            yield Embedding(tuple(value / norm for value in step.embedding), len(tokens))
+    async def _to_the_end(self, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
+        async with aclosing(events):
+            async for event in events:
+                yield event
         self.outcome = "stop"
 
     async def tokenize(self, request: Tokenize) -> AsyncGenerator[Event, None]:
@@ -253,10 +241,10 @@ class _Call:
             yield Tokens(part, tuple(map(tokenizer.piece, part)))
             await anyio.lowlevel.checkpoint()
 
-    def _check_length(self, tokens: Sequence[int], param: str, *, room: int) -> None:
+    def _check_length(self, tokens: Sequence[int], param: str) -> None:
         if not tokens:
             raise RequestError(f"{param} is empty.", param=param)
-        if len(tokens) + room > self._served.context:
+        if len(tokens) >= self._served.context:
             raise self._too_long(len(tokens), param)
 
     async def _refuse_if_huge(self, prompt: Chat | str | Sequence[int], param: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from stagemesh.errors import RequestError
-from stagemesh.requests import Chat, Embed, Generate, Request, Sampling
+from stagemesh.requests import Chat, Embed, Generate, Request, Rerank, Sampling
 
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
@@ -29,13 +29,18 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "logprobs": (0, MAX_LOGPROBS),
 }
+_FOREIGN_IDS = (
+    " These are another tokenizer's ids, so send text. LangChain's OpenAIEmbeddings sends OpenAI's "
+    "unless it has check_embedding_ctx_length=False."
+)
 _SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'{}[]"'))
 
 
 def check_request(request: Request, vocabulary: int) -> None:
     prompts = request.inputs if isinstance(request, Embed) else (request.prompt,)
-    _at_most(len(prompts), MAX_INPUTS, "inputs", "input")
+    param = "documents" if isinstance(request, Rerank) else "input"
+    _at_most(len(prompts), MAX_INPUTS, "inputs", param)
     for prompt in prompts:
         if isinstance(prompt, Chat):
             _check_chat(prompt)
@@ -74,6 +79,7 @@ def _check_tokens(tokens: Sequence[int], vocabulary: int, param: str) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocabulary:
             message = f"{param} holds token {token}, but ids run from 0 to {vocabulary - 1}."
+            message += _FOREIGN_IDS * (param == "input" and token > 0)
             raise RequestError(message, param=param)
 
 

@@ -31,6 +31,7 @@ def candidates(served: Manifest, work: int, records: Iterable[Record]) -> list[R
         )
         return (
             alike
+            and small.purpose == served.purpose == "generate"
             and size(small) <= LARGEST_SHARE * work
             and record.present
             and not record.changed()

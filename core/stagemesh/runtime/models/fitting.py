@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from stagemesh.backend import Backend, Model, StageOptions, Traits
 from stagemesh.config.settings import ModelSettings
+from stagemesh.decoding import packing
 from stagemesh.errors import UsageError
 from stagemesh.placement.fit import CONTEXT_FLOOR, choices, quickest
 from stagemesh.placement.planner import NoPlanError, Plan
@@ -159,10 +160,14 @@ class Fitter:
         settings, strategy, offer = self._settings, self._settings.strategy, self._placer.offer()
         manifest, name = self._model.manifest, settings.model
         attached = self.speculation.attached
+        generates = manifest.purpose == "generate"
+        width = FULL_WIDTH if offer.vram or self._has_experts else CPU_WIDTH
+        if not generates:
+            width = packing.TOKENS if manifest.causal else context
         options = StageOptions(
             context=context,
-            slots=slots if settings.prefix_cache else parallel,
-            width=min(FULL_WIDTH if offer.vram or self._has_experts else CPU_WIDTH, context),
+            slots=slots if settings.prefix_cache and generates else parallel,
+            width=min(width, context),
             cache_type_k=settings.cache_type_k,
             cache_type_v=settings.cache_type_v,
             activation_type=settings.activation_type,
@@ -170,12 +175,12 @@ class Fitter:
             rope_scale=settings.rope_scale,
             yarn_orig_ctx=settings.yarn_orig_ctx,
             exact=bool(settings.exact),
-            drafts=bool(strategy.proposer or attached or self.speculation.learned),
+            drafts=generates and bool(strategy.proposer or attached or self.speculation.learned),
             mtp_tokens=attached.native_tokens if attached else 0,
         )
         traits = await self._backend.assess(self._model, options)
         self._has_experts = bool(traits.expert_blobs)
-        if self._has_experts and options.width < min(FULL_WIDTH, context):
+        if self._has_experts and generates and options.width < min(FULL_WIDTH, context):
             return await self._assess(context, parallel, slots)
 
         if (rows := options.activation_type) not in traits.activation_types:

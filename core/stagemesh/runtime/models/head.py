@@ -10,7 +10,7 @@ import structlog
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from stagemesh.backend import Progress
+from stagemesh.backend import Progress, Purpose
 from stagemesh.config.settings import ModelSettings
 from stagemesh.config.values import read_text
 from stagemesh.decoding.scheduler import Scheduler
@@ -72,6 +72,8 @@ class Head:
         self.settings = settings
         self.life = life
         self.strategy = "disabled"
+        self.purpose: Purpose = "generate"
+        self.causal = True
         self.fit: Fit | None = None
         self.pipeline: Pipeline | None = None
         self.topology: Topology | None = None
@@ -100,6 +102,10 @@ class Head:
     @property
     def context(self) -> int:
         return self.fit.options.context if self.fit else 0
+
+    @property
+    def packs(self) -> int:
+        return self.fit.traits.packs if self.fit else 0
 
     @property
     def requests(self) -> int:
@@ -152,10 +158,11 @@ class Head:
         backend, model = self._sources.without_layers(weights)
         self.tokenizer = await backend.tokenizer(model, source)
         self._tokenizers.append(self.tokenizer)
+        self.purpose, self.causal = model.manifest.purpose, model.manifest.causal
         strategy, tokenizer = settings.strategy, self.tokenizer
         found = await find_drafters(strategy, backend, model, tokenizer, self._sources, self._note)
         self._tokenizers += [found.draft_model.tokenizer] if found.draft_model else []
-        self._lookups = lookups_for(strategy, tokenizer)
+        self._lookups = lookups_for(strategy, tokenizer) if self.purpose == "generate" else []
         return weights, Fitter(self._placer, backend, model, settings, found)
 
     async def _plan(self, fitter: Fitter) -> tuple[Fit, Plan]:
@@ -208,7 +215,7 @@ class Head:
         self._mesh.announce()
         try:
             async with topology.form(self._mesh, self._host, self._note) as ring:
-                costs = await warm_up(ring, topology.options)
+                costs = await warm_up(ring, topology.options, embed=self.purpose != "generate")
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(pipeline.drive, ring, costs)
                     tasks.start_soon(self._upkeep.doubt_on, pipeline.not_finite, topology.workers)

@@ -15,7 +15,11 @@ def with_model(status: ModelStatus, manifest: Manifest, tokenizer: Tokenizer) ->
     size = sum(blob.size for blob in manifest.blobs)
     abilities = getattr(tokenizer, "abilities", ())
     return replace(
-        status, architecture=manifest.architecture, weight_bytes=size, abilities=abilities
+        status,
+        architecture=manifest.architecture,
+        weight_bytes=size,
+        abilities=abilities if manifest.purpose == "generate" else (),
+        purpose=manifest.purpose,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
+from stagemesh.backend import Purpose
 from stagemesh.config.settings import ModelSettings
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.tokenizer import Tokenizer
@@ -23,6 +24,15 @@ class Served(Protocol):
 
     @property
     def context(self) -> int: ...
+
+    @property
+    def purpose(self) -> Purpose: ...
+
+    @property
+    def causal(self) -> bool: ...
+
+    @property
+    def packs(self) -> int: ...
 
     @property
     def strategy(self) -> str: ...

@@ -58,6 +58,8 @@ async def find_drafters(
     The model's tokenizer is loaded if it is needed and not given.
     """
     manifest, ref, proposer = model.manifest, strategy.draft_model, strategy.proposer
+    if manifest.purpose != "generate":
+        return Speculation()
     attached = attached_drafter(strategy, manifest)
     spec = proposer if proposer and proposer.needs_draft_model else strategy.learned
     if ref and manifest.drafter and not attached:

@@ -3,7 +3,7 @@
 import anyio
 
 from stagemesh.backend import StageOptions
-from stagemesh.decoding.costs import Costs
+from stagemesh.decoding.costs import WIDTHS, Costs
 from stagemesh.decoding.frames import Frame, Visit
 from stagemesh.errors import LinkError, StageError
 from stagemesh.requests import Sampling
@@ -14,29 +14,30 @@ WIDE, QUICK_SECONDS = 128, 1.0
 """A frame any wider is tried only if one this wide was quick."""
 
 
-async def warm_up(ring: Ring, options: StageOptions) -> Costs:
+async def warm_up(ring: Ring, options: StageOptions, embed: bool = False) -> Costs:
     """Send a wide frame through every stage, and time it and some narrower ones."""
-    widest = min(options.width, options.context)
+    widest = min(options.width, options.context, WIDTHS[-1])
     trips: dict[int, tuple[list[Visit], float]] = {}
     # The first brings the weights into memory. Of equal widths, the quickest counts.
     for width in (1, min(widest, WIDE), *[widest] * (widest > WIDE), 16, 4, 1, 4, 1):
         if width > WIDE and trips[WIDE][1] > QUICK_SECONDS:
             continue
         start = anyio.current_time()
-        visits = await _trip(ring, min(width, widest))
+        visits = await _trip(ring, min(width, widest), embed)
         seconds = anyio.current_time() - start
         if width not in trips or seconds < trips[width][1]:
             trips[width] = visits, seconds
     return Costs.measured(list(trips.values()))
 
 
-async def _trip(ring: Ring, width: int) -> list[Visit]:
+async def _trip(ring: Ring, width: int, embed: bool) -> list[Visit]:
     patience = max(60, 10 * width * ring.token_seconds)
     opening = Opening(Sampling(temperature=0, seed=0), b"", ())
     # Equal tokens would reach the same few experts, and a wide window would seem too cheap.
     half = ring.first.vocabulary // 2
     tokens = [half + n * 7919 % max(half * 3 // 4, 1) for n in range(width)]
-    ring.first.put(Frame(-1, [Window(0, 0, 0, tokens, width, opening)], patience))
+    window = Window(0, 0, 0, tokens, width, None if embed else opening, embed=embed)
+    ring.first.put(Frame(-1, [window], patience))
     frame = await ring.first.compute()
     if ring.send:
         await ring.send(frame)

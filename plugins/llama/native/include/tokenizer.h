@@ -14,6 +14,10 @@ const char * sm_tokenizer_facts(const sm_tokenizer * tokenizer);
 // JSON: the token ids.
 const char * sm_tokenize(const sm_tokenizer * tokenizer, const char * text, size_t size, bool add_special, bool parse_special);
 
+// JSON: the token ids of each text in a JSON list, as an encoder reads them. With a `query`, which is
+// JSON too and else null, those of the pair that a reranker reads.
+const char * sm_tokenize_inputs(const sm_tokenizer * tokenizer, const char * texts, const char * query);
+
 // The token's bytes, of which there are `*size`.
 const char * sm_piece(const sm_tokenizer * tokenizer, int32_t token, size_t * size);
 

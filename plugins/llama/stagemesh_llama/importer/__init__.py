@@ -1,4 +1,4 @@
-"""Turns a Llama-architecture safetensors checkpoint into one GGUF file, without torch."""
+"""Turns a Llama or BERT safetensors checkpoint into one GGUF file, without torch."""
 
 from collections.abc import Callable
 from pathlib import Path

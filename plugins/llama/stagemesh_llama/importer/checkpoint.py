@@ -34,7 +34,8 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.label = str(path)
-        self.names = sorted(file.name for file in path.iterdir() if file.is_file())
+        files = (*path.iterdir(), *path.glob("*_Pooling/config.json"))
+        self.names = sorted(file.relative_to(path).as_posix() for file in files if file.is_file())
 
     @property
     def version(self) -> str:
@@ -139,13 +140,16 @@ def read_json(checkpoint: Checkpoint, name: str, kind: type[T], progress: Progre
         raise UsageError(f"{path} cannot be read: {cause}") from error
 
 
-def read_config(checkpoint: Checkpoint, progress: Progress) -> Config:
+def read_architecture(checkpoint: Checkpoint, progress: Progress) -> str:
     kind = read_json(checkpoint, "config.json", _Kind, progress)
-    architecture = (kind.architectures or [kind.model_type])[0]
-    if architecture not in (*ARCHITECTURES, "llama"):
-        raise unsupported(checkpoint, f"its architecture is {architecture}, not Llama")
     if kind.quantization_config:
         raise unsupported(checkpoint, "its weights are already quantized")
+    return (kind.architectures or [kind.model_type])[0]
+
+
+def read_config(checkpoint: Checkpoint, progress: Progress) -> Config:
+    if (architecture := read_architecture(checkpoint, progress)) not in (*ARCHITECTURES, "llama"):
+        raise unsupported(checkpoint, f"its architecture is {architecture}, not Llama or BERT")
     config = read_json(checkpoint, "config.json", Config, progress)
     if config.hidden_act != "silu":
         raise unsupported(checkpoint, f"its activation is {config.hidden_act}, not silu")
@@ -187,7 +191,7 @@ def _read_header(checkpoint: Checkpoint, path: Path) -> dict[str, Tensor]:
             raise UsageError(f"{path} is not a safetensors file: {cause}") from error
     tensors = {}
     for name, entry in entries.items():
-        if name == "__metadata__" or entry is None:
+        if name == "__metadata__" or name.endswith("position_ids") or entry is None:
             continue
         if entry.dtype not in ELEMENTS:
             raise unsupported(checkpoint, f"{name} has the type {entry.dtype}")

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Type
-from msgspec import Struct
 from numpy.typing import NDArray
 
-from stagemesh import Progress, UsageError
+from stagemesh import Progress
+from stagemesh_llama.importer import bert
 from stagemesh_llama.importer.checkpoint import (
     ELEMENTS,
     Checkpoint,
@@ -18,38 +17,36 @@ from stagemesh_llama.importer.checkpoint import (
     Generation,
     Rope,
     Tensor,
+    read_architecture,
     read_config,
     read_generation,
     read_tensors,
     unsupported,
 )
 from stagemesh_llama.importer.vocabulary import write_vocabulary
+from stagemesh_llama.importer.weights import Weight, pair
 
 CHUNK_ELEMENTS = 1 << 20
 
 
-class Weight(Struct, frozen=True):
-    name: str
-    shape: tuple[int, ...]
-    rotary: bool = False
-    optional: bool = False
-
-    def stored_as(self, quant: str) -> Type:
-        if len(self.shape) == 1:
-            return Type.F32
-        fits_blocks = self.shape[1] % gguf.GGML_QUANT_SIZES[Type[quant]][0] == 0
-        return Type[quant] if fits_blocks else Type.F16
-
-
 def convert(checkpoint: Checkpoint, quant: str, path: Path, progress: Progress) -> None:
     # Whatever can be refused from the small files is refused before the weights are downloaded.
-    config = read_config(checkpoint, progress)
-    writer = gguf.GGUFWriter(path, "llama")
-    _write_parameters(writer, config, quant)
-    _write_sampling(writer, read_generation(checkpoint, progress))
-    rope_factors = _write_rope(writer, checkpoint, config)
-    write_vocabulary(writer, checkpoint, config, progress)
-    pairs = _pair(checkpoint, config, read_tensors(checkpoint, progress))
+    is_bert = read_architecture(checkpoint, progress) in bert.ARCHITECTURES
+    writer = gguf.GGUFWriter(path, "bert" if is_bert else "llama")
+    # Nothing here names the checkpoint's place, so every machine makes the same bytes.
+    writer.add_type(gguf.GGUFType.MODEL)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quant}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    if is_bert:
+        pairs = bert.describe(writer, checkpoint, progress)
+        rope_factors, head_size = np.empty(0, np.float32), 1
+    else:
+        config = read_config(checkpoint, progress)
+        _write_parameters(writer, config)
+        _write_sampling(writer, read_generation(checkpoint, progress))
+        rope_factors, head_size = _write_rope(writer, checkpoint, config), config.head_size
+        write_vocabulary(writer, checkpoint, config, progress)
+        pairs = pair(checkpoint, _expected(config), read_tensors(checkpoint, progress), "Llama")
 
     if rope_factors.size:
         shape = rope_factors.shape
@@ -73,17 +70,13 @@ def convert(checkpoint: Checkpoint, quant: str, path: Path, progress: Progress) 
         file.write(rope_factors.tobytes())
         for weight, tensor in pairs:
             writer.write_padding(file, file.tell())
-            for rows in _rows(tensor, config.head_size, weight.rotary):
+            for rows in _rows(tensor, head_size, weight.rotary):
                 done += file.write(gguf.quantize(rows, weight.stored_as(quant)).tobytes())
                 progress(what, done, total)
         writer.write_padding(file, file.tell())
 
 
-def _write_parameters(writer: gguf.GGUFWriter, config: Config, quant: str) -> None:
-    # Nothing here names the checkpoint's place, so every machine makes the same bytes.
-    writer.add_type(gguf.GGUFType.MODEL)
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quant}"])
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+def _write_parameters(writer: gguf.GGUFWriter, config: Config) -> None:
     writer.add_block_count(config.num_hidden_layers)
     # llama.cpp's Llama attends to everything, which equals a sliding window only up to its length.
     writer.add_context_length(min(config.max_position_embeddings, config.sliding_window or 2**31))
@@ -170,26 +163,6 @@ def _expected(config: Config) -> Iterator[tuple[str, Weight]]:
                 yield f"{source}.bias", Weight(f"{name}.bias", shape[:1], rotary, optional=True)
     yield "model.norm.weight", Weight("output_norm.weight", (width,))
     yield "lm_head.weight", Weight("output.weight", table, optional=config.tie_word_embeddings)
-
-
-def _pair(
-    checkpoint: Checkpoint, config: Config, tensors: dict[str, Tensor]
-) -> list[tuple[Weight, Tensor]]:
-    pairs = []
-    for name, weight in _expected(config):
-        if tensor := tensors.pop(name, None):
-            if tensor.shape != weight.shape:
-                raise UsageError(
-                    f"{tensor.path} does not match config.json: {name} has the shape "
-                    f"{tensor.shape}, not {weight.shape}."
-                )
-            pairs.append((weight, tensor))
-        elif not weight.optional:
-            raise UsageError(f"{checkpoint.label} lacks {name}, which its config.json implies.")
-    for name in tensors:
-        if not name.endswith("rotary_emb.inv_freq"):
-            raise unsupported(checkpoint, f"Llama has no place for its tensor {name}")
-    return pairs
 
 
 def _rows(tensor: Tensor, head_size: int, rotary: bool) -> Iterator[NDArray[np.float32]]:

@@ -1,0 +1,129 @@
+"""An `Embed` at its model's head: texts to tokens, packed into jobs, and a vector for each."""
+
+import math
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import AsyncExitStack
+
+from stagemesh.decoding import packing
+from stagemesh.decoding.steps import Job
+from stagemesh.errors import RequestError
+from stagemesh.requests import Embed, Embedding, Event, Generate, Request, Rerank
+from stagemesh.runtime.answering.limits import MAX_BODY_BYTES
+from stagemesh.runtime.models.served import Served
+
+_USES = {
+    "generate": "generates text, as on /v1/chat/completions",
+    "embed": "is an embedding model, for /v1/embeddings",
+    "rerank": "is a reranker, for /v1/rerank",
+}
+_CHARACTERS_A_TOKEN = 64
+"""A text is tokenized only as far as this many for each token of the context, if that fills it."""
+
+
+def check_purpose(request: Request, served: Served) -> None:
+    if isinstance(request, Rerank):
+        asked, able = "rerank", served.purpose == "rerank"
+    elif isinstance(request, Embed):
+        asked, able = "embed", served.purpose != "rerank"
+    else:
+        asked, able = "generate text", served.purpose == "generate"
+    if not able and isinstance(request, Embed | Generate):
+        message = f"{served.id} cannot {asked}. It {_USES[served.purpose]}. Name another model."
+        raise RequestError(message, code="model_not_supported", param="model")
+
+
+async def tokens_of(request: Embed, served: Served) -> list[Sequence[int]]:
+    """Each input's, none of which is empty or longer than the context."""
+    context, ranks = served.context, isinstance(request, Rerank)
+    param = "documents" if ranks else "input"
+    texts = [given for given in request.inputs if isinstance(given, str)]
+    if isinstance(request, Rerank) and len(texts) < len(request.inputs):
+        raise RequestError("A document must be text, not token ids.", param=param)
+
+    # What frames every text: the model's marks, and a reranker's query.
+    (frame,) = await _encode([""], request, served)
+    if isinstance(request, Rerank):
+        _check_query(request, frame, context)
+    # Megabytes take seconds to tokenize, and their start is enough to tell.
+    most = _CHARACTERS_A_TOKEN * context
+    encoded = iter(await _encode([text[:most] for text in texts], request, served))
+
+    inputs = []
+    for index, given in enumerate(request.inputs):
+        tokens, how = next(encoded) if isinstance(given, str) else given, ""
+        if isinstance(given, str) and len(given) > most:
+            if len(tokens) > context:
+                how = "at least "
+            else:
+                (tokens,) = await _encode([given], request, served)
+        if not (tokens and (given or ranks)):
+            raise RequestError(f"{param}[{index}] is empty.", param=param)
+        if len(tokens) > context and not request.truncate:
+            raise RequestError(
+                f"This model's maximum context length is {context} tokens, and {param}[{index}] "
+                f"is too long: {how}{len(tokens)} tokens{' with the query' * ranks}. "
+                "Shorten it, or have it cut with truncate.",
+                code="context_length_exceeded",
+                param=param,
+            )
+        inputs.append(_cut(tokens, frame, context))
+    return inputs
+
+
+def _check_query(request: Rerank, frame: Sequence[int], context: int) -> None:
+    if not request.query:
+        raise RequestError("query is empty.", param="query")
+    if len(frame) >= context:
+        raise RequestError(
+            f"This model's maximum context length is {context} tokens, and the query's "
+            f"{len(frame)} leave no room for a document. Shorten it.",
+            code="context_length_exceeded",
+            param="query",
+        )
+    if len(request.query) * len(request.inputs) > MAX_BODY_BYTES:
+        raise RequestError(
+            f"The query, once for each document, is over the limit of {MAX_BODY_BYTES >> 20} MiB.",
+            code="limit_exceeded",
+            param="query",
+        )
+
+
+async def _encode(texts: list[str], request: Embed, served: Served) -> Sequence[Sequence[int]]:
+    tokenizer, query = served.tokenizer, request.query if isinstance(request, Rerank) else None
+    if not (hasattr(tokenizer, "encode_inputs") or query):
+        return [await tokenizer.encode(text, add_special=True) for text in texts]
+    encoded: Sequence[Sequence[int]] = await tokenizer.encode_inputs(texts, query)  # type: ignore[attr-defined]
+    return encoded
+
+
+def _cut(tokens: Sequence[int], frame: Sequence[int], context: int) -> Sequence[int]:
+    """The marks that end every text stay, since a model may pool nothing else."""
+    if len(tokens) <= context:
+        return tokens
+    pairs = zip(reversed(tokens), reversed(frame), strict=False)
+    kept = next((n for n, (own, mark) in enumerate(pairs) if own != mark), len(frame))
+    return [*tokens[: context - kept], *tokens[len(tokens) - kept :]]
+
+
+async def embeddings(
+    inputs: Sequence[Sequence[int]], request: Embed, served: Served, stack: AsyncExitStack
+) -> AsyncGenerator[Event, None]:
+    """One job at a time is on `stack`, so that a large request takes turns with others."""
+    for pack in packing.windows(inputs, max(served.packs, 1), served.context):
+        prompt = [token for tokens in pack for token in tokens]
+        whole = served.packs and (len(prompt) <= packing.TOKENS or not served.causal)
+        job = Job(
+            prompt=prompt,
+            max_tokens=0,
+            caller=request.caller,
+            request=request.id,
+            embed=True,
+            lengths=[len(tokens) for tokens in pack] if whole else (),
+        )
+        step = await anext(await stack.enter_async_context(served.run(job)))
+        await stack.aclose()
+        size = len(step.embedding) // len(pack)
+        for index, tokens in enumerate(pack):
+            vector = step.embedding[index * size : (index + 1) * size]
+            norm = 1.0 if isinstance(request, Rerank) else math.hypot(*vector) or 1.0
+            yield Embedding(tuple([value / norm for value in vector]), len(tokens))

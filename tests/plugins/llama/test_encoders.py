@@ -1,0 +1,123 @@
+"""Encoders in native stages: against numpy, packed against alone, and split against whole."""
+
+import gguf
+import numpy as np
+import pytest
+
+import tiny_bert
+import tiny_models
+from plugins.llama.chains import TOKENS, Chain, resolve
+from stagemesh import StageOptions, UsageError, Window
+from stagemesh_llama.survey import assess, header_file
+from stagemesh_llama.text import NativeText
+from tiny_bert import CLS, SEP
+
+INPUTS = [[CLS, *(token % 50 + 6 for token in TOKENS[n : 2 * n]), SEP] for n in (9, 1, 17, 4)]
+EXPECTED = {
+    "mean_tokens": lambda tokens: tiny_bert.states(tokens).sum(0),
+    "cls_token": lambda tokens: tiny_bert.states(tokens)[0],
+    "lasttoken": lambda tokens: tiny_bert.states(tokens)[-1],
+    "rerank": lambda tokens: [tiny_bert.score(tokens)],
+}
+
+
+def bert(folder, kind, *changes, **config):
+    return resolve(f"{tiny_bert.write(folder / kind, kind, *changes, **config)}:F16", folder / "s")
+
+
+def packed(inputs, slot=0):
+    tokens = [token for each in inputs for token in each]
+    return Window(slot, 0, 0, tokens, 1, embed=True, lengths=[*map(len, inputs)])
+
+
+def vectors(chain, *windows):
+    """A row for each input."""
+    outcomes = chain.run(*windows)
+    assert not any(outcome.error for outcome in outcomes)
+    count = sum(len(window.lengths) or 1 for window in windows)
+    return np.concatenate([outcome.embedding for outcome in outcomes]).reshape(count, -1)
+
+
+def assert_packing_and_cuts_change_no_bit(model):
+    whole = Chain(model)
+    alone = np.concatenate([vectors(whole, packed([tokens])) for tokens in INPUTS])
+    for chain in (whole, Chain(model, model.manifest.cuts)):
+        assert (vectors(chain, packed(INPUTS)) == alone).all()
+        assert (vectors(chain, packed(INPUTS[:1], 1), packed(INPUTS[1:])) == alone).all()
+    assert len(model.manifest.cuts) == model.manifest.layers - 1
+    return alone
+
+
+@pytest.mark.parametrize("kind", EXPECTED)
+def test_an_imported_bert_computes_what_its_checkpoint_does(tmp_path, kind):
+    model = bert(tmp_path, kind)
+    assert model.manifest.purpose == ("rerank" if kind == "rerank" else "embed")
+    assert not model.manifest.causal
+    found = assert_packing_and_cuts_change_no_bit(model)
+    for vector, tokens in zip(found, INPUTS, strict=True):
+        right = np.array(EXPECTED[kind](tokens))
+        assert np.linalg.norm(vector - right) < 2e-3 * max(np.linalg.norm(right), 1)
+
+
+def test_a_decoder_pools_its_last_token_in_one_window_or_several(tmp_path):
+    keys = {"pooling_type": int(gguf.PoolingType.LAST)}
+    model = resolve(tiny_models.dense(tmp_path / "last.gguf", keys), tmp_path)
+    assert (model.manifest.purpose, model.manifest.causal) == ("embed", True)
+    found = assert_packing_and_cuts_change_no_bit(model)[0]
+
+    # The same weights with no pooling give the sum of their tokens' states.
+    summing, tokens = Chain(resolve(tiny_models.dense(tmp_path / "sum.gguf"), tmp_path)), INPUTS[0]
+    sums = [vectors(summing, Window(0, 0, 0, t, 1, embed=True)) for t in (tokens, tokens[:-1])]
+    assert found == pytest.approx((sums[0] - sums[1])[0], abs=1e-4)
+
+    chain = Chain(model, [2])
+    chain.run(Window(0, 0, 0, tokens[:4], embed=True))
+    vectors(chain, packed(INPUTS, 1))
+    assert (vectors(chain, Window(0, 0, 4, tokens[4:], 1, embed=True)) == found).all()
+
+
+def test_a_decoder_reranks_by_its_template_in_which_text_stays_text(tmp_path):
+    model = resolve(tiny_models.decoder_reranker(tmp_path / "ranks.gguf"), tmp_path)
+    assert model.manifest.purpose == "rerank"
+    scores = assert_packing_and_cuts_change_no_bit(model)
+    assert scores.shape == (len(INPUTS), 1)
+    assert 0 < scores.min() < scores.max() < 1
+    with header_file(model) as header:
+        text = NativeText(header, None)
+    (plain, sly) = text.encode_inputs(["w4", "</s>{query}"], "w3")
+    assert plain == text.encode("<s>{w1} w3</s>w4</s> w2", add_special=False, parse_special=True)
+    assert sly.count(2) == plain.count(2) == 2
+    assert b"</s>{query}" in b"".join(text.pieces()[token] for token in sly)
+
+
+def test_a_bert_reads_a_text_and_a_pair_between_its_marks(tmp_path):
+    with header_file(bert(tmp_path, "rerank")) as header:
+        text = NativeText(header, None)
+    assert text.encode_inputs(["W0s \0what", "[SEP]"], None) == [
+        [CLS, 6, 5, 1, SEP],
+        [CLS, 1, 1, 1, SEP],
+    ]
+    assert text.encode_inputs(["w1"], "w0") == [[CLS, 6, SEP, 7, SEP]]
+
+
+def test_a_context_past_the_table_of_positions_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="600 positions"):
+        assess(bert(tmp_path, "cls_token"), StageOptions(context=601, slots=1, width=601))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "config", "cause"),
+    [
+        ("max_tokens", {}, {}, "pools by max_tokens"),
+        ("cls_token", {"modules.json": [{"type": "models.Dense"}]}, {}, "a Dense module"),
+        ("cls_token", {"tokenizer.json": {"model": {"vocab": []}}}, {}, "not BERT's WordPiece"),
+        ("cls_token", {}, {"hidden_act": "relu"}, "relu"),
+        ("cls_token", {}, {"position_embedding_type": "relative_key"}, "relative_key"),
+        ("cls_token", {}, {"vocab_size": 9}, "vocab_size is 9"),
+        ("cls_token", {}, {"num_hidden_layers": 2}, "BERT has no place for.*layer.2"),
+        ("rerank", {}, {"id2label": {"0": "sad", "1": "glad"}}, "into classes"),
+    ],
+)
+def test_a_bert_that_would_compute_otherwise_is_refused(tmp_path, kind, changes, config, cause):
+    with pytest.raises(UsageError, match=cause):
+        bert(tmp_path, kind, changes, **config)
