@@ -1,7 +1,9 @@
 """Models that come and go, through the commands and the API, on real processes."""
 
 import json
+from operator import itemgetter
 
+from lab import until
 from stagemesh.cli.trial.node import free_port
 
 
@@ -30,6 +32,32 @@ def test_pulled_models_load_on_request_and_loaded_ones_come_back(lab, fake, mesh
     assert listed(node) == ["big"]
     refused = mesh("load", "fake:big", "--parallel", "many", "--url", node.url)
     assert (refused.code, "--parallel" in refused.err) == (2, True)
+
+
+def test_after_every_node_is_killed_the_same_models_come_back(lab, fake, mesh):
+    def served():
+        kept = "id", "state", "head", "ctx_size", "parallel", "aliases", "speculative_strategy"
+        models = sorted(a.status()["models"], key=itemgetter("id"))
+        return [(*itemgetter(*kept)(model), len(model["stages"])) for model in models]
+
+    a = lab.node("a", "--no-default-model", env=fake)
+    b = lab.node("b", "--join", a.token(), env=fake)
+    mesh("load", "fake:one", "--split", "--ctx-size", 300, "--parallel", 3, "--url", a.url)
+    flags = "--ctx-size", 400, "--parallel", 1, "--alias", "*", "--speculative-strategy", "cache"
+    mesh("load", "fake:two", *flags, "--url", b.url)
+    expected = [
+        ("one", "ready", "a", 300, 3, [], "suffix", 2),
+        ("two", "ready", "b", 400, 1, ["*"], "cache", 1),
+    ]
+    until(lambda: served() == expected, "both models")
+    before = [b.chat("hi", model=name)["choices"] for name in ("one", "gpt-5")]
+
+    for node in (a, b):
+        node.kill()
+    b.start(env=fake)  # with no token
+    a.start("--no-default-model", env=fake).wait()
+    until(lambda: served() == expected, "both models to be back")
+    assert [b.chat("hi", model=name)["choices"] for name in ("one", "gpt-5")] == before
 
 
 def test_run_starts_a_node_or_uses_the_one_that_runs(lab, fake):
