@@ -67,6 +67,14 @@ def test_markdown_is_rendered_with_its_drafts_marked_and_its_code_copied(page, s
     expect(page.locator("#question")).to_have_value(CODE)
 
 
+def test_code_with_no_fences_keeps_its_indentation(page, say, twins):
+    script(page, (f"Like *so*:\n\n{CODE}", 0))
+    page.goto(twins.url)
+    say("Code")
+    expect(page.locator(".assistant p em")).to_have_text("so")
+    assert page.text_content(".assistant pre") == CODE + "\n"
+
+
 def test_an_answer_never_runs_as_code_or_fetches_anything(page, say, twins):
     script(page, ("\n\n".join(HOSTILE), 0))
     page.goto(twins.url)

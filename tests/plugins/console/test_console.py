@@ -164,6 +164,20 @@ def test_the_operator_loads_and_unloads_a_stored_model(
     expect(page.locator("#trouble")).to_contain_text("org/kept was not unloaded. Only the operator")
 
 
+def test_an_encoder_is_not_the_first_choice_and_says_that_it_cannot_chat(page, twins):
+    def with_an_encoder(route):
+        view = route.fetch().json()
+        models = view["status"]["models"]
+        models.insert(0, models[0] | {"id": "minilm", "purpose": "embed"})
+        route.fulfill(json=view)
+
+    page.route("**/console/view", with_an_encoder)
+    page.goto(twins.url)
+    expect(page.locator("#models")).to_have_value("fake")
+    page.select_option("#models", "minilm")
+    expect(page.locator("#notice")).to_contain_text("minilm does not chat")
+
+
 def test_names_stay_text(page, twins):
     def with_markup(route):
         view = route.fetch().json()

@@ -24,8 +24,9 @@ export function modelsOf({ models, stored, lost, node }) {
 }
 
 export function chosenOf(models) {
-  if (chosen === null && models[0]?.replicas.length) choose(models[0].id);
-  const id = chosen ?? models[0]?.id;
+  const first = models.find((model) => model.purpose === "generate") ?? models[0];
+  if (chosen === null && first?.replicas.length) choose(first.id);
+  const id = chosen ?? first?.id;
   const ids = [...new Set([...models.map((model) => model.id), id])].filter(Boolean);
   fill("models", ids.map((each) => new Option(each, each)));
   menu.hidden = !id;

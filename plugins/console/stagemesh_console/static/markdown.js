@@ -8,6 +8,10 @@ const marked = new Marked({
   breaks: true,
   tokenizer: { html() {}, tag() {} },
   renderer: {
+    // Small models leave the fences out, and a paragraph would lose the code's indentation.
+    paragraph({ raw }) {
+      return /\n( {4}|\t)/.test(raw) && this.code({ text: raw });
+    },
     image(token) {
       return this.link({ ...token, tokens: [{ type: "text", text: token.text || token.href }] });
     },

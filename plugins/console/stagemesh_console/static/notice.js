@@ -28,7 +28,10 @@ export function noticeOf(now, status, model) {
   const left = lost && `${lost} left the mesh.`;
   const reason = sentence(model.reason);
   const words = {
-    ready: () => lost && [left, `${id} now runs on ${listed(model.stages.map((stage) => stage.node))}.`],
+    ready: () => [
+      lost && `${left} ${id} now runs on ${listed(model.stages.map((stage) => stage.node))}.`,
+      model.purpose !== "generate" && `${id} does not chat: its purpose is to ${model.purpose}.`,
+    ],
     loading: () =>
       lost
         ? [left, `${id} is loading on the other nodes. Answers under way will then go on.`]
@@ -43,5 +46,5 @@ export function noticeOf(now, status, model) {
     ],
     unloaded: () => [`${id} is no longer served. Load it again, or choose another model.`],
   };
-  return (words[state]() || []).filter(Boolean).join(" ");
+  return words[state]().filter(Boolean).join(" ");
 }
