@@ -97,6 +97,8 @@ class Generate(_Request, frozen=True, kw_only=True):
     """The answer fills a gap, and `prompt` is the text before it."""
     prediction: str = ""
     """Text that much of the answer is expected to repeat. It is a source of drafts, and no more."""
+    progress: bool = False
+    """Put a `Reading` for each chunk of the prompt before the first `Delta`."""
 
 
 class Embed(_Request, frozen=True, kw_only=True):
@@ -167,6 +169,16 @@ class Started(_Event, frozen=True):
     prompt_tokens: int
 
 
+class Reading(_Event, frozen=True, kw_only=True):
+    """How far the prompt is, in tokens. After a failure it may go back."""
+
+    total: int
+    cache: int
+    processed: int
+    """With those from the prefix cache."""
+    time_ms: int
+
+
 class Delta(_Event, frozen=True, kw_only=True):
     text: str = ""
     reasoning: str = ""
@@ -196,4 +208,4 @@ class Tokens(_Event, frozen=True):
     pieces: tuple[bytes, ...]
 
 
-Event = Started | Delta | Finished | Embedding | Tokens
+Event = Started | Reading | Delta | Finished | Embedding | Tokens

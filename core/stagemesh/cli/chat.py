@@ -66,7 +66,7 @@ def talk(
 
     def ask(history: Messages, question: str) -> Messages:
         messages = [*opening, *history, {"role": "user", "content": question}]
-        answer = complete(client, model, messages, _show, **fields)
+        answer = complete(client, model, messages, _show, _show_reading, **fields)
         print()
         err.print(_summary(answer), style="dim")
         return [*history, messages[-1], {"role": "assistant", "content": answer.text}]
@@ -143,6 +143,13 @@ def _typed_messages() -> Iterator[str]:
 
 def _show(text: str, drafted: int) -> None:
     print(_TERMINAL_CODES.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def _show_reading(done: int, total: int) -> None:
+    """On a line that the answer then takes over."""
+    if err.is_terminal:
+        line = f"Reading the prompt: {done:,} of {total:,} tokens" if done < total else ""
+        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
 
 
 def _summary(answer: Answer) -> str:

@@ -50,6 +50,11 @@ class _Usage(Struct):
     completion_tokens: int
 
 
+class _Progress(Struct):
+    processed: int
+    total: int
+
+
 class _Error(Struct):
     message: str
 
@@ -58,6 +63,7 @@ class _Chunk(Struct):
     choices: list[_Choice] = []
     usage: _Usage | None = None
     timings: Drafts | None = None
+    prompt_progress: _Progress | None = None
     error: _Error | None = None
 
 
@@ -66,11 +72,16 @@ def complete(
     model: str | None,
     messages: Messages,
     on_text: Callable[[str, int], object] = lambda text, drafted: None,
+    on_progress: Callable[[int, int], object] | None = None,
     **fields: object,
 ) -> Answer:
-    """`on_text` gets each piece, and how many of its first characters came from drafts."""
+    """`on_text` gets each piece, and how many of its first characters came from drafts.
+
+    `on_progress` gets how many of the prompt's tokens have been read, and how many there are.
+    """
     body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
     body |= {"model": model, **fields} if model else fields
+    body |= {"return_progress": True} if on_progress else {}
     pieces, tokens, timings, finished = [], 0, Drafts(), False
     start, first = time.perf_counter(), None
     with client.stream("POST", "/v1/chat/completions", json=body) as response:
@@ -81,6 +92,8 @@ def complete(
                 raise MeshError(f"{response.url} sent a malformed chunk: {error}") from error
             if chunk.error:
                 raise MeshError(chunk.error.message)
+            if on_progress and (progress := chunk.prompt_progress):
+                on_progress(progress.processed, progress.total)
             tokens = chunk.usage.completion_tokens if chunk.usage else tokens
             timings = chunk.timings or timings
             for choice in chunk.choices:

@@ -311,8 +311,9 @@ class Scheduler:
             if not outcome or not min(sampled, 1) <= len(outcome.tokens) <= sampled:
                 raise LinkError(f"frame {frame.number} came back without a fitting outcome")
             if step := sequence.commit(window, outcome):
-                sequence.draft.add(self._attached, (), Draft(outcome.draft))
-                sequence.draft.add(self._grammar, (), Draft(outcome.forced))
+                if step.tokens:
+                    sequence.draft.add(self._attached, (), Draft(outcome.draft))
+                    sequence.draft.add(self._grammar, (), Draft(outcome.forced))
                 results.append((sequence, step))
                 self.counters.generated_tokens += len(step.tokens)
                 self.counters.drafted_tokens += step.drafted

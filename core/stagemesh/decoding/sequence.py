@@ -93,6 +93,8 @@ class Sequence:
         self.returns.popleft()
         if not window.outputs:
             self.slot.confirmed = window.position + len(window.tokens)
+            if self.job.progress and len(self.tokens) == len(self.job.prompt):
+                return Step(tokens=(), cached=self.cached or 0, read=self.slot.confirmed)
             return None
         self.strikes = 0
         if self.job.embed:

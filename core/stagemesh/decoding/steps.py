@@ -20,6 +20,8 @@ class Job(Struct, frozen=True, kw_only=True):
     ends: Set[int] = frozenset()
     caller: str = ""
     request: str = ""
+    progress: bool = False
+    """Each chunk of the prompt gives a step too."""
     embed: bool = False
     lengths: Sequence[int] = ()
     """`Window.lengths`. A prompt that has them is sent whole."""
@@ -37,5 +39,7 @@ class Step(Struct, frozen=True, kw_only=True):
     cached: int = 0
     """Prompt tokens that the prefix cache spared. The same in every step."""
     logprobs: Sequence[Sequence[tuple[int, float]]] = ()
+    read: int = 0
+    """A step with no tokens says only that this many of the prompt's have been computed."""
     embedding: Sequence[float] = ()
     finish: Literal["stop", "length"] | None = None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import anyio
+import msgspec
 from msgspec import Struct
 
 from stagemesh import (
@@ -13,6 +14,7 @@ from stagemesh import (
     Finished,
     Generate,
     Mesh,
+    Reading,
     RequestError,
     Started,
     sse,
@@ -34,6 +36,7 @@ class StreamOptions(Struct):
 class ChoiceOptions(Options, kw_only=True):
     n: int | None = None
     stream_options: StreamOptions | None = None
+    return_progress: bool | None = None
 
     def choices(self, prompts: int = 1) -> range:
         """The choices of each prompt."""
@@ -93,6 +96,7 @@ class Completion:
         shape, streaming, deltas = self._shape, self._options.stream, []
         if streaming:
             self._exchange.will_stream(_last_event)
+            request = msgspec.structs.replace(request, progress=bool(self._options.return_progress))
         async with mesh.call(request) as events:
             async for event in events:
                 if isinstance(event, Delta):
@@ -104,6 +108,9 @@ class Completion:
                     await self._start_together(event, count)
                     if streaming and (opening := shape.opening(index)):
                         await self._send(opening)
+                elif isinstance(event, Reading):
+                    counts = msgspec.structs.asdict(event)
+                    await self._send(shape.chunk(index, Delta()), prompt_progress=counts)
                 elif isinstance(event, Finished):
                     self._finished[index] = event
         finished = self._finished[index]

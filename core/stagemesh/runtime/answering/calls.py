@@ -20,6 +20,7 @@ from stagemesh.requests import (
     Finished,
     Generate,
     Infill,
+    Reading,
     Request,
     Sampling,
     Started,
@@ -89,8 +90,10 @@ async def _all_steps(
         yield step
         await anyio.lowlevel.checkpoint()
     while coming and (new := await anext(coming, None)):
-        known.append(replace(new, cached=known[0].cached) if known else new)
-        yield known[-1]
+        new = replace(new, cached=known[0].cached) if known else new
+        if new.tokens:
+            known.append(new)
+        yield new
 
 
 class _Call:
@@ -126,6 +129,7 @@ class _Call:
             ends=frozenset() if sampling.ignore_eos else tokenizer.ends,
             caller=request.caller,
             request=request.id,
+            progress=request.progress,
             brief=await self._brief(request, transcript.beginning),
         )
         steps = None
@@ -174,7 +178,13 @@ class _Call:
         yield Started(self._served.id, len(job.prompt))
         async for step in steps:
             if self._first_token is None:
-                self._first_token = anyio.current_time()
+                now, total = anyio.current_time(), len(job.prompt)
+                if job.progress:
+                    read, ms = step.read or total, round(1000 * (now - queued))
+                    yield Reading(total=total, cache=step.cached, processed=read, time_ms=ms)
+                if not step.tokens:
+                    continue
+                self._first_token = now
             told, delta = answer.tokens, await answer.add(step)
             prediction.extend(step.tokens[: answer.tokens - told])
             if answer.reason:

@@ -9,7 +9,7 @@ import structlog
 from msgspec.structs import replace
 
 from stagemesh.errors import RequestError, UsageError
-from stagemesh.requests import Embed, Event, Finished, Request, Started
+from stagemesh.requests import Embed, Event, Finished, Reading, Request, Started
 from stagemesh.runtime.answering.calls import timed
 from stagemesh.runtime.answering.transcript import Delivered, Transcript
 from stagemesh.runtime.faults import HeadLostError, request_failed, unavailable
@@ -113,6 +113,7 @@ class Relay:
         now = anyio.current_time()
         if isinstance(event, Started):
             self._started = now
+        if isinstance(event, Started | Reading):
             return event
         self._losses, self._first_token = 0, self._first_token or now
         inputs = len(self._request.inputs) if isinstance(self._request, Embed) else None

@@ -6,7 +6,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stagemesh.decoding.steps import Step
-from stagemesh.requests import CallDelta, Delta, Embedding, Event, Sampling, Started, Tokens
+from stagemesh.requests import (
+    CallDelta,
+    Delta,
+    Embedding,
+    Event,
+    Reading,
+    Sampling,
+    Started,
+    Tokens,
+)
 from stagemesh.runtime.faults import unavailable
 
 
@@ -59,6 +68,8 @@ class Delivered:
         if isinstance(event, Started):
             again, self._started = self._started, True
             return None if again else event
+        if isinstance(event, Reading) and self._given:
+            return None
         if isinstance(event, Tokens):
             self._repeated["tokens"] += 1
             if self._repeated["tokens"] <= self.tokens:

@@ -26,7 +26,7 @@ class Outbox:
         return (self._tokens - 1) / (self._last - self._first) if self._last > self._first else 0.0
 
     def put(self, result: Step | RequestError, now: float = 0.0) -> None:
-        if isinstance(result, Step):
+        if isinstance(result, Step) and result.tokens:
             self._first, self._last = self._first if self._tokens else now, now
             self._tokens += len(result.tokens)
         self._results.append(result)
