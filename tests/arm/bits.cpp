@@ -110,4 +110,5 @@ int main() {
     }
     recurrences();
     print("", ggml_rms_norm(context, floats({ 80, 3 }), 1e-5f));
+    print("", ggml_gelu(context, floats({ 80, 3 }, 6)));
 }

@@ -97,6 +97,16 @@ def test_the_clamped_gate():
     assert ours == pytest.approx(theirs, rel=2e-5, abs=1e-20)
 
 
+def test_gelu_is_nearer_its_formula_than_upstreams_table():
+    x = normal(np.random.default_rng(0), 5, 4, 48) * np.float32([[0.01], [1], [5], [1e30]])
+    wide = x.astype(np.float64)
+    right = wide * (1 + np.tanh((2 / np.pi) ** 0.5 * (wide + 0.044715 * wide**3))) / 2
+    ours, theirs = checked_against_upstream("UNARY", [x], x.shape)
+    assert ours == pytest.approx(right, rel=2e-5, abs=1e-9)
+    assert theirs == pytest.approx(right, rel=2e-3, abs=1e-3)
+    assert theirs != pytest.approx(right, rel=2e-5, abs=1e-9)
+
+
 @pytest.mark.parametrize("size", [64, 512])
 def test_the_rotation(size):
     x, matrix = normal(np.random.default_rng(0), 7, size), np.ones((1, 1), np.float32)

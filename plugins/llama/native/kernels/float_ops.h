@@ -17,6 +17,7 @@ const Kernel * float_kernel(const ggml_tensor * op) {
         case GGML_OP_RMS_NORM: return rms_norm::kernel(op);
         case GGML_OP_MUL: return weighting::kernel(op);
         case GGML_OP_GLU: return clamped_gate::kernel(op);
+        case GGML_OP_UNARY: return gelu::kernel(op);
         case GGML_OP_MUL_MAT: return hadamard::kernel(op);
         case GGML_OP_TOP_K: return top_k::kernel(op);
         default: return nullptr;

@@ -99,6 +99,30 @@ const Kernel * kernel(const ggml_tensor * op) {
 
 }  // namespace clamped_gate
 
+// GELU by its tanh formula. Upstream rounds each value to a half, and looks that up in a table.
+namespace gelu {
+
+void compute(ggml_tensor * op, const ggml_cpu_team & team) {
+    constexpr float slope = -2 * 0.797884561f * log2_e;
+    const int64_t size = op->ne[0];
+    for (auto [row, end] = Span{ 0, ggml_nrows(op) }.part(team); row < end; row++) {
+        const float * from = row_at(op->src[0], row);
+        float * y = row_at(op, row);
+        for (int64_t i = 0; i < size; i += lanes) {
+            const Floats x = load(from + i), exponent = x * fused(x * x, splat(0.044715f * slope), splat(slope));
+            const Floats value = x / (1 + power_of_two<0>(smaller(splat(60), exponent)));
+            store(y + i, exponent > 60 ? Floats{} : value);
+        }
+    }
+}
+
+const Kernel * kernel(const ggml_tensor * op) {
+    static constexpr Kernel own = { no_work, compute };
+    return op->op_params[0] == GGML_UNARY_OP_GELU && has_whole_vectors(op->src[0]) ? &own : nullptr;
+}
+
+}  // namespace gelu
+
 // The rotation that spreads a quantized cache's outliers. Upstream's reference path multiplies it out.
 namespace hadamard {
 
