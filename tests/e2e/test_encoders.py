@@ -32,7 +32,7 @@ def node(model_cache, tmp_path_factory):
         )
         flags += ["--model", link]
     with Lab(folder) as lab:
-        node = lab.start("a", *flags).wait()
+        node = lab.start("a", *flags, "--ctx-size", 4096).wait()
         node.lab = lab
         yield node
 
@@ -90,6 +90,15 @@ def test_the_document_that_answers_the_query_comes_first(node):
     cut = rerank(node, query="a", documents=[LONG], truncate=True)
     assert cut == rerank(node, query="a", documents=["word " * 508])
     assert cut["usage"]["total_tokens"] == 512
+
+
+def test_a_request_with_no_model_means_the_first_that_can_answer_it(node):
+    assert rerank(node, model=None, query="a", documents=["b"])["model"] == "ranker"
+
+
+def test_a_context_that_was_meant_for_a_chat_model_is_cut_with_a_warning(node):
+    assert [model["ctx_size"] for model in node.status()["models"]] == [512, 512]
+    assert "this encoder takes only 512 tokens" in node.log()
 
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}

@@ -43,9 +43,10 @@ async def embed(mesh: Mesh, exchange: Exchange) -> None:
     await exchange.reply(listing(mesh, body.model, tokens) | {"data": data})
 
 
-def listing(mesh: Mesh, model: str | None, tokens: int) -> dict[str, object]:
+def listing(mesh: Mesh, model: str | None, tokens: int, ranks: bool = False) -> dict[str, object]:
     """What an answer has beside its list."""
-    model = model or next((each.id for each in mesh.status().models), "")
+    able = (each.id for each in mesh.status().models if (each.purpose == "rerank") == ranks)
+    model = model or next(able, "")
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return {"object": "list", "model": model, "usage": usage}
 

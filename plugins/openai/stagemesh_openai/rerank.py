@@ -46,7 +46,7 @@ async def rerank(mesh: Mesh, exchange: Exchange) -> None:
         for index in best
     ]
     tokens = sum(each.tokens for each in found)
-    await exchange.reply(listing(mesh, body.model, tokens) | {"results": results})
+    await exchange.reply(listing(mesh, body.model, tokens, ranks=True) | {"results": results})
 
 
 def _texts(body: _Body) -> tuple[str, ...]:

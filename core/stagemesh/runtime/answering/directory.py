@@ -42,8 +42,11 @@ class Directory:
             if not advert.draining:
                 self._peers[peer.id] = _Seen(peer.name, advert.listing, math.inf, advert.heads)
 
-    def name(self, asked: str | None) -> str:
-        """The id of a model that is served, then of an alias's, then of one that is stored."""
+    def name(self, asked: str | None, suits: Callable[[str], bool]) -> str:
+        """The id of a model that is served, then of an alias's, then of one that is stored.
+
+        With no name, it is the first of those that `suits`, if any does.
+        """
         present = list(self._present().values())
         listings = [*present, *(seen.listing for seen in self._lost())]
         named = [model for listing in listings for model in listing.named]
@@ -51,7 +54,7 @@ class Directory:
         aliases = {k: v for listing in reversed(listings) for k, v in listing.aliases.items()}
         if asked is None:
             if named or len({*guests, *self.stored()}) == 1:
-                return (named or guests or self.stored())[0]
+                return max(named or guests or self.stored(), key=suits)
         elif found := (
             _match(asked, [*named, *guests])
             or aliases.get(_match(asked, aliases) or "")

@@ -4,6 +4,7 @@ import math
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack
 
+from stagemesh.backend import Purpose
 from stagemesh.decoding import packing
 from stagemesh.decoding.steps import Job
 from stagemesh.errors import RequestError
@@ -16,18 +17,20 @@ _USES = {
     "embed": "is an embedding model, for /v1/embeddings",
     "rerank": "is a reranker, for /v1/rerank",
 }
+_ASKED = {Generate: "generate text", Embed: "embed", Rerank: "rerank"}
 _CHARACTERS_A_TOKEN = 64
 """A text is tokenized only as far as this many for each token of the context, if that fills it."""
 
 
+def can_answer(purpose: Purpose, request: Request) -> bool:
+    if isinstance(request, Embed):
+        return (purpose == "rerank") == isinstance(request, Rerank)
+    return purpose == "generate" or not isinstance(request, Generate)
+
+
 def check_purpose(request: Request, served: Served) -> None:
-    if isinstance(request, Rerank):
-        asked, able = "rerank", served.purpose == "rerank"
-    elif isinstance(request, Embed):
-        asked, able = "embed", served.purpose != "rerank"
-    else:
-        asked, able = "generate text", served.purpose == "generate"
-    if not able and isinstance(request, Embed | Generate):
+    if not can_answer(served.purpose, request):
+        asked = _ASKED[type(request)]
         message = f"{served.id} cannot {asked}. It {_USES[served.purpose]}. Name another model."
         raise RequestError(message, code="model_not_supported", param="model")
 

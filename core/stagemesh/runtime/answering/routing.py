@@ -13,6 +13,7 @@ from stagemesh.exchange import expect_a_wait
 from stagemesh.requests import Chat, Event, Generate, Request
 from stagemesh.runtime.answering import calls, forwarding
 from stagemesh.runtime.answering.directory import Directory
+from stagemesh.runtime.answering.encoding import can_answer
 from stagemesh.runtime.answering.relay import Relay
 from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.faults import unavailable
@@ -58,7 +59,7 @@ class Router:
             raise (forwarding.NotTakenError if forwarded else unavailable)(
                 f"{mesh.name} is stopping."
             )
-        model = request.model if forwarded and request.model else await self._name(request.model)
+        model = request.model if forwarded and request.model else await self._name(request)
         request = replace(request, model=model)
         opening = partial(self._open_here if forwarded else self._open, model)
         self.requests[model] += 1
@@ -70,18 +71,23 @@ class Router:
         finally:
             self.requests -= Counter([model])
 
-    async def _name(self, model: str | None) -> str:
+    async def _name(self, request: Request) -> str:
         """A node that has just started cannot yet say that the mesh has no such model."""
         deadline = anyio.current_time() + self._patience
         while True:
             try:
-                return self._directory.name(model)
+                return self._directory.name(request.model, partial(self._suits, request))
             except RequestError:
                 if not self._mesh.joining(serves=bool(self._models)):
                     raise
             if (left := deadline - anyio.current_time()) <= 0:
                 raise unavailable(f"{self._mesh.name} has not reached the mesh's other members.")
             await self._mesh.changed(within=min(left, 1))
+
+    def _suits(self, request: Request, model: str) -> bool:
+        """A model that is still loading may."""
+        heads = self._heads(model).values()
+        return all(can_answer(head.purpose, request) for head in heads if head.ctx_size)
 
     async def _open(
         self, model: str, request: Request, transcript: Transcript, stack: AsyncExitStack

@@ -49,7 +49,9 @@ class Fitter:
         self._backend = backend
         self._model = model
         self._settings = settings
-        self._reach = reach_of(settings, model.manifest.context)
+        self._reach = reach_of(settings, model.manifest.context, model.manifest.causal)
+        if settings.ctx_size and not model.manifest.causal:  # it may be meant for a chat model
+            self._settings = replace(settings, ctx_size=min(settings.ctx_size, self._reach))
         self._fits: dict[tuple[int, int, int], Fit] = {}
         self._has_experts = False
         self._drafts: dict[tuple[int, int, int], DraftFit] = {}

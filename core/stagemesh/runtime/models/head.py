@@ -321,6 +321,7 @@ class Head:
             progress=self.life.transfer,
             manifest_sha256=self.weights.sha256 if self.weights else "",
             speculative_strategy=self.strategy,
+            purpose=self.purpose,
             aliases=self.settings.alias,
         )
         if self.fit and self.pipeline:

@@ -19,7 +19,6 @@ def with_model(status: ModelStatus, manifest: Manifest, tokenizer: Tokenizer) ->
         architecture=manifest.architecture,
         weight_bytes=size,
         abilities=abilities if manifest.purpose == "generate" else (),
-        purpose=manifest.purpose,
     )
 
 

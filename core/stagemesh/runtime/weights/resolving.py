@@ -33,7 +33,7 @@ async def resolve(
     if earlier := store.records.get(model_id):
         await _discard_damaged(earlier, store, progress)
     model = await backend.resolve(ref, store, progress)
-    if strategy and hasattr(backend, "attach"):
+    if strategy and hasattr(backend, "attach") and model.manifest.purpose == "generate":
         model = await _with_drafter(
             backend, model, strategy, partial(backend.attach, model, store=store, progress=progress)
         )
