@@ -8,6 +8,7 @@ after a round that it survived than before it. It prints how long each kill paus
 """
 
 import argparse
+import os
 import random
 import sys
 import tempfile
@@ -23,6 +24,7 @@ import psutil
 
 from stagemesh import MeshError
 from stagemesh.cli.completion import complete
+from stagemesh.decoding.prefixes import MOST_SAVED
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from lab import Lab, Node, until
@@ -104,12 +106,18 @@ def pause_at(kill: float, times: list[float]) -> float:
 
 
 def held(node: Node) -> Counter[str]:
-    """Stages are children that start anew with each topology, so they are only counted."""
+    """Stages are children that start anew with each topology, so they are only counted.
+
+    On Linux a prefix that is saved in RAM is a descriptor. Those have a limit of their own.
+    """
     process = psutil.Process(node.process.pid)
+    opened = Path(f"/proc/{process.pid}/fd").glob("*")
+    prefixes = sum("memfd:prefix" in os.path.realpath(each) for each in opened)
     return Counter(
         MiB=process.memory_info().rss >> 20,
         threads=process.num_threads(),
-        descriptors=process.num_fds(),
+        descriptors=process.num_fds() - prefixes,
+        prefixes=prefixes,
         children=max(len(process.children(recursive=True)), 1),
     )
 
@@ -205,8 +213,9 @@ class Soak:
         for before, after in pairwise(rests):
             for key in sorted(before.keys() & after.keys()):
                 old, new = before[key], after[key]
-                print(key[0], ", ".join(f"{what} {old[what]} to {new[what]}" for what in GROWTH))
+                print(key[0], ", ".join(f"{what} {old[what]} to {new[what]}" for what in new))
                 faults += [what for what, most in GROWTH.items() if new[what] - old[what] > most]
+                faults += ["prefixes"] * (new["prefixes"] > MOST_SAVED)
         for node in self.nodes.values():
             if "Traceback" in (log := node.log()):
                 faults.append(f"a traceback at {node.name}")

@@ -83,7 +83,7 @@ async def test_a_stage_takes_the_heads_survey_unless_its_processor_differs(resol
         async with backend.stage(model, range(2, found.layers), options, HARDWARE) as opened:
             return opened.row_bytes
 
-    assert await row_bytes(b'["other",[') == found.row_bytes(2)
+    assert await row_bytes(b'["other",[') == found.row_bytes(2, "f32")
     with pytest.raises(StageError, match="not those that the survey found"):
         await row_bytes(processor)
 
