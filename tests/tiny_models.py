@@ -56,6 +56,41 @@ def decoder_reranker(path):
     return dense(path, keys, own={"cls.output.weight": (2, WIDTH)}, templates=templates)
 
 
+ENCODERS = "nomic-bert", "jina-bert-v2", "modern-bert", "gemma-embedding", "llama-embed"
+
+
+def encoder(path, architecture):
+    """Of those that attend both ways. Jina's and ModernBERT are rerankers."""
+    row, square = (WIDTH,), (WIDTH, WIDTH)
+    keys = {"attention.causal": False, "attention.layer_norm_epsilon": 1e-6}
+    own = {"output.weight": None, "token_embd_norm.weight": row}
+    block = {f"attn_{part}.weight": square for part in ("q", "k", "v", "output")}
+    block |= {name: square for name in _BLOCK if name.startswith("ffn_")}
+    norms = {"attn_norm.weight": row, "ffn_norm.weight": row}
+    if architecture in ("nomic-bert", "jina-bert-v2"):
+        own |= {"output_norm.weight": None, "token_embd_norm.bias": row}
+        for name in ("attn_output_norm", "layer_output_norm"):
+            block |= {f"{name}.weight": row, f"{name}.bias": row}
+    if architecture == "jina-bert-v2":
+        own |= {"token_types.weight": (1, WIDTH), "cls.weight": (1, WIDTH)}
+        block |= {"attn_output.bias": row, "ffn_down.bias": row}
+    elif architecture == "modern-bert":
+        keys |= {"attention.sliding_window": 8, "classifier.pooling_type": 1}
+        own |= {"cls.weight": square, "cls.output.weight": (1, WIDTH)}
+        block = dict.fromkeys(("attn_output.weight", "ffn_down.weight"), square) | norms
+        block |= {"attn_qkv.weight": (3 * WIDTH, WIDTH), "ffn_up.weight": (2 * WIDTH, WIDTH)}
+    else:
+        keys |= {"pooling_type": int(gguf.PoolingType.MEAN)}
+    if architecture == "gemma-embedding":
+        keys |= {"attention.sliding_window": 8, "attention.sliding_window_pattern": 2}
+        keys |= {f"dense_{n}_feat_{side}": WIDTH for n in (2, 3) for side in ("in", "out")}
+        own = {"output.weight": None, "dense_2.weight": square, "dense_3.weight": square}
+        block |= _attention(False) | _BLOCK | norms | {"post_ffw_norm.weight": row}
+    elif architecture == "llama-embed":
+        own, block = {}, block | norms
+    return _write(path, architecture, keys, [block] * LAYERS, own=own)
+
+
 def side_file(path, kind, layers=(0, 1, 3)):
     """A drafter for any of these models. It borrows their embeddings and output layer."""
     block = _attention(False) | {name: _BLOCK[name] for name in _BLOCK if "post" not in name}
@@ -111,13 +146,15 @@ def _write(path, architecture, keys, blocks, embedding_scale=1.0, own=None, temp
         **keys,
     }
     for key, value in keys.items():
-        add = writer.add_array if isinstance(value, list) else writer.add_uint32
+        kinds = {list: writer.add_array, bool: writer.add_bool, float: writer.add_float32}
+        add = kinds.get(type(value), writer.add_uint32)
         add(f"{architecture}.{key}", value)
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(TOKENS)
     writer.add_token_scores([0.0] * len(TOKENS))
     writer.add_mask_token_id(0)
+    writer.add_token_type_count(1)
     if templates:
         writer.add_chat_template(templates)
     writer.add_token_types([2, 3, 3, *[6] * 256, *[1] * WORDS])

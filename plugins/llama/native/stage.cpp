@@ -165,6 +165,9 @@ struct sm_stage : llama_stage_i {
             // Every stage must split the batch alike, so all are told when it is for embeddings.
             llama_set_embeddings(context.get(), window.embed);
             for (const Input & input : inputs_of(window, slots.size())) {
+                if (input.sequence >= int(llama_n_seq_max(context.get()))) {
+                    throw std::runtime_error("a window holds more inputs than this model packs");
+                }
                 for (int i = 0; i < input.size; i++) {
                     const bool output = window.embed || (cut.is_last() && i >= window.size() - window.outputs);
                     batch.add(window.tokens[input.first + i], window.position + i, input.sequence, output);

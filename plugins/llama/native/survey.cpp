@@ -186,7 +186,7 @@ json survey(const std::string & header, const json & options) {
     const Caches kind(context.get());
     bool       pooled    = must_pool(*model) || !(kind.indexed || kind.opaque);
     size_t     scratch   = scratch_bytes(*model, options, pooled);
-    if (cached && pooled && found.in_cell_order && !must_pool(*model)) {
+    if (shape.causal_attn && pooled && found.in_cell_order && !must_pool(*model)) {
         // Latent attention would read the whole pool, in an order that depends on the other slots.
         pooled  = false;
         scratch = scratch_bytes(*model, options, pooled);

@@ -59,6 +59,19 @@ def test_an_imported_bert_computes_what_its_checkpoint_does(tmp_path, kind):
         assert np.linalg.norm(vector - right) < 2e-3 * max(np.linalg.norm(right), 1)
 
 
+@pytest.mark.parametrize("architecture", tiny_models.ENCODERS)
+def test_other_encoders_keep_their_inputs_apart_whole_or_split(tmp_path, architecture):
+    model = resolve(tiny_models.encoder(tmp_path / "tiny.gguf", architecture), tmp_path)
+    ranks = architecture in ("jina-bert-v2", "modern-bert")
+    assert model.manifest.purpose == ("rerank" if ranks else "embed")
+    if not assess(model, StageOptions(context=256, slots=2, width=64)).inexact:
+        assert_packing_and_cuts_change_no_bit(model)
+    alone = np.concatenate([vectors(Chain(model), packed([tokens])) for tokens in INPUTS])
+    assert alone.shape == (len(INPUTS), 1 if ranks else tiny_models.WIDTH)
+    split = vectors(Chain(model, model.manifest.cuts), packed(INPUTS[:1], 1), packed(INPUTS[1:]))
+    assert split == pytest.approx(alone, abs=1e-5)
+
+
 def test_a_decoder_pools_its_last_token_in_one_window_or_several(tmp_path):
     keys = {"pooling_type": int(gguf.PoolingType.LAST)}
     model = resolve(tiny_models.dense(tmp_path / "last.gguf", keys), tmp_path)
