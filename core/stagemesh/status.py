@@ -75,8 +75,6 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     progress: Transfer | None = None
     active_requests: int = 0
     queued_requests: int = 0
-    prompts: tuple[Transfer, ...] = ()
-    """How many tokens have been read of each prompt that is being read."""
     speeds: tuple[float, ...] = ()
     """Tokens a second of each answer that is being written, since its first token."""
     latest_speed: float = 0.0

@@ -61,6 +61,7 @@ def routes(mesh: Mesh, timeline: Timeline, files: Mapping[str, str]) -> list[Rou
             sampling=_SAMPLING,
             chosen=frozenset(),
             max_tokens=question.max_tokens,
+            progress=True,
         )
         async with mesh.call(request) as events:
             async for event in events:

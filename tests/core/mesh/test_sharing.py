@@ -152,19 +152,17 @@ async def test_a_client_waits_for_a_head_that_is_restarting(cluster):
     assert client.node.status().lost == {}
 
 
-async def test_a_worker_knows_how_far_a_prompt_is_read_and_how_fast_each_answer_comes(cluster):
+async def test_a_worker_knows_how_fast_each_answer_comes(cluster):
     cluster.backend = {"token_seconds": 0.02, "mean_length": 10**9}
     head = await cluster.serve("b", model(split=True, parallel=2, ctx_size=2048))
     worker = cluster["b"]
-    first, second = worker.ask("a long prompt " * 100, 600), worker.ask(tokens=1500)
-    (prompt,) = await until(lambda: [p for p in worker.model().prompts if p.done > 300])
-    assert prompt.done < prompt.total == 1400
+    first, second = worker.ask("one", 200), worker.ask(tokens=400)
     await until(lambda: len(worker.model().speeds) == 2)
     for reply in (first, second):
         await reply.end()
     await anyio.sleep(2)
     assert worker.model().latest_speed == pytest.approx(second.timings.predicted_per_second)
-    assert (worker.model().speeds, worker.model().prompts) == ((), ())
+    assert worker.model().speeds == ()
     assert worker.model().head_id == head.node.status().node.id
 
 

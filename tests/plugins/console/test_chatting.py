@@ -95,7 +95,6 @@ def test_a_long_prompt_shows_its_progress_and_stays_if_it_is_stopped(
     expect(page.locator(".turn .transfer")).to_have_text(
         re.compile(r"Reading the prompt: [1-9]\d?% of 2,268 tokens")
     )
-    expect(page.locator("#queue")).to_contain_text("of 1 prompt read")
     photograph("reading")
     page.click("#send")
     hold.unlink()

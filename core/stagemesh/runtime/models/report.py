@@ -7,7 +7,7 @@ from stagemesh.runtime.models.fitting import Fit
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.pipeline import Pipeline
 from stagemesh.runtime.serving.topology import Topology
-from stagemesh.status import ModelStatus, StageStatus, Transfer
+from stagemesh.status import ModelStatus, StageStatus
 from stagemesh.tokenizer import Tokenizer
 
 
@@ -29,11 +29,6 @@ def with_decoding(status: ModelStatus, fit: Fit, pipeline: Pipeline) -> ModelSta
         status,
         active_requests=len(scheduler.active),
         queued_requests=len(scheduler.queued),
-        prompts=tuple(
-            Transfer("Reading the prompt", each.slot.confirmed, len(each.job.prompt))
-            for each in scheduler.active
-            if each.slot.confirmed < len(each.job.prompt)
-        ),
         speeds=pipeline.speeds(),
         latest_speed=pipeline.latest_speed,
         ctx_size=fit.options.context,

@@ -91,14 +91,14 @@ function ending({ reason, timings }, limit) {
 export async function answer(model, signal, changed) {
   const turn = conversation.turns.at(-1);
   const limit = TOKENS[model.abilities?.includes("reasoning") ? "reasoning" : "plain"];
-  Object.assign(turn, { note: "stopped", unfinished: true, failed: false, promptTokens: 0 });
+  Object.assign(turn, { note: "stopped", unfinished: true, failed: false, reading: null });
   changed();
   try {
     for await (const event of events(await open(model.id, limit, signal))) {
       if (event.error) throw new Error(event.error.message);
       if (event.type === "Finished") return Object.assign(turn, ending(event, limit));
-      if (event.type === "Started") turn.promptTokens = event.prompt_tokens;
-      else extend(turn, event);
+      if (event.type === "Reading") turn.reading = event;
+      if (event.type === "Delta") extend(turn, event);
       changed();
     }
     unanswered();

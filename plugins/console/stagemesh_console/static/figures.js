@@ -44,13 +44,8 @@ export function showFigures(model) {
   const off = model?.state === "ready" ? model.speculative_reason || "drafts are off" : "";
   write("drafts", strategy === "disabled" ? off : `of ${counted(drafted, "token")}, by ${strategy}`);
 
-  const prompts = replicas.flatMap((replica) => replica.prompts);
-  const read = percent(sum(prompts.map(({ done }) => done)), sum(prompts.map((prompt) => prompt.total)));
-  const rest = prompts.length
-    ? `${read} of ${counted(prompts.length, "prompt")} read`
-    : `${total("requests").toLocaleString("en")} in all`;
   write("active", String(total("active_requests")));
-  write("queue", `${total("queued_requests")} queued, ${rest}`);
+  write("queue", `${total("queued_requests")} queued, ${total("requests").toLocaleString("en")} in all`);
   write("cached", percent(total("cached_tokens"), prompted));
   write("prompts", `of ${counted(prompted, "prompt token")}`);
 }

@@ -27,12 +27,12 @@ sizes.observe(transcript);
 sizes.observe(list);
 
 // What stands under an answer that is under way.
-function pending({ promptTokens }, model) {
-  const replicas = model?.replicas ?? [];
-  const prompt = replicas.flatMap(({ prompts }) => prompts).find(({ total }) => total === promptTokens);
-  if (!prompt) return html("small", "pending", model?.state === "ready" ? "…" : "Waiting for the model…");
-  const amount = `${percent(prompt.done, prompt.total)} of ${counted(prompt.total, "token")}`;
-  return progressBar({ ...prompt, amount });
+function pending({ reading }, model) {
+  const { processed: done = 0, total = 0 } = reading ?? {};
+  if (model?.state !== "ready") return html("small", "pending", "Waiting for the model…");
+  if (done === total) return html("small", "pending", "…");
+  const amount = `${percent(done, total)} of ${counted(total, "token")}`;
+  return progressBar({ what: "Reading the prompt", done, total, amount });
 }
 
 function draw(element, turn, footer) {
