@@ -23,6 +23,7 @@ class Parrot:
     context = 4096
     strategy = "suffix"
     purpose, causal, packs = "generate", True, 0
+    projecting = None
     settings = ModelSettings(model="parrot", strategy=Strategy(proposer=None))
 
     def __init__(self, says="Hello.", tokenizer=None, window=1):

@@ -43,10 +43,10 @@ def sliding(path):
     return _write(path, "gemma3", keys, [block] * LAYERS, embedding_scale=WIDTH**-0.5)
 
 
-def dense(path, keys=None, **more):
+def dense(path, keys=None, architecture="qwen3", **more):
     block = _attention(False) | {name: _BLOCK[name] for name in _BLOCK if "post" not in name}
     return _write(
-        path, "qwen3", keys or {}, [block | {"ffn_norm.weight": (WIDTH,)}] * LAYERS, **more
+        path, architecture, keys or {}, [block | {"ffn_norm.weight": (WIDTH,)}] * LAYERS, **more
     )
 
 
@@ -132,8 +132,11 @@ def hybrid_with_mtp(path, keep=lambda layer: True):
     return _write(path, "qwen35", keys, [b if keep(n) else {} for n, b in enumerate(blocks)])
 
 
-def _write(path, architecture, keys, blocks, embedding_scale=1.0, own=None, templates=None):
-    """`own` has the shapes of more tensors, and None for those to leave out."""
+def _write(
+    path, architecture, keys, blocks, embedding_scale=1.0, own=None, templates=None, words=()
+):
+    """`own` has the shapes of more tensors, and None for those to leave out. `words` take the
+    place of the last few."""
     rng = np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, architecture)
     keys = {
@@ -151,7 +154,7 @@ def _write(path, architecture, keys, blocks, embedding_scale=1.0, own=None, temp
         add(f"{architecture}.{key}", value)
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(TOKENS)
+    writer.add_token_list([*TOKENS[: len(TOKENS) - len(words)], *words])
     writer.add_token_scores([0.0] * len(TOKENS))
     writer.add_mask_token_id(0)
     writer.add_token_type_count(1)

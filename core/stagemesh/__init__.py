@@ -10,6 +10,8 @@ from stagemesh.backend import (
     Manifest,
     Model,
     Progress,
+    Projector,
+    ProjectorNeeds,
     Purpose,
     Stage,
     StageOptions,
@@ -51,6 +53,7 @@ from stagemesh.requests import (
     Event,
     Finished,
     Generate,
+    Image,
     Infill,
     Logprob,
     Message,
@@ -85,7 +88,7 @@ from stagemesh.telemetry import (
 )
 from stagemesh.tokenizer import Prompt, Tokenizer
 from stagemesh.transport import MAX_MESSAGE, Link, Transport, TransportContext, TransportSpec
-from stagemesh.windows import CHECKPOINTS, Ahead, Opening, Outcome, Window
+from stagemesh.windows import CHECKPOINTS, Ahead, Opening, Outcome, Tile, Window
 
 __version__ = "0.1.0"
 
@@ -117,6 +120,7 @@ __all__ = [
     "FrontendSpec",
     "Generate",
     "Hardware",
+    "Image",
     "Infill",
     "InformedDrafter",
     "Link",
@@ -138,6 +142,8 @@ __all__ = [
     "Outcome",
     "PeerStatus",
     "Progress",
+    "Projector",
+    "ProjectorNeeds",
     "Prompt",
     "Proposer",
     "ProposerContext",
@@ -162,6 +168,7 @@ __all__ = [
     "Started",
     "Status",
     "Store",
+    "Tile",
     "Timings",
     "Tokenize",
     "Tokenizer",

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from stagemesh.tokenizer import Tokenizer
-from stagemesh.windows import Outcome, Window
+from stagemesh.windows import Outcome, Tile, Window
 
 Progress = Callable[[str, int, int], None]
 """Told what is being done, and its bytes done and in all. It may be called from any thread."""
@@ -27,11 +27,20 @@ class Blob(Struct, frozen=True):
     """A stage needs this blob if it holds any of these layers. Empty: every stage needs it."""
 
 
+class ProjectorNeeds(Struct, frozen=True):
+    memory: int
+    """Bytes, with its weights."""
+    width: int = 0
+    """The most rows of an image that must share a frame."""
+
+
 class Manifest(Struct, frozen=True, kw_only=True):
     """What a model is made of. Equal weights give equal manifests, on any machine."""
 
     ATTACHED: ClassVar[str] = "drafter/"
     """What the names of an attached drafter's blobs start with."""
+    PROJECTOR: ClassVar[str] = "projector"
+    """The name of a projector's blob, which goes with the first layer."""
 
     backend: str
     architecture: str
@@ -48,6 +57,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     """Whether its last stage can draft, with its own MTP head or with `drafter`."""
     drafter: str = ""
     """The kind of side file whose blobs have been attached to the model's, if any have."""
+    projector: ProjectorNeeds | None = None
+    """Set if it takes images."""
     blobs: tuple[Blob, ...]
     hashed: bool = True
     """False if each blob's `sha256` is a stand-in, which changes whenever its file does. The core
@@ -61,8 +72,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def bare_sha256(self) -> str:
-        """The same, less any drafter, which cannot change an answer."""
-        own = tuple(blob for blob in self.blobs if not blob.name.startswith(self.ATTACHED))
+        """The same, less any drafter or projector, which cannot change an answer to text."""
+        side = self.ATTACHED, self.PROJECTOR
+        own = tuple(blob for blob in self.blobs if not blob.name.startswith(side))
         return msgspec.structs.replace(self, blobs=own).sha256
 
     def needed(self, layers: range) -> list[Blob]:
@@ -124,6 +136,8 @@ class StageOptions(Struct, frozen=True, kw_only=True):
     """Whether windows will be rolled back."""
     mtp_tokens: int = 0
     """How long a draft the last stage makes with the model's MTP head or attached drafter."""
+    images: bool = False
+    """Whether the first stage opens the model's projector."""
     notes: bytes = b""
     """`Traits.notes`, if the head has assessed the model."""
 
@@ -211,7 +225,22 @@ class StageOutput(Struct, frozen=True, array_like=True):
     """From the last stage: one for each window that has tokens."""
 
 
+class Projector(Protocol):
+    """Turns images' files into rows. Its calls may overlap its stage's, but not each other.
+
+    They raise `RequestError` with a cause, such as "it is damaged".
+    """
+
+    async def lay_out(self, image: bytes) -> Sequence[int | Tile]:
+        """The tokens and tiles that stand for an image, wherever it is in a prompt."""
+
+    async def encode(self, image: bytes, tile: int) -> bytes:
+        """The rows of the image's tile of this number, all of one length."""
+
+
 class Stage(Protocol):
+    """With `StageOptions.images`, the first also has a `projector`."""
+
     @property
     def row_bytes(self) -> int:
         """The length of each row of activations that it takes. 0 for the first stage."""
@@ -228,6 +257,8 @@ class Backend(Protocol):
 
     And `attach(model, ref, store, progress)`, which is async and gives that resolved model with the
     drafter's side file at REF as more blobs, or None if REF is a whole model.
+
+    And `attach_projector`, likewise, which gives the model with its `Manifest.projector`.
     """
 
     @property

@@ -1,8 +1,10 @@
 """What a frontend asks of the mesh, and the events that come back. All of it can cross a link."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -31,6 +33,15 @@ class ToolCall(Struct, frozen=True):
     """A JSON object, as text."""
 
 
+class Image(Struct, frozen=True):
+    source: str
+    """Its file in base64, bare or as a `data:` URL. Only a model that can see looks at it."""
+    param: str
+    """Where it is in the caller's body, for errors."""
+    at: int = 0
+    """How many characters of its message's content precede it."""
+
+
 class Message(Struct, frozen=True):
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
@@ -38,6 +49,31 @@ class Message(Struct, frozen=True):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
     name: str = ""
+    images: tuple[Image, ...] = ()
+
+    @property
+    def parts(self) -> list[str | Image]:
+        """Its images, and the text between them."""
+        parts: list[str | Image] = []
+        start = 0
+        for image in self.images:
+            parts += [self.content[start : image.at], image]
+            start = image.at
+        return [part for part in (*parts, self.content[start:]) if part]
+
+    def holding(self, parts: Iterable[str | Image], between: str = "\n") -> "Message":
+        """With this content. As in llama.cpp, `between` parts texts, but no image from its text."""
+        texts: list[str] = []
+        images: list[Image] = []
+        length, after_text = 0, False
+        for part in parts:
+            if isinstance(part, Image):
+                images.append(replace(part, at=length))
+            else:
+                texts.append(between * after_text + part)
+                length += len(texts[-1])
+            after_text = isinstance(part, str)
+        return replace(self, content="".join(texts), images=tuple(images))
 
 
 class Tool(Struct, frozen=True):

@@ -62,6 +62,8 @@ class Counters(Struct, kw_only=True):
     lookups: int = 0
     lookup_seconds: float = 0.0
     failovers: int = 0
+    tiles_encoded: int = 0
+    """Images, or parts of one, that have gone through the projector."""
 
 
 class ModelStatus(Struct, frozen=True, kw_only=True):
@@ -93,7 +95,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     architecture: str = ""
     weight_bytes: int = 0
     abilities: tuple[str, ...] = ()
-    """Those of `tools`, `reasoning` and `infill` that its template and vocabulary allow for."""
+    """Those of `tools`, `reasoning` and `infill` that its template and vocabulary allow for, and
+    `images` if it has a projector."""
     purpose: Purpose = "generate"
     aliases: tuple[str, ...] = ()
     on_request: bool = False

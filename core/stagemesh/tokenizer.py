@@ -10,7 +10,9 @@ class Prompt(Protocol):
     """One request's prompt, and the reader of its answer."""
 
     @property
-    def tokens(self) -> Sequence[int]: ...
+    def tokens(self) -> Sequence[int]:
+        """Where a chat's image number n goes, counted from 0, it holds -1 - n. Only the tokenizer
+        of a model with a projector is given images."""
 
     @property
     def constraint(self) -> bytes:

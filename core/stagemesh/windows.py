@@ -34,6 +34,18 @@ class Ahead(Struct, frozen=True):
     """It stops once their `Outcome.chances`, multiplied, are below this."""
 
 
+class Tile(Struct, frozen=True):
+    """Rows that a projector makes at one go, of an image or a part of one. Each has a position."""
+
+    rows: int
+    span: int
+    """How far it moves the rotary position on, which with several axes is less than `rows`."""
+    offsets: Sequence[int] = ()
+    """With several axes: four rotary positions for each row, counted from the tile's start."""
+    two_way: bool = False
+    """Whether its rows attend to later ones too, so that all must be in one window."""
+
+
 class Window(Struct, frozen=True, array_like=True):
     """Tokens of one sequence at an absolute position.
 
@@ -81,6 +93,11 @@ class Window(Struct, frozen=True, array_like=True):
 
     The outcome has their embeddings one after another, and the slot keeps nothing.
     """
+    tile: Tile | None = None
+    """The tokens only stand in for these rows of an image, which are the first stage's
+    activations. It has no outputs, and no other window of its frame has tokens."""
+    lag: int = 0
+    """How far the rotary position is behind `position`, because of tiles with several axes."""
 
     @property
     def is_move(self) -> bool:

@@ -18,12 +18,12 @@ else()
   set(STAGEMESH_PORTABLE ON)
   include(ggml)
   include(llama)
-  add_custom_target(everything ALL DEPENDS llama-common)
+  add_custom_target(everything ALL DEPENDS llama-common mtmd)
   install(TARGETS ggml ggml-base ${ggml_backends}
           LIBRARY DESTINATION stagemesh_llama/lib COMPONENT part)
 
   # What our own library links against, left where the next action expects it.
-  set(linked llama-common llama-common-base llama ggml ggml-base)
+  set(linked llama-common llama-common-base mtmd llama ggml ggml-base)
   export(TARGETS ${linked} nlohmann sheredom FILE imported.cmake)
   foreach(target ${linked})
     install(FILES $<TARGET_FILE:${target}> COMPONENT part

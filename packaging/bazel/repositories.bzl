@@ -45,7 +45,7 @@ package(default_visibility = ["//visibility:public"])
 filegroup(
     name = "all",
     srcs = ["CMakeLists.txt", "LICENSE"] +
-           glob(["%s/**" % part for part in "cmake common ggml include licenses src vendor".split(" ")]),
+           glob(["%s/**" % part for part in "cmake common ggml include licenses src tools/mtmd vendor".split(" ")]),
 )
 
 # A GPU backend is slow to compile, so a patch to the rest of llama.cpp must not rebuild it.

@@ -1,16 +1,21 @@
 """`mesh chat`"""
 
+import base64
+import mimetypes
 import os
 import re
 import select
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import takewhile
+from pathlib import Path
+from typing import Annotated
 
 import httpx
 import platformdirs
+from cyclopts import Parameter
 
 from stagemesh import MeshError, UsageError
 from stagemesh.cli.completion import Answer, Messages, complete
@@ -20,6 +25,7 @@ from stagemesh.cli.remote import DEFAULT_URL, Url, connect
 _TERMINAL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _FENCE = '"""'
 _HISTORY_LINES = 1000
+Images = Annotated[Sequence[Path], Parameter(negative=(), consume_multiple=False)]
 _HELP = (
     f"Put several lines between {_FENCE}. Ctrl-C stops an answer, /clear starts afresh, and "
     "/bye or Ctrl-D ends."
@@ -32,6 +38,7 @@ def chat(
     *,
     model: str | None = None,
     system: str | None = None,
+    image: Images = (),
     temperature: float | None = None,
     max_tokens: int | None = None,
     url: Url = DEFAULT_URL,
@@ -46,13 +53,15 @@ def chat(
         The model's id, if the mesh has several.
     system
         A system prompt.
+    image
+        A file to show with the first question. Repeatable.
     temperature
         0 always takes the likeliest token.
     max_tokens
         The most tokens in one answer.
     """
     with connect(url) as client:
-        talk(client, model, prompt, system, temperature=temperature, max_tokens=max_tokens)
+        talk(client, model, prompt, system, image, temperature=temperature, max_tokens=max_tokens)
 
 
 def talk(
@@ -60,12 +69,16 @@ def talk(
     model: str | None,
     prompt: str | None,
     system: str | None,
+    images: Sequence[Path] = (),
     **fields: object,
 ) -> None:
     opening = [{"role": "system", "content": system}] if system else []
+    shown = list(map(_image_part, images))
 
     def ask(history: Messages, question: str) -> Messages:
-        messages = [*opening, *history, {"role": "user", "content": question}]
+        parts = [*shown, {"type": "text", "text": question}]
+        asked = {"role": "user", "content": parts if shown and not history else question}
+        messages = [*opening, *history, asked]
         answer = complete(client, model, messages, _show, _show_reading, **fields)
         print()
         err.print(_summary(answer), style="dim")
@@ -80,6 +93,15 @@ def talk(
     if not (question := "\n\n".join(part for part in parts if part.strip())):
         raise UsageError('There is nothing to ask. Try: mesh chat "Hello"')
     ask([], question)
+
+
+def _image_part(path: Path) -> dict[str, object]:
+    try:
+        data = base64.b64encode(path.read_bytes()).decode()
+    except OSError as error:
+        raise UsageError(f"--image {path} cannot be read: {error.strerror}.") from None
+    kind = mimetypes.guess_type(path)[0] or "application/octet-stream"
+    return {"type": "image_url", "image_url": {"url": f"data:{kind};base64,{data}"}}
 
 
 def _is_piped() -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 import anyio
 import httpx
 
-from stagemesh.cli.chat import talk
+from stagemesh.cli.chat import Images, talk
 from stagemesh.cli.flags import configure, with_model_flags
 from stagemesh.cli.loading import load_and_wait, whole_ref
 from stagemesh.cli.output import err
@@ -30,6 +30,7 @@ def run(
     /,
     *,
     system: str | None = None,
+    image: Images = (),
     max_tokens: int | None = None,
     cache_dir: Path | None = None,
     url: Url = DEFAULT_URL,
@@ -46,6 +47,8 @@ def run(
         Ask this, with whatever is piped in, and exit. Without either, hold a conversation.
     system
         A system prompt.
+    image
+        A file to show with the first question. Repeatable.
     max_tokens
         The most tokens in one answer.
     cache_dir
@@ -57,7 +60,7 @@ def run(
             ref = _pull(ref, cache_dir)
             stack.enter_context(_own_node(url, cache_dir))
         client = stack.enter_context(connect(url))
-        talk(client, _have(client, ref, fields), prompt, system, max_tokens=max_tokens)
+        talk(client, _have(client, ref, fields), prompt, system, image, max_tokens=max_tokens)
 
 
 def _is_vacant(url: str) -> bool:

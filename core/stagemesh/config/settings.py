@@ -16,6 +16,7 @@ from stagemesh.config.values import (
 from stagemesh.proposer import ProposerSpec
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+NO_PROJECTOR = "none"
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 9337
 
 MODEL, SPECULATION, HTTP, MESH, HARDWARE, NODE = Topic
@@ -180,6 +181,15 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     ] = False
     chat_template_file: Annotated[
         Path | None, Option(MODEL, "FILE", "A Jinja template to use in place of the model's.")
+    ] = None
+    mmproj: Annotated[
+        str | None,
+        Option(
+            MODEL,
+            "REF",
+            f"The projector's GGUF file, for images. `{NO_PROJECTOR}` serves text alone.",
+            "the one beside the model",
+        ),
     ] = None
     rope_scaling: Annotated[
         Literal["none", "linear", "yarn"] | None,

@@ -125,7 +125,12 @@ class Inbox:
         width = sum(len(window.tokens) for window in windows)
         if len(self._frames) >= MAX_FRAMES:
             return "too many are in flight"
-        if width > self._options.width or len(frame.activations) != width * self._row_bytes:
+        tiles = [window for window in windows if window.tile]
+        if any(len(w.tokens) != width or w.outputs or w.embed or w.onward for w in tiles):
+            return "a tile shares it, or has outputs"
+        # The first stage alone knows how long a tile's rows are.
+        fits = len(frame.activations) == width * self._row_bytes or (tiles and not self._row_bytes)
+        if width > self._options.width or not fits:
             return f"it has {width} tokens and {len(frame.activations)} bytes of activations"
         if len(set(slots := [w.slot for w in windows if not w.is_move])) < len(slots):
             return "a slot has two windows"

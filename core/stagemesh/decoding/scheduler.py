@@ -132,7 +132,7 @@ class Scheduler:
         waiting = 0
         while self._slots and waiting < min(len(self.queued), self._parallel - len(self.active)):
             sequence = self.queued[waiting]
-            job, tokens = sequence.job, sequence.tokens
+            job, tokens = sequence.job, sequence.marks
             caller = job.caller if self._reuse and not job.embed else None
             if self._slots.is_coming(caller, tokens):
                 waiting += 1
@@ -209,7 +209,8 @@ class Scheduler:
         sent = [window for _, window in windows]
         if not attached_pays(self._attached.overall.chance, flight.number):
             sent = [replace(window, undrafted=True) for window in sent]
-        frame = Frame(flight.number, [*closing, *sent], patience)
+        rows = (s.tiles.take(w.position, len(w.tokens)) for s, w in windows if w.tile)
+        frame = Frame(flight.number, [*closing, *sent], patience, b"".join(rows))
         if self._slots:
             self._slots.lead(frame, split=len(self.costs.stages) > 1)
         return frame
@@ -224,12 +225,12 @@ class Scheduler:
         return [s for s in self.active if s.strikes][:1] or self.active
 
     def next_group(self) -> list[Sequence]:
-        """Those whose committed tokens go in the next frame: some answers, and one prompt."""
+        """Those whose committed tokens go next: some answers and one prompt, or one tile."""
         sequences = self._runnable()
-        waiting = [sequence for sequence in sequences if sequence.behind]
-        if not waiting:
-            return []
-        waiting = [s for s in waiting if s.kind == waiting[0].kind]
+        waiting = [sequence for sequence in sequences if sequence.ready]
+        if not waiting or waiting[0].placed:
+            return waiting[:1]
+        waiting = [s for s in waiting if s.kind == waiting[0].kind and not s.placed]
         if waiting[0].job.lengths:
             return packing.frame(waiting, self._options.width)
         # The groups are in different stages at any one time.
@@ -260,10 +261,13 @@ class Scheduler:
 
     def _chunk(self, sequence: Sequence, room: int) -> tuple[int, int | None]:
         """How many committed tokens to send, and the checkpoint to save after them."""
+        ready, placed = sequence.ready, sequence.placed
         if sequence.job.lengths:
-            return sequence.behind, None
-        pieces = math.ceil(sequence.behind / sequence.chunk)
-        length = min(math.ceil(sequence.behind / pieces), room)
+            return ready, None
+        if placed and placed.tile.two_way:
+            return ready, sequence.slot.cut(sequence.sent, ready)[1]
+        pieces = math.ceil(ready / sequence.chunk)
+        length = min(math.ceil(ready / pieces), room)
         return sequence.slot.cut(sequence.sent, length)
 
     def _refill(self, sequences: list[Sequence], now: float) -> list[tuple[Sequence, Window]]:
@@ -271,7 +275,8 @@ class Scheduler:
         if len(sequences) > len(self.costs.stages):  # it would leave its group, and share no more
             return []
         for sequence in sequences:
-            if not sequence.draft.offer or not (room := self.draft_room(sequence)):
+            room = 0 if sequence.behind or not sequence.draft.offer else self.draft_room(sequence)
+            if not room:
                 continue
             chances = sequence.draft.chances[: min(self._options.width, room)]
             drafted = draft_length(self.costs, self._bounds, chances, committed=0)

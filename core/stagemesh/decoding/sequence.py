@@ -8,6 +8,7 @@ from stagemesh.decoding.draft import DraftState
 from stagemesh.decoding.prefixes import message_ends
 from stagemesh.decoding.slots import Slot
 from stagemesh.decoding.steps import Job, Step
+from stagemesh.decoding.tiles import Placed, Tiles
 from stagemesh.windows import Opening, Outcome, Window
 
 
@@ -22,6 +23,9 @@ class Sequence:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.tokens = [*job.prompt, *job.answered]
+        self.tiles = Tiles(job.tiles)
+        self.marks = self.tiles.marked(self.tokens) if job.tiles else self.tokens
+        """The tokens as the prefix cache compares them, in which one image differs from another."""
         self.draft = DraftState()
         self.sent = 0
         self.returns: deque[float] = deque()
@@ -56,6 +60,16 @@ class Sequence:
         return max(len(self.tokens) - self.sent, 0)
 
     @property
+    def ready(self) -> int:
+        """How many of those could share the next window. None can while it waits for a tile."""
+        return self.tiles.stretch(self.sent, self.behind) if self.job.tiles else self.behind
+
+    @property
+    def placed(self) -> Placed | None:
+        """The tile that its next window is of."""
+        return self.tiles.at(self.sent) if self.job.tiles else None
+
+    @property
     def room(self) -> int:
         """How many more guesses could still be part of the answer."""
         end = len(self.job.prompt) + self.job.max_tokens
@@ -72,18 +86,17 @@ class Sequence:
             outputs = drafted + min(committed, 1)
             if not self._opened and not self.job.embed:
                 answer = self.tokens[len(self.job.prompt) :]
-                opening, self._opened = (
-                    Opening(
-                        self.job.sampling, self.job.constraint, answer, before=_penalized(self.job)
-                    ),
-                    True,
-                )
+                opening = Opening(self.job.sampling, self.job.constraint, answer, self._penalized())
+                self._opened = True
         slot, embed = self.slot, self.job.embed
         window = Window(
             slot.number, slot.epoch, self.sent, tokens, outputs, opening, checkpoint, embed, onward
         )
         if self.job.lengths:
             window = replace(window, lengths=self.job.lengths)
+        if self.job.tiles:
+            tile, lag = self.tiles.part(self.sent, len(tokens))
+            window = replace(window, tile=tile, lag=lag)
         self.sent += len(tokens)
         slot.sent(window)
         return window
@@ -104,6 +117,8 @@ class Sequence:
         drafted = min(len(self.draft.guessed), window.outputs)
         accepted = self.draft.verify(tokens)
         self.tokens += tokens
+        if self.marks is not self.tokens:
+            self.marks += tokens
         self.slot.confirmed = len(self.tokens) - 1
         if accepted < len(tokens):
             if self.returns:
@@ -122,7 +137,10 @@ class Sequence:
             finish="stop" if ended else "length" if full else None,
         )
 
-
-def _penalized(job: Job) -> list[int]:
-    count = job.sampling.repeat_last_n if job.sampling.repeat_penalty != 1 else 0
-    return list(job.prompt if count < 0 else job.prompt[max(len(job.prompt) - count, 0) :])
+    def _penalized(self) -> list[int]:
+        sampling = self.job.sampling
+        if sampling.repeat_penalty == 1:
+            return []
+        text = [token for token in self.marks[: len(self.job.prompt)] if token >= 0]
+        count = sampling.repeat_last_n
+        return text if count < 0 else text[max(len(text) - count, 0) :]

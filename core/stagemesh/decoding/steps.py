@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stagemesh.decoding.tiles import Placed
 from stagemesh.proposer import Brief
 from stagemesh.requests import Sampling
 
@@ -26,6 +27,8 @@ class Job(Struct, frozen=True, kw_only=True):
     lengths: Sequence[int] = ()
     """`Window.lengths`. A prompt that has them is sent whole."""
     brief: Brief = Brief()
+    tiles: Sequence[Placed] = ()
+    """Those of its images. The prompt does not end in one."""
 
 
 class Step(Struct, frozen=True, kw_only=True):

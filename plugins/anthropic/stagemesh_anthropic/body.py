@@ -12,7 +12,7 @@ from stagemesh_anthropic.turns import (
     Definition,
     Turn,
     messages_of,
-    text_of,
+    parts_of,
     tools_after,
     unsupported,
 )
@@ -67,7 +67,7 @@ class Body(Struct):
         if self.container or self.mcp_servers:
             param = "container" if self.container else "mcp_servers"
             raise unsupported(param, "this server runs no tools")
-        system = text_of(self.system, "system")
+        system = Message("system").holding(parts_of(self.system, "system"))
         messages = tuple(messages_of(self.messages))
         choice = self.tool_choice or _ToolChoice()
         tools = self._tools(choice)
@@ -83,7 +83,7 @@ class Body(Struct):
         if effort:
             kwargs["reasoning_effort"] = effort
         return Chat(
-            messages=(Message("system", system), *messages) if system and messages else messages,
+            messages=(system, *messages) if system.parts and messages else messages,
             tools=tuple(tools),
             tool_choice="required"
             if choice.type == "any" or choice.type == "tool"

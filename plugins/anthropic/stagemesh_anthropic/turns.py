@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from stagemesh import Message, RequestError, ToolCall
+from stagemesh import Image, Message, RequestError, ToolCall
 
 _BILLING_NOTE = "x-anthropic-billing-header:"
 """Starts a system block that changes with each request, and would defeat the prefix cache."""
@@ -38,6 +38,7 @@ class _Changed(Struct):
 class _Source(Struct):
     type: str
     data: str | None = None
+    url: str | None = None
     content: "str | list[Block] | None" = None
 
 
@@ -56,42 +57,50 @@ class Block(Struct):
     title: str | None = None
     source: str | _Source | None = None
 
-    def as_text(self, param: str, *, asked: bool = False) -> str:
-        """A block that is not text is refused in the turn that is `asked`, and noted elsewhere.
+    def parts(self, param: str, *, asked: bool = False) -> list[str | Image]:
+        """A block that no model reads is refused in the turn that is `asked`, and noted elsewhere.
 
         Its sender can still take that turn back, but not what is already history.
         """
         match self.type, self.source:
             case "text", _ if self.text is not None:
-                return self.text
+                return [self.text]
             case "tool_reference", _ if self.tool_name:
-                return f"The tool {self.tool_name} is available."
+                return [f"The tool {self.tool_name} is available."]
             case "tool_addition", _ if self.tool:
-                return f"The tool {self.tool.called} is available."
+                return [f"The tool {self.tool.called} is available."]
             case "tool_removal", _ if self.tool:
-                return f"The tool {self.tool.called} is no longer available."
+                return [f"The tool {self.tool.called} is no longer available."]
             case "text", _:
                 raise RequestError(f"{param} has no text.", param=param)
+            case "image", _Source() as source:
+                return [Image(source.data or source.url or "", param)]
+            case "image", _:
+                return [Image("", param)]
             case "document", _Source(type="text" | "content") as source:
-                text = source.data or text_of(source.content, f"{param}.source", asked=asked)
+                inner = parts_of(source.data or source.content, f"{param}.source", asked=asked)
             case (("search_result" | "compaction"), _):
-                text = text_of(self.content, f"{param}.content", asked=asked)
+                inner = parts_of(self.content, f"{param}.content", asked=asked)
             case _ if asked:
-                raise unsupported(param, f"it is {self.type}, and only text is read")
+                raise unsupported(param, f"it is {self.type}, and only text and images are read")
             case _:
-                return f"[The {self.type} here was left out: this model reads only text.]"
-        return "\n".join(filter(None, (self.title, text)))
+                return [f"[The {self.type} here was left out: this model reads only text.]"]
+        return [part for part in (self.title, *inner) if part] or [""]
 
 
-def text_of(
+def parts_of(
     content: str | list[Block] | dict[str, Any] | None, param: str, *, asked: bool = False
-) -> str:
+) -> list[str | Image]:
     if isinstance(content, dict):
-        return msgspec.json.encode(content).decode()
+        return [msgspec.json.encode(content).decode()]
     if not isinstance(content, list):
-        return content or ""
-    texts = (block.as_text(f"{param}[{index}]", asked=asked) for index, block in enumerate(content))
-    return "\n".join(text for text in texts if not text.startswith(_BILLING_NOTE))
+        return [content or ""]
+    return [
+        part
+        for index, block in enumerate(content)
+        for part in block.parts(f"{param}[{index}]", asked=asked)
+        if isinstance(part, Image) or not part.startswith(_BILLING_NOTE)
+    ]
 
 
 class _Effort(Struct):
@@ -113,7 +122,7 @@ def messages_of(turns: Sequence[Turn]) -> Iterator[Message]:
     """Neighbouring turns of one role are one turn. A tool's result is a message of its own."""
     newest = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=-1)
     answered = any(turn.role == "assistant" for turn in turns[newest + 1 : -1])
-    texts: list[str] = []
+    parts: list[str | Image] = []
     thoughts: list[str] = []
     calls: list[ToolCall] = []
     for index, turn in enumerate(turns):
@@ -130,15 +139,17 @@ def messages_of(turns: Sequence[Turn]) -> Iterator[Message]:
                     arguments = msgspec.json.encode(block.input or {}).decode()
                     calls.append(ToolCall(block.id or "", block.name, arguments))
                 case "user", "tool_result":
-                    result = text_of(block.content, f"{param}.content")
-                    result = f"Error: {result}" if block.is_error else result
-                    yield Message("tool", result, tool_call_id=block.tool_use_id or "")
+                    result = Message("tool", tool_call_id=block.tool_use_id or "")
+                    result = result.holding(parts_of(block.content, f"{param}.content"))
+                    yield (
+                        result.holding(["Error: ", *result.parts], "") if block.is_error else result
+                    )
                 case _:
-                    texts.append(block.as_text(param, asked=index == newest and not answered))
+                    parts += block.parts(param, asked=index == newest and not answered)
         last_of_role = index + 1 == len(turns) or turns[index + 1].role != turn.role
-        if last_of_role and (texts or thoughts or calls):
-            yield Message(turn.role, "\n".join(texts), "".join(thoughts), tuple(calls))
-            texts, thoughts, calls = [], [], []
+        if last_of_role and (parts or thoughts or calls):
+            yield Message(turn.role, "", "".join(thoughts), tuple(calls)).holding(parts)
+            parts, thoughts, calls = [], [], []
 
 
 def tools_after(turns: Sequence[Turn], declared: Sequence[Definition]) -> list[Definition]:

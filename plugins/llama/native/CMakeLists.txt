@@ -17,7 +17,7 @@ set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -ffp-co
 target_include_directories(stagemesh-llama PRIVATE . "${LLAMA_SOURCE}/src" "${LLAMA_SOURCE}/ggml/src")
 target_compile_options(stagemesh-llama PRIVATE -Wall -Wextra -Wno-unused-function)
 target_compile_definitions(stagemesh-llama PRIVATE LLAMA_COMMIT="${pin_commit}")
-target_link_libraries(stagemesh-llama PRIVATE llama-common ${CMAKE_DL_LIBS})
+target_link_libraries(stagemesh-llama PRIVATE llama-common mtmd ${CMAKE_DL_LIBS})
 if(NOT APPLE)
   # Another llama.cpp in the same process must not meet this one's symbols.
   target_link_options(stagemesh-llama PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)

@@ -152,6 +152,22 @@ static bool answers_in_plain_text(const common_chat_params & params, const sm_ch
     }
 }
 
+// The mark, and then four digits, stand where the image of that number goes. It is given as -1 - number.
+static llama_tokens tokenize_around_images(const sm_tokenizer & tokenizer, std::string_view prompt, const std::string & mark) {
+    llama_tokens tokens;
+    while (true) {
+        const size_t at   = mark.empty() ? std::string::npos : prompt.find(mark);
+        const bool   last = at == std::string::npos;
+        const auto   text = tokenizer.tokenize_prompt(prompt.substr(0, at), tokens.empty(), last);
+        tokens.insert(tokens.end(), text.begin(), text.end());
+        if (last) {
+            return tokens;
+        }
+        tokens.push_back(-1 - std::stoi(std::string(prompt.substr(at + mark.size(), 4))));
+        prompt.remove_prefix(at + mark.size() + 4);
+    }
+}
+
 static sm_chat * open_chat(const sm_tokenizer & tokenizer, const std::string & text) {
     Json       given    = Json::parse(text);
     const bool parallel = given.at("parallel_tool_calls");
@@ -172,7 +188,7 @@ static sm_chat * open_chat(const sm_tokenizer & tokenizer, const std::string & t
 
     auto chat    = std::make_unique<sm_chat>();
     chat->vocab  = tokenizer.vocab;
-    chat->tokens = tokenizer.tokenize_prompt(params.prompt.str(), true);
+    chat->tokens = tokenize_around_images(tokenizer, params.prompt.str(), given.at("image_mark"));
     Json formats = Json::array();
     if (!params.grammar.empty()) {
         const bool scans = params.grammar.find("\ntrigger ::=") != std::string::npos;  // for a call, by itself

@@ -147,11 +147,12 @@ void Cut::apply(llm_graph_result & result, const llm_graph_params & params) cons
     }
     ggml_cgraph * graph = result.get_gf();
     const auto    tapped = layer_inputs(result, taps);
-    const Levels  levels(graph, n_layer, tapped);
+    const Levels  levels(graph, n_layer, tapped, result.t_inp_embd);
     const auto    inputs  = levels.crossing(start);
     const auto    outputs = levels.crossing(end);
-    check_shapes(in, inputs, result.t_inp_tokens->ne[0]);
-    check_shapes(out, outputs, result.t_inp_tokens->ne[0]);
+    const int64_t width = params.ubatch.token ? result.t_inp_tokens->ne[0] : params.ubatch.n_tokens;
+    check_shapes(in, inputs, width);
+    check_shapes(out, outputs, width);
 
     std::vector<ggml_tensor *> written = inputs;
     std::copy_if(graph->leafs, graph->leafs + graph->n_leafs, std::back_inserter(written),

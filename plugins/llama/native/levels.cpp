@@ -41,10 +41,13 @@ int Levels::cache_layer(const ggml_tensor * tensor) {
     return renamed ? number_after(renamed, "-") : suffix ? number_after(suffix, "_l") : NONE;
 }
 
-Levels::Levels(ggml_cgraph * graph, int n_layer, std::vector<ggml_tensor *> tapped) :
+Levels::Levels(ggml_cgraph * graph, int n_layer, std::vector<ggml_tensor *> tapped, ggml_tensor * embedded) :
     last(n_layer - 1), taps(std::move(tapped)) {
     facts.reserve(graph->n_leafs + graph->n_nodes);
     std::for_each_n(graph->leafs, graph->n_leafs, [&](ggml_tensor * leaf) { add_leaf(leaf); });
+    if (ggml_tensor * rows = embedded ? behind_views(embedded) : nullptr; rows && rows->op == GGML_OP_NONE) {
+        facts.at(rows).level = facts.at(rows).hands = 0;
+    }
     std::for_each_n(graph->nodes, graph->n_nodes, [&](ggml_tensor * node) { add_node(node); });
     for (ggml_tensor * tap : taps) {
         facts.at(behind_views(tap)).reach = last;

@@ -19,7 +19,8 @@ class Levels {
     static constexpr int NONE = -1;
 
     // The last layer also needs `taps`, for a drafter, though nothing in the graph reads them there.
-    Levels(ggml_cgraph * graph, int n_layer, std::vector<ggml_tensor *> taps = {});
+    // `embedded` is the first layer's input. If it is an image's rows, and so no lookup, levels start there.
+    Levels(ggml_cgraph * graph, int n_layer, std::vector<ggml_tensor *> taps = {}, ggml_tensor * embedded = nullptr);
 
     int of(const ggml_tensor * tensor) const { return facts.at(tensor).level; }
 

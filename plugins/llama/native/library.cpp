@@ -3,6 +3,7 @@
 #include "kernels/kernels.h"
 #include "llama.h"
 #include "log.h"
+#include "mtmd.h"
 
 #include <cxxabi.h>
 
@@ -32,6 +33,9 @@ static std::string activity(const std::string & function) {
         { "sm_chat_read", "parsing the answer" },
         { "sm_devices", "timing this machine's devices" },
         { "sm_index", "reading the model's header" },
+        { "sm_projector_encode", "encoding an image" },
+        { "sm_projector_lay_out", "scaling an image" },
+        { "sm_projector_open", "loading the projector" },
         { "sm_quantize", "quantizing the model" },
         { "sm_stage_open", "loading the stage" },
         { "sm_stage_run", "computing a frame" },
@@ -93,6 +97,7 @@ const char * sm_error() {
 bool sm_init(const char * folder) {
     return guarded([&] {
         llama_log_set(on_log, nullptr);
+        mtmd_log_set(on_log, nullptr);
         common_log_set_verbosity_thold(-1);
         ggml_backend_load_all_from_path(folder);
         if (!ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)) {

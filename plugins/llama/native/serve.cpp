@@ -26,7 +26,7 @@ void sm_stage_serve(sm_stage * stage, int socket) {
     };
     while (fread(&header, sizeof header, 1, in) && read(windows, header.message) &&
            read(activations, header.activations)) {
-        const sm_output * output = sm_stage_run(stage, windows.data(), windows.size(), activations.data());
+        const sm_output * output = sm_stage_run(stage, windows.data(), windows.size(), activations.data(), activations.size());
         const sm_output   reply  = output ? *output : sm_output{ sm_error(), "", 0 };
         header                   = { uint32_t(strlen(reply.outcomes)), uint32_t(reply.activation_bytes), !output };
         fwrite(&header, sizeof header, 1, out);

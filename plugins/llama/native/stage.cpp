@@ -9,6 +9,7 @@
 #include "llama-stage.h"
 #include "options.h"
 #include "pooling.h"
+#include "rotation.h"
 #include "sampler.h"
 #include "shortcuts.h"
 #include "slot.h"
@@ -34,6 +35,7 @@ struct sm_stage : llama_stage_i {
     const bool         exact = settings.at("options").at("exact");
     bool               making_caches = true;  // until the first graph, whose nodes need real devices
     Cut                cut;
+    Rotation           rotation;
     Weights            weights;
     llama_model_ptr    model;
     std::optional<SideFile> side_file;
@@ -42,8 +44,9 @@ struct sm_stage : llama_stage_i {
     std::optional<Graphs> graphs;
     std::unique_ptr<Journal> journal;
     std::optional<Attached> drafter;
-    common_batch       batch;
+    common_batch       batch, image;
     std::vector<Slot>  slots;
+    std::vector<float> blank;
     std::vector<float> rows;  // that leave with the last frame
     sm_output          output;
     std::optional<RowFormat> arriving, leaving;
@@ -67,6 +70,7 @@ struct sm_stage : llama_stage_i {
         }
         graphs.emplace(*context);
         batch = common_batch(context.get());
+        image = common_batch(context.get());
         if (const llama_vocab * vocab = llama_model_get_vocab(model.get());
             cut.is_last() && packs == 0 && llama_vocab_type(vocab) != LLAMA_VOCAB_TYPE_NONE) {
             alphabet.emplace(vocab, /* grammars kept = */ 4);
@@ -135,6 +139,7 @@ struct sm_stage : llama_stage_i {
             ggml_backend_reg_get_proc_address(cpu, "ggml_backend_cpu_set_use_ref"))(params.backend_cpu, exact);
         if (params.cparams.ctx_type == LLAMA_CONTEXT_TYPE_DEFAULT) {
             cut.apply(result, params);
+            rotation.edit_graph(result);
             if (journal) {
                 journal->edit_graph(result, params);
             }
@@ -148,7 +153,22 @@ struct sm_stage : llama_stage_i {
         weights.note(result.get_gf());
     }
 
-    void forward(const std::vector<Window> & windows) {
+    // Later stages take their rows from the cut, but some layers must still know an image from text.
+    void take_tile(const Window & window, std::string_view given) {
+        const size_t width = llama_model_n_embd_inp(model.get());
+        if (window.size() != batch.size() || (cut.start == 0 && given.size() != window.size() * width * sizeof(float))) {
+            throw std::runtime_error("a tile must be alone in its frame, and have a row for each token");
+        }
+        blank.resize(width);
+        image.clear();
+        for (int i = 0; i < window.size(); i++) {
+            const llama_pos at = window.position + i, axes[] = { at, at, at, 0 };
+            const float *   row = cut.start == 0 ? reinterpret_cast<const float *>(given.data()) + i * width : blank.data();
+            image.add_embd({ row, 1, width }, axes, window.slot, false);
+        }
+    }
+
+    void forward(const std::vector<Window> & windows, std::string_view given = {}) {
         batch.clear();
         for (const Window & window : windows) {
             if (window.size() == 0) {
@@ -179,12 +199,19 @@ struct sm_stage : llama_stage_i {
         if (batch.size() == 0) {
             return;
         }
+        const auto tile   = std::find_if(windows.begin(), windows.end(), [](const Window & each) { return each.tile.rows; });
+        const bool is_text = tile == windows.end();
+        if (!is_text) {
+            take_tile(*tile, given);
+        }
+        llama_set_causal_attn(context.get(), model->hparams.causal_attn && (is_text || !tile->tile.two_way));
+        rotation.follow(windows);
         graphs->choose(windows);
-        if (llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) != 0) {
+        if (llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, (is_text ? batch : image).get()) != 0) {
             throw std::runtime_error(with_logged_errors("llama.cpp could not compute the frame"));
         }
         if (drafter) {
-            drafter->follow(batch);
+            drafter->follow(batch);  // for a tile, the model's states beside the tokens that stand in for its rows
         }
         for (const Window & window : windows) {
             if (window.checkpoint >= 0) {
@@ -277,6 +304,7 @@ struct sm_stage : llama_stage_i {
                     step.tokens   = { outcome["tokens"].back() };
                     step.outputs  = 1;
                     step.ahead    = window->ahead;
+                    step.lag      = window->lag;
                     owners.push_back(&outcome);
                 }
             }
@@ -354,7 +382,8 @@ void sm_stage_close(sm_stage * stage) {
     delete stage;
 }
 
-const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t window_bytes, const char * activations) {
+const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t window_bytes, const char * activations,
+                               size_t activation_bytes) {
     return guarded([&] {
         const std::vector<Window> frame = json::from_msgpack(windows, windows + window_bytes);
         size_t                    width = 0;
@@ -362,7 +391,7 @@ const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t wi
             width += window.size();
         }
         stage->cut.in.rows = stage->arriving->unpack(activations, width);
-        stage->forward(frame);
+        stage->forward(frame, { activations, activation_bytes });
         if (frame.size() == 1 && frame[0].is_move()) {
             stage->output = { reply_json(stage->make(frame[0])), "", 0 };
             return &stage->output;

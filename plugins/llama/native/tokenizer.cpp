@@ -71,9 +71,9 @@ std::string sm_tokenizer::disguise(std::string_view text) const {
 }
 
 // One stretch between control tokens at a time: llama.cpp takes time quadratic in their number.
-llama_tokens sm_tokenizer::tokenize_prompt(std::string_view prompt, bool add_special) const {
+llama_tokens sm_tokenizer::tokenize_prompt(std::string_view prompt, bool starts, bool ends) const {
     llama_tokens tokens;
-    if (add_special && llama_vocab_get_add_bos(vocab)) {
+    if (starts && llama_vocab_get_add_bos(vocab)) {
         tokens.push_back(llama_vocab_bos(vocab));
     }
     const auto append = [&](std::string_view text, bool parse_special, size_t skip) {
@@ -96,7 +96,7 @@ llama_tokens sm_tokenizer::tokenize_prompt(std::string_view prompt, bool add_spe
         start  = end + after;
         before = after;
     }
-    if (add_special && llama_vocab_get_add_eos(vocab)) {
+    if (ends && llama_vocab_get_add_eos(vocab)) {
         tokens.push_back(llama_vocab_eos(vocab));
     }
     return tokens;
@@ -159,7 +159,7 @@ const char * sm_tokenizer_facts(const sm_tokenizer * tokenizer) {
 
 const char * sm_tokenize(const sm_tokenizer * tokenizer, const char * text, size_t size, bool add_special, bool parse_special) {
     return guarded([&] {
-        return reply_json(parse_special ? tokenizer->tokenize_prompt({ text, size }, add_special) :
+        return reply_json(parse_special ? tokenizer->tokenize_prompt({ text, size }, add_special, add_special) :
                                           common_tokenize(tokenizer->vocab, { text, size }, add_special, false));
     });
 }
@@ -175,7 +175,7 @@ static llama_tokens paired(const sm_tokenizer & tokenizer, const std::string & q
             prompt += text ? tokenizer.disguise(*text) : std::string(1, rest[0]);
             rest.remove_prefix(text ? hole.size() : 1);
         }
-        return tokenizer.tokenize_prompt(prompt, false);
+        return tokenizer.tokenize_prompt(prompt, false, false);
     }
     llama_tokens tokens;
     const auto   mark = [&](bool wanted, llama_token token) { tokens.insert(tokens.end(), wanted, token); };

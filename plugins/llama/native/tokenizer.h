@@ -18,7 +18,8 @@ struct sm_tokenizer {
     std::string disguise(std::string_view text) const;
 
     // Reads control tokens as such, except those that were disguised.
-    llama_tokens tokenize_prompt(std::string_view prompt, bool add_special) const;
+    // A text that `starts` or `ends` a prompt gets the special token that the model wants there.
+    llama_tokens tokenize_prompt(std::string_view prompt, bool starts, bool ends) const;
 
     // Made at its first use, which takes about a microsecond for each token.
     const stagemesh::Alphabet & alphabet() const { return letters ? *letters : letters.emplace(vocab); }

@@ -20,7 +20,9 @@
     FIELD(bool, undrafted, false)       \
     FIELD(json, source, nullptr)        \
     FIELD(std::string, save, "")        \
-    FIELD(std::vector<int>, lengths, {})
+    FIELD(std::vector<int>, lengths, {}) \
+    FIELD(Tile, tile, {})               \
+    FIELD(int, lag, 0)
 
 namespace stagemesh {
 
@@ -28,6 +30,13 @@ struct Ahead {
     int   tokens = 0;
     float floor  = 0;
     NLOHMANN_DEFINE_TYPE_INTRUSIVE(Ahead, tokens, floor)
+};
+
+struct Tile {
+    int              rows = 0;
+    std::vector<int> offsets;
+    bool             two_way = false;
+    NLOHMANN_DEFINE_TYPE_INTRUSIVE(Tile, rows, offsets, two_way)
 };
 
 struct Window {

@@ -1,4 +1,4 @@
-"""Makes a drafter's side file part of a model, so that it goes wherever the last stage does."""
+"""Makes side files part of a model. A drafter goes with its last layer, a projector its first."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stagemesh import Blob, Extent, Model, Store
+from stagemesh import Blob, Extent, Model, ProjectorNeeds, Store
 from stagemesh_llama.binding import checked, library, text
 from stagemesh_llama.manifest import Tensor, keep_header, list_tensors, stand_ins
 from stagemesh_llama.survey import ATTACHED, HEADER
@@ -48,4 +48,16 @@ def attach(model: Model, side: SideFile, header: bytes, store: Store) -> Model:
         model,
         manifest=replace(manifest, mtp=True, drafter=side.kind, blobs=(*own, *added)),
         extents={**model.extents, **{hashes[p.name]: Extent(p.path, p.offset) for p in parts}},
+    )
+
+
+def attach_projector(model: Model, path: Path, needs: ProjectorNeeds) -> Model:
+    """The whole file is one blob, as mtmd reads nothing less."""
+    manifest, size = model.manifest, path.stat().st_size
+    (sha256,) = stand_ins([Tensor(manifest.PROJECTOR, str(path), 0, size)]).values()
+    blobs = (*manifest.blobs, Blob(manifest.PROJECTOR, sha256, size, (0,)))
+    return replace(
+        model,
+        manifest=replace(manifest, projector=needs, blobs=blobs),
+        extents={**model.extents, sha256: Extent(str(path))},
     )

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
@@ -13,10 +13,13 @@ from anyio import from_thread, to_thread
 from msgspec.structs import replace
 
 from stagemesh import (
+    Device,
     Hardware,
     Machine,
     Model,
     Progress,
+    Projector,
+    ProjectorNeeds,
     Stage,
     StageError,
     StageOptions,
@@ -28,12 +31,23 @@ from stagemesh import (
     Window,
 )
 from stagemesh_llama import refs
-from stagemesh_llama.attaching import SideFile, attach
+from stagemesh_llama.attaching import SideFile, attach, attach_projector
 from stagemesh_llama.binding import NativeError, gpu_backend, gpu_library, library, text
-from stagemesh_llama.child import Assess, Call, Open, Probe, ReadIndex, ReadSideFile
+from stagemesh_llama.child import (
+    Assess,
+    Call,
+    Open,
+    OpenProjector,
+    Probe,
+    ReadIndex,
+    ReadSideFile,
+    TryProjector,
+)
+from stagemesh_llama.devices import first_layers_gpu
 from stagemesh_llama.driver import why_no_gpu
 from stagemesh_llama.manifest import BACKEND, Index, describe, keep_model, recall_model, versions
 from stagemesh_llama.process import Child, open_child
+from stagemesh_llama.projector_process import open_projector
 from stagemesh_llama.stage import Report
 from stagemesh_llama.survey import header_file, scratch_file
 from stagemesh_llama.tokenizer import load_tokenizer
@@ -80,6 +94,14 @@ class LlamaBackend:
         trial = StageOptions(context=256, slots=1, width=16, drafts=True, mtp_tokens=1)
         await _once(Assess(model, trial), Traits, f"Cannot draft with {ref}")
         return model
+
+    async def attach_projector(
+        self, model: Model, ref: str, store: Store, progress: Progress
+    ) -> Model:
+        path = (await _fetch(ref, store, progress))[0].absolute()
+        failure = f"Cannot use {ref} as a projector"
+        needs = await _once(TryProjector(model, str(path)), ProjectorNeeds, failure)
+        return attach_projector(model, path, needs)
 
     @asynccontextmanager
     async def outline(self, ref: str, store: Store, progress: Progress) -> AsyncIterator[Model]:
@@ -132,7 +154,8 @@ class LlamaBackend:
         options = replace(options, notes=options.notes.partition(self._processor())[2])
         total = sum(blob.size for blob in model.manifest.needed(layers))
         what = "Reading the weights"
-        async with open_child() as child:
+        async with open_child() as child, AsyncExitStack() as stack:
+            projector = None
             call = Open(model, layers.start, layers.stop, options, hardware, gpus)
             try:
                 row_bytes, report = await child.call(
@@ -140,6 +163,9 @@ class LlamaBackend:
                     tuple[int, Report],
                     lambda done: progress(what, done, max(done + 1, total)),
                 )
+                if options.images and not layers.start:
+                    opening = _projector_of(model, layers, hardware, gpus)
+                    projector = await stack.enter_async_context(open_projector(opening))
             except NativeError as error:
                 raise StageError(str(error)) from None
             progress(what, total, total)
@@ -149,13 +175,22 @@ class LlamaBackend:
                 weight_bytes=report.weight_bytes,
                 cache_bytes=report.cache_bytes,
             )
-            yield _ChildStage(child, row_bytes)
+            yield _ChildStage(child, row_bytes, projector)
+
+
+def _projector_of(
+    model: Model, layers: range, hardware: Hardware, gpus: Sequence[Device]
+) -> OpenProjector:
+    (blob,) = (blob for blob in model.manifest.blobs if blob.name == model.manifest.PROJECTOR)
+    gpu = first_layers_gpu(layers, hardware, gpus)
+    return OpenProjector(model, model.extents[blob.sha256].path, gpu, hardware.threads)
 
 
 class _ChildStage:
-    def __init__(self, child: Child, row_bytes: int) -> None:
+    def __init__(self, child: Child, row_bytes: int, projector: Projector | None) -> None:
         self._child = child
         self.row_bytes = row_bytes
+        self.projector = projector
 
     async def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
         try:

@@ -1,13 +1,35 @@
 """What a conversation needs before llama.cpp's template and grammar see it."""
 
+from itertools import count
+
 import msgspec
 from msgspec.structs import replace
 
-from stagemesh import Chat, Message, RequestError, ToolCall
+from stagemesh import Chat, Image, Message, RequestError, ToolCall
 
 _CALL_INSTRUCTION = (
     'Answer only with calls to these functions, as [{"name": ..., "arguments": {...}}]:\n'
 )
+
+
+def without_files(chat: Chat) -> Chat:
+    """A template needs only the places of its images."""
+    messages = (
+        replace(m, images=tuple(replace(image, source="") for image in m.images)) if m.images else m
+        for m in chat.messages
+    )
+    return replace(chat, messages=tuple(messages))
+
+
+def with_marks(chat: Chat, mark: str) -> Chat:
+    """Each image becomes the mark and its number: text, which any joining of messages keeps."""
+    numbers = count()
+
+    def marked(message: Message) -> Message:
+        parts = (f"{mark}{next(numbers):04}" if isinstance(p, Image) else p for p in message.parts)
+        return message.holding(parts, between="")
+
+    return replace(chat, messages=tuple(marked(m) if m.images else m for m in chat.messages))
 
 
 def for_template(chat: Chat, *, knows_tools: bool) -> Chat:

@@ -21,6 +21,7 @@ from stagemesh_llama.attaching import read_side_file
 from stagemesh_llama.binding import library
 from stagemesh_llama.devices import probe
 from stagemesh_llama.manifest import read_index
+from stagemesh_llama.projector import NativeProjector
 from stagemesh_llama.stage import NativeStage
 from stagemesh_llama.survey import assess
 
@@ -66,7 +67,41 @@ class Open(_Call, frozen=True):
     gpus: list[Device]
 
 
-Call = ReadIndex | ReadSideFile | Probe | Assess | Open
+class TryProjector(_Call, frozen=True):
+    model: Model
+    path: str
+
+
+class OpenProjector(_Call, frozen=True):
+    model: Model
+    path: str
+    gpu: str
+    threads: int
+
+
+class LayOut(_Call, frozen=True):
+    """Like `EncodeTile`, for a child that has opened a projector."""
+
+    image: bytes
+
+
+class EncodeTile(_Call, frozen=True):
+    """Of the image that was laid out last."""
+
+    number: int
+
+
+Call = (
+    ReadIndex
+    | ReadSideFile
+    | Probe
+    | Assess
+    | Open
+    | TryProjector
+    | OpenProjector
+    | LayOut
+    | EncodeTile
+)
 
 
 @contextmanager
@@ -88,7 +123,7 @@ def _reporting(send: Callable[[bytes, int], None]) -> Iterator[None]:
         thread.join()
 
 
-def _answer(call: Call, send: Callable[[bytes, int], None]) -> None:
+def _answer(call: Call, send: Callable[[bytes, int], None], held: list[NativeProjector]) -> None:
     def reply(answer: object) -> None:
         send(msgspec.msgpack.encode(answer), ANSWER)
 
@@ -102,6 +137,15 @@ def _answer(call: Call, send: Callable[[bytes, int], None]) -> None:
             reply(assess(model, options))
         case ReadSideFile(paths, header):
             reply(read_side_file(paths, header))
+        case TryProjector(model, path):
+            reply(NativeProjector(model, path, "", 1).needs())
+        case OpenProjector(model, path, gpu, threads):
+            held.append(NativeProjector(model, path, gpu, threads))
+            reply(None)
+        case LayOut(image):
+            reply(held[0].lay_out(image))
+        case EncodeTile(number):
+            reply(held[0].encode(number))
         case Probe(hardware):
             reply(probe(hardware))
         case ReadIndex(paths, header, whole):
@@ -123,10 +167,11 @@ def main() -> None:
             with suppress(ConnectionError):
                 parent.sendall(HEADER.pack(len(message), 0, kind) + message)
 
+        held: list[NativeProjector] = []
         while header := incoming.read(HEADER.size):
             call = msgspec.msgpack.decode(incoming.read(HEADER.unpack(header)[0]), type=Call)
             try:
-                _answer(call, send)
+                _answer(call, send, held)
             except (MeshError, OSError) as error:
                 send(str(error).encode(errors="replace"), ERROR)
 

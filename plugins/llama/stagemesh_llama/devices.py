@@ -57,24 +57,31 @@ def choose(found: Sequence[Found], hardware: Hardware) -> Machine:
     )
 
 
-def offload(found: Survey, layers: range, hardware: Hardware, gpus: Sequence[Device]) -> Offload:
+def _used(layers: range, hardware: Hardware, gpus: Sequence[Device]) -> list[tuple[str, int]]:
     """Follow the plan, but give the GPUs as many layers as the user has asked for."""
-    if not gpus:
-        return Offload()
     planned = hardware.gpu_shares
     shares = [len(layers)] if planned is None else list(planned) or [0]
     if hardware.gpu_layers is not None:
         roomiest = shares.index(max(shares))
         shares[roomiest] += min(hardware.gpu_layers, len(layers)) - sum(shares)
-    used = [(gpu.name, share) for gpu, share in zip(gpus, shares, strict=False) if share]
-    if not used:
+    return [(gpu.name, share) for gpu, share in zip(gpus, shares, strict=False) if share]
+
+
+def first_layers_gpu(layers: range, hardware: Hardware, gpus: Sequence[Device]) -> str:
+    """Empty if the stage's first layer is on the CPU."""
+    used = _used(layers, hardware, gpus)
+    return used[-1][0] if sum(share for _, share in used) >= len(layers) else ""
+
+
+def offload(found: Survey, layers: range, hardware: Hardware, gpus: Sequence[Device]) -> Offload:
+    if not (used := _used(layers, hardware, gpus)):
         return Offload()
     names, shares = [name for name, _ in reversed(used)], [share for _, share in reversed(used)]
     first = layers.stop - sum(shares)
     # Every later layer counts too, up to the output layer, though it may hold nothing here.
     after = found.layers + found.mtp_layers + 1
     shares[-1] += after - layers.stop
-    experts_from = layers.stop - sum(planned or ()) + hardware.cpu_expert_layers
+    experts_from = layers.stop - sum(hardware.gpu_shares or ()) + hardware.cpu_expert_layers
     in_ram = range(first, after if hardware.cpu_moe else experts_from)
     spills = hardware.cpu_moe or hardware.cpu_expert_layers
     return Offload(names, shares, after - first, list(in_ram) if spills else [])

@@ -16,7 +16,7 @@ from anyio import to_thread
 
 from stagemesh import StageOutput, Window
 from stagemesh_llama.binding import NativeError
-from stagemesh_llama.child import ANSWER, ERROR, HEADER, PROGRESS, Call, Open
+from stagemesh_llama.child import ANSWER, ERROR, HEADER, PROGRESS, Call, Open, OpenProjector
 from stagemesh_llama.stage import decode_outcomes
 
 T = TypeVar("T")
@@ -31,7 +31,8 @@ class Child:
     def __init__(self) -> None:
         self.environment = dict(os.environ)
         self.reusable = False
-        """Its last call went well, and opened no stage."""
+        """Its last call went well, and it holds no stage or projector."""
+        self._holds = False
         self._unsent = memoryview(b"")
         self._reply: bytearray | None = None
         """As much as has come of the reply that is owed. A caller may have been cancelled."""
@@ -55,8 +56,9 @@ class Child:
         self, call: Call, returns: type[T], on_read: Callable[[int], None] | None = None
     ) -> T:
         self.reusable = False
+        self._holds |= isinstance(call, Open | OpenProjector)
         answer, _ = await self._exchange(msgspec.msgpack.encode(call), b"", on_read)
-        self.reusable = not isinstance(call, Open)
+        self.reusable = not self._holds
         return msgspec.msgpack.decode(answer, type=returns)
 
     async def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:

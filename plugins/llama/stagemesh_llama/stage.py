@@ -60,7 +60,8 @@ class NativeStage:
 
     def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
         encoded = msgspec.msgpack.encode(windows)
-        output = checked(library().sm_stage_run(self._stage, encoded, len(encoded), activations))
+        frame = encoded, len(encoded), activations, len(activations)
+        output = checked(library().sm_stage_run(self._stage, *frame))
         rows = ffi.buffer(output.activations, output.activation_bytes)[:]
         return StageOutput(rows, decode_outcomes(ffi.string(output.outcomes)))
 
@@ -84,7 +85,7 @@ def _extents(model: Model, layers: range) -> dict[str, tuple[str, int, bool]]:
     """Tensors are read ahead of the first frame as far as memory allows, and experts last."""
     extents, room = {}, psutil.virtual_memory().available
     for blob in sorted(model.manifest.needed(layers), key=lambda blob: "_exps." in blob.name):
-        if blob.name.removeprefix(ATTACHED) != HEADER:
+        if blob.name.removeprefix(ATTACHED) not in (HEADER, model.manifest.PROJECTOR):
             extent, room = model.extents[blob.sha256], room - blob.size
             extents[blob.name] = extent.path, extent.offset, room >= 0
     return extents

@@ -1,6 +1,7 @@
 """A vocabulary and its template in this process. They block, and may abort: see `text_child.py`."""
 
 import os
+import secrets
 import threading
 import time
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from msgspec.structs import asdict, replace
 from stagemesh import Chat, Delta, Message, RequestError, UsageError
 from stagemesh_llama.binding import NativeError, ffi, library
 from stagemesh_llama.binding import checked as _checked
-from stagemesh_llama.chat import for_template, spaced
+from stagemesh_llama.chat import for_template, spaced, with_marks
 from stagemesh_llama.grammar.constraint import Compiler, Constraint, Format
 from stagemesh_llama.grammar.outline import Outline
 from stagemesh_llama.grammar.schemas import Schema
@@ -88,6 +89,8 @@ class NativeText:
             raise UsageError(f"The tokenizer does not load: {error}.") from None
         self.facts = _decode(library().sm_tokenizer_facts(self._handle), Facts)
         self._template = Template(self.render)
+        self._image_mark = str(10**38 + secrets.randbits(120))
+        """Digits, which no filter of a template changes, and which no user can guess."""
         self._compiled: dict[bytes, tuple[str, list[str]]] = {}
 
     def pieces(self) -> list[bytes]:
@@ -119,7 +122,7 @@ class NativeText:
         return _decode(library().sm_chat_text(self._handle, msgspec.json.encode(chat)), str)
 
     def prepare(self, chat: Chat) -> NativeChat:
-        return self._template.apply(chat, self._open)
+        return self._template.apply(with_marks(chat, self._image_mark), self._open)
 
     def _open(self, chat: Chat) -> NativeChat:
         chat = for_template(chat, knows_tools=self.facts.knows_tools)
@@ -141,6 +144,7 @@ class NativeText:
 
     def _apply(self, chat: Chat, outlines: Sequence[Schema]) -> tuple[Any, _Opened]:
         given = asdict(chat) | {"outlines": outlines, "schema_text": spaced(chat.schema)}
+        given["image_mark"] = self._image_mark
         try:
             handle = checked(library().sm_chat_open(self._handle, msgspec.json.encode(given)))
         except NativeError as error:

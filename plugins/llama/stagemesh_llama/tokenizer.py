@@ -18,6 +18,7 @@ import structlog
 from msgspec.structs import replace
 
 from stagemesh import CallDelta, Chat, Delta, Infill, Prompt, RequestError, Sampling, Tokenizer
+from stagemesh_llama.chat import without_files
 from stagemesh_llama.sampling import recommended
 from stagemesh_llama.text import Rendered
 from stagemesh_llama.text_child import Encode, EncodeInputs, Fill, Prepare, Read
@@ -89,7 +90,8 @@ class _Tokenizer:
             self._warn_once(
                 "this model's chat template has no tools, so it makes only forced calls"
             )
-        clerk, rendered, ids = await self.clerks.call(Prepare(prompt), Rendered, "messages")
+        call = Prepare(without_files(prompt))
+        clerk, rendered, ids = await self.clerks.call(call, Rendered, "messages")
         for warning in rendered.warnings:
             self._warn_once(warning)
         banned = {token for token, bias in sampling.logit_bias if bias == float("-inf")}
@@ -109,7 +111,8 @@ class _Tokenizer:
         for start in range(0, len(ids), _TOKENS_AT_ONCE):
             if start:
                 await anyio.lowlevel.checkpoint()
-            tokens += [self._ids[token] for token in ids[start : start + _TOKENS_AT_ONCE]]
+            some = ids[start : start + _TOKENS_AT_ONCE]
+            tokens += [token if token < 0 else self._ids[token] for token in some]
         return tokens
 
 

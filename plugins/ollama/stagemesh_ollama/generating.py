@@ -5,13 +5,21 @@ from typing import Any, Literal, cast
 import msgspec
 from msgspec import Struct
 
-from stagemesh import Chat, Exchange, Infill, Mesh, Message, RequestError, Tokenize, Tool, ToolCall
+from stagemesh import (
+    Chat,
+    Exchange,
+    Image,
+    Infill,
+    Mesh,
+    Message,
+    RequestError,
+    Tokenize,
+    Tool,
+    ToolCall,
+)
 from stagemesh_ollama.lines import Json, Shape, answer, heading
 from stagemesh_ollama.models import find
 from stagemesh_ollama.options import Asking, unsupported
-
-_ONLY_TEXT = "only text is read"
-_LEFT_OUT = "[The image here was left out: this model reads only text.]"
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -35,7 +43,7 @@ class _Message(Struct):
     role: str
     content: str | None = None
     thinking: str | None = None
-    images: list[Any] | None = None
+    images: list[str] | None = None
     tool_calls: list[_Call] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
@@ -47,12 +55,18 @@ class _Message(Struct):
             raise RequestError(message, param=f"{param}.role")
         return Message(
             cast(Role, role),
-            "\n".join(filter(None, [*[_LEFT_OUT] * len(self.images or ()), self.content])),
+            self.content or "",
             self.thinking or "",
             tuple(call.call() for call in self.tool_calls or ()),
             self.tool_call_id or "",
             self.tool_name or "",
+            _images(self.images, f"{param}.images"),
         )
+
+
+def _images(given: list[str] | None, param: str) -> tuple[Image, ...]:
+    """They go before their message's text."""
+    return tuple(Image(each, f"{param}[{index}]") for index, each in enumerate(given or ()))
 
 
 class _Function(Struct):
@@ -77,7 +91,7 @@ class _GenerateBody(Asking, kw_only=True):
     raw: bool | None = None
     template: str | None = None
     context: list[int] | None = None
-    images: list[Any] | None = None
+    images: list[str] | None = None
 
 
 async def chat(mesh: Mesh, exchange: Exchange) -> None:
@@ -86,11 +100,6 @@ async def chat(mesh: Mesh, exchange: Exchange) -> None:
         await _load(mesh, exchange, body, _as_message)
         return
     messages = [each.message(f"messages[{index}]") for index, each in enumerate(body.messages)]
-    # Its sender can still take the newest message back, but not what is already history.
-    newest = max((i for i, each in enumerate(messages) if each.role == "user"), default=None)
-    answered = any(each.role == "assistant" for each in messages[newest:-1])
-    if newest is not None and body.messages[newest].images and not answered:
-        raise unsupported(f"messages[{newest}].images", _ONLY_TEXT)
     functions = (tool.function for tool in body.tools or ())
     tools = tuple(Tool(f.name, f.description or "", f.parameters or {}) for f in functions)
     await _answer(mesh, exchange, body, body.chat(messages, tools), _as_message)
@@ -98,23 +107,21 @@ async def chat(mesh: Mesh, exchange: Exchange) -> None:
 
 async def generate(mesh: Mesh, exchange: Exchange) -> None:
     body = exchange.parse(_GenerateBody)
-    if body.images:
-        raise unsupported("images", _ONLY_TEXT)
     if body.context:
         raise unsupported("context", "send the conversation to /api/chat")
     if body.template and body.template.replace(" ", "") != "{{.Prompt}}":
         raise unsupported("template", "write the prompt out and set raw")
-    if not (body.prompt or body.suffix):
+    if not (body.prompt or body.suffix or body.images):
         await _load(mesh, exchange, body, _as_response)
         return
     text = body.prompt or ""
     if not (body.raw or body.template or body.suffix):
         system = [Message("system", body.system)] if body.system else []
-        asked = body.chat([*system, Message("user", text)])
+        asked = body.chat([*system, Message("user", text, images=_images(body.images, "images"))])
         await _answer(mesh, exchange, body, asked, _as_response)
         return
-    if body.format or body.system:
-        param = "format" if body.format else "system"
+    if body.format or body.system or body.images:
+        param = "format" if body.format else "system" if body.system else "images"
         raise unsupported(param, "it needs the chat template, which raw and suffix leave out")
     infill = Infill(body.suffix) if body.suffix else None
     await _answer(mesh, exchange, body, text, _as_response, infill)

@@ -12,7 +12,7 @@ _API_VERSION = "0.12.11"
 """Clients turn features on by Ollama's version. This one has all that the plugin does."""
 _UNKNOWN_TIME = datetime.fromtimestamp(0, UTC)
 _FOR_EVER = 100 * 365 * 86400
-_CAPABILITIES = {"tools": "tools", "reasoning": "thinking", "infill": "insert"}
+_CAPABILITIES = {"tools": "tools", "reasoning": "thinking", "infill": "insert", "images": "vision"}
 _PURPOSES = {"generate": "completion", "embed": "embedding", "rerank": "rerank"}
 _PROGRESS_SECONDS = 0.25
 

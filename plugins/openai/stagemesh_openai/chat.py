@@ -25,8 +25,8 @@ from stagemesh_openai.conversation import (
     asked_at,
     is_strict,
     left_out,
+    parts_of,
     schema_of,
-    text_of,
 )
 from stagemesh_openai.options import Int, refuse_unsupported
 from stagemesh_openai.tools import NamedChoice, Toolbox, ToolChoice, ToolEntry
@@ -79,19 +79,20 @@ class _Message(Struct):
         if self.content is None and self.role in ("system", "developer", "user"):
             raise RequestError(f"{param} has no content.", param=f"{param}.content")
         calls = [_Call(self.function_call)] if self.function_call else self.tool_calls or ()
-        text = text_of(self.content, f"{param}.content", asked=asked) or self.refusal
-        return Message(
+        parts = parts_of(self.content, f"{param}.content", asked=asked)
+        message = Message(
             "system"
             if self.role == "developer"
             else "tool"
             if self.role == "function"
             else self.role,
-            text or ("" if self.audio is None else left_out("audio")),
+            self.refusal or ("" if self.audio is None else left_out("audio")),
             self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else ""),
             tuple(call.call(f"{param}.tool_calls[{i}]") for i, call in enumerate(calls)),
             self.tool_call_id or "",
             self.name or "",
         )
+        return message.holding(parts) if any(parts) else message
 
 
 class _Body(ChoiceOptions, kw_only=True):

@@ -5,41 +5,58 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from stagemesh import RequestError
+from stagemesh import Image, RequestError
 from stagemesh_openai.errors import unsupported
+
+
+class _Url(Struct):
+    url: str | None = None
 
 
 class Part(Struct):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    image_url: _Url | str | None = None
 
 
 Content = str | list[Part | str] | None
 
+_IMAGE_PARTS = {"image_url", "input_image"}
 _TEXT_PARTS = {"text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"}
 
 
-def text_of(content: Content, param: str, *, asked: bool = False, between: str = "\n") -> str:
-    """A part that is not text is refused in the message that is `asked`, and noted elsewhere.
+def parts_of(
+    content: Content, param: str, *, asked: bool = False, images: bool = True
+) -> list[str | Image]:
+    """A part that no model reads is refused in the message that is `asked`, and noted elsewhere.
 
     Its sender can still take that message back, but not what is already history.
     """
     if not isinstance(content, list):
-        return content or ""
-    texts = []
+        return [content or ""]
+    parts: list[str | Image] = []
     for index, part in enumerate(content):
+        place = f"{param}[{index}]"
         if isinstance(part, str):
-            texts.append(part)
+            parts.append(part)
+        elif images and part.type in _IMAGE_PARTS:
+            url = part.image_url
+            parts.append(Image((url.url if isinstance(url, _Url) else url) or "", place))
         elif part.type not in _TEXT_PARTS:
             if asked:
-                raise unsupported(f"{param}[{index}]", f"it is {part.type}, and only text is read")
-            texts.append(left_out(part.type))
+                read = "text and images are" if images else "text is"
+                raise unsupported(place, f"it is {part.type}, and only {read} read")
+            parts.append(left_out(part.type))
         elif (text := part.refusal if part.type == "refusal" else part.text) is not None:
-            texts.append(text)
+            parts.append(text)
         else:
-            raise RequestError(f"{param}[{index}] has no text.", param=f"{param}[{index}]")
-    return between.join(texts)
+            raise RequestError(f"{place} has no text.", param=place)
+    return parts
+
+
+def text_of(content: Content, param: str, *, asked: bool = False, between: str = "\n") -> str:
+    return between.join(map(str, parts_of(content, param, asked=asked, images=False)))
 
 
 def left_out(kind: str) -> str:

@@ -23,6 +23,7 @@ def _models(mesh: Mesh) -> dict[str, object]:
     """Those that are served, then those that a request would load. Replicas are listed once."""
     status = mesh.status()
     contexts = {model.id: model.ctx_size for model in status.models if model.state != "failed"}
+    seeing = {model.id for model in status.models if "images" in model.abilities}
     return {
         key: {
             "id": key,
@@ -30,6 +31,7 @@ def _models(mesh: Mesh) -> dict[str, object]:
             "created": 0,
             "owned_by": "stagemesh",
             "max_model_len": contexts.get(key) or None,
+            "architecture": {"input_modalities": ["text", *["image"] * (key in seeing)]},
         }
         for key in (*contexts, *status.stored)
     }

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from stagemesh import Message, RequestError, ToolCall
 from stagemesh_openai import free_form
-from stagemesh_openai.conversation import Content, Format, asked_at, left_out, text_of
+from stagemesh_openai.conversation import Content, Format, asked_at, left_out, parts_of, text_of
 from stagemesh_openai.errors import unsupported
 from stagemesh_openai.tools import Origin, Toolbox, ToolEntry
 
@@ -51,9 +51,11 @@ class Item(Struct):
         match self.kind:
             case "message" if self.role and self.content is not None:
                 role = "system" if self.role == "developer" else self.role
-                return Message(role, text_of(self.content, f"{param}.content", asked=asked))
+                return Message(role).holding(
+                    parts_of(self.content, f"{param}.content", asked=asked)
+                )
             case "agent_message":
-                return Message("user", text_of(self.content, f"{param}.content"))
+                return Message("user").holding(parts_of(self.content, f"{param}.content"))
             case "reasoning":
                 thought = text_of(self.content or self.summary, f"{param}.content")
                 return Message("assistant", reasoning=thought) if thought else None
@@ -65,7 +67,7 @@ class Item(Struct):
                 return self._call(toolbox, "tool_search", "tool_search", self.arguments)
             case "function_call_output" | "custom_tool_call_output":
                 given = _json(self.output) if isinstance(self.output, dict) else self.output
-                return self._result(text_of(given, f"{param}.output"))
+                return self._result("").holding(parts_of(given, f"{param}.output"))
             case "tool_search_output":
                 return self._result(self._offer_tools(toolbox))
             case "additional_tools":
@@ -117,10 +119,9 @@ def _turns(messages: Sequence[Message]) -> Iterator[Message]:
         else:
             yield Message(
                 role,
-                "\n\n".join(part.content for part in parts if part.content),
-                "".join(part.reasoning for part in parts),
-                tuple(call for part in parts for call in part.tool_calls),
-            )
+                reasoning="".join(part.reasoning for part in parts),
+                tool_calls=tuple(call for part in parts for call in part.tool_calls),
+            ).holding((each for part in parts for each in part.parts), between="\n\n")
 
 
 def _json(value: object) -> str:

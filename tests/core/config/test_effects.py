@@ -71,6 +71,10 @@ class Witness(FakeBackend):
         self.seen.template = chat_template
         return await super().tokenizer(model)
 
+    async def attach_projector(self, model, ref, store, progress):
+        self.seen.resolved.append(ref)
+        return model
+
     @asynccontextmanager
     async def stage(self, model, layers, options, hardware):
         self.seen.options, self.seen.hardware = options, hardware
@@ -196,6 +200,7 @@ CASES = {
     "exact": Case(False, lambda s: s.options.exact, False),
     "split": Case(True, lambda s: len(s.stages), 2, {"peer": "b:7000"}),
     "chat_template_file": Case("template", lambda s: s.template, FILES["template"]),
+    "mmproj": Case("eyes", lambda s: "eyes" in s.resolved, True),
     "rope_scaling": Case("YaRN", lambda s: s.options.rope_scaling, "yarn"),
     "rope_scale": Case(2, lambda s: (s.options.rope_scale, s.options.context), (2, 8192)),
     "yarn_orig_ctx": Case(512, lambda s: s.options.yarn_orig_ctx, 512),

@@ -11,6 +11,7 @@
   "huggingface-hub"
   "msgspec"
   "numpy"
+  "pillow"
   "pip"
   "platformdirs"
   "pluggy"

@@ -97,4 +97,6 @@ def test_the_manual_states_every_limit():
         MAX_CHOICES,
         limits.MAX_LOGPROBS,
         limits.MAX_INPUTS,
+        limits.MAX_IMAGES,
+        limits.MAX_IMAGE_BYTES >> 20,
     ]

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from stagemesh.decoding.answer import Answer
 from stagemesh.decoding.prediction import Prediction
 from stagemesh.decoding.steps import Job, Step
+from stagemesh.decoding.tiles import Placed
 from stagemesh.errors import RequestError
 from stagemesh.proposer import Brief
 from stagemesh.requests import (
@@ -28,13 +29,14 @@ from stagemesh.requests import (
     Tokenize,
     Tokens,
 )
-from stagemesh.runtime.answering import encoding
+from stagemesh.runtime.answering import encoding, images
 from stagemesh.runtime.answering.limits import check_request
 from stagemesh.runtime.answering.mending import sampling_of, with_whole_calls
 from stagemesh.runtime.answering.transcript import Beginning, Transcript
 from stagemesh.runtime.faults import unavailable
 from stagemesh.runtime.models.served import Served
 from stagemesh.telemetry import Measurement, RequestEnded
+from stagemesh.tokenizer import Prompt
 
 log = structlog.get_logger()
 
@@ -115,10 +117,12 @@ class _Call:
         sampling = sampling_of(request, self._served)
         param = "messages" if isinstance(request.prompt, Chat) else "prompt"
         given = await self._around(request.prompt, request.infill, param)
-        prompt = await tokenizer.prepare(given, sampling)
+        prompt, tokens, tiles = await self._prepare(given, sampling)
         if not transcript.beginning:
-            self._check_length(prompt.tokens, param)
-            transcript.beginning = Beginning(tuple(prompt.tokens), sampling)
+            self._check_length(tokens, param)
+            transcript.beginning = Beginning(tuple(tokens), sampling, tuple(t.start for t in tiles))
+        if len(starts := transcript.beginning.tiles) != len(tiles):
+            raise unavailable("The model's head was lost, and the next reads images differently.")
         room = self._served.context - len(transcript.beginning.prompt)
         job = Job(
             prompt=transcript.beginning.prompt,
@@ -131,6 +135,7 @@ class _Call:
             request=request.id,
             progress=request.progress,
             brief=await self._brief(request, transcript.beginning),
+            tiles=[replace(tile, start=at) for tile, at in zip(tiles, starts, strict=True)],
         )
         steps = None
         if not (transcript.steps and transcript.steps[-1].finish):
@@ -141,6 +146,21 @@ class _Call:
             steps = await stack.enter_async_context(self._served.run(job))
         told = await stack.enter_async_context(aclosing(_all_steps(transcript.steps, steps)))
         return self._answer(told, Answer(tokenizer, prompt, request.stop), job)
+
+    async def _prepare(
+        self, given: Chat | str | Sequence[int], sampling: Sampling
+    ) -> tuple[Prompt, Sequence[int], Sequence[Placed]]:
+        """The prompt, its tokens once its images have been spread over them, and their tiles."""
+        tokenizer = self._served.tokenizer
+        if isinstance(given, Chat) and any(message.images for message in given.messages):
+            if projecting := self._served.projecting:
+                laid_out = await images.lay_out(given, self._request.caller, projecting)
+                prompt = await tokenizer.prepare(given, sampling)
+                *_, space = await tokenizer.encode(" ")
+                return prompt, *images.spread(prompt.tokens, laid_out, space)
+            given = images.without_images(given, self._served.id)
+        prompt = await tokenizer.prepare(given, sampling)
+        return prompt, prompt.tokens, ()
 
     async def _brief(self, request: Generate, beginning: Beginning) -> Brief:
         chat = request.prompt if isinstance(request.prompt, Chat) else Chat(messages=())
@@ -237,7 +257,7 @@ class _Call:
         tokenizer = self._served.tokenizer
         tokens: Sequence[int]
         if isinstance(request.prompt, Chat):
-            tokens = (await tokenizer.prepare(request.prompt, Sampling())).tokens
+            _, tokens, _ = await self._prepare(request.prompt, Sampling())
         elif isinstance(request.prompt, str):
             tokens = await tokenizer.encode(
                 request.prompt, add_special=request.add_special, parse_special=request.parse_special

@@ -17,6 +17,8 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_LOGPROBS = 20
 MAX_INPUTS = 2048
+MAX_IMAGES = 256
+MAX_IMAGE_BYTES = 10 << 20
 
 _RANGES = {
     "temperature": (0, 100),
@@ -53,6 +55,11 @@ def check_request(request: Request, vocabulary: int) -> None:
         _at_most(longest, MAX_STOP_CHARACTERS, "characters in a stop string", "stop")
         if request.max_tokens is not None and request.max_tokens < 1:
             raise RequestError("max_tokens must be at least 1.", param="max_tokens")
+
+
+def check_images(count: int) -> None:
+    """Only for a model that can see. To any other, each is a few words."""
+    _at_most(count, MAX_IMAGES, "images", "messages")
 
 
 def check_nesting(json: bytes, what: str, param: str | None = None) -> None:

@@ -25,6 +25,8 @@ class Beginning(Struct, frozen=True):
     prompt: tuple[int, ...]
     sampling: Sampling
     """With its seed."""
+    tiles: tuple[int, ...] = ()
+    """Where each of its images' tiles starts."""
 
 
 class Transcript(Struct):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stagemesh.backend import Backend, Model, StageOptions, Traits
+from stagemesh.backend import Backend, Manifest, Model, StageOptions, Traits
 from stagemesh.config.settings import ModelSettings
 from stagemesh.decoding import packing
 from stagemesh.errors import UsageError
@@ -15,6 +15,7 @@ from stagemesh.runtime.models.draft_model import DraftFit, DraftModel
 from stagemesh.runtime.models.placing import Held, Placer
 from stagemesh.runtime.models.reach import reach_of
 from stagemesh.runtime.models.speculation import Speculation
+from stagemesh.runtime.serving.projecting import KEPT_BYTES
 
 CPU_WIDTH, FULL_WIDTH = 128, 512
 """The widest frame. A stage's buffers grow with it, and a CPU gains from more only with experts."""
@@ -164,6 +165,7 @@ class Fitter:
         attached = self.speculation.attached
         generates = manifest.purpose == "generate"
         width = FULL_WIDTH if offer.vram or self._has_experts else CPU_WIDTH
+        width = max(width, manifest.projector.width if manifest.projector else 0)
         if not generates:
             width = packing.TOKENS if manifest.causal else context
         options = StageOptions(
@@ -179,8 +181,9 @@ class Fitter:
             exact=bool(settings.exact),
             drafts=generates and bool(strategy.proposer or attached or self.speculation.learned),
             mtp_tokens=attached.native_tokens if attached else 0,
+            images=bool(manifest.projector),
         )
-        traits = await self._backend.assess(self._model, options)
+        traits = _with_projector(await self._backend.assess(self._model, options), manifest)
         self._has_experts = bool(traits.expert_blobs)
         if self._has_experts and generates and options.width < min(FULL_WIDTH, context):
             return await self._assess(context, parallel, slots)
@@ -202,3 +205,12 @@ class Fitter:
         if strategy.proposer and not strategy.auto:
             raise UsageError(f'{name} cannot use {strategy.proposer.name}: {why}. Use "auto".')
         return Fit(replace(options, drafts=False, mtp_tokens=0), traits, parallel, why)
+
+
+def _with_projector(traits: Traits, manifest: Manifest) -> Traits:
+    """Its memory goes to the first layer, which is always the head's, as its blob has."""
+    if not manifest.projector:
+        return traits
+    weights = sum(blob.size for blob in manifest.blobs if blob.name == manifest.PROJECTOR)
+    first = traits.cache_bytes[0] + max(manifest.projector.memory - weights, 0) + KEPT_BYTES
+    return replace(traits, cache_bytes=(first, *traits.cache_bytes[1:]))

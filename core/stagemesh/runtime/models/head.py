@@ -36,6 +36,7 @@ from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.runtime.serving.host import StageHost
 from stagemesh.runtime.serving.messages import Failed
 from stagemesh.runtime.serving.pipeline import Pipeline
+from stagemesh.runtime.serving.projecting import Projecting
 from stagemesh.runtime.serving.topology import Topology, WorkerError
 from stagemesh.runtime.serving.warm_up import warm_up
 from stagemesh.runtime.weights.library import Weights
@@ -96,6 +97,12 @@ class Head:
         return self.pipeline.run(job)
 
     @property
+    def projecting(self) -> Projecting | None:
+        if not self.pipeline:
+            raise self._gone()
+        return self.pipeline.projecting
+
+    @property
     def weights(self) -> Weights | None:
         return self._upkeep.weights
 
@@ -109,8 +116,7 @@ class Head:
 
     @property
     def requests(self) -> int:
-        scheduler = self.pipeline and self.pipeline.scheduler
-        return len(scheduler.active) + len(scheduler.queued) if scheduler else 0
+        return self.pipeline.requests if self.pipeline else 0
 
     async def serve(self) -> None:
         """Raises `UsageError` if it can never be served. Returns only if the weights change."""
@@ -199,8 +205,9 @@ class Head:
         bounds, reuse = bounds_for(settings.strategy), settings.prefix_cache
         scheduler = Scheduler(fit.options, fit.traits, bounds, fit.parallel, reuse)
         drafting = Drafting(scheduler, proposers, self.tokenizer.size)
+        projecting = Projecting(scheduler, fit.options.width, reuse) if fit.options.images else None
         self.pipeline = Pipeline(
-            self.id, scheduler, drafting if fit.options.drafts else None, self._record
+            self.id, scheduler, drafting if fit.options.drafts else None, self._record, projecting
         )
         return self.pipeline
 

@@ -59,7 +59,7 @@ async def preview(
     weights = head and head.weights
     if not weights:
         weights = sources.library.add(
-            (await sources.resolve(question.model, progress, settings.strategy))[1]
+            (await sources.resolve(question.model, progress, settings))[1]
         )
     if placer.lock:
         await _hash(weights, sources, progress)

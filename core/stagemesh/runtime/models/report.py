@@ -13,7 +13,7 @@ from stagemesh.tokenizer import Tokenizer
 
 def with_model(status: ModelStatus, manifest: Manifest, tokenizer: Tokenizer) -> ModelStatus:
     size = sum(blob.size for blob in manifest.blobs)
-    abilities = getattr(tokenizer, "abilities", ())
+    abilities = getattr(tokenizer, "abilities", ()) + ("images",) * bool(manifest.projector)
     return replace(
         status,
         architecture=manifest.architecture,

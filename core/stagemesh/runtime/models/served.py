@@ -7,6 +7,7 @@ from typing import Protocol
 from stagemesh.backend import Purpose
 from stagemesh.config.settings import ModelSettings
 from stagemesh.decoding.steps import Job, Step
+from stagemesh.runtime.serving.projecting import Projecting
 from stagemesh.tokenizer import Tokenizer
 
 
@@ -36,6 +37,10 @@ class Served(Protocol):
 
     @property
     def strategy(self) -> str: ...
+
+    @property
+    def projecting(self) -> Projecting | None:
+        """None unless it takes images."""
 
     def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
         """Entering queues the job or refuses it at once. Leaving cancels it."""

@@ -30,7 +30,7 @@ class Upkeep:
         mesh: MeshView,
     ) -> None:
         self.weights = weights
-        self._ref, self._strategy = settings.model, settings.strategy
+        self._ref, self._settings = settings.model, settings
         self._life = life
         self._sources = sources
         self._mesh = mesh
@@ -43,7 +43,7 @@ class Upkeep:
     async def obtain(self, progress: Progress, *, hashed: bool = False) -> Weights:
         library = self._sources.library
         while True:
-            weights = await self._sources.obtain(self._ref, self.weights, progress, self._strategy)
+            weights = await self._sources.obtain(self._ref, self.weights, progress, self._settings)
             if self.weights and self.weights.manifest == weights.manifest:
                 weights = self.weights
             self.weights = weights

@@ -16,6 +16,7 @@ from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.runtime.serving.messages import NOT_FINITE
 from stagemesh.runtime.serving.moves import MOVE_PATIENCE
 from stagemesh.runtime.serving.outbox import Outbox
+from stagemesh.runtime.serving.projecting import Projecting
 from stagemesh.runtime.serving.ring import LINK_PATIENCE, Ring
 from stagemesh.runtime.serving.tracer import Tracer
 from stagemesh.runtime.wakeup import Wakeup
@@ -32,8 +33,10 @@ class Pipeline:
         scheduler: Scheduler,
         drafting: Drafting | None,
         record: Callable[[Measurement], None],
+        projecting: Projecting | None = None,
     ) -> None:
         self.scheduler = scheduler
+        self.projecting = projecting
         self.busy_seconds: list[float] = []
         """For each stage of this topology."""
         self.latest_speed = 0.0
@@ -45,6 +48,11 @@ class Pipeline:
         self._wake = Wakeup()
         self._patience = 0.0
         self._kept_as: Callable[[int], str] = str
+
+    @property
+    def requests(self) -> int:
+        laying_out = len(self.projecting.asked) if self.projecting else 0
+        return len(self.scheduler.active) + len(self.scheduler.queued) + laying_out
 
     @asynccontextmanager
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
@@ -76,6 +84,8 @@ class Pipeline:
     def fail_all(self, error: RequestError) -> None:
         for sequence in [*self.scheduler.queued, *self.scheduler.active]:
             self.fail(sequence, error)
+        if self.projecting:
+            self.projecting.fail_all(error)
 
     async def drive(self, ring: Ring, costs: Costs) -> None:
         """Decode on this topology until it fails. The caller then calls `disconnect`."""
@@ -95,11 +105,16 @@ class Pipeline:
                 tasks.start_soon(self._watch)
             if drafting := self._drafting:
                 tasks.start_soon(drafting.serve, self._wake.notify)
+            if (projecting := self.projecting) and (projector := ring.first.projector):
+                tasks.start_soon(projecting.serve, projector, self._wake.notify, self.fail)
             while True:
                 woken = self._wake.count
                 if drafting:
                     await drafting.before_frame(anyio.current_time)
-                if frame := self.scheduler.next_frame(anyio.current_time()):
+                frame = self.scheduler.next_frame(anyio.current_time())
+                if projecting:
+                    projecting.look()
+                if frame:
                     self._patience = frame.patience * len(ring.names) + LINK_PATIENCE
                     ring.first.put(frame)
                     frame = await ring.first.compute()

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 import anyio
 from msgspec import Struct
 
-from stagemesh.backend import Manifest, Stage, StageOptions, StageOutput
+from stagemesh.backend import Manifest, Projector, Stage, StageOptions, StageOutput
 from stagemesh.decoding.frames import Frame, Inbox, Visit
 from stagemesh.errors import MeshError, StageError
 from stagemesh.runtime.faults import explained
@@ -35,6 +35,7 @@ class LocalStage:
         last = layers.stop == manifest.layers
         self.vocabulary = manifest.vocabulary
         self.mover = mover or Mover(stage, PrefixStore(lambda: 0), "", "")
+        self.projector: Projector | None = getattr(stage, "projector", None)
         self._stage = stage
         self._watchdog = watchdog
         self._guard = guard

@@ -8,7 +8,7 @@ from anyio import to_thread
 from msgspec.structs import replace
 
 from stagemesh.backend import Backend, Model, Progress
-from stagemesh.config.settings import Strategy
+from stagemesh.config.settings import NO_PROJECTOR, Strategy
 from stagemesh.errors import MeshError, UsageError
 from stagemesh.runtime.weights.hashing import CHECKING, digests, true_hashes, with_hashes
 from stagemesh.runtime.weights.records import Record, paths_of
@@ -27,12 +27,15 @@ async def resolve(
     store: ModelStore,
     progress: Progress,
     strategy: Strategy | None = None,
+    mmproj: str | None = None,
 ) -> Record:
-    """With the side file that `strategy` drafts with, if there is one."""
+    """With its projector, and the side file that `strategy` drafts with, if there are any."""
     model_id = backend.identify(ref) or ref
     if earlier := store.records.get(model_id):
         await _discard_damaged(earlier, store, progress)
     model = await backend.resolve(ref, store, progress)
+    if mmproj != NO_PROJECTOR:
+        model = await _with_projector(backend, model, mmproj, store, progress)
     if strategy and hasattr(backend, "attach") and model.manifest.purpose == "generate":
         model = await _with_drafter(
             backend, model, strategy, partial(backend.attach, model, store=store, progress=progress)
@@ -46,6 +49,26 @@ async def resolve(
         if stamps.get(path, then).written_ns != then.written_ns and not store.owns(path):
             log.warning("weights have changed since their last use, and count as new", path=path)
     return store.records.put(Record(model_id, ref, model, stamps))
+
+
+async def _with_projector(
+    backend: Backend, model: Model, named: str | None, store: ModelStore, progress: Progress
+) -> Model:
+    """One that nobody asked for must not cost the model."""
+    if not (ref := named or model.side_files.get("mmproj")):
+        return model
+    try:
+        if model.manifest.purpose != "generate":
+            raise UsageError(f"{ref} is of no use: only a model that generates takes images.")
+        if not hasattr(backend, "attach_projector"):
+            raise UsageError(f"The {backend.name} backend takes no images. Leave out --mmproj.")
+        attached: Model = await backend.attach_projector(model, ref, store, progress)
+    except MeshError as error:
+        if named:
+            raise
+        log.warning("the model will read only text", reason=str(error))
+        return model
+    return attached
 
 
 async def _with_drafter(

@@ -8,7 +8,7 @@ import anyio
 
 from stagemesh.backend import Backend, Model, Progress
 from stagemesh.config.installed import Plugins
-from stagemesh.config.settings import Strategy
+from stagemesh.config.settings import NO_PROJECTOR, ModelSettings
 from stagemesh.errors import MeshError
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.weights import resolving
@@ -33,30 +33,35 @@ class Sources:
         """The hash of the manifest that was last saved for each REF."""
 
     async def obtain(
-        self, ref: str, served: Weights | None, progress: Progress, strategy: Strategy | None = None
+        self,
+        ref: str,
+        served: Weights | None,
+        progress: Progress,
+        settings: ModelSettings | None = None,
     ) -> Weights:
         """Afterwards the tokenizer's blobs are on this node, and all the others are in the mesh.
 
         `served` is what the mesh has been serving under this REF, if anything.
         """
-        named = strategy and strategy.draft_model
+        named = settings and (settings.strategy.draft_model or settings.mmproj)
         if served := served or (None if named else self._learnt(ref)):
             await self.library.check(served.manifest.blobs, progress)
         if served and await self._held_by_mesh(served):
             with suppress(MeshError):
                 await self._transfers.fetch(served, served.manifest.needed(range(0)), progress)
                 return served
-        _, record = await self.resolve(ref, progress, strategy)
+        _, record = await self.resolve(ref, progress, settings)
         self._store.learnt.remove(ref)
         self._saved.pop(ref, None)
         return self.library.add(record)
 
     async def resolve(
-        self, ref: str, progress: Progress, strategy: Strategy | None = None
+        self, ref: str, progress: Progress, settings: ModelSettings | None = None
     ) -> tuple[Backend, Record]:
-        """The whole model, from its source or the store."""
+        """The whole model, from its source or the store. Without `settings`, with no side files."""
         backend = self._plugins.backend_for(ref)
-        return backend, await resolving.resolve(backend, ref, self._store, progress, strategy)
+        sides = (settings.strategy, settings.mmproj) if settings else (None, NO_PROJECTOR)
+        return backend, await resolving.resolve(backend, ref, self._store, progress, *sides)
 
     async def learn(self, head: str, status: ModelStatus, ref: str = "") -> Weights | None:
         """The weights that a peer is serving. Even after a restart, `ref` then means them."""

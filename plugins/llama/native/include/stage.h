@@ -17,8 +17,10 @@ sm_stage * sm_stage_open(const char * settings);
 void       sm_stage_close(sm_stage * stage);
 
 // Computes one frame: forward, and at the last stage sample and verify. `windows` is a msgpack list
-// of stagemesh.Window, and `activations` has a row for each of their tokens.
-const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t window_bytes, const char * activations);
+// of stagemesh.Window, and `activations` has a row for each of their tokens. The first stage
+// takes rows only for a tile of an image.
+const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t window_bytes, const char * activations,
+                               size_t activation_bytes);
 
 // Answers the frames that arrive on a socket, until it ends. See stagemesh_llama/child.py.
 void sm_stage_serve(sm_stage * stage, int socket);

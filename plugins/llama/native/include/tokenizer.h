@@ -21,7 +21,8 @@ const char * sm_tokenize_inputs(const sm_tokenizer * tokenizer, const char * tex
 // The token's bytes, of which there are `*size`.
 const char * sm_piece(const sm_tokenizer * tokenizer, int32_t token, size_t * size);
 
-// Takes a `Chat` as JSON, with its tools' `outlines` and its `schema_text`. The tokenizer must outlive the result.
+// Takes a `Chat` as JSON, with its tools' `outlines`, its `schema_text` and its `image_mark`.
+// The tokenizer must outlive the result.
 sm_chat * sm_chat_open(const sm_tokenizer * tokenizer, const char * chat);
 void sm_chat_free(sm_chat * chat);
 

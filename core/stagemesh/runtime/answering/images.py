@@ -1,0 +1,97 @@
+"""A conversation's images: into its prompt as tiles or, for a model that cannot see, as a note."""
+
+import binascii
+import hashlib
+import re
+from collections.abc import Sequence
+from urllib.parse import unquote
+
+from anyio import to_thread
+from msgspec.structs import replace
+
+from stagemesh.decoding.tiles import Picture, Placed
+from stagemesh.errors import RequestError
+from stagemesh.requests import Chat, Image, Message
+from stagemesh.runtime.answering.limits import MAX_IMAGE_BYTES, check_images
+from stagemesh.runtime.serving.projecting import Layout, Projecting
+from stagemesh.windows import Tile
+
+_LEFT_OUT = "[The image here was left out: this model reads only text.]"
+_SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]{0,30}):", re.IGNORECASE)
+_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
+
+
+def without_images(chat: Chat, model: str) -> Chat:
+    """The sender of the newest message can still take it back, but not what is already history."""
+    for index, message in reversed(list(enumerate(chat.messages))):
+        if message.role == "user" and message.images:
+            param = message.images[0].param
+            raise RequestError(
+                f"{param} is not supported: it is an image, and {model} reads only text. "
+                "A model that can see needs its projector: see --mmproj.",
+                code="unsupported_parameter",
+                param=param,
+            )
+        answered = message.role == "assistant" and index + 1 < len(chat.messages)
+        if answered or message.role == "user":
+            break
+    return replace(chat, messages=tuple(map(_noted, chat.messages)))
+
+
+def _noted(message: Message) -> Message:
+    return message.holding([_LEFT_OUT if isinstance(p, Image) else p for p in message.parts])
+
+
+async def lay_out(chat: Chat, caller: str, projecting: Projecting) -> list[tuple[Picture, Layout]]:
+    images = [image for message in chat.messages for image in message.images]
+    check_images(len(images))
+    pictures = [await to_thread.run_sync(_picture, image, caller) for image in images]
+    return [(picture, await projecting.lay_out(picture)) for picture in pictures]
+
+
+def spread(
+    tokens: Sequence[int], images: Sequence[tuple[Picture, Layout]], stand_in: int
+) -> tuple[list[int], list[Placed]]:
+    """`Prompt.tokens` with each image's tokens and tiles in its place."""
+    whole: list[int] = []
+    placed: list[Placed] = []
+    for token in tokens:
+        if token >= 0:
+            whole.append(token)
+            continue
+        (picture, layout), first = images[-1 - token], len(placed)
+        for part in layout:
+            if isinstance(part, Tile):
+                placed.append(Placed(len(whole), part, picture, len(placed) - first))
+            whole += [stand_in] * part.rows if isinstance(part, Tile) else [part]
+    shown = {each.picture.param for each in placed if each.end < len(whole)}
+    for param in (picture.param for picture, _ in images if picture.param not in shown):
+        message = f"The model's chat template has no place for the image at {param}."
+        raise RequestError(message, param=param)
+    if placed[-1].end == len(whole):
+        raise RequestError("The prompt ends in an image. Add text after it.", param="messages")
+    return whole, placed
+
+
+def _picture(image: Image, caller: str) -> Picture:
+    def refusal(why: str, code: str = "invalid_image") -> RequestError:
+        return RequestError(f"The image at {image.param} {why}.", code=code, param=image.param)
+
+    text = image.source
+    if scheme := _SCHEME.match(text):
+        if scheme[1].lower() != "data":
+            raise refusal("is a link, and this server fetches none. Send its bytes in base64")
+        text = unquote(text.partition(",")[2])
+    try:
+        digits = text.translate(_URL_SAFE)
+        data = binascii.a2b_base64(digits + "=" * (-len(digits) % 4), strict_mode=True)
+    except ValueError:
+        raise refusal("is not valid base64") from None
+    if not data:
+        raise refusal("has no data. Send its bytes in base64")
+    if len(data) > MAX_IMAGE_BYTES:
+        why = f"has {len(data):,} bytes, and the limit is {MAX_IMAGE_BYTES >> 20} MiB"
+        raise refusal(why, "limit_exceeded")
+    return Picture(
+        hashlib.sha256(hashlib.sha256(data).digest() + caller.encode()).digest(), data, image.param
+    )
