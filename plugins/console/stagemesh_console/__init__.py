@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from starlette.routing import BaseRoute
 
 _SCRIPTS = (
-    *("app", "chat", "choice", "conversation", "figures", "library", "markdown", "notice"),
-    *("page", "ring", "timeline", "transcript", "vendor/dompurify", "vendor/marked"),
+    *("app", "chat", "choice", "conversation", "figures", "images", "library", "markdown"),
+    *("notice", "page", "ring", "timeline", "transcript", "vendor/dompurify", "vendor/marked"),
 )
 FILES = {
     "/": "index.html",

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 from starlette.requests import Request
@@ -15,6 +16,7 @@ from stagemesh import (
     Endpoint,
     Exchange,
     Generate,
+    Image,
     Mesh,
     Message,
     RequestError,
@@ -32,7 +34,9 @@ _TYPES = {
     ".svg": "image/svg+xml",
 }
 _HEADERS = {
-    "content-security-policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "content-security-policy": (
+        "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
+    ),
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
@@ -40,9 +44,34 @@ _SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
 """llama.cpp's defaults, for whatever neither the model nor its settings choose."""
 
 
+class _Text(Struct, tag="text"):
+    text: str
+
+
+class _Url(Struct):
+    url: str
+
+
+class _Picture(Struct, tag="image_url"):
+    image_url: _Url
+
+
+class _Said(Struct):
+    role: Literal["user", "assistant"]
+    content: str | list[_Text | _Picture]
+    reasoning: str = ""
+
+    def message(self, param: str) -> Message:
+        parts = [_Text(self.content)] if isinstance(self.content, str) else self.content
+        return Message(self.role, reasoning=self.reasoning).holding(
+            part.text if isinstance(part, _Text) else Image(part.image_url.url, f"{param}[{index}]")
+            for index, part in enumerate(parts)
+        )
+
+
 class _Question(Struct):
     model: str
-    messages: tuple[Message, ...]
+    messages: list[_Said]
     max_tokens: int | None = None
 
 
@@ -53,11 +82,13 @@ def routes(mesh: Mesh, timeline: Timeline, files: Mapping[str, str]) -> list[Rou
 
     async def chat(exchange: Exchange) -> None:
         question = exchange.parse(_Question)
+        said = enumerate(question.messages)
+        messages = tuple(each.message(f"messages[{index}].content") for index, each in said)
         request = Generate(
             model=question.model,
             caller=exchange.caller,
             id=exchange.id,
-            prompt=Chat(messages=question.messages),
+            prompt=Chat(messages=messages),
             sampling=_SAMPLING,
             chosen=frozenset(),
             max_tokens=question.max_tokens,

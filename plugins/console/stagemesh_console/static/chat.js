@@ -2,6 +2,7 @@
 
 import { choose } from "./choice.js";
 import { answer, begin, conversation, forget, keep, restore } from "./conversation.js";
+import { attached, attachFor, detach } from "./images.js";
 import { byId, write } from "./page.js";
 import { clearTurns, follow, showTurns } from "./transcript.js";
 
@@ -22,6 +23,7 @@ let frame;
 
 export function chatWith(chosen) {
   model = chosen;
+  attachFor(model);
   byId("send").disabled = !model && !running;
   if (running) showSoon();
 }
@@ -58,7 +60,8 @@ async function run() {
 }
 
 function ask(content) {
-  begin(content);
+  begin(content, attached());
+  detach();
   run();
 }
 
@@ -81,7 +84,7 @@ onPress("clear", () => {
 byId("ask").addEventListener("submit", (event) => {
   event.preventDefault();
   if (running) running.abort();
-  else if (model && question.value.trim()) {
+  else if (model && (question.value.trim() || attached().length)) {
     ask(question.value);
     question.value = "";
   }

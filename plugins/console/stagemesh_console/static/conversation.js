@@ -5,6 +5,8 @@ import { call, counted, unanswered } from "./page.js";
 // A small model can loop for ever, so an answer pauses here until the user has it go on.
 const TOKENS = { plain: 1024, reasoning: 8192 };
 
+const TOO_MUCH = ["context_length_exceeded", "limit_exceeded", "request_too_large"];
+
 // `first` is the oldest turn that still fits the context of `model`.
 const empty = () => ({ turns: [], first: 0, model: "" });
 
@@ -29,16 +31,20 @@ export function forget() {
   restore();
 }
 
-export function begin(question) {
-  conversation.turns.push({ question, text: "", reasoning: "", drafts: [] });
+export function begin(question, images) {
+  conversation.turns.push({ question, images, text: "", reasoning: "", drafts: [] });
+}
+
+function parts(text, images) {
+  return [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
 }
 
 function messages() {
   const turns = conversation.turns.slice(conversation.first);
   return turns
     .filter((turn) => turn.text || !turn.failed) // what was refused once would be refused again
-    .flatMap(({ question, text, reasoning }) => [
-      { role: "user", content: question },
+    .flatMap(({ question, images, text, reasoning }) => [
+      { role: "user", content: images.length ? parts(question, images) : question },
       ...(text || reasoning ? [{ role: "assistant", content: text, reasoning }] : []),
     ]);
 }
@@ -51,7 +57,7 @@ async function open(model, limit, signal) {
     try {
       return await call("console/chat", { method: "POST", body, signal });
     } catch (error) {
-      if (error.code === "context_length_exceeded" && conversation.first < conversation.turns.length - 1) continue;
+      if (TOO_MUCH.includes(error.code) && conversation.first < conversation.turns.length - 1) continue;
       conversation.first = first;
       throw error;
     }

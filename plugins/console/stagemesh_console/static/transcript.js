@@ -1,5 +1,6 @@
 // Draws the conversation, and follows its end unless the user has scrolled up to read.
 
+import { picture } from "./images.js";
 import { markdown } from "./markdown.js";
 import { byId, counted, fill, html, percent, progressBar } from "./page.js";
 
@@ -38,7 +39,8 @@ function pending({ reading }, model) {
 function draw(element, turn, footer) {
   if (!element.children.length) {
     const thoughts = html("details", "quiet", html("summary", "", "Reasoning"), html("p", ""));
-    element.append(html("p", "user", turn.question), thoughts, html("div", "assistant"), html("div", ""));
+    const asked = html("p", "user", ...turn.images.map((url) => picture(url, "Your image")), turn.question);
+    element.append(asked, thoughts, html("div", "assistant"), html("div", ""));
   }
   const [, thoughts, reply, foot] = element.children;
   thoughts.hidden = !turn.reasoning;
