@@ -1,10 +1,11 @@
 """Images, against llama-server.
 
-    python benchmarks/images.py smolvlm LLAMA_SERVER MODEL.gguf MMPROJ.gguf
+    python benchmarks/images.py smolvlm [LLAMA_SERVER MODEL.gguf MMPROJ.gguf]
     python benchmarks/images.py first-token LLAMA_SERVER MODEL.gguf MMPROJ.gguf [--rounds 3]
     python benchmarks/images.py tiny LLAMA_SERVER > tests/e2e/upstream_images.json
 
 `smolvlm` asks about drawn shapes, whole and split, asks again, and kills the worker in an answer.
+With no files, it imports the model, and holds its answers to the drawings and not to upstream's.
 `tiny` records what upstream makes of the tests' random models.
 The variable THREADS sets each server's threads.
 """
@@ -32,12 +33,13 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import tiny_projectors
 from lab import Lab, until
 
-DRAWN = [("red", "circle"), ("blue", "square"), ("green", "triangle")]
-QUESTION = "What shape is this, and what color is it?"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DRAWN = [("red", "circle"), ("green", "triangle")]
+QUESTIONS = "What color is the shape?", "What shape is this?"
 THREADS = os.environ.get("THREADS") or psutil.cpu_count(logical=False)
 
 
-def asking(colour: str, shape: str, question: str = QUESTION) -> list[dict[str, Any]]:
+def asking(colour: str, shape: str, question: str = QUESTIONS[0]) -> list[dict[str, Any]]:
     image = Image.new("RGB", (640, 320), "white")
     pen, box = ImageDraw.Draw(image), (200, 40, 440, 280)
     if shape == "triangle":
@@ -91,26 +93,30 @@ def stream(url: str, messages: list[dict[str, Any]], interrupt: Callable[[], Non
     return "".join(pieces)
 
 
-def smolvlm(lab: Lab, program: Path, model: Path, projector: Path) -> None:
-    with upstream(program, model, projector) as url:
-        theirs = [ask(url, asking(*drawn)) for drawn in DRAWN]
-    flags = "--mmproj", projector, "--ctx-size", 4096, "--threads", THREADS
+def smolvlm(lab: Lab, files: list[Path]) -> None:
+    cases = [(*drawn, question) for drawn in DRAWN for question in QUESTIONS]
+    model, flags, theirs = SMOLVLM, ["--ctx-size", 4096, "--threads", THREADS], {}
+    if files:
+        model, flags = files[1], [*flags, "--mmproj", files[2]]
+        with upstream(*files) as url:
+            theirs = {case: ask(url, asking(*case)) for case in cases}
     whole = lab.serve(model, *flags)
     head, worker = lab.split(model, *flags)
-    for drawn, their in zip(DRAWN, theirs, strict=True):
-        split, unsplit = (ask(node.url, asking(*drawn)) for node in (head, whole))
-        print(f"{drawn}: llama-server {text_of(their)!r}, split {text_of(split)!r}", flush=True)
+    for case in cases:
+        split, unsplit = (ask(node.url, asking(*case)) for node in (head, whole))
+        print(f"{case}: {text_of(split)!r}", flush=True)
         assert text_of(split) == text_of(unsplit)
-        assert split["usage"]["prompt_tokens"] == their["usage"]["prompt_tokens"]
-        for word in drawn:
-            assert (word in text_of(split).lower()) == (word in text_of(their).lower())
+        assert case[QUESTIONS.index(case[2])] in text_of(split).lower()
+        if their := theirs.get(case):
+            print(f"  llama-server: {text_of(their)!r}")
+            assert split["usage"]["prompt_tokens"] == their["usage"]["prompt_tokens"]
     print("The split and the whole model give the same text.")
 
     def counters() -> Any:
         return head.status()["models"][0]["counters"]
 
     tiles, answered = counters()["tiles_encoded"], split["choices"][0]["message"]
-    turns = [*asking(*DRAWN[-1]), answered, {"role": "user", "content": "Describe it at length."}]
+    turns = [*asking(*cases[-1]), answered, {"role": "user", "content": "Describe it at length."}]
     timings = ask(head.url, turns, max_tokens=1)["timings"]
     again = counters()["tiles_encoded"] - tiles
     computed, cached = timings["prompt_n"], timings["cache_n"]
@@ -155,14 +161,14 @@ def tiny(folder: Path, program: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("check", choices=["smolvlm", "first-token", "tiny"])
-    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("files", type=Path, nargs="*")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
         if given.check == "tiny":
             tiny(lab.folder, *given.files)
         elif given.check == "smolvlm":
-            smolvlm(lab, *given.files)
+            smolvlm(lab, given.files)
         else:
             first_token(lab, *given.files, given.rounds)
 

@@ -16,6 +16,7 @@ import pytest
 import tiny_models
 import tiny_projectors
 from lab import Lab, until
+from stagemesh.runtime.serving.projecting import KEPT_BYTES
 from tiny_projectors import KINDS, noise, part_of, url_of
 
 UPSTREAM = json.loads(Path(__file__).with_name("upstream_images.json").read_text("utf-8"))
@@ -111,7 +112,7 @@ def node(tmp_path_factory):
         node = lab.serve(
             model, "--mmproj", shutil.move(projector, tmp_path_factory.mktemp("apart"))
         )
-        node.lab = lab
+        node.lab, node.model = lab, model
         yield node
 
 
@@ -182,6 +183,14 @@ def test_a_screenshot_in_a_tool_result_is_read(node):
         {"type": "function_call_output", "call_id": "1", "output": output},
     ]
     assert encoded_by("/v1/responses", {"input": items, "max_output_tokens": 1}) == 5
+
+
+def test_the_plan_counts_the_projector(node, lab):
+    plain = lab.serve(node.model, "--mmproj", "none").status()["models"][0]
+    (seeing,) = node.status()["models"]
+    more = seeing["stages"][0]["memory"] - plain["stages"][0]["memory"]
+    assert more > KEPT_BYTES + seeing["weight_bytes"] - plain["weight_bytes"] > KEPT_BYTES
+    assert "images" not in plain["abilities"]
 
 
 def test_one_callers_images_are_not_kept_for_another(node):

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from stagemesh import Progress, Store, UsageError
 from stagemesh_llama import files
-from stagemesh_llama.importer import Folder, import_checkpoint
+from stagemesh_llama.importer import PROJECTOR, Folder, has_projector, import_checkpoint
 
 _SIDE_FILES = "side files of"
 _NAME = r"\w[\w.-]*"
@@ -110,7 +110,8 @@ def side_files(ref: str, paths: list[Path], store: Store) -> dict[str, str]:
         return dict(json.loads(note.read_text())) if note else {}
     folder = source.path if source.path.is_dir() else source.path.parent
     if not paths[0].is_relative_to(folder) or paths[0].suffix.lower() != ".gguf":
-        return {}
+        sees = source.path.is_dir() and has_projector(Folder(folder))
+        return {"mmproj": f"{folder}:{PROJECTOR}"} if sees else {}
     found = files.side_files(_gguf_names(folder), paths[0].relative_to(folder).as_posix())
     return {kind: str(folder / name) for kind, name in found.items()}
 
@@ -168,16 +169,21 @@ def _download(ref: str, source: Hub | Url, store: Store, progress: Progress) -> 
     from stagemesh_llama.hub import Repository
 
     repository = Repository(source.repo, source.revision)
+    at = f"@{source.revision}" if source.revision else ""
     try:
         if source.file or files.variants(repository.names):
             names = files.choose(repository.names, source.repo, source.quant, source.file)
             paths = files.checked([repository.get(name, progress) for name in names])
-            sides = files.side_files(repository.names, names[0]).items()
-            with store.make(f"{_SIDE_FILES} {ref}") as note:
-                at = f"@{source.revision}" if source.revision else ""
-                note.write_text(json.dumps({k: f"{source.repo}/{name}{at}" for k, name in sides}))
-            return paths
-        return [import_checkpoint(repository, source.quant, store, progress)]
+            found = files.side_files(repository.names, names[0]).items()
+            sides = {kind: f"{source.repo}/{name}{at}" for kind, name in found}
+        else:
+            paths = [import_checkpoint(repository, source.quant, store, progress)]
+            if not has_projector(repository):
+                return paths
+            sides = {"mmproj": f"{source.repo}:{PROJECTOR}{at}"}
+        with store.make(f"{_SIDE_FILES} {ref}") as note:
+            note.write_text(json.dumps(sides))
+        return paths
     except UsageError as error:
         if repository.outage:
             raise UsageError(f"{repository.outage} In the hub's cache: {error}") from error

@@ -16,6 +16,7 @@ _TOTALS = {
     "windows": "Windows sent round the ring.",
     "windows_refilled": "Windows sent while another of their sequence was in flight.",
     "windows_wasted": "Windows that were stale when they came back.",
+    "tiles_encoded": "Images, or parts of one, that went through the projector.",
     "failovers": "Times that a stage was lost while the model was ready.",
 }
 _PROPOSER_TOTALS = {

@@ -235,3 +235,46 @@ def test_the_recommended_sampling_is_carried_over(imported):
     fields, _ = read(imported(checkpoint({"generation_config.json": given | {"do_sample": True}})))
     found = {k.rpartition(".")[2]: v for k, v in fields.items() if "general.sampling" in k}
     assert found == {"temp": 0.5, "top_k": 20, "top_p": 1.0, "penalty_repeat": 1.25}
+
+
+def seeing_checkpoint():
+    encoder = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    encoder |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+    parts = {"embeddings.patch_embedding": (32, 3, 4, 4), "post_layernorm": (32,)}
+    layer = {f"self_attn.{n}_proj": (32, 32) for n in ("q", "k", "v", "out")}
+    layer |= {"layer_norm1": (32,), "layer_norm2": (32,), "mlp.fc1": (64, 32), "mlp.fc2": (32, 64)}
+    parts |= {f"encoder.layers.0.{name}": shape for name, shape in layer.items()}
+    shapes = {f"vision_model.{name}.weight": shape for name, shape in parts.items()}
+    shapes |= {f"vision_model.{name}.bias": shape[:1] for name, shape in parts.items()}
+    shapes["vision_model.embeddings.position_embedding.weight"] = 16, 32
+    shapes["connector.modality_projection.proj.weight"] = WIDTH, 4 * 32
+    weights = {f"model.{name}": np.full(shape, 0.5, "f4") for name, shape in shapes.items()}
+    weights |= {name.replace("model.", "model.text_model."): w for name, w in WEIGHTS.items()}
+    config = {"architectures": ["Idefics3ForConditionalGeneration"]}
+    pixels = {"size": {"longest_edge": 32}, "image_mean": [0.5] * 3, "image_std": [0.25] * 3}
+    return checkpoint(
+        {
+            "config.json": config | {"text_config": CONFIG, "vision_config": encoder},
+            "preprocessor_config.json": pixels,
+            "model.safetensors": safetensors(weights),
+        }
+    )
+
+
+def test_smolvlm_is_a_llama_with_its_projector_as_a_side_file(tmp_path):
+    store, made = ModelStore(tmp_path / "store"), {}
+    for name, files in {"plain": checkpoint(), "seeing": seeing_checkpoint()}.items():
+        (folder := tmp_path / name).mkdir()
+        for file, content in files.items():
+            (folder / file).write_bytes(content)
+        paths = refs.fetch(str(folder), store, lambda *_: None)
+        made[name] = paths[0].read_bytes(), refs.side_files(str(folder), paths, store)
+    assert made["plain"] == (made["seeing"][0], {})
+
+    (path,) = refs.fetch(made["seeing"][1]["mmproj"], store, lambda *_: None)
+    projector = gguf.GGUFReader(path)
+    assert projector.fields["clip.vision.image_std"].contents() == [0.25] * 3
+    shapes = {tensor.name: tensor.data.shape for tensor in projector.tensors}
+    assert (len(shapes), shapes["v.patch_embd.weight"]) == (22, (32, 3, 4, 4))
+    with pytest.raises(UsageError, match="not MMPROJ"):
+        refs.fetch(f"{tmp_path / 'plain'}:mmproj", store, lambda *_: None)

@@ -1,25 +1,32 @@
-"""Turns a Llama or BERT safetensors checkpoint into one GGUF file, without torch."""
+"""Turns a Llama, SmolVLM or BERT safetensors checkpoint into GGUF, without torch."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 from stagemesh import Progress, Store, UsageError
-from stagemesh_llama.importer.checkpoint import Checkpoint, Folder
+from stagemesh_llama.importer.checkpoint import SEEING, Checkpoint, Folder, read_architecture
 
-__all__ = ["Folder", "import_checkpoint"]
+__all__ = ["PROJECTOR", "Folder", "has_projector", "import_checkpoint"]
 
 DIRECT = ("Q8_0", "F16")
 """The first is the default."""
 THROUGH_F16 = ("Q4_K_M",)
+PROJECTOR = "MMPROJ"
+"""In place of a quant, it names the checkpoint's projector."""
 REVISION = 1
 """Raise it when files that were imported earlier are wrong. Each is then imported again."""
+
+
+def has_projector(checkpoint: Checkpoint) -> bool:
+    return read_architecture(checkpoint, lambda what, done, total: None) == SEEING
 
 
 def import_checkpoint(
     checkpoint: Checkpoint, quant: str | None, store: Store, progress: Progress
 ) -> Path:
     quant = quant or DIRECT[0]
-    if quant not in (known := DIRECT + THROUGH_F16):
+    projector = quant == PROJECTOR and has_projector(checkpoint)
+    if quant not in (known := DIRECT + THROUGH_F16) and not projector:
         raise UsageError(
             f"{checkpoint.label} has no GGUF files, and is imported as {', '.join(known)}, "
             f"not {quant}. Name one of those, or a GGUF repository."
@@ -31,8 +38,8 @@ def import_checkpoint(
         from stagemesh_llama.importer.conversion import convert
         from stagemesh_llama.importer.quantizer import quantize
 
-        if quant in DIRECT:
-            convert(checkpoint, quant, path, progress)
+        if quant not in THROUGH_F16:
+            convert(checkpoint, "F16" if projector else quant, path, progress, projector)
             return
         half = _made(store, f"{key}.f16", lambda to: convert(checkpoint, "F16", to, progress))
         try:

@@ -14,6 +14,8 @@ T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 ARCHITECTURES = ("LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM")
+SEEING = "Idefics3ForConditionalGeneration"
+"""SmolVLM's. It holds a Llama and its projector."""
 ELEMENTS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 MAX_HEADER = 100_000_000
 """The safetensors format's own limit."""
@@ -111,6 +113,10 @@ class _Kind(Struct):
     quantization_config: Any = None
 
 
+class _Seeing(Struct):
+    text_config: Config
+
+
 class _Entry(Struct):
     dtype: str = ""
     shape: tuple[int, ...] = ()
@@ -148,9 +154,14 @@ def read_architecture(checkpoint: Checkpoint, progress: Progress) -> str:
 
 
 def read_config(checkpoint: Checkpoint, progress: Progress) -> Config:
-    if (architecture := read_architecture(checkpoint, progress)) not in (*ARCHITECTURES, "llama"):
-        raise unsupported(checkpoint, f"its architecture is {architecture}, not Llama or BERT")
-    config = read_json(checkpoint, "config.json", Config, progress)
+    if (architecture := read_architecture(checkpoint, progress)) == SEEING:
+        config = read_json(checkpoint, "config.json", _Seeing, progress).text_config
+    elif architecture in (*ARCHITECTURES, "llama"):
+        config = read_json(checkpoint, "config.json", Config, progress)
+    else:
+        raise unsupported(
+            checkpoint, f"its architecture is {architecture}, not Llama, SmolVLM or BERT"
+        )
     if config.hidden_act != "silu":
         raise unsupported(checkpoint, f"its activation is {config.hidden_act}, not silu")
     return config

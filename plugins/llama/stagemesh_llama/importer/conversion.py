@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stagemesh import Progress
-from stagemesh_llama.importer import bert
+from stagemesh_llama.importer import bert, vision
 from stagemesh_llama.importer.checkpoint import (
     ELEMENTS,
+    SEEING,
     Checkpoint,
     Config,
     Generation,
@@ -29,16 +30,19 @@ from stagemesh_llama.importer.weights import Weight, pair
 CHUNK_ELEMENTS = 1 << 20
 
 
-def convert(checkpoint: Checkpoint, quant: str, path: Path, progress: Progress) -> None:
+def convert(
+    checkpoint: Checkpoint, quant: str, path: Path, progress: Progress, projector: bool = False
+) -> None:
     # Whatever can be refused from the small files is refused before the weights are downloaded.
-    is_bert = read_architecture(checkpoint, progress) in bert.ARCHITECTURES
-    writer = gguf.GGUFWriter(path, "bert" if is_bert else "llama")
+    architecture = read_architecture(checkpoint, progress)
+    is_bert = architecture in bert.ARCHITECTURES
+    writer = gguf.GGUFWriter(path, "clip" if projector else "bert" if is_bert else "llama")
     # Nothing here names the checkpoint's place, so every machine makes the same bytes.
-    writer.add_type(gguf.GGUFType.MODEL)
+    writer.add_type(gguf.GGUFType.MMPROJ if projector else gguf.GGUFType.MODEL)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quant}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    if is_bert:
-        pairs = bert.describe(writer, checkpoint, progress)
+    if projector or is_bert:
+        pairs = (vision.describe if projector else bert.describe)(writer, checkpoint, progress)
         rope_factors, head_size = np.empty(0, np.float32), 1
     else:
         config = read_config(checkpoint, progress)
@@ -46,7 +50,9 @@ def convert(checkpoint: Checkpoint, quant: str, path: Path, progress: Progress) 
         _write_sampling(writer, read_generation(checkpoint, progress))
         rope_factors, head_size = _write_rope(writer, checkpoint, config), config.head_size
         write_vocabulary(writer, checkpoint, config, progress)
-        pairs = pair(checkpoint, _expected(config), read_tensors(checkpoint, progress), "Llama")
+        tensors = read_tensors(checkpoint, progress)
+        tensors = vision.of_the_text(tensors) if architecture == SEEING else tensors
+        pairs = pair(checkpoint, _expected(config), tensors, "Llama")
 
     if rope_factors.size:
         shape = rope_factors.shape
