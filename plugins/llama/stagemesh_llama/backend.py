@@ -46,7 +46,7 @@ from stagemesh_llama.child import (
 from stagemesh_llama.devices import first_layers_gpu
 from stagemesh_llama.driver import why_no_gpu
 from stagemesh_llama.manifest import BACKEND, Index, describe, keep_model, recall_model, versions
-from stagemesh_llama.process import Child, open_child
+from stagemesh_llama.process import Child, open_child, start_ahead
 from stagemesh_llama.projector_process import open_projector
 from stagemesh_llama.stage import Report
 from stagemesh_llama.survey import header_file, scratch_file
@@ -138,6 +138,7 @@ class LlamaBackend:
         return msgspec.json.encode([platform.machine(), instructions])
 
     async def tokenizer(self, model: Model, chat_template: str | None = None) -> Tokenizer:
+        start_ahead()  # a survey and a stage come next
         with header_file(model) as header:
             return await to_thread.run_sync(load_tokenizer, header, chat_template)
 

@@ -140,6 +140,11 @@ class _Idle:
 _idle = _Idle()
 
 
+def start_ahead() -> None:
+    """Have a child import its modules while this process does something else."""
+    _idle.keep(_idle.take() or Child())
+
+
 @asynccontextmanager
 async def open_child() -> AsyncIterator[Child]:
     child = _idle.take() or Child()
