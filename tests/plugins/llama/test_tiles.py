@@ -4,10 +4,13 @@ import gguf
 import numpy as np
 import pytest
 
+import tiny_models
 from architectures import HEADERS, write_model
-from plugins.llama.chains import Chain, resolve
+from plugins.llama.chains import GREEDY, Chain, resolve
+from plugins.llama.test_attached import attach, files
 from stagemesh import Tile, Window
 from stagemesh_llama.binding import NativeError
+from stagemesh_llama.projector import NativeProjector
 
 ROWS = 20
 
@@ -47,3 +50,17 @@ def test_a_tile_with_too_few_rows_is_refused(tmp_path):
     model, width = load("llama", tmp_path)
     with pytest.raises(NativeError, match="a row for each token"):
         logits_after(Chain(model), bytes(4 * width * (ROWS - 1)), False)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+def test_an_attached_drafter_goes_on_after_a_tile(tmp_path, kind):
+    chain = Chain(attach(*files(tmp_path, kind, hybrid=False)), [2], drafts=True, mtp_tokens=3)
+    logits_after(chain, np.ones((ROWS, tiny_models.WIDTH), "f4").tobytes(), False)
+    (outcome,) = chain.run(Window(0, 0, 5 + ROWS, [10], 1, GREEDY))
+    assert (outcome.error, len(outcome.draft)) == ("", 3)
+
+
+def test_an_architecture_with_other_weights_for_images_is_refused(tmp_path):
+    model, _ = load("cogvlm", tmp_path)
+    with pytest.raises(NativeError, match="with a graph of their own"):
+        NativeProjector(model, "unread.gguf", "", 1)
