@@ -25,6 +25,7 @@ import psutil
 from stagemesh import MeshError
 from stagemesh.cli.completion import complete
 from stagemesh.decoding.prefixes import MOST_SAVED
+from stagemesh_llama.text_process import IDLE_CLERKS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from lab import Lab, Node, until
@@ -45,6 +46,8 @@ BAD_BODIES = [
 ]
 GROWTH = {"MiB": 24, "threads": 2, "descriptors": 2, "children": 0}
 """What may be gained after warm-up."""
+POOLS = {"prefixes": MOST_SAVED, "clerks": IDLE_CLERKS}
+"""What fills as it is used, and may never pass its size."""
 ROUNDS = [("worker", 0.2), ("worker", 0.3), ("head", 0.5)]
 """Who is killed, for what share of the time. The first round is the warm-up."""
 
@@ -108,17 +111,20 @@ def pause_at(kill: float, times: list[float]) -> float:
 def held(node: Node) -> Counter[str]:
     """Stages are children that start anew with each topology, so they are only counted.
 
-    On Linux a prefix that is saved in RAM is a descriptor. Those have a limit of their own.
+    An idle clerk has a descriptor, and on Linux so has a prefix that is saved in RAM.
     """
     process = psutil.Process(node.process.pid)
     opened = Path(f"/proc/{process.pid}/fd").glob("*")
     prefixes = sum("memfd:prefix" in os.path.realpath(each) for each in opened)
+    children = process.children()
+    clerks = sum(len(child.children(recursive=True)) for child in children)
     return Counter(
         MiB=process.memory_info().rss >> 20,
         threads=process.num_threads(),
-        descriptors=process.num_fds() - prefixes,
+        descriptors=process.num_fds() - prefixes - clerks,
+        children=max(len(children), 1),
         prefixes=prefixes,
-        children=max(len(process.children(recursive=True)), 1),
+        clerks=clerks,
     )
 
 
@@ -215,7 +221,7 @@ class Soak:
                 old, new = before[key], after[key]
                 print(key[0], ", ".join(f"{what} {old[what]} to {new[what]}" for what in new))
                 faults += [what for what, most in GROWTH.items() if new[what] - old[what] > most]
-                faults += ["prefixes"] * (new["prefixes"] > MOST_SAVED)
+                faults += [what for what, most in POOLS.items() if new[what] > most]
         for node in self.nodes.values():
             if "Traceback" in (log := node.log()):
                 faults.append(f"a traceback at {node.name}")

@@ -30,7 +30,7 @@ SMALL_MEMORY, SMALL_AT_ONCE = 512 << 20, 4
 LARGE_MEMORY, LARGE_AT_ONCE = 2 << 30, 1
 """Large calls wait for each other, and never make a small one wait."""
 
-_IDLE = 4
+IDLE_CLERKS = 4
 _PIECE = 256 << 10
 
 
@@ -201,7 +201,7 @@ class Clerks:
                 raise
 
     def give_back(self, clerk: Clerk) -> None:
-        if self._forker and len(self._idle) < _IDLE and clerk.reusable:
+        if self._forker and len(self._idle) < IDLE_CLERKS and clerk.reusable:
             self._idle.append(clerk)
 
     def rest(self) -> None:

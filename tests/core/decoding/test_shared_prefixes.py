@@ -118,7 +118,8 @@ async def test_the_longest_unused_prefix_makes_room(tmp_path):
     backend = FakeBackend(tmp_path, layers=2)
     jobs = [job(message(n, 100), 2) for n in range(4)]
     async with fake_ring(backend, stores=stores(3000, 3000)) as ring:  # about 1,200 bytes each
-        await ring.ask_all(jobs)
+        for each in jobs:
+            await ring.ask(each)
         assert [(await ring.ask(jobs[n])).cached for n in (2, 0)] == [99, 0]
 
 

@@ -11,6 +11,7 @@ import trio
 from msgspec.structs import replace
 from trio.testing import MockClock
 
+from seeding import seed_tasks
 from stagemesh import Delta, Draft, Finished, Generate, ProposerSpec, RequestError, Sampling
 from stagemesh.config.settings import ModelSettings, NodeSettings, Strategy
 from stagemesh.runtime.node import open_node
@@ -249,9 +250,7 @@ class Cluster:
                 await scenario()
                 self.tasks.cancel_scope.cancel()
 
-        # trio shuffles its tasks on purpose. This is how it lets hypothesis seed that.
-        trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING = True
-        trio._core._run._r.seed(seed)
+        seed_tasks(seed)
         random.seed(seed)
         trio.run(main, clock=MockClock(autojump_threshold=0))
 
