@@ -1,6 +1,6 @@
 workspace(name = "stagemesh")
 
-load("//packaging/bazel:repositories.bzl", "conda_toolchain", "llama_source", "pins_repository")
+load("//packaging/bazel:repositories.bzl", "conda_packages", "llama_source", "pins_repository", "python_wheels")
 
 pins_repository(name = "pins")
 
@@ -12,7 +12,15 @@ llama_source(
     pin = PINS["llama.cpp"],
 )
 
-[conda_toolchain(
-    name = name + "_toolchain",
-    packages = toolchain["packages"],
-) for name, toolchain in PINS["toolchains"].items()]
+[conda_packages(
+    name = "%s_%s" % (name, kind),
+    packages = row["packages"],
+) for kind in [
+    "toolchain",
+    "runtime",
+] for name, row in PINS[kind + "s"].items()]
+
+python_wheels(
+    name = "runtime_wheels",
+    files = PINS["runtime_wheels"],
+)

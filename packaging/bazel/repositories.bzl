@@ -77,7 +77,7 @@ def _conda_download(ctx, names):
     _run(ctx, CONDA_PKGS_DIRS = cache, *(create.split(" ") + [cache + "/prefix"] + exact))
     _run(ctx, "find", cache, "-name", "*.conda", "-exec", "mv", "-t", "downloads", "{}", "+")
 
-def _conda_toolchain(ctx):
+def _conda_packages(ctx):
     _obtain(ctx, ctx.attr.packages, _conda_download)
     for name in ctx.attr.packages:
         # A .conda file is a zip that holds a tar.
@@ -86,10 +86,23 @@ def _conda_toolchain(ctx):
         ctx.extract("archives/pkg-%s.tar.zst" % name.removesuffix(".conda"), "prefix")
 
     # One file, so that an action can unpack it at a fixed path: gcc follows symbolic links.
-    tar = "tar --create --sort=name --mtime=@0 --owner=0 --group=0 -f toolchain.tar -C prefix ."
+    tar = "tar --create --sort=name --mtime=@0 --owner=0 --group=0 -f packages.tar -C prefix ."
     _run(ctx, *tar.split(" "))
     ctx.delete("archives")
     ctx.delete("prefix")
-    ctx.file("BUILD.bazel", 'exports_files(["toolchain.tar"])')
+    ctx.file("BUILD.bazel", 'exports_files(["packages.tar"])')
 
-conda_toolchain = repository_rule(_conda_toolchain, attrs = {"packages": attr.string_dict()})
+conda_packages = repository_rule(_conda_packages, attrs = {"packages": attr.string_dict()})
+
+def _wheel_download(ctx, names):
+    wanted = ["%s==%s --hash=sha256:%s" % tuple(name.split("-")[:2] + [ctx.attr.files[name]]) for name in names]
+    ctx.file("wanted.txt", "\n".join(wanted))
+    platforms = {name.removesuffix(".whl").split("-")[-1].split(".")[0]: None for name in names}
+    pip = "python3 -m pip download --no-deps --only-binary :all: --python-version 3.11 -r wanted.txt --dest downloads"
+    _run(ctx, *(pip.split(" ") + ["--platform=" + each for each in platforms]))
+
+def _python_wheels(ctx):
+    _obtain(ctx, ctx.attr.files, _wheel_download)
+    ctx.file("BUILD.bazel", 'filegroup(name = "all", srcs = glob(["archives/*"]), visibility = ["//visibility:public"])')
+
+python_wheels = repository_rule(_python_wheels, attrs = {"files": attr.string_dict()})

@@ -1,6 +1,7 @@
 """A wheel is four actions, so that a change repeats only the one that reads it.
 
-llama.cpp for the CPU, a GPU backend, our own library, and packing with the Python sources.
+llama.cpp for the CPU, a GPU backend, our own library, and packing with the Python sources. An image is
+one more.
 """
 
 load("@pins//:pins.bzl", "PINS")
@@ -13,10 +14,11 @@ def _step(ctx):
         env = {
             "OUT": output.path,
             "PARTS": " ".join([part.path for part in ctx.files.parts]),
+            "RUNTIMES": " ".join([file.path for file in ctx.files.runtimes]),
             "TOOLCHAINS": " ".join([tar.path for tar in ctx.files.compilers]),
         },
         use_default_shell_env = True,
-        inputs = ctx.files.srcs + ctx.files.parts + ctx.files.compilers +
+        inputs = ctx.files.srcs + ctx.files.parts + ctx.files.compilers + ctx.files.runtimes +
                  [ctx.file.script, ctx.file._enter],
         outputs = [output],
         progress_message = "Building %{label}",
@@ -27,6 +29,7 @@ step = rule(_step, attrs = {
     "arguments": attr.string_list(),
     "compilers": attr.label_list(allow_files = True),
     "parts": attr.label_list(doc = "Earlier steps, whose outputs are copied to /tmp/build."),
+    "runtimes": attr.label_list(allow_files = True, doc = "What an image holds beside the wheel."),
     "script": attr.label(allow_single_file = True),
     "srcs": attr.label_list(allow_files = True),
     "_enter": attr.label(default = ":enter.sh", allow_single_file = True),
@@ -63,12 +66,12 @@ def _add_step(name, script, backend = None, **attributes):
     step(
         name = name,
         script = "//packaging/bazel:%s.sh" % script,
-        compilers = ["@%s_toolchain//:toolchain.tar" % each for each in toolchains],
+        compilers = ["@%s_toolchain//:packages.tar" % each for each in toolchains],
         **attributes
     )
 
 def wheels(native_sources, python_sources):
-    """Declares a wheel and its test for each backend that has a toolchain, and each architecture."""
+    """Declares a wheel, its test and its image for each backend that has a toolchain, and each architecture."""
     cmake = ["//packaging/bazel:CMakeLists.txt"] + [
         "plugins/llama/native/cmake/%s.cmake" % name
         for name in ["settings", "ggml"]
@@ -107,6 +110,15 @@ def wheels(native_sources, python_sources):
             "wheel",
             srcs = python_sources,
             parts = [":llama.cpp", ":library"] + parts,
+        )
+        runtimes = [each for each in PINS["runtimes"] if each in ("base", name.split("-")[0])]
+        _add_step(
+            "image-" + name,
+            "image",
+            srcs = native.glob(["packaging/oci/bin/*"]) + ["packaging/oci/archive.py"],
+            parts = [":mesh-" + name],
+            runtimes = ["@%s_runtime//:packages.tar" % each for each in runtimes] + ["@runtime_wheels//:all"],
+            arguments = [name],
         )
         smoke_test(
             name = "mesh-%s-smoke" % name,

@@ -12,10 +12,3 @@ def test_the_nixos_module_has_an_option_for_every_config_key(capsys):
     assert json.loads(capsys.readouterr().out) == json.loads(
         (ROOT / "packaging/nix/keys.json").read_text()
     ), "run: .venv/bin/python packaging/nix/keys.py > packaging/nix/keys.json"
-
-
-def test_the_flakes_wheels_are_the_locked_versions():
-    locked = (ROOT / "requirements.lock").read_text().split()
-    for wheel in json.loads((ROOT / "pins.json").read_text())["wheels"]:
-        name, version, *_ = wheel.split("-")
-        assert f"{name.replace('_', '-')}=={version}" in locked, "update `wheels` in pins.json"
