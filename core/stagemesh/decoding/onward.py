@@ -9,22 +9,22 @@ from stagemesh.backend import StageOptions, Traits
 from stagemesh.decoding.draft import DraftState
 from stagemesh.windows import Outcome, Window
 
-SECONDS, MOST = 0.06, 15
+SECONDS, MOST = 0.1, 15
 """How long a stage may decode by itself, and so how long a token may wait to be streamed."""
 
 EARNED_BY = 16
 """A token decoded onward gets no draft, so each must be earned by this much `drought`."""
 
 
-def possible(options: StageOptions, traits: Traits) -> bool:
-    """The head does not learn how far a cancelled stage went, so it must rewind freely."""
-    return traits.pipelined and traits.rewind >= options.context and not options.mtp_tokens
+def most(options: StageOptions, traits: Traits) -> int:
+    """The head does not learn how far a cancelled stage went, so all must be able to go back."""
+    return min(traits.rewind, MOST) if traits.pipelined and not options.mtp_tokens else 0
 
 
 def length(token_seconds: float, draft: DraftState) -> int:
     """How many more tokens the only stage may decode, for the only sequence."""
     earned = MOST if draft.drought is None else draft.drought // EARNED_BY
-    return max(min(int(SECONDS / token_seconds) - 1, earned, MOST), 0)
+    return max(min(int(SECONDS / token_seconds) - 1, earned), 0)
 
 
 def passes(windows: Sequence[Window], outcomes: Sequence[Outcome]) -> int:

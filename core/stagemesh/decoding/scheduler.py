@@ -255,9 +255,10 @@ class Scheduler:
 
     def _onward(self, sequence: Sequence) -> int:
         alone = len(self.costs.stages) == len(self.active) == sequence.behind == 1
-        if not (alone and onward.possible(self._options, self._traits)) or sequence.job.embed:
+        if not alone or sequence.job.embed:
             return 0
-        return min(onward.length(self.costs.trip(1), sequence.draft), sequence.room)
+        most = onward.most(self._options, self._traits)
+        return min(onward.length(self.costs.trip(1), sequence.draft), most, sequence.room)
 
     def _chunk(self, sequence: Sequence, room: int) -> tuple[int, int | None]:
         """How many committed tokens to send, and the checkpoint to save after them."""

@@ -44,7 +44,7 @@ class Slot(Prefix):
         """Positions of its prompt that are to have a checkpoint."""
         self._traits = traits
         self._end = 0
-        """Of the last window sent."""
+        """Of the last window sent, if it goes as far onward as it may."""
         self._next = 0
         """Where its sequence's next window starts."""
 
@@ -66,7 +66,7 @@ class Slot(Prefix):
     def sent(self, window: Window) -> None:
         self.confirmed = min(self.confirmed, window.position)
         self.unsaved = True
-        end, rewind = window.position + len(window.tokens), self._traits.rewind
+        end, rewind = window.position + len(window.tokens) + window.onward, self._traits.rewind
         short = len(window.tokens) <= rewind + 1
         if not self._traits.pipelined:
             self.floor = window.position + 1 if short else end
@@ -80,7 +80,7 @@ class Slot(Prefix):
         if self.checkpoints:
             self._drop_after(window.position)
         if window.checkpoint is not None:  # it is of no use until `confirmed` has reached it
-            self.checkpoints[window.checkpoint] = end
+            self.checkpoints[window.checkpoint] = end - window.onward
 
     def _drop_after(self, position: int) -> None:
         self.checkpoints = {n: at for n, at in self.checkpoints.items() if at <= position}

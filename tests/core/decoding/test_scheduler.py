@@ -77,16 +77,36 @@ async def test_doubtful_drafts_are_longer_on_a_slow_link(backend):
     assert await mean_width(0.25) > 1.5 * await mean_width(0)
 
 
-async def test_a_quick_lone_stage_goes_onward_for_as_long_as_a_reader_may_wait(tmp_path):
-    quick = FakeBackend(tmp_path, frame_seconds=0.01, token_seconds=0.001)
+@pytest.mark.parametrize(
+    ("cache", "each"), [({}, 9), ({"rewind": 24, "drafts_only": True}, 9), ({"rewind": 2}, 3)]
+)
+async def test_a_quick_lone_stage_goes_onward_for_as_long_as_a_reader_may_wait(
+    tmp_path, cache, each
+):
+    quick = FakeBackend(tmp_path, frame_seconds=0.01, token_seconds=0.001, **cache)
     async with fake_ring(quick, stages=1) as ring:
         answer = await ring.ask(STORY)
-        assert ring.counters.windows == 1 + math.ceil(399 / 5)
+        assert sum(not trace.prompt for trace in ring.traces) == math.ceil(399 / each)
         assert ring.pipeline.scheduler.costs.trip(1) == pytest.approx(0.011, rel=0.01)
     assert answer.longest_gap <= ONWARD_SECONDS
     async with fake_ring(quick, stages=2) as ring:
         assert (await ring.ask(STORY)).tokens == answer.tokens
-        assert ring.counters.windows == 400
+        assert sum(not trace.prompt for trace in ring.traces) == 399
+
+
+@pytest.mark.parametrize("drafts_only", [False, True])
+@pytest.mark.parametrize("back", [0, 5, 20, 30])
+async def test_a_cache_that_forgets_is_reused_rightly_after_going_onward(
+    tmp_path, drafts_only, back
+):
+    quick = FakeBackend(
+        tmp_path, frame_seconds=0.01, token_seconds=0.001, rewind=24, drafts_only=drafts_only
+    )
+    async with fake_ring(quick, stages=1) as ring:
+        said = (await ring.ask(job("once upon a time", 46))).tokens
+        again = job([*b"once upon a time", *said[: len(said) - back], 7], 20)
+        assert (await ring.ask(again)).tokens == quick.plain(again.prompt, again.sampling, 20)
+        assert back > 20 or ring.counters.cached_tokens > 40
 
 
 @pytest.mark.parametrize(("wrong", "onward"), [(12, False), (20, True)])
@@ -107,7 +127,7 @@ async def test_a_token_is_no_more_work_in_a_long_context(backend, stages):
         ):
             await anext(steps)
             with lines_run() as lines:
-                assert len([step async for step in steps]) == 99
+                assert sum([len(step.tokens) async for step in steps]) == 99
         ours = ("stagemesh.decoding", "stagemesh.runtime")
         return sum(count for module, count in lines.items() if module.startswith(ours))
 
