@@ -50,8 +50,10 @@ def draft_length(
     # reached[i]: the chance that the output of the window's token i is used.
     reached = [1.0, *accumulate(chances[1 - committed :], mul)]
     expected = [0.0, *accumulate(reached)]
-    widths = {width for width in WIDTHS if bounds.least + committed < width < longest + committed}
-    widths |= {bounds.least + committed, longest + committed}
+    narrowest, widest = bounds.least + committed, longest + committed
+    widths = {width for width in WIDTHS if narrowest <= width <= widest}
+    if not (widths and costs.few_widths):
+        widths |= {narrowest, widest}
     depth = bounds.depth if len(costs.stages) > 1 and not sharing else 1
 
     best, best_rate = 0, committed * (1 + sharing) / costs.trip(1 + sharing)

@@ -95,6 +95,8 @@ class Costs:
         self.stages = stages
         self.links = links
         """All the time that a frame spends between stages."""
+        self.few_widths = False
+        """Whether drafts keep to `WIDTHS`: a GPU is slow at a width that it has not just had."""
         self._hops = len(stages) - 1
         rows = (widest - 1) * self._hops
         self._wire = max(links(widest) - links(1), 0) / rows if rows else 0.0

@@ -41,3 +41,12 @@ def test_a_machine_that_slows_down_slows_every_width():
         curve.observe(1, 0.2)
         curve.observe(4, 0.224)
     assert curve(16) > 1.4 * 0.16
+
+
+@pytest.mark.parametrize(("few_widths", "count"), [(False, 63), (True, 11)])
+def test_drafts_keep_to_the_widths_whose_graphs_a_gpu_keeps(few_widths, count):
+    costs = Costs([as_if_dense()], Curve({1: 0}))
+    costs.few_widths = few_widths
+    lengths = {draft_length(costs, Bounds(), [0.999] * offered) for offered in range(1, 64)}
+    assert len(lengths) == count
+    assert draft_length(costs, Bounds(least=4, most=4), [0.999] * 9) == 4

@@ -223,6 +223,7 @@ class Head:
         try:
             async with topology.form(self._mesh, self._host, self._note) as ring:
                 costs = await warm_up(ring, topology.options, embed=self.purpose != "generate")
+                costs.few_widths = any(any(stage.offload.layers) for stage in topology.plan.stages)
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(pipeline.drive, ring, costs)
                     tasks.start_soon(self._upkeep.doubt_on, pipeline.not_finite, topology.workers)
