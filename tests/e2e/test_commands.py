@@ -39,7 +39,7 @@ def test_an_interrupted_demo_leaves_nothing_behind(lab, fake, tmp_path, number):
 
 
 def test_bench_compares_strategies_over_a_slow_link(lab, fake):
-    flags = "--rtt 10 --workload tools --runs 2 --max-tokens 40 --seed 1 --json"
+    flags = "--rtt 10 --mbit 50 --workload tools --runs 2 --max-tokens 40 --seed 1 --json"
     flags += " --strategy disabled --strategy cache,verify_window_max_tokens=4"
     ended = lab.run("bench", "--model", "fake", *flags.split(), env=fake)
     assert ended.returncode == 0, ended.stderr
@@ -50,6 +50,11 @@ def test_bench_compares_strategies_over_a_slow_link(lab, fake):
     assert [share > 0 for share in drafted["stage_busy"]] == [True, True]
     # No machine, however fast, beats one round trip for each token.
     assert plain["decode_tok_s"] < 1000 / 10
+
+
+def test_bench_refuses_a_bandwidth_with_no_link(mesh):
+    refused = mesh("bench", "--mbit", "10")
+    assert (refused.code, "Pass --rtt too" in refused.err) == (2, True)
 
 
 def test_bench_takes_turns_with_another_server_at_a_temperature(lab, fake, mesh):

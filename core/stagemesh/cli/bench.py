@@ -1,5 +1,6 @@
 """`mesh bench`."""
 
+import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -64,6 +65,7 @@ def bench(
     workload: list[Literal["edit", "tools", "chat", "long"]] | None = None,
     prompts: Path | None = None,
     rtt: Annotated[float | None, Parameter(validator=validators.Number(gte=0, lte=2000))] = None,
+    mbit: Annotated[float | None, Parameter(validator=validators.Number(gte=1))] = None,
     url: str | None = None,
     against: list[str] | None = None,
     temperature: Annotated[float, Parameter(validator=validators.Number(gte=0, lte=2))] = 0,
@@ -88,6 +90,8 @@ def bench(
         Your own prompts, one a line: text or, in a `.jsonl` file, `{"messages": [...]}`.
     rtt
         Split the model in two, over a link with this round trip in milliseconds.
+    mbit
+        With `--rtt`, the link's bandwidth in megabits a second. By default it has no limit.
     url
         Measure this running server. `--model` then picks among its models.
     against
@@ -101,6 +105,8 @@ def bench(
     seed
         Picks the prompts. By default each run of this command has new ones.
     """
+    if mbit and rtt is None:
+        raise UsageError("--mbit is for the link of a split model. Pass --rtt too.")
     seed = random.randrange(10_000) if seed is None else seed
     work = _gather(workload or (() if prompts else USUAL_WORKLOADS), prompts, runs, seed)
     model = settings.models[0] if settings.models else settings.defaults
@@ -121,18 +127,23 @@ def bench(
             texts = strategy or ("disabled", "auto")
             tables = {text: options | _parse_strategy(text, plugins) for text in texts}
             trials = stack.enter_context(open_trials(the_model(settings), settings, plugins))
+            if mbit:  # or the worker's weights would come over the slow link
+                with trials.serve(tables[texts[0]], rtt):
+                    pass
             arms = {}
             for text, keys in tables.items():
-                client, ready = stack.enter_context(trials.serve(keys, rtt))
+                client, ready = stack.enter_context(trials.serve(keys, rtt, mbit or math.inf))
                 arms[text] = Arm(client, ready.id)
         with spinner() as tell:
             scores = _race(arms | rivals, work, fields, tell)
 
     model_id = next(iter(arms.values())).model
     if json:
-        print_json({"model": model_id, "rtt_ms": rtt, "seed": seed, "results": scores})
+        link = {"rtt_ms": rtt, "mbit": mbit}
+        print_json({"model": model_id, **link, "seed": seed, "results": scores})
     else:
         where = f"at {url}" if url else "alone" if rtt is None else f"split at {rtt:g} ms"
+        where += f" and {mbit:g} Mbit" if mbit else ""
         out.print(printable(f"{model_id}, {where}, --seed {seed}\n"), soft_wrap=True)
         _print_scores(scores)
 

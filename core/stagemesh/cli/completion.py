@@ -27,12 +27,15 @@ class Answer(Struct, frozen=True):
     first_token_seconds: float
     seconds: float
     timings: Drafts
+    first_share: float = 0.0
+    """How much of all the text was in the first chunk, which may hold a whole accepted draft."""
 
     @property
     def decode_speed(self) -> float:
-        """Tokens a second after the first, which comes from the prompt's own pass."""
+        """Tokens a second after the first chunk, which comes from the prompt's own pass."""
         later = self.seconds - self.first_token_seconds
-        return (self.tokens - 1) / later if self.tokens > 1 and later else 0.0
+        tokens = self.tokens - max(self.first_share * self.tokens, 1)
+        return tokens / later if tokens > 0 and later else 0.0
 
 
 class _Delta(Struct):
@@ -83,7 +86,7 @@ def complete(
     body |= {"model": model, **fields} if model else fields
     body |= {"return_progress": True} if on_progress else {}
     pieces, tokens, timings, finished = [], 0, Drafts(), False
-    start, first = time.perf_counter(), None
+    start, first, lengths = time.perf_counter(), None, []
     with client.stream("POST", "/v1/chat/completions", json=body) as response:
         for data in _events(response):
             try:
@@ -98,15 +101,17 @@ def complete(
             timings = chunk.timings or timings
             for choice in chunk.choices:
                 finished |= choice.finish_reason is not None
-                if choice.delta.content or choice.delta.reasoning_content:
+                if text := choice.delta.content or choice.delta.reasoning_content:
                     first = first or time.perf_counter()
+                    lengths.append(len(text))
                 if choice.delta.content:
                     pieces.append(choice.delta.content)
                     on_text(choice.delta.content, choice.drafted)
     if not finished:
         raise MeshError(f"The answer from {response.url} broke off before its end.")
     end = time.perf_counter()
-    return Answer("".join(pieces), tokens, (first or end) - start, end - start, timings)
+    share = lengths[0] / sum(lengths) if lengths else 0.0
+    return Answer("".join(pieces), tokens, (first or end) - start, end - start, timings, share)
 
 
 def _events(response: httpx.Response) -> Iterator[bytes]:

@@ -1,3 +1,4 @@
+import math
 import random
 from itertools import islice
 
@@ -14,18 +15,19 @@ from stagemesh.cli.trial.workloads import WORKLOADS, read_prompts
 
 @pytest.mark.anyio
 @pytest.mark.virtual_clock
-async def test_the_link_delays_each_message_without_queueing_it_behind_others():
+@pytest.mark.parametrize(("rate", "times"), [(math.inf, (10, 11, 12)), (0.5, (12, 14, 16))])
+async def test_the_link_delays_each_message_and_queues_it_only_for_its_rate(rate, times):
     def pipe():
         return StapledObjectStream(*anyio.create_memory_object_stream(9))
 
     async with pipe() as source, pipe() as sink, anyio.create_task_group() as tasks:
-        tasks.start_soon(delay, source, sink, 10)
+        tasks.start_soon(delay, source, sink, 10, rate)
         for message in (b"a", b"b", b"c"):
             await source.send(message)
             await anyio.sleep(1)
         await source.send_eof()
         arrivals = [(message, anyio.current_time()) async for message in sink]
-    assert arrivals == [(b"a", 10), (b"b", 11), (b"c", 12)]
+    assert arrivals == list(zip((b"a", b"b", b"c"), times, strict=True))
 
 
 @pytest.mark.parametrize("workload", WORKLOADS.values())
@@ -84,3 +86,7 @@ def test_a_score_holds_medians_and_only_what_its_own_requests_added():
     assert (found.acceptance, found.lookup_us) == (0.75, pytest.approx(25))
     assert (found.windows, found.windows_wasted, found.stage_busy) == (60, 6, (0.25,))
     assert found.matched == 2
+
+
+def test_a_draft_that_came_with_the_first_token_is_not_counted_as_decoded():
+    assert Answer("", 20, 1, 2, Drafts(), first_share=0.25).decode_speed == 15

@@ -1,5 +1,6 @@
 """A model served by one or two throwaway nodes."""
 
+import math
 import signal
 import tempfile
 import time
@@ -37,7 +38,7 @@ class Trials:
 
     @contextmanager
     def serve(
-        self, options: Mapping[str, object], rtt_ms: float | None
+        self, options: Mapping[str, object], rtt_ms: float | None, mbit: float = math.inf
     ) -> Iterator[tuple[httpx.Client, ModelStatus]]:
         """`options` are the head's, by setting. With `rtt_ms`, even 0, there are two stages."""
         split = rtt_ms is not None
@@ -45,10 +46,10 @@ class Trials:
         with ExitStack() as stack:
             with spinner() as tell:
                 tell("starting the head")
-                nodes = [stack.enter_context(self._node("head", options, rtt_ms))]
+                nodes = [stack.enter_context(self._node("head", options, rtt_ms, mbit))]
                 if split:
                     tell("starting the worker")
-                    worker = self._node("worker", {}, rtt_ms, nodes[0].token())
+                    worker = self._node("worker", {}, rtt_ms, mbit, nodes[0].token())
                     nodes.append(stack.enter_context(worker))
                 client = stack.enter_context(connect(nodes[0].url))
                 model = _ready(client, nodes, tell)
@@ -56,7 +57,12 @@ class Trials:
 
     @contextmanager
     def _node(
-        self, name: str, options: Mapping[str, object], rtt_ms: float | None, token: str = ""
+        self,
+        name: str,
+        options: Mapping[str, object],
+        rtt_ms: float | None,
+        mbit: float,
+        token: str = "",
     ) -> Iterator[LocalNode]:
         node = LocalNode(name, Path(tempfile.mkdtemp(dir=self._folder)))
         node.cache_dir = self._folder / "worker-store" if token else self._settings.cache_dir
@@ -64,8 +70,8 @@ class Trials:
         if rtt_ms is not None:
             own["threads"] = own["threads"] or max(1, cores() // 2)
         with ExitStack() as stack:
-            if rtt_ms:
-                port = stack.enter_context(slow_link(node.bind_port, rtt_ms))
+            if rtt_ms is not None and (rtt_ms or mbit < math.inf):
+                port = stack.enter_context(slow_link(node.bind_port, rtt_ms, mbit))
                 own["advertise"] = f"{LOOPBACK}:{port}"
                 own["max_rtt_ms"] = SETTINGS["max_rtt_ms"].default + 2 * rtt_ms
             node.serve(*_flags({**own, **options}), token=token)
