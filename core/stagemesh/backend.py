@@ -258,7 +258,8 @@ class Backend(Protocol):
     And `attach(model, ref, store, progress)`, which is async and gives that resolved model with the
     drafter's side file at REF as more blobs, or None if REF is a whole model.
 
-    And `attach_projector`, likewise, which gives the model with its `Manifest.projector`.
+    And `attach_projector`, likewise, which gives the model with its `Manifest.projector`. With
+    `outline_projector` it does that for a plan, which needs no download of the projector either.
     """
 
     @property

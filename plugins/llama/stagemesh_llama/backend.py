@@ -98,21 +98,30 @@ class LlamaBackend:
     async def attach_projector(
         self, model: Model, ref: str, store: Store, progress: Progress
     ) -> Model:
-        path = (await _fetch(ref, store, progress))[0].absolute()
-        failure = f"Cannot use {ref} as a projector"
-        needs = await _once(TryProjector(model, str(path)), ProjectorNeeds, failure)
-        return attach_projector(model, path, needs)
+        return await _with_projector(model, ref, (await _fetch(ref, store, progress))[0].absolute())
 
     @asynccontextmanager
     async def outline(self, ref: str, store: Store, progress: Progress) -> AsyncIterator[Model]:
         from stagemesh_llama.outline import fetch_starts  # the hub's client is slow to import
 
         with TemporaryDirectory() as folder:
-            if paths := await _in_thread(fetch_starts, ref, store, Path(folder)):
+            paths, side_files = await _in_thread(fetch_starts, ref, store, Path(folder))
+            if paths:
                 call = ReadIndex(paths, f"{folder}/header", whole=False)
-                yield describe(await _once(call, Index, f"Cannot use {ref}"), Path(call.header))
+                index = await _once(call, Index, f"Cannot use {ref}")
+                yield replace(describe(index, Path(call.header)), side_files=side_files)
             else:
                 yield await self.resolve(ref, store, progress)
+
+    async def outline_projector(
+        self, model: Model, ref: str, store: Store, progress: Progress
+    ) -> Model:
+        from stagemesh_llama.outline import fetch_hollow
+
+        with TemporaryDirectory() as folder:
+            if await _in_thread(fetch_hollow, ref, store, path := Path(folder, "projector")):
+                return await _with_projector(model, ref, path)
+        return await self.attach_projector(model, ref, store, progress)
 
     async def probe(self, hardware: Hardware) -> Machine:
         # A stage's share is no part of the question, and a second probe would find less memory.
@@ -177,6 +186,12 @@ class LlamaBackend:
                 cache_bytes=report.cache_bytes,
             )
             yield _ChildStage(child, row_bytes, projector)
+
+
+async def _with_projector(model: Model, ref: str, path: Path) -> Model:
+    failure = f"Cannot use {ref} as a projector"
+    needs = await _once(TryProjector(model, str(path)), ProjectorNeeds, failure)
+    return attach_projector(model, path, needs)
 
 
 def _projector_of(

@@ -90,10 +90,12 @@ def download(remote: Remote, path: Path, progress: Progress) -> None:
         raise UsageError(f"{remote.name} arrived damaged, and was discarded: {fault}. Try again.")
 
 
-def download_start(remote: Remote, path: Path, size: int) -> None:
+def download_start(remote: Remote, path: Path, size: int) -> int:
+    """Returns the length of the whole file, or 0 if the server does not say."""
     try:
         with _get(remote.url, remote.name, remote.headers) as response:
             path.write_bytes(next(response.iter_bytes(size), b""))
+            return remote.size or int(response.headers.get("Content-Length", 0))
     except (httpx.RequestError, httpx.HTTPStatusError) as error:
         raise UsageError(f"{remote.name} cannot be downloaded: {_cause(error)}.") from error
 

@@ -39,6 +39,15 @@ class Hub(Struct, frozen=True):
     quant: str | None = None
     revision: str | None = None
 
+    @property
+    def at(self) -> str:
+        return f"@{self.revision}" if self.revision else ""
+
+    def side_files(self, names: list[str], model: str) -> dict[str, str]:
+        """By kind, the REFs of those of the repository's files that belong to one of them."""
+        found = files.side_files(names, model)
+        return {kind: f"{self.repo}/{name}{self.at}" for kind, name in found.items()}
+
 
 class Url(Struct, frozen=True):
     url: str
@@ -73,8 +82,8 @@ def identify(ref: str) -> str | None:
     match parse(ref):
         case Local(path, quant):
             return files.model_name(path.name) + (f":{quant}" if quant else "")
-        case Hub(repo, None, quant, revision):
-            return repo + (f":{quant}" if quant else "") + (f"@{revision}" if revision else "")
+        case Hub(repo, None, quant) as hub:
+            return repo + (f":{quant}" if quant else "") + hub.at
         case Hub(_, str(file)):
             return files.model_name(file)
         case Url(url):
@@ -169,18 +178,16 @@ def _download(ref: str, source: Hub | Url, store: Store, progress: Progress) -> 
     from stagemesh_llama.hub import Repository
 
     repository = Repository(source.repo, source.revision)
-    at = f"@{source.revision}" if source.revision else ""
     try:
         if source.file or files.variants(repository.names):
             names = files.choose(repository.names, source.repo, source.quant, source.file)
             paths = files.checked([repository.get(name, progress) for name in names])
-            found = files.side_files(repository.names, names[0]).items()
-            sides = {kind: f"{source.repo}/{name}{at}" for kind, name in found}
+            sides = source.side_files(repository.names, names[0])
         else:
             paths = [import_checkpoint(repository, source.quant, store, progress)]
             if not has_projector(repository):
                 return paths
-            sides = {"mmproj": f"{source.repo}:{PROJECTOR}{at}"}
+            sides = {"mmproj": f"{source.repo}:{PROJECTOR}{source.at}"}
         with store.make(f"{_SIDE_FILES} {ref}") as note:
             note.write_text(json.dumps(sides))
         return paths

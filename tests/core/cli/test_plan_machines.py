@@ -5,7 +5,9 @@ import json
 import pytest
 
 import real_shapes
+import tiny_projectors
 from stagemesh.placement.described import parse_machines
+from stagemesh.runtime.serving.projecting import KEPT_BYTES
 from stagemesh_llama import outline
 from stand_in_hub import StandInHub
 
@@ -100,6 +102,32 @@ def test_a_model_on_the_hub_is_planned_from_its_header(ask, tmp_path, monkeypatc
         ended = ask("org/repo", DESK, "--ctx-size", 64)
     assert "4 layers in" in ended.out, ended.err
     assert not [file for file in tmp_path.glob("[hc]*/**/*") if file.stat().st_size > 1 << 20]
+
+
+def test_a_projector_is_counted_as_a_node_counts_it(ask, lab, tmp_path, monkeypatch):
+    model, projector = tiny_projectors.two_way(tmp_path)
+    sizes = "--ctx-size", 512, "--parallel", 1
+
+    def memory(ref):
+        ended = ask(ref, machine("a", "32G"), "--json", *sizes)
+        assert ended.code == 0, ended.err
+        return json.loads(ended.out)["plan"]["stages"][0]["memory"]
+
+    served = lab.serve(model, *sizes).status()["models"][0]["stages"][0]["memory"]
+    assert memory(model) == served
+
+    monkeypatch.setattr(outline, "LATER_BYTES", projector.stat().st_size // 4)
+    with StandInHub() as hub:
+        hub.redirect(monkeypatch, tmp_path / "hf")
+        hub.publish("org/repo", {path.name: path for path in (model, projector)})
+        assert memory("org/repo") == served
+        monkeypatch.setenv("MESH_MMPROJ", f"{hub.url}/org/repo/resolve/main/{projector.name}")
+        assert memory(model) == served
+    kept = [file.stat().st_size for file in tmp_path.glob("[hc]*/**/*")]
+    assert projector.stat().st_size not in kept
+
+    monkeypatch.setenv("MESH_MMPROJ", "none")
+    assert memory(model) < served - KEPT_BYTES
 
 
 @pytest.mark.parametrize(

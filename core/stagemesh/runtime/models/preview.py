@@ -1,6 +1,5 @@
 """Answers `mesh plan`: where a model is, or where it would go."""
 
-from contextlib import AsyncExitStack
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -20,6 +19,7 @@ from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.placing import Placer, held_by
 from stagemesh.runtime.models.speculation import Speculation, attached_drafter, find_drafters
 from stagemesh.runtime.weights.library import Weights
+from stagemesh.runtime.weights.resolving import outline
 from stagemesh.runtime.weights.sourcing import Sources
 
 
@@ -95,11 +95,7 @@ async def preview_described(
     settings: ModelSettings, machines: Described, plugins: Plugins, store: Store, progress: Progress
 ) -> Preview:
     backend = plugins.backend_for(settings.model)
-    async with AsyncExitStack() as stack:
-        if outline := getattr(backend, "outline", None):
-            model = await stack.enter_async_context(outline(settings.model, store, progress))
-        else:
-            model = await backend.resolve(settings.model, store, progress)
+    async with outline(backend, settings.model, store, progress, settings.mmproj) as model:
         own = Speculation(attached_drafter(settings.strategy, model.manifest))
         fitter = Fitter(Placer.of_described(machines), backend, model, settings, own)
         fit, plan = await _choose(fitter)

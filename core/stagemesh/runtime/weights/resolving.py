@@ -1,13 +1,14 @@
 """Turns a REF into a record in the store. A large model is hashed only once that is needed."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 import structlog
 from anyio import to_thread
 from msgspec.structs import replace
 
-from stagemesh.backend import Backend, Model, Progress
+from stagemesh.backend import Backend, Model, Progress, Store
 from stagemesh.config.settings import NO_PROJECTOR, Strategy
 from stagemesh.errors import MeshError, UsageError
 from stagemesh.runtime.weights.hashing import CHECKING, digests, true_hashes, with_hashes
@@ -34,8 +35,7 @@ async def resolve(
     if earlier := store.records.get(model_id):
         await _discard_damaged(earlier, store, progress)
     model = await backend.resolve(ref, store, progress)
-    if mmproj != NO_PROJECTOR:
-        model = await _with_projector(backend, model, mmproj, store, progress)
+    model = await _with_projector(backend, model, mmproj, store, progress)
     if strategy and hasattr(backend, "attach") and model.manifest.purpose == "generate":
         model = await _with_drafter(
             backend, model, strategy, partial(backend.attach, model, store=store, progress=progress)
@@ -51,18 +51,38 @@ async def resolve(
     return store.records.put(Record(model_id, ref, model, stamps))
 
 
+@asynccontextmanager
+async def outline(
+    backend: Backend, ref: str, store: Store, progress: Progress, mmproj: str | None
+) -> AsyncIterator[Model]:
+    """Enough of a model and its projector to plan with, for as little download as may be."""
+    async with AsyncExitStack() as stack:
+        if hasattr(backend, "outline"):
+            model = await stack.enter_async_context(backend.outline(ref, store, progress))
+        else:
+            model = await backend.resolve(ref, store, progress)
+        yield await _with_projector(backend, model, mmproj, store, progress, whole=False)
+
+
 async def _with_projector(
-    backend: Backend, model: Model, named: str | None, store: ModelStore, progress: Progress
+    backend: Backend,
+    model: Model,
+    named: str | None,
+    store: Store,
+    progress: Progress,
+    whole: bool = True,
 ) -> Model:
     """One that nobody asked for must not cost the model."""
-    if not (ref := named or model.side_files.get("mmproj")):
+    if named == NO_PROJECTOR or not (ref := named or model.side_files.get("mmproj")):
         return model
     try:
         if model.manifest.purpose != "generate":
             raise UsageError(f"{ref} is of no use: only a model that generates takes images.")
         if not hasattr(backend, "attach_projector"):
             raise UsageError(f"The {backend.name} backend takes no images. Leave out --mmproj.")
-        attached: Model = await backend.attach_projector(model, ref, store, progress)
+        attach = backend.attach_projector
+        attach = attach if whole else getattr(backend, "outline_projector", attach)
+        attached: Model = await attach(model, ref, store, progress)
     except MeshError as error:
         if named:
             raise
