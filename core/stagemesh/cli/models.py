@@ -18,7 +18,7 @@ from stagemesh.config.values import format_size
 from stagemesh.errors import UsageError
 from stagemesh.placement.costs import Sizes
 from stagemesh.placement.fit import choices
-from stagemesh.runtime.models.fitting import CPU_WIDTH
+from stagemesh.runtime.models.fitting import CPU_WIDTH, with_projector
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
 from stagemesh.runtime.weights import resolving, verifying
@@ -133,7 +133,7 @@ async def show(
         ctx_size=context,
         parallel=slots,
         cache_bytes=sum(traits.cache_bytes),
-        memory_bytes=Sizes(manifest, traits).memory(0, manifest.layers),
+        memory_bytes=Sizes(manifest, with_projector(traits, manifest)).memory(0, manifest.layers),
     )
     if json:
         print_json(details)

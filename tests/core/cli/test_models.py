@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
+import tiny_projectors
 from architectures import HEADERS, write_model
+from stagemesh.runtime.serving.projecting import KEPT_BYTES
 from stand_in_hub import StandInHub
 
 
@@ -36,6 +38,12 @@ def test_show_gives_cuts_rewinds_and_the_memory_for_a_context(mesh, tiny):
     assert model["memory_bytes"] > model["cache_bytes"] + model["weight_bytes"]
     assert (model["cuts"], model["pipelined"], model["mtp"]) == ([1, 2, 3, 4, 5], True, False)
     assert "before layers 1-5" in mesh("models", "show", "llama à moi").out
+
+
+def test_show_counts_what_a_projector_takes_beside_its_weights(mesh, tmp_path):
+    path, _ = tiny_projectors.tiled(tmp_path)
+    model = json.loads(mesh("models", "show", path, "--ctx-size", 64, "--json").out)
+    assert model["memory_bytes"] > model["cache_bytes"] + model["weight_bytes"] + KEPT_BYTES
 
 
 def test_a_users_own_file_is_never_deleted(mesh, tiny):

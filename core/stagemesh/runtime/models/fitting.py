@@ -183,7 +183,7 @@ class Fitter:
             mtp_tokens=attached.native_tokens if attached else 0,
             images=bool(manifest.projector),
         )
-        traits = _with_projector(await self._backend.assess(self._model, options), manifest)
+        traits = with_projector(await self._backend.assess(self._model, options), manifest)
         self._has_experts = bool(traits.expert_blobs)
         if self._has_experts and generates and options.width < min(FULL_WIDTH, context):
             return await self._assess(context, parallel, slots)
@@ -207,7 +207,7 @@ class Fitter:
         return Fit(replace(options, drafts=False, mtp_tokens=0), traits, parallel, why)
 
 
-def _with_projector(traits: Traits, manifest: Manifest) -> Traits:
+def with_projector(traits: Traits, manifest: Manifest) -> Traits:
     """Its memory goes to the first layer, which is always the head's, as its blob has."""
     if not manifest.projector:
         return traits
