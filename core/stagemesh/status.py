@@ -117,5 +117,7 @@ class Status(Struct, frozen=True, kw_only=True):
     """A stage on this node has work, and has long made no progress."""
     stored: tuple[str, ...] = ()
     """The ids of the models that are not loaded, and that a request would load."""
+    stored_with_images: tuple[str, ...] = ()
+    """Those of `stored` that have a projector."""
     lost: dict[str, str] = {}
     """By id, the models that only a node which is down has served, and that node's name."""

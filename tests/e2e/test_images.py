@@ -193,6 +193,25 @@ def test_the_plan_counts_the_projector(node, lab):
     assert "images" not in plain["abilities"]
 
 
+def test_a_model_that_is_only_stored_is_listed_as_taking_images(lab, tmp_path):
+    def inputs(node):
+        listed = node.http("GET", "/v1/models").json()["data"]
+        return {model["id"]: model["architecture"]["input_modalities"] for model in listed}
+
+    seeing, _ = tiny_projectors.tiled(tmp_path)
+    a = lab.node("a", "--no-default-model")
+    b = lab.node("b", "--join", a.token())
+    for model in (seeing, tiny_models.dense(tmp_path / "plain.gguf")):
+        ollama.Client(a.url).pull(str(model))
+    until(lambda: len(inputs(b)) == 2)
+    assert inputs(a) == inputs(b) == {"plain": ["text"], "tiled": ["text", "image"]}
+    assert "vision" in ollama.Client(b.url).show("tiled").capabilities
+    assert not a.status()["models"]
+
+    blind = lab.node("c", "--no-default-model", "--mmproj", "none", "--cache-dir", a.cache_dir)
+    assert inputs(blind)["tiled"] == ["text"]
+
+
 def test_one_callers_images_are_not_kept_for_another(node):
     before = counters(node)["tiles_encoded"]
     for _ in range(2):

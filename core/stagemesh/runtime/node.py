@@ -13,7 +13,7 @@ import stagemesh
 from stagemesh.backend import Machine, Progress
 from stagemesh.config.installed import Plugins
 from stagemesh.config.loading import settings_for
-from stagemesh.config.settings import ModelSettings, NodeSettings
+from stagemesh.config.settings import NO_PROJECTOR, ModelSettings, NodeSettings
 from stagemesh.config.values import read_text
 from stagemesh.errors import RequestError, UsageError
 from stagemesh.placement.lock import Lock, parse_lock
@@ -71,6 +71,7 @@ class Node:
         self._settings = settings
         self._plugins = plugins
         self._progress = progress
+        self._blind = settings.defaults.mmproj == NO_PROJECTOR
         self._lock: Lock | None = None
         if path := settings.split_topology_lock:
             self._lock = parse_lock(read_text(path, "topology lock"), str(path))
@@ -180,6 +181,7 @@ class Node:
             draining=mesh.draining,
             stalled=self._host.stalled,
             stored=tuple(self._directory.stored()),
+            stored_with_images=tuple(self._directory.seeing()),
             lost=self._directory.lost(),
         )
 
@@ -217,7 +219,7 @@ class Node:
         raise UsageError(model.life.reason or f"{model.id} was unloaded.")
 
     async def pull(self, ref: str, progress: Progress) -> None:
-        await self._sources.resolve(ref, progress)
+        await self._sources.resolve(ref, progress, None, NO_PROJECTOR if self._blind else None)
         self.mesh.announce()
 
     async def unload(self, model: str) -> None:
@@ -260,7 +262,9 @@ class Node:
 
     def _listing(self) -> Listing:
         stored = tuple(self._guests.stored())
-        return replace(self._catalog.listing(), stored=stored, capacity=self._capacity)
+        seeing = () if self._blind else tuple(key for key in stored if key in self._stored.seeing)
+        listing = self._catalog.listing()
+        return replace(listing, stored=stored, seeing=seeing, capacity=self._capacity)
 
     def _want(self, settings: ModelSettings, replica: bool) -> WantedModel:
         self._check_lock(self._plugins.model_id(settings.model))

@@ -109,13 +109,14 @@ def _models(mesh: Mesh) -> list[ModelStatus]:
         if model.state != "failed":
             models.setdefault(model.id, model)
     for name in status.stored:
-        models.setdefault(name, ModelStatus(id=name, state="waiting", head=""))
+        abilities = ("images",) * (name in status.stored_with_images)
+        models.setdefault(name, ModelStatus(id=name, state="waiting", head="", abilities=abilities))
     return list(models.values())
 
 
 def _entry(model: ModelStatus) -> Json:
     # Until its template has been read, a client had better offer its tools than hide the model.
-    abilities = model.abilities if model.ctx_size else ("tools",)
+    abilities = model.abilities if model.ctx_size else ("tools", *model.abilities)
     details = {
         "parent_model": "",
         "format": "gguf",

@@ -24,6 +24,7 @@ def _models(mesh: Mesh) -> dict[str, object]:
     status = mesh.status()
     contexts = {model.id: model.ctx_size for model in status.models if model.state != "failed"}
     seeing = {model.id for model in status.models if "images" in model.abilities}
+    seeing.update(status.stored_with_images)
     return {
         key: {
             "id": key,

@@ -74,6 +74,11 @@ class Directory:
         served = {m for each in listings for m in _served(each)}
         return sorted({model for each in listings for model in each.stored} - served)
 
+    def seeing(self) -> list[str]:
+        """Those of `stored` that would take images."""
+        seeing = {model for listing in self._present().values() for model in listing.seeing}
+        return [model for model in self.stored() if model in seeing]
+
     def lost(self) -> dict[str, str]:
         """The models that went down with a node, and its name."""
         here = {model for listing in self._present().values() for model in _served(listing)}

@@ -58,9 +58,8 @@ async def preview(
     settings = replace(head.settings if head else defaults, **changes)
     weights = head and head.weights
     if not weights:
-        weights = sources.library.add(
-            (await sources.resolve(question.model, progress, settings))[1]
-        )
+        record = await sources.resolve(question.model, progress, settings.strategy, settings.mmproj)
+        weights = sources.library.add(record)
     if placer.lock:
         await _hash(weights, sources, progress)
     backend, model = sources.without_layers(weights)

@@ -22,6 +22,8 @@ class Listing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     guests: tuple[Guest, ...] = ()
     aliases: dict[str, str] = {}
     stored: tuple[str, ...] = ()
+    seeing: tuple[str, ...] = ()
+    """Those of `stored` that it would load with a projector."""
     unloaded: tuple[str, ...] = ()
     """Those that its operator has just unloaded. Their own answers do not bring them back."""
     capacity: int = 0

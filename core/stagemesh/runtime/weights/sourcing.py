@@ -8,7 +8,7 @@ import anyio
 
 from stagemesh.backend import Backend, Model, Progress
 from stagemesh.config.installed import Plugins
-from stagemesh.config.settings import NO_PROJECTOR, ModelSettings
+from stagemesh.config.settings import NO_PROJECTOR, ModelSettings, Strategy
 from stagemesh.errors import MeshError
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.weights import resolving
@@ -41,7 +41,8 @@ class Sources:
     ) -> Weights:
         """Afterwards the tokenizer's blobs are on this node, and all the others are in the mesh.
 
-        `served` is what the mesh has been serving under this REF, if anything.
+        `served` is what the mesh has been serving under this REF, if anything. Without `settings`
+        it gets no side files.
         """
         named = settings and (settings.strategy.draft_model or settings.mmproj)
         if served := served or (None if named else self._learnt(ref)):
@@ -50,18 +51,18 @@ class Sources:
             with suppress(MeshError):
                 await self._transfers.fetch(served, served.manifest.needed(range(0)), progress)
                 return served
-        _, record = await self.resolve(ref, progress, settings)
+        sides = (settings.strategy, settings.mmproj) if settings else (None, NO_PROJECTOR)
+        record = await self.resolve(ref, progress, *sides)
         self._store.learnt.remove(ref)
         self._saved.pop(ref, None)
         return self.library.add(record)
 
     async def resolve(
-        self, ref: str, progress: Progress, settings: ModelSettings | None = None
-    ) -> tuple[Backend, Record]:
-        """The whole model, from its source or the store. Without `settings`, with no side files."""
+        self, ref: str, progress: Progress, strategy: Strategy | None, mmproj: str | None
+    ) -> Record:
+        """The whole model and its side files, from its source or the store."""
         backend = self._plugins.backend_for(ref)
-        sides = (settings.strategy, settings.mmproj) if settings else (None, NO_PROJECTOR)
-        return backend, await resolving.resolve(backend, ref, self._store, progress, *sides)
+        return await resolving.resolve(backend, ref, self._store, progress, strategy, mmproj)
 
     async def learn(self, head: str, status: ModelStatus, ref: str = "") -> Weights | None:
         """The weights that a peer is serving. Even after a restart, `ref` then means them."""
