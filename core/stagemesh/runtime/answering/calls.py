@@ -1,4 +1,4 @@
-"""Runs a request at its model's head: text to tokens, a job for the scheduler, and back."""
+"""Runs a request at its model's head: a job for the scheduler, and its steps as events."""
 
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
@@ -11,16 +11,13 @@ from msgspec.structs import replace
 from stagemesh.decoding.answer import Answer
 from stagemesh.decoding.prediction import Prediction
 from stagemesh.decoding.steps import Job, Step
-from stagemesh.decoding.tiles import Placed
 from stagemesh.errors import RequestError
-from stagemesh.proposer import Brief
 from stagemesh.requests import (
     Chat,
     Embed,
     Event,
     Finished,
     Generate,
-    Infill,
     Reading,
     Request,
     Sampling,
@@ -29,18 +26,15 @@ from stagemesh.requests import (
     Tokenize,
     Tokens,
 )
-from stagemesh.runtime.answering import encoding, images
+from stagemesh.runtime.answering import encoding, prompting
 from stagemesh.runtime.answering.limits import check_request
 from stagemesh.runtime.answering.mending import sampling_of, with_whole_calls
 from stagemesh.runtime.answering.transcript import Beginning, Transcript
 from stagemesh.runtime.faults import unavailable
 from stagemesh.runtime.models.served import Served
 from stagemesh.telemetry import Measurement, RequestEnded
-from stagemesh.tokenizer import Prompt
 
 log = structlog.get_logger()
-
-_SAMPLE_CHARACTERS = 250_000
 
 
 @asynccontextmanager
@@ -113,17 +107,17 @@ class _Call:
     async def generate(
         self, request: Generate, transcript: Transcript, stack: AsyncExitStack
     ) -> AsyncGenerator[Event, None]:
-        tokenizer = self._served.tokenizer
-        sampling = sampling_of(request, self._served)
+        served, tokenizer = self._served, self._served.tokenizer
+        sampling = sampling_of(request, served)
         param = "messages" if isinstance(request.prompt, Chat) else "prompt"
-        given = await self._around(request.prompt, request.infill, param)
-        prompt, tokens, tiles = await self._prepare(given, sampling)
+        given = await prompting.around(served, request.prompt, request.infill, param)
+        prompt, tokens, tiles = await prompting.prepare(served, given, sampling, request.caller)
         if not transcript.beginning:
-            self._check_length(tokens, param)
+            prompting.check_length(served, tokens, param)
             transcript.beginning = Beginning(tuple(tokens), sampling, tuple(t.start for t in tiles))
         if len(starts := transcript.beginning.tiles) != len(tiles):
             raise unavailable("The model's head was lost, and the next reads images differently.")
-        room = self._served.context - len(transcript.beginning.prompt)
+        room = served.context - len(transcript.beginning.prompt)
         job = Job(
             prompt=transcript.beginning.prompt,
             answered=[token for step in transcript.steps for token in step.tokens],
@@ -134,7 +128,7 @@ class _Call:
             caller=request.caller,
             request=request.id,
             progress=request.progress,
-            brief=await self._brief(request, transcript.beginning),
+            brief=await prompting.brief(served, request, transcript.beginning),
             tiles=[replace(tile, start=at) for tile, at in zip(tiles, starts, strict=True)],
         )
         steps = None
@@ -143,52 +137,9 @@ class _Call:
                 raise unavailable(
                     "The model's head was lost, and the next has too short a context."
                 )
-            steps = await stack.enter_async_context(self._served.run(job))
+            steps = await stack.enter_async_context(served.run(job))
         told = await stack.enter_async_context(aclosing(_all_steps(transcript.steps, steps)))
         return self._answer(told, Answer(tokenizer, prompt, request.stop), job)
-
-    async def _prepare(
-        self, given: Chat | str | Sequence[int], sampling: Sampling
-    ) -> tuple[Prompt, Sequence[int], Sequence[Placed]]:
-        """The prompt, its tokens once its images have been spread over them, and their tiles."""
-        tokenizer = self._served.tokenizer
-        if isinstance(given, Chat) and any(message.images for message in given.messages):
-            if projecting := self._served.projecting:
-                laid_out = await images.lay_out(given, self._request.caller, projecting)
-                prompt = await tokenizer.prepare(given, sampling)
-                *_, space = await tokenizer.encode(" ")
-                return prompt, *images.spread(prompt.tokens, laid_out, space)
-            given = images.without_images(given, self._served.id)
-        prompt = await tokenizer.prepare(given, sampling)
-        return prompt, prompt.tokens, ()
-
-    async def _brief(self, request: Generate, beginning: Beginning) -> Brief:
-        chat = request.prompt if isinstance(request.prompt, Chat) else Chat(messages=())
-        await self._refuse_if_huge(request.prediction, "prediction")
-        predicted = (
-            await self._served.tokenizer.encode(request.prediction) if request.prediction else ()
-        )
-        return Brief(
-            prompt_length=len(beginning.prompt),
-            sampling=beginning.sampling,
-            tools=chat.tools,
-            schema=chat.schema,
-            prediction=predicted,
-        )
-
-    async def _around(
-        self, prompt: Chat | str | Sequence[int], infill: Infill | None, param: str
-    ) -> Chat | str | Sequence[int]:
-        """The prompt, with the text around its gap if it has one."""
-        await self._refuse_if_huge(prompt, param)
-        if infill is None:
-            return prompt
-        fill = getattr(self._served.tokenizer, "infill", None)
-        if fill is None or not isinstance(prompt, str):
-            message = "A suffix needs a text prompt, and a model that can fill in the middle."
-            raise RequestError(message, code="unsupported_parameter", param="suffix")
-        tokens: Sequence[int] = await fill(prompt, infill)
-        return tokens
 
     async def _answer(
         self, steps: AsyncIterator[Step], answer: Answer, job: Job
@@ -257,7 +208,9 @@ class _Call:
         tokenizer = self._served.tokenizer
         tokens: Sequence[int]
         if isinstance(request.prompt, Chat):
-            _, tokens, _ = await self._prepare(request.prompt, Sampling())
+            _, tokens, _ = await prompting.prepare(
+                self._served, request.prompt, Sampling(), request.caller
+            )
         elif isinstance(request.prompt, str):
             tokens = await tokenizer.encode(
                 request.prompt, add_special=request.add_special, parse_special=request.parse_special
@@ -270,33 +223,6 @@ class _Call:
             part = tuple(tokens[start : start + step])
             yield Tokens(part, tuple(map(tokenizer.piece, part)))
             await anyio.lowlevel.checkpoint()
-
-    def _check_length(self, tokens: Sequence[int], param: str) -> None:
-        if not tokens:
-            raise RequestError(f"{param} is empty.", param=param)
-        if len(tokens) >= self._served.context:
-            raise self._too_long(len(tokens), param)
-
-    async def _refuse_if_huge(self, prompt: Chat | str | Sequence[int], param: str) -> None:
-        """Megabytes take seconds to tokenize, and their start is enough to tell."""
-        if isinstance(prompt, Chat):
-            prompt = "".join(message.content for message in prompt.messages)
-        size = max(_SAMPLE_CHARACTERS, 8 * self._served.context)
-        if isinstance(prompt, str) and len(prompt) > 2 * size:
-            sample = await self._served.tokenizer.encode(prompt[:size], parse_special=True)
-            if len(sample) > self._served.context:
-                raise self._too_long(len(sample) * len(prompt) // size, param, ", at an estimate")
-
-    def _too_long(self, tokens: int, param: str, how: str = "") -> RequestError:
-        # Agents look for these words of OpenAI's and Anthropic's, and then shorten the history.
-        most = min(self._served.context, tokens - 1)  # a prompt that fills it leaves no answer
-        return RequestError(
-            f"This model's maximum context length is {self._served.context} tokens, and the "
-            f"prompt is too long: {tokens} tokens > {most} maximum{how}. "
-            "Shorten it, or raise --ctx-size.",
-            code="context_length_exceeded",
-            param=param,
-        )
 
     def end(self) -> RequestEnded:
         ended = RequestEnded(

@@ -1,0 +1,88 @@
+"""A request's prompt at its model's head: to tokens and tiles, or refused as too long."""
+
+from collections.abc import Sequence
+
+from stagemesh.decoding.tiles import Placed
+from stagemesh.errors import RequestError
+from stagemesh.proposer import Brief
+from stagemesh.requests import Chat, Generate, Infill, Sampling
+from stagemesh.runtime.answering import images
+from stagemesh.runtime.answering.transcript import Beginning
+from stagemesh.runtime.models.served import Served
+from stagemesh.tokenizer import Prompt
+
+_SAMPLE_CHARACTERS = 250_000
+
+
+async def prepare(
+    served: Served, given: Chat | str | Sequence[int], sampling: Sampling, caller: str
+) -> tuple[Prompt, Sequence[int], Sequence[Placed]]:
+    """The prompt, its tokens once its images have been spread over them, and their tiles."""
+    tokenizer = served.tokenizer
+    if isinstance(given, Chat) and any(message.images for message in given.messages):
+        if projecting := served.projecting:
+            laid_out = await images.lay_out(given, caller, projecting)
+            prompt = await tokenizer.prepare(given, sampling)
+            *_, space = await tokenizer.encode(" ")
+            return prompt, *images.spread(prompt.tokens, laid_out, space)
+        given = images.without_images(given, served.id)
+    prompt = await tokenizer.prepare(given, sampling)
+    return prompt, prompt.tokens, ()
+
+
+async def brief(served: Served, request: Generate, beginning: Beginning) -> Brief:
+    chat = request.prompt if isinstance(request.prompt, Chat) else Chat(messages=())
+    await _refuse_if_huge(served, request.prediction, "prediction")
+    predicted = await served.tokenizer.encode(request.prediction) if request.prediction else ()
+    return Brief(
+        prompt_length=len(beginning.prompt),
+        sampling=beginning.sampling,
+        tools=chat.tools,
+        schema=chat.schema,
+        prediction=predicted,
+    )
+
+
+async def around(
+    served: Served, prompt: Chat | str | Sequence[int], infill: Infill | None, param: str
+) -> Chat | str | Sequence[int]:
+    """The prompt, with the text around its gap if it has one."""
+    await _refuse_if_huge(served, prompt, param)
+    if infill is None:
+        return prompt
+    fill = getattr(served.tokenizer, "infill", None)
+    if fill is None or not isinstance(prompt, str):
+        message = "A suffix needs a text prompt, and a model that can fill in the middle."
+        raise RequestError(message, code="unsupported_parameter", param="suffix")
+    tokens: Sequence[int] = await fill(prompt, infill)
+    return tokens
+
+
+def check_length(served: Served, tokens: Sequence[int], param: str) -> None:
+    if not tokens:
+        raise RequestError(f"{param} is empty.", param=param)
+    if len(tokens) >= served.context:
+        raise _too_long(served, len(tokens), param)
+
+
+async def _refuse_if_huge(served: Served, prompt: Chat | str | Sequence[int], param: str) -> None:
+    """Megabytes take seconds to tokenize, and their start is enough to tell."""
+    if isinstance(prompt, Chat):
+        prompt = "".join(message.content for message in prompt.messages)
+    size = max(_SAMPLE_CHARACTERS, 8 * served.context)
+    if isinstance(prompt, str) and len(prompt) > 2 * size:
+        sample = await served.tokenizer.encode(prompt[:size], parse_special=True)
+        if len(sample) > served.context:
+            raise _too_long(served, len(sample) * len(prompt) // size, param, ", at an estimate")
+
+
+def _too_long(served: Served, tokens: int, param: str, how: str = "") -> RequestError:
+    # Agents look for these words of OpenAI's and Anthropic's, and then shorten the history.
+    most = min(served.context, tokens - 1)  # a prompt that fills it leaves no answer
+    return RequestError(
+        f"This model's maximum context length is {served.context} tokens, and the "
+        f"prompt is too long: {tokens} tokens > {most} maximum{how}. "
+        "Shorten it, or raise --ctx-size.",
+        code="context_length_exceeded",
+        param=param,
+    )
