@@ -1,10 +1,18 @@
 """Measures the bytes a second that a link carries, by bursts that double until one is slow."""
 
+from collections.abc import Mapping
+from contextlib import aclosing, suppress
+
 import anyio
 
+from stagemesh.errors import LinkError
+from stagemesh.runtime.faults import contained
+from stagemesh.runtime.peers.contact import QUICK_BEATS, Contact
+from stagemesh.runtime.peers.linker import Linker
 from stagemesh.transport import Link
 
 PURPOSE = "gauge"
+MOST_SECONDS = 20.0
 
 LEAST_BURST, MOST_BURST = 16 << 10, 4 << 20
 
@@ -13,6 +21,31 @@ ENOUGH_SECONDS, ENOUGH_TRIPS = 0.01, 3
 
 _FASTEST = 1e10
 _DONE = b"."
+
+
+class Gauge:
+    """Sets each contact's `rate`. The directions take turns, or replies would queue up."""
+
+    def __init__(self, contacts: Mapping[str, Contact]) -> None:
+        self._contacts = contacts
+        self._leading = anyio.Lock()
+
+    async def lead(self, contact: Contact, linker: Linker) -> None:
+        await anyio.sleep(2 * QUICK_BEATS * contact.rtt)  # the first round trips are being timed
+        with contained("measuring a link failed", peer=contact.hello.name), suppress(LinkError):
+            async with self._leading:
+                if not contact.alive:
+                    return
+                with anyio.move_on_after(MOST_SECONDS):
+                    async with aclosing(await linker.connect(contact, PURPOSE)) as link:
+                        contact.rate = await measure(link, contact.rtt)
+                        await answer(link)
+
+    async def follow(self, link: Link) -> None:
+        with anyio.move_on_after(MOST_SECONDS):
+            await answer(link)
+            if contact := self._contacts.get(link.peer):
+                contact.rate = await measure(link, contact.rtt)
 
 
 async def measure(link: Link, rtt: float) -> float:

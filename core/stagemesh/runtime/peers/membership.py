@@ -17,7 +17,7 @@ from stagemesh.errors import LinkError, UsageError
 from stagemesh.runtime.faults import contained, keep_running
 from stagemesh.runtime.peers import gauge
 from stagemesh.runtime.peers.channel import PROTOCOL, Channel
-from stagemesh.runtime.peers.contact import QUICK_BEATS, Beat, Contact, Gossip, Greeting, Hello
+from stagemesh.runtime.peers.contact import Beat, Contact, Gossip, Greeting, Hello
 from stagemesh.runtime.peers.discovery import Discovery, following
 from stagemesh.runtime.peers.linker import Handler, Linker
 from stagemesh.runtime.peers.state import State
@@ -34,7 +34,6 @@ from stagemesh.transport import Link, TransportSpec
 FLAP_SECONDS = 60.0
 """A peer that was lost twice within this time is flapping."""
 SETTLE_SECONDS = 20.0
-GAUGE_SECONDS = 20.0
 ADDRESS_SECONDS = 5.0
 """How often a node looks whether its own addresses have changed."""
 
@@ -81,9 +80,9 @@ class Membership:
         self._state = state
         self._tasks = tasks
         self._advert = advert
-        self._linker = Linker(board, {**handlers, gauge.PURPOSE: self._be_gauged})
-        self._gauging = anyio.Lock()
         self._contacts: dict[str, Contact] = {}
+        self._gauge = gauge.Gauge(self._contacts)
+        self._linker = Linker(board, {**handlers, gauge.PURPOSE: self._gauge.follow})
         self._losses: defaultdict[str, list[float]] = defaultdict(list)
         self._change = Wakeup()
         self.discovery = Discovery(board, state, tasks, self._contacts, self._meet)
@@ -224,32 +223,11 @@ class Membership:
             self._tasks.start_soon(self._settle, contact)
         contact.measured.set()
         if self.id < contact.id and not contact.problem:
-            self._tasks.start_soon(self._gauge, contact)
+            self._tasks.start_soon(self._gauge.lead, contact, self._linker)
         self.joined = True
         self.met = anyio.current_time() if self.met is None else self.met
         self._change.notify()
         self.announce()
-
-    async def _gauge(self, contact: Contact) -> None:
-        """The two directions take turns, or each one's replies would queue behind the other."""
-        await anyio.sleep(2 * QUICK_BEATS * contact.rtt)  # the first round trips are being timed
-        with contained("measuring a link failed", peer=contact.hello.name), suppress(LinkError):
-            async with self._gauging:
-                if not contact.alive:
-                    return
-                with anyio.move_on_after(GAUGE_SECONDS):
-                    async with aclosing(await self._linker.connect(contact, gauge.PURPOSE)) as link:
-                        await self._measure(contact, link)
-                        await gauge.answer(link)
-
-    async def _be_gauged(self, link: Link) -> None:
-        with anyio.move_on_after(GAUGE_SECONDS):
-            await gauge.answer(link)
-            if contact := self._contacts.get(link.peer):
-                await self._measure(contact, link)
-
-    async def _measure(self, contact: Contact, link: Link) -> None:
-        contact.rate = await gauge.measure(link, contact.rtt)
 
     async def _settle(self, contact: Contact) -> None:
         await anyio.sleep(SETTLE_SECONDS)
