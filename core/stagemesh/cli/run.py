@@ -16,6 +16,7 @@ from stagemesh.cli.loading import load_and_wait, whole_ref
 from stagemesh.cli.output import err
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect, is_this_machine, read_status
 from stagemesh.cli.trial.node import MESH, LocalNode
+from stagemesh.config.spelling import match
 from stagemesh.errors import UsageError
 from stagemesh.runtime.progress import show_progress
 from stagemesh.runtime.weights import resolving
@@ -81,7 +82,8 @@ def _pull(ref: str, cache_dir: Path | None) -> str:
     """Returns the REF that the store has it under."""
     settings, plugins = configure({"cache_dir": cache_dir and str(cache_dir)}, None)
     store = ModelStore(settings.cache_dir)
-    ref = next((each.ref for each in store.records if each.id.casefold() == ref.casefold()), ref)
+    stored = {record.id: record.ref for record in store.records}
+    ref = stored[key] if (key := match(ref, stored)) else ref
     with show_progress() as progress:
         anyio.run(resolving.resolve, plugins.backend_for(ref), ref, store, progress)
     return ref
@@ -91,7 +93,7 @@ def _have(client: httpx.Client, ref: str, fields: Mapping[str, object]) -> str:
     """The model's name, once it is ready. The node unloads it when it has long been idle."""
     status = read_status(client)
     names = [*status.stored, *(n for m in status.models for n in (m.id, *m.aliases))]
-    if not fields and ref.casefold() in map(str.casefold, names):
+    if not fields and match(ref, names):
         return ref  # any member may have it, and asking for it takes no operator's key
     return load_and_wait(client, {"model": ref, "keep": False, **fields}).id
 

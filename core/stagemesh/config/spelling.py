@@ -1,7 +1,13 @@
-"""Suggests what a misspelt name was meant to be."""
+"""What a name means in another letter case, and what a misspelt one was meant to be."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
+
+
+def match(name: str, known: Iterable[str]) -> str | None:
+    """The known name that is spelt just so, or else the first that differs only in case."""
+    alike = [each for each in known if each.casefold() == name.casefold()]
+    return name if name in alike else next(iter(alike), None)
 
 
 def suggest(name: str, known: Collection[str]) -> str:

@@ -14,6 +14,7 @@ from stagemesh.backend import Machine, Progress
 from stagemesh.config.installed import Plugins
 from stagemesh.config.loading import settings_for
 from stagemesh.config.settings import NO_PROJECTOR, ModelSettings, NodeSettings
+from stagemesh.config.spelling import match
 from stagemesh.config.values import read_text
 from stagemesh.errors import RequestError, UsageError
 from stagemesh.placement.lock import Lock, parse_lock
@@ -203,7 +204,7 @@ class Node:
         if not self._host.machine:
             raise UsageError("This node is a client. Load the model on one that computes.")
         known = self._stored() | {key: each.settings.model for key, each in self._models.items()}
-        ref = next((known[key] for key in known if key.casefold() == ref.casefold()), ref)
+        ref = known[key] if (key := match(ref, known)) else ref
         if keep:
             model = await self._orders.load(ref, settings)
         else:
@@ -223,11 +224,7 @@ class Node:
         self.mesh.announce()
 
     async def unload(self, model: str) -> None:
-        model = (
-            next((key for key in self._models if key.casefold() == model.casefold()), model)
-            if model not in self._models
-            else model
-        )
+        model = match(model, self._models) or model
         remembered = self._orders.forget(model)
         if not (found := self._models.get(model)):
             if remembered:
@@ -244,7 +241,8 @@ class Node:
             raise UsageError("This node is a client. Ask one that computes.")
         model_id = self._plugins.model_id(question.model)
         self._check_lock(model_id)
-        head, defaults = self._catalog.heads().get(model_id), self._settings.defaults
+        head = model.head if (model := self._models.get(model_id)) else None
+        defaults = self._settings.defaults
         return await preview(question, head, defaults, self._sources, self._placer, self._progress)
 
     async def drain(self) -> None:
@@ -276,7 +274,7 @@ class Node:
             return
         locked = self._lock.model
         ids = [locked, *(backend.identify(locked) or "" for backend in self._plugins.backends)]
-        if model_id.casefold() not in map(str.casefold, ids):
+        if not match(model_id, ids):
             raise UsageError(f"The topology lock is for {locked!r}, so {model_id!r} is not served.")
 
     async def _relay_changes(self) -> None:

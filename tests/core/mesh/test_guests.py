@@ -58,6 +58,14 @@ async def test_names_match_in_any_case_then_aliases_then_stored_models_then_any(
         await a.node.load("fake:two", {"alias": ["small"]})
 
 
+async def test_a_load_takes_the_id_that_is_spelt_just_so(cluster):
+    a = await cluster.add("a")
+    await pull(a, "One", "one")
+    assert (await a.node.load("one")).id == "one"
+    await a.node.unload("ONE")
+    assert loaded(a) == []
+
+
 async def test_a_guest_leaves_once_it_has_been_idle_for_its_keep_alive(cluster):
     a = await cluster.add("a", keep_alive=20)
     await pull(a, "one")

@@ -1,11 +1,12 @@
 """Which model a request means, and which node to ask if it has yet to be loaded."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import anyio
 from msgspec import Struct
 
+from stagemesh.config.spelling import match
 from stagemesh.errors import RequestError
 from stagemesh.runtime.peers.adverts import Listing
 from stagemesh.runtime.peers.view import MeshView
@@ -56,9 +57,9 @@ class Directory:
             if named or len({*guests, *self.stored()}) == 1:
                 return max(named or guests or self.stored(), key=suits)
         elif found := (
-            _match(asked, [*named, *guests])
-            or aliases.get(_match(asked, aliases) or "")
-            or _match(asked, [*self.stored(), *(m for s in self._lost() for m in self._offers(s))])
+            match(asked, [*named, *guests])
+            or aliases.get(match(asked, aliases) or "")
+            or match(asked, [*self.stored(), *(m for s in self._lost() for m in self._offers(s))])
             or aliases.get(ANY)
         ):
             return found
@@ -143,8 +144,3 @@ class Directory:
 
 def _served(listing: Listing) -> list[str]:
     return [*listing.named, *(guest.model for guest in listing.guests)]
-
-
-def _match(asked: str, names: Iterable[str]) -> str | None:
-    alike = [name for name in names if name.casefold() == asked.casefold()]
-    return asked if asked in alike else next(iter(alike), None)

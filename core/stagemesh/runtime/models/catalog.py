@@ -9,7 +9,6 @@ from anyio.abc import TaskGroup
 from stagemesh.config.settings import ModelSettings
 from stagemesh.errors import UsageError
 from stagemesh.runtime.faults import explained
-from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.lifecycle import Phase
 from stagemesh.runtime.models.stay import Stay
 from stagemesh.runtime.models.wanted import NewHead, WantedModel
@@ -94,9 +93,6 @@ class Catalog:
         self._unloaded[model.id] = anyio.current_time() + UNLOADED_SECONDS
         self._mesh.announce()
         await self.remove(model)
-
-    def heads(self) -> dict[str, Head]:
-        return {key: model.head for key, model in self.models.items() if model.head}
 
     def _checked(self, settings: ModelSettings, configured: bool) -> WantedModel:
         model = self._want(settings, not configured)
