@@ -77,6 +77,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
         own = tuple(blob for blob in self.blobs if not blob.name.startswith(side))
         return msgspec.structs.replace(self, blobs=own).sha256
 
+    @property
+    def size(self) -> int:
+        """The bytes of all its blobs."""
+        return sum(blob.size for blob in self.blobs)
+
     def needed(self, layers: range) -> list[Blob]:
         """The blobs of a stage. With no layers, those of the tokenizer."""
         return [b for b in self.blobs if not b.layers or any(n in layers for n in b.layers)]

@@ -3,7 +3,6 @@
 import base64
 import mimetypes
 import os
-import re
 import select
 import stat
 import sys
@@ -19,10 +18,9 @@ from cyclopts import Parameter
 
 from stagemesh import MeshError, UsageError
 from stagemesh.cli.completion import Answer, Messages, complete
-from stagemesh.cli.output import err
+from stagemesh.cli.output import err, printable
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect
 
-_TERMINAL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _FENCE = '"""'
 _HISTORY_LINES = 1000
 Images = Annotated[Sequence[Path], Parameter(negative=(), consume_multiple=False)]
@@ -164,7 +162,7 @@ def _typed_messages() -> Iterator[str]:
 
 
 def _show(text: str, drafted: int) -> None:
-    print(_TERMINAL_CODES.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def _show_reading(done: int, total: int) -> None:

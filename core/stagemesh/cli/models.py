@@ -196,9 +196,14 @@ async def _resolve(backend: Backend, ref: str, store: ModelStore) -> Record:
 
 def _summary(record: Record) -> Summary:
     manifest, files = record.model.manifest, paths_of(record.model)
-    size = sum(blob.size for blob in manifest.blobs)
     return Summary(
-        record.id, record.ref, manifest.architecture, manifest.layers, size, files, record.present
+        record.id,
+        record.ref,
+        manifest.architecture,
+        manifest.layers,
+        manifest.size,
+        files,
+        record.present,
     )
 
 

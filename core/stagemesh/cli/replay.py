@@ -89,7 +89,7 @@ async def replay(
     if not turns:
         raise UsageError(f"The trace {trace} is empty. Record one with mesh serve --record FILE.")
 
-    token_ms = token_ms or max(sum(b.size for b in model.manifest.blobs) / MEMORY_SPEED * 1000, 1)
+    token_ms = token_ms or max(model.manifest.size / MEMORY_SPEED * 1000, 1)
     ring = Ring(
         vocabulary=tokenizer.size, stages=stages, step_seconds=token_ms / 1000, rtt=rtt / 1000
     )

@@ -123,7 +123,7 @@ class FakeBackend:
         self.resolves += 1
         await anyio.sleep(self.download_seconds)
         model = self.model(ref)
-        size = sum(blob.size for blob in model.manifest.blobs)
+        size = model.manifest.size
         progress(f"Writing {ref}", size, size)
         return model
 

@@ -17,10 +17,6 @@ PADDING = 256
 """Models of one family round the same vocabulary up to different sizes."""
 
 
-def size(manifest: Manifest) -> int:
-    return sum(blob.size for blob in manifest.blobs)
-
-
 def candidates(served: Manifest, work: int, records: Iterable[Record]) -> list[Record]:
     """The best first, for a model that reads `work` bytes a token. Their tokens may yet differ."""
 
@@ -32,13 +28,13 @@ def candidates(served: Manifest, work: int, records: Iterable[Record]) -> list[R
         return (
             alike
             and small.purpose == served.purpose == "generate"
-            and size(small) <= LARGEST_SHARE * work
+            and small.size <= LARGEST_SHARE * work
             and record.present
             and not record.changed()
         )
 
     def rank(record: Record) -> tuple[bool, int]:
-        own = size(record.model.manifest)
+        own = record.model.manifest.size
         return (False, -own) if own <= BEST_SHARE * work else (True, own)
 
     return sorted(filter(suits, records), key=rank)

@@ -12,12 +12,11 @@ from stagemesh.tokenizer import Tokenizer
 
 
 def with_model(status: ModelStatus, manifest: Manifest, tokenizer: Tokenizer) -> ModelStatus:
-    size = sum(blob.size for blob in manifest.blobs)
     abilities = getattr(tokenizer, "abilities", ()) + ("images",) * bool(manifest.projector)
     return replace(
         status,
         architecture=manifest.architecture,
-        weight_bytes=size,
+        weight_bytes=manifest.size,
         abilities=abilities if manifest.purpose == "generate" else (),
     )
 

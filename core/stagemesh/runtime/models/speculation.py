@@ -90,7 +90,7 @@ async def _stored(
     backend: Backend, model: Model, sources: Sources
 ) -> AsyncGenerator[DraftModel, None]:
     manifest, records = model.manifest, list(sources.library.store.records)
-    if not drafters.candidates(manifest, drafters.size(manifest), records):
+    if not drafters.candidates(manifest, manifest.size, records):
         return
     # With experts, a token reads far less than all the weights.
     traits = await backend.assess(model, StageOptions(context=256, slots=1, width=16))
