@@ -22,7 +22,10 @@ async def retrieve(mesh: Mesh, exchange: Exchange) -> None:
 def _models(mesh: Mesh) -> dict[str, object]:
     """Those that are served, then those that a request would load. Replicas are listed once."""
     status = mesh.status()
-    contexts = {model.id: model.ctx_size for model in status.models if model.state != "failed"}
+    contexts: dict[str, int] = {}
+    for model in status.models:
+        if model.state != "failed":  # a replica that is still loading has no context yet
+            contexts[model.id] = contexts.get(model.id) or model.ctx_size
     seeing = {model.id for model in status.models if "images" in model.abilities}
     seeing.update(status.stored_with_images)
     return {

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import anyio
 import openai
 import pytest
+from msgspec.structs import replace
 
 from stagemesh.runtime.answering import limits
 from stagemesh_openai.choices import MAX_CHOICES
@@ -18,6 +19,13 @@ async def test_models_are_listed_and_found_by_id(client):
     assert (await client.models.retrieve("parrot")).id == "parrot"
     with pytest.raises(openai.NotFoundError, match="org/absent"):
         await client.models.retrieve("org/absent")
+
+
+async def test_a_replica_that_is_loading_does_not_hide_the_context(client, parrot):
+    status = parrot.status()
+    loading = replace(status.models[0], state="loading", head="b", ctx_size=0)
+    parrot.status = lambda: replace(status, models=(*status.models, loading))
+    assert [model.max_model_len async for model in client.models.list()] == [parrot.context]
 
 
 @pytest.mark.parametrize(
