@@ -182,7 +182,8 @@ def _ports(settings: NodeSettings) -> Iterator[Finding]:
             text = f"{port} cannot be opened: {error.strerror}. Check --bind-ip and --bind-port."
             yield Finding("peer port", "problem" if host or settings.bind_port else "warning", text)
 
-    hosts = [host] if host else _own_addresses()
+    everywhere = not host or ipaddress.ip_address(host).is_unspecified
+    hosts = _own_addresses(ipv6=host != "0.0.0.0") if everywhere else [host]
     if reachable := settings.advertise or ", ".join(filter(_leaves_this_machine, hosts)):
         yield Finding("address", "ok", f"Peers are told {reachable}")
     else:
@@ -201,9 +202,10 @@ def _node_answers(settings: NodeSettings) -> bool:
     return False
 
 
-def _own_addresses() -> list[str]:
+def _own_addresses(ipv6: bool) -> list[str]:
+    families = [socket.AF_INET, *[socket.AF_INET6] * ipv6]
     addresses = (each for interface in psutil.net_if_addrs().values() for each in interface)
-    return [each.address for each in addresses if each.family in (socket.AF_INET, socket.AF_INET6)]
+    return [each.address for each in addresses if each.family in families]
 
 
 def _leaves_this_machine(host: str) -> bool:

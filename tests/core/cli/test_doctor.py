@@ -1,5 +1,6 @@
 import json
 import socket
+from types import SimpleNamespace
 
 import pytest
 
@@ -53,6 +54,14 @@ def test_it_checks_the_peer_port_that_a_node_would_take(examine, monkeypatch):
         monkeypatch.setattr(doctor, "DEFAULT_PORT", port)
         assert "--bind-port" in examine(bind_port=port)[1]["peer port", "problem"]
         assert "Some port is free" in examine(bind_port=0)[1]["peer port", "ok"]
+
+
+def test_binding_every_interface_tells_peers_their_addresses(mesh, monkeypatch):
+    own = {socket.AF_INET: "192.0.2.7", socket.AF_INET6: "2001:db8::7"}
+    found = [SimpleNamespace(family=family, address=address) for family, address in own.items()]
+    monkeypatch.setattr(doctor.psutil, "net_if_addrs", lambda: {"eth0": found})
+    ended = mesh("doctor", "--bind-ip", "0.0.0.0", "--port", 0, "--bind-port", 0, "--json")
+    assert "Peers are told 192.0.2.7" in [each["text"] for each in json.loads(ended.out)]
 
 
 def test_it_tells_a_good_token_from_another_meshs(examine, split):
