@@ -1,6 +1,7 @@
 """Machines that are only described, in a file for `mesh plan --machines`."""
 
 import math
+import re
 import tomllib
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -29,10 +30,12 @@ class Described(Struct, frozen=True):
 
 def parse_machines(text: str) -> Described:
     """Raises `ValueError`, which names the key at fault."""
-    top = _table(tomllib.loads(text), _TOP, "")
+    top = _table(_document(text), _TOP, "")
     version = top.get("version", VERSION)
-    if type(version) is not int or version != VERSION:
-        raise ValueError(f"version is {version!r}, but this stagemesh reads version {VERSION}")
+    if type(version) is not int:
+        raise ValueError(f"version is {version!r}, but must be written as version = {VERSION}")
+    if version != VERSION:
+        raise ValueError(f"version is {version}, but this stagemesh reads version {VERSION}")
     tables = top.get("machines")
     if not isinstance(tables, list) or not 0 < len(tables) <= MOST_MACHINES:
         raise ValueError(f"it needs from 1 to {MOST_MACHINES} [[machines]] tables")
@@ -44,6 +47,19 @@ def parse_machines(text: str) -> Described:
         if names.index(name) != index:
             raise ValueError(f"machines[{index}].name is {nodes[index].name!r}, as another's is")
     return Described(nodes, _number(top, "mbit", "", default=1000) * 1e6 / 8)
+
+
+def _document(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        # The line is shown with escapes, since its fault may be a character that looks like none.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1 if place else -1].strip(" ")[:100]
+        cause = f"it is not valid TOML: {error}" + f", in {line!r}" * bool(line)
+        if re.match(r"\w+\s*=\s*(True|TRUE|False|FALSE)\b", line):
+            cause += ". Write true and false in lower case"
+        raise ValueError(cause) from None
 
 
 def _machine(given: object, index: int, rtts: Mapping[str, float]) -> Candidate:
@@ -110,5 +126,6 @@ def _number(
         or not least <= value < math.inf
     ):
         shown = "missing" if value is None else repr(value)[:100]
-        raise ValueError(f"{at}{key} is {shown}, but must be a number of at least {least:g}")
+        kind = "an unquoted number" if isinstance(value, str) else "a number"
+        raise ValueError(f"{at}{key} is {shown}, but must be {kind} of at least {least:g}")
     return float(value)

@@ -144,6 +144,12 @@ def test_a_projector_is_counted_as_a_node_counts_it(ask, lab, tmp_path, monkeypa
         ("[[machines]]", "[machines]", "[[machines]] tables"),
         ("false\n", "false\n" + machine("Desk", "1G"), "as another's is"),
         ('"desk"', "desk", "line 6"),
+        ("version = 1", 'version = "1"', "written as version = 1"),
+        ("mbit = 1000", 'mbit = "1000"', "an unquoted number"),
+        ("version = 1", "```toml", "in '```toml'"),
+        ("mbit = ", "mbit =\N{NO-BREAK SPACE}", r"in 'mbit =\xa01000'"),
+        ("false", "False", "true and false in lower case"),
+        ("[[machines]]", "[[Machines]]", "The nearest is machines"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(ask, old, new, said):
