@@ -41,8 +41,12 @@ template <int groups, int zero, Kept kept, bool wide> struct Rounded {
         for (int i = 0; i < size; i++) {
             q[i] = values[i];
         }
-        for (int i = 0; i < size && wide; i += 4) {
-            std::swap(q[i + 1], q[i + 2]);
+        if constexpr (wide) {
+            UNROLLED for (int i = 0; i < size; i += 2 * lanes) {
+                const uint8_t order[] = { 0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15 };
+                const Words sorted = shuffle(load<Words>(q + i), repeat(order));
+                memcpy(q + i, &sorted, sizeof sorted);
+            }
         }
         UNROLLED for (int group = 0; group < groups; group++) {
             uint32_t sum = 0;

@@ -24,7 +24,7 @@ template <typename Vector> INLINE void pin(Vector & value) {
 }
 
 // One run of a stack of rows. Its steps are set first. Its weights are unpacked either all at once
-// or, for a lone token, each just before it is used, so that it never leaves its register.
+// or, for a `lone` tile, each just before it is used, so that it never leaves its register.
 template <typename Format> class QuantizedRun {
     static constexpr bool has_dots = dots != Dots::none;
 
@@ -113,11 +113,10 @@ template <typename Format> class QuantizedRun {
                 if constexpr (lone) {
                     unpack(word, entries);
                 }
-                UNROLLED for (int t = 0; t < tokens; t++) {
-                    const Words values = splat(load<uint32_t>((const char *) x[t].q + 4 * word));
-                    UNROLLED for (int r = 0; r < stack; r++) {
-                        add_step(exact[t][r], narrow[t][r], values, r, word);
-                    }
+                if constexpr (lone && wide) {
+                    add_widened(exact, x, word);
+                } else {
+                    add_word<lone>(exact, narrow, x, word);
                 }
             }
             UNROLLED for (int t = 0; t < tokens; t++) {
@@ -127,6 +126,45 @@ template <typename Format> class QuantizedRun {
     }
 
   private:
+    static INLINE Words values_of(const Input & x, int word) { return splat(load<uint32_t>((const char *) x.q + 4 * word)); }
+
+    // What is pinned here is loaded once. With few registers, the compiler would load it for each use.
+    template <bool lone, int tokens>
+    INLINE void add_word(Words (&exact)[tokens][stack], Shorts (&narrow)[tokens][stack], const Input * x, int word) const {
+        Words weights[stack];
+        UNROLLED for (int r = 0; r < stack; r++) {
+            weights[r] = q[r][word];
+            if constexpr (registers == 16 && !lone && !wide && tokens > 1) {
+                pin(weights[r]);
+            }
+        }
+        UNROLLED for (int t = 0; t < tokens; t++) {
+            Words values = values_of(x[t], word);
+            if constexpr (registers == 16 && lone && tokens < 4) {
+                pin(values);
+            }
+            UNROLLED for (int r = 0; r < stack; r++) {
+                add_step(exact[t][r], narrow[t][r], weights[r], values, r, word);
+            }
+        }
+    }
+
+    // Both halves of a word at once, since they were unpacked together.
+    template <int tokens> INLINE void add_widened(Words (&exact)[tokens][stack], const Input * x, int word) const {
+        if (word % 2) {
+            return;
+        }
+        UNROLLED for (int t = 0; t < tokens; t++) {
+            Words even = values_of(x[t], word), odd = values_of(x[t], word + 1);
+            pin(even);
+            pin(odd);
+            UNROLLED for (int r = 0; r < stack; r++) {
+                exact[t][r] += short_products(q[r][word], even) + short_products(q[r][word + 1], odd);
+                pin(exact[t][r]);
+            }
+        }
+    }
+
     INLINE Words start(const Input & x, int group, int r) const {
         if constexpr (multiplied) {
             return integer_base_bits + short_products(both[r], splat(load<uint32_t>(x.sums)));
@@ -134,13 +172,13 @@ template <typename Format> class QuantizedRun {
         return splat(Format::has_floor ? integer_base_bits : uint32_t(x.sums[group]));
     }
 
-    INLINE void add_step(Words & exact, Shorts & narrow, Words x, int r, int word) const {
+    INLINE void add_step(Words & exact, Shorts & narrow, Words weights, Words x, int r, int word) const {
         if constexpr (has_dots) {
-            exact = add_dot(exact, q[r][word], x);
+            exact = add_dot(exact, weights, x);
         } else if constexpr (wide) {
-            exact += short_products(q[r][word], x);
+            exact += short_products(weights, x);
         } else {
-            narrow = word % depth ? narrow + byte_products(q[r][word], x) : byte_products(q[r][word], x);
+            narrow = word % depth ? narrow + byte_products(weights, x) : byte_products(weights, x);
             pin(narrow);
             if ((word + 1) % depth) {
                 return;

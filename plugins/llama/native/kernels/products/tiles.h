@@ -13,7 +13,8 @@ template <typename Format> struct Tiles {
     static constexpr int stacks = panel_rows / lanes / stack;
     static constexpr int lines = (panel_rows * bytes / runs / stacks + cache_line - 1) / cache_line;
 
-    template <bool lone>
+    // `lone` is the number of tokens, if they are few enough to be one tile, and else 0.
+    template <int lone>
     static INLINE void multiply_run(const Format (&formats)[stack], size_t index, const Input * x, Sums * sums, Sums * end) {
         Words entries[stack][8];
         if constexpr (Format::has_grid) {
@@ -21,8 +22,8 @@ template <typename Format> struct Tiles {
             read_grid(formats[1], index, entries[1]);
         }
         Run run(formats, index);
-        if constexpr (lone) {
-            return run.template multiply<1, true>(x, sums, entries);
+        if constexpr (lone > 0) {
+            return run.template multiply<lone, true>(x, sums, entries);
         }
         run.unpack(entries);
         for (; sums + tile <= end; sums += tile, x += tile) {
@@ -34,9 +35,11 @@ template <typename Format> struct Tiles {
         }
     }
 
-    template <bool lone>
-    static INLINE void multiply_blocks(const char * packed, int64_t blocks, const Input * x, size_t tokens, float * output,
-                                       Lookahead & ahead) {
+    template <int lone>
+    static void multiply_blocks(const char * packed, int64_t blocks, const Input * x, size_t count, float * output,
+                                Lookahead & lookahead) {
+        const size_t tokens = lone ? lone : count;
+        Lookahead ahead = lookahead;
         for (; blocks > 0; blocks--, packed += panel_rows * bytes, x += runs * tokens) {
 #pragma GCC unroll 1
             for (size_t row = 0; row < panel_rows; row += stack * lanes) {
@@ -49,17 +52,15 @@ template <typename Format> struct Tiles {
                 }
             }
         }
+        lookahead = ahead;
     }
 
-    static void multiply(const char * packed, int64_t blocks, const char * x, int tokens, float * sums,
-                         Lookahead & lookahead) {
-        Lookahead ahead = lookahead;
-        if (tokens == 1) {
-            multiply_blocks<true>(packed, blocks, (const Input *) x, 1, sums, ahead);
-        } else {
-            multiply_blocks<false>(packed, blocks, (const Input *) x, tokens, sums, ahead);
+    static void multiply(const char * packed, int64_t blocks, const char * x, int tokens, float * sums, Lookahead & ahead) {
+        auto loops = tokens == 1 ? multiply_blocks<1> : multiply_blocks<0>;
+        if constexpr (registers == 16) {  // an unpacked run would not stay in so few
+            loops = tokens == 2 ? multiply_blocks<2> : tokens == 3 ? multiply_blocks<3> : tokens == 4 ? multiply_blocks<4> : loops;
         }
-        lookahead = ahead;
+        loops(packed, blocks, (const Input *) x, tokens, sums, ahead);
     }
 
     static constexpr Product product = {
