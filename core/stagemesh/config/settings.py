@@ -69,7 +69,7 @@ class Speculative(Struct, frozen=True, kw_only=True):
         int | None, _tokens("The longest draft, whatever the length of its match.", 4096)
     ] = None
     extension_max_tokens: Annotated[
-        int | None, _tokens("The most tokens added to MTP's draft.", 4096)
+        int | None, _tokens("The most tokens added to an attached drafter's draft.", 4096)
     ] = None
     verify_window_min_tokens: Annotated[
         int | None, _tokens("The fewest draft tokens in a window that has any.")
@@ -251,15 +251,15 @@ class NodeSettings(Struct, frozen=True, kw_only=True):
     plugins: dict[str, dict[str, Any]] = {}
 
     default_model: Annotated[
-        bool, Option(MODEL, "", "Serve the default model if none is named and no mesh is joined.")
+        bool, Option(NODE, "", "Serve the default model if none is named and no mesh is joined.")
     ] = True
     load_on_request: Annotated[
-        bool, Option(MODEL, "", "Load a stored model when a request names it.")
+        bool, Option(NODE, "", "Load a stored model when a request names it.")
     ] = True
     keep_alive: Annotated[
         float,
         Option(
-            MODEL,
+            NODE,
             "TIME",
             "How long such a model stays once it is idle, such as `1h` or `never`.",
             unset="30m",

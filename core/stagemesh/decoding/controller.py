@@ -33,7 +33,7 @@ class Bounds(Struct, frozen=True, kw_only=True):
     proposal: int = 64
     """Tokens from one lookup."""
     extension: int = 64
-    """Tokens added to the MTP head's draft."""
+    """Tokens added to an attached drafter's draft."""
 
 
 def draft_length(

@@ -73,7 +73,7 @@ class _Snapshot:
 
     def collect(self) -> Iterator[Metric]:
         status = self._status
-        yield _gauge("ready", "Whether every configured model is ready.", [], [([], status.ready)])
+        yield _gauge("ready", "Whether /readyz succeeds.", [], [([], status.ready)])
         yield _gauge(
             "memory_free_bytes",
             "Memory that this node would still lend.",
