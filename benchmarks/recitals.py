@@ -13,13 +13,20 @@ from real_shapes import LLAMA_8B, reciter, words
 
 LENGTH, PROMPTS = 300, 5
 
-folder = Path(sys.argv[1])
-reciter(folder / "8B.gguf", LLAMA_8B)
-for name, first in ("copy", 10_000), ("new", 50_000):
-    with (folder / f"{name}.txt").open("w") as file:
-        for start in range(first, first + 1000 * PROMPTS, 1000):
-            shown = [
-                start + (at if name == "copy" and (at + 1) % 25 else 999 - at)
-                for at in range(LENGTH)
-            ]
-            print(words([*shown, start]), file=file)
+
+def write_prompts(folder: Path) -> list[Path]:
+    files = {folder / "copy.txt": 10_000, folder / "new.txt": 20_000}
+    for path, first in files.items():
+        with path.open("w") as file:
+            for start in range(first, first + 1000 * PROMPTS, 1000):
+                shown = [
+                    start + (at if path.stem == "copy" and (at + 1) % 25 else 999 - at)
+                    for at in range(LENGTH)
+                ]
+                print(words([*shown, start]), file=file)
+    return list(files)
+
+
+if __name__ == "__main__":
+    reciter(Path(sys.argv[1], "8B.gguf"), LLAMA_8B)
+    write_prompts(Path(sys.argv[1]))

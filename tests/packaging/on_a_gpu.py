@@ -12,14 +12,17 @@ from plugins.llama.chains import Chain, resolve, window
 from stagemesh import Hardware
 from stagemesh_llama.devices import probe
 
-SHAPE = real_shapes.Shape(layers=6, width=512, inner=512, heads=8, head_size=64, vocabulary=1000)
+SIZES = {"layers": 6, "width": 512, "inner": 512, "heads": 8, "head_size": 64, "vocabulary": 1000}
+SHAPE = real_shapes.Shape(**SIZES)
 SMALL = ("--ctx-size", 64, "--parallel", 1)  # a software driver is slow to warm up a wide frame
 JSON_LOG = {"MESH_LOG_FORMAT": "json"}
 PROMPT = real_shapes.words([*range(100, 120), 100])
 EXPECTED = " " + real_shapes.words(range(101, 113))
 MODELS = {
     "dense": lambda path: real_shapes.reciter(path, SHAPE),
-    "experts": lambda path: real_shapes.reciter(path, SHAPE._replace(experts=8)),
+    "experts": lambda path: real_shapes.reciter(
+        path, real_shapes.GPT_OSS_20B._replace(**SIZES, experts=8)
+    ),
     "sliding": tiny_models.sliding,
     "hybrid": tiny_models.hybrid_with_mtp,
 }
