@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -99,8 +98,8 @@ def drafter_file(model: Model, options: StageOptions) -> AbstractContextManager[
 
 @contextmanager
 def scratch_file() -> Iterator[Path]:
-    """One that child processes can open too. On Linux it is in memory, as the disk may be full."""
-    if sys.platform == "linux":
+    """One that child processes can open too. It is in memory, as the disk may be full."""
+    if hasattr(os, "memfd_create"):  # not on a Mac, nor in conda's Python
         with os.fdopen(os.memfd_create("header")) as memory:
             yield Path(f"/proc/{os.getpid()}/fd/{memory.fileno()}")
     else:

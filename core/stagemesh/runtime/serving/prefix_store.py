@@ -3,6 +3,7 @@
 The head says what to save and load. A node only drops the longest unused when it runs out of room.
 """
 
+import ctypes
 import os
 import sys
 import tempfile
@@ -24,6 +25,8 @@ Use = Callable[[str], Awaitable[bool]]
 
 log = structlog.get_logger()
 
+_CLOSE_ON_EXEC = 1
+
 
 class _Entry:
     """A file that a stage's process can open. It lasts while something refers to it."""
@@ -31,7 +34,10 @@ class _Entry:
     def __init__(self, note: bytes, folder: Path | None) -> None:
         self.note, self.size = note, 0
         if folder is None and sys.platform == "linux":
-            descriptor = os.memfd_create("prefix")
+            # Conda's Python, built for an old glibc, has no `os.memfd_create`.
+            descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"prefix", _CLOSE_ON_EXEC)
+            if descriptor < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
             self.path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
             weakref.finalize(self, os.close, descriptor)
         else:
