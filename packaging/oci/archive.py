@@ -57,7 +57,7 @@ def plain(entry: tarfile.TarInfo) -> tarfile.TarInfo:
     owner = USER if path in (STATE, CACHE) else 0
     usual = 0o755 if entry.isdir() or entry.mode & 0o100 else 0o644
     mode = {"/tmp": 0o1777, STATE: 0o700}.get(path, usual)
-    return entry.replace(mtime=0, mode=mode, uid=owner, gid=owner, uname="", gname="")
+    return entry.replace(mtime=0, mode=mode, uid=owner, gid=owner, uname="", gname="", deep=False)
 
 
 def pack(folder: Path, archive: Path) -> Path:
