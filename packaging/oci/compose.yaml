@@ -9,8 +9,8 @@ x-node: &node
   cap_drop: [ALL]
   security_opt: [no-new-privileges]
   stop_grace_period: 90s # a node finishes its requests first
-  healthcheck: # Podman does not read the image's own
-    test: [CMD, mesh-health]
+  healthcheck: # Podman does not read the image's own, and would give a lone word to a shell
+    test: [CMD, python3, /opt/stagemesh/bin/mesh-health]
     interval: 10s
     start_period: 30s
 
