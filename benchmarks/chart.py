@@ -9,7 +9,7 @@ WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 760, 250, 60, 44, 15, 12
 
 
 def races(page: str) -> list[dict[str, str]]:
-    lines = page[page.index("| Model | Nodes |") :].partition("\n\n")[0].splitlines()
+    lines = page[page.index("| Nodes | Workload |") :].partition("\n\n")[0].splitlines()
     names, _, *rows = ([cell.strip(" *") for cell in line.split("|")[1:-1]] for line in lines)
     return [dict(zip(names, row, strict=True)) for row in rows]
 
@@ -24,7 +24,7 @@ def shapes(rows: list[dict[str, str]]) -> Iterator[str]:
         yield f'<text x="{x + 18}" y="24">{label}</text>'
     for number, row in enumerate(rows):
         top = TOP + number * (len(SERIES) * BAR + GAP)
-        label = f"{row['Model']}, {row['Nodes']}: {row['Workload']}"
+        label = f"{row['Nodes']}: {row['Workload']}"
         yield f'<text x="{LEFT - 10}" y="{top + BAR + 4}" text-anchor="end">{label}</text>'
         for index, (name, (_, colour)) in enumerate(SERIES.items()):
             y, length = top + index * BAR, round(scale * float(row[name]))
