@@ -8,9 +8,9 @@
 #include "llama-model.h"
 #include "llama-stage.h"
 #include "options.h"
+#include "outcomes.h"
 #include "pooling.h"
 #include "rotation.h"
-#include "sampler.h"
 #include "shortcuts.h"
 #include "slot.h"
 #include "weights.h"
@@ -25,12 +25,6 @@ extern "C" {
 using namespace stagemesh;
 
 struct sm_stage : llama_stage_i {
-    struct Slot {
-        SlotCache              cache;
-        std::optional<Sampler> sampler;
-        Pool                   pool;
-    };
-
     const json         settings;
     const bool         exact = settings.at("options").at("exact");
     bool               making_caches = true;  // until the first graph, whose nodes need real devices
@@ -40,12 +34,12 @@ struct sm_stage : llama_stage_i {
     llama_model_ptr    model;
     std::optional<SideFile> side_file;
     llama_context_ptr  context;
-    std::optional<Alphabet> alphabet;  // made now, so that no frame waits for it
     std::optional<Graphs> graphs;
     std::unique_ptr<Journal> journal;
     std::optional<Attached> drafter;
+    std::optional<Outcomes> outcomes;  // of the last stage
     common_batch       batch, image;
-    std::vector<Slot>  slots;
+    std::vector<SlotCache> slots;
     std::vector<float> blank;
     std::vector<float> rows;  // that leave with the last frame
     sm_output          output;
@@ -71,15 +65,14 @@ struct sm_stage : llama_stage_i {
         graphs.emplace(*context);
         batch = common_batch(context.get());
         image = common_batch(context.get());
-        if (const llama_vocab * vocab = llama_model_get_vocab(model.get());
-            cut.is_last() && packs == 0 && llama_vocab_type(vocab) != LLAMA_VOCAB_TYPE_NONE) {
-            alphabet.emplace(vocab, /* grammars kept = */ 4);
-        }
         if (cut.is_last() && options.at("mtp_tokens") > 0) {
             drafter.emplace(side_file ? side_file->model() : model.get(), context.get(), params, options.at("mtp_tokens"));
         }
         for (uint32_t id = 0; id < count; id++) {
-            slots.push_back({ SlotCache(context.get(), journal.get(), drafter ? drafter->cache() : nullptr, id), {}, {} });
+            slots.emplace_back(context.get(), journal.get(), drafter ? drafter->cache() : nullptr, id);
+        }
+        if (cut.is_last()) {
+            outcomes.emplace(context.get(), options, count, packs == 0, drafter ? &*drafter : nullptr);
         }
         // A GPU takes a prompt's weights from RAM as the file has them, so a packed copy would be a second one.
         weights.read(settings.at("gpus").empty(), params.n_threads);
@@ -172,10 +165,12 @@ struct sm_stage : llama_stage_i {
         batch.clear();
         for (const Window & window : windows) {
             if (window.size() == 0) {
-                slots.at(window.slot).sampler.reset();
+                if (outcomes) {
+                    outcomes->end_answer(window.slot);
+                }
                 continue;
             }
-            slots.at(window.slot).cache.rewind(window.position);
+            slots.at(window.slot).rewind(window.position);
             if (journal) {
                 journal->expect(context.get(), window.slot, window.position, window.size(), window.outputs > 0);
             }
@@ -215,7 +210,7 @@ struct sm_stage : llama_stage_i {
         }
         for (const Window & window : windows) {
             if (window.checkpoint >= 0) {
-                slots[window.slot].cache.checkpoint(window.checkpoint, window.position + window.size());
+                slots[window.slot].checkpoint(window.checkpoint, window.position + window.size());
             }
             if (!window.lengths.empty()) {  // their cells are the slot's share of the pool
                 for (const Input & input : inputs_of(window, slots.size())) {
@@ -227,10 +222,10 @@ struct sm_stage : llama_stage_i {
 
     // A move that fails costs only computing again, so it ends no stage.
     json make(const Window & move) {
-        SlotCache & cache = slots.at(move.slot).cache;
+        SlotCache & cache = slots.at(move.slot);
         try {
             if (move.source.is_number()) {
-                cache.fork(slots.at(move.source).cache, move.position);
+                cache.fork(slots.at(move.source), move.position);
             } else if (move.source.is_string()) {
                 cache.load(move.source, move.position);
             } else {
@@ -240,114 +235,6 @@ struct sm_stage : llama_stage_i {
             return json::array({ { { "slot", move.slot }, { "error", with_logged_errors(error.what()) } } });
         }
         return json::array();
-    }
-
-    // Samples as plain decoding would, and stops at the first token that the draft got wrong.
-    void verify(const Window & window, int first, json & outcome) {
-        std::optional<Sampler> & sampler = slots[window.slot].sampler;
-        if (!window.opening.is_null()) {
-            sampler.emplace(context.get(), window.opening, alphabet ? &*alphabet : nullptr);
-        }
-        for (int row = window.size() - window.outputs; row < window.size(); row++) {
-            const llama_pos   next  = window.position + row + 1;
-            const llama_token token = sampler.value().pick(first + row, next);
-            outcome["tokens"].push_back(token);
-            if (window.ahead.tokens) {
-                outcome["chances"].push_back(sampler->chance());
-            }
-            if (sampler->wants_logprobs()) {
-                outcome["logprobs"].push_back(sampler->logprobs(first + row, token));
-            }
-            if (sampler->ends(token)) {
-                return;
-            }
-            if (row + 1 == window.size() || token != batch.tokens[first + row + 1].id) {
-                const json & options = settings.at("options");
-                if (const auto forced = options.at("drafts") ? sampler->forced() : llama_tokens(); !forced.empty()) {
-                    outcome["forced"] = forced;
-                }
-                if (drafter && !window.undrafted &&
-                    window.position + window.size() + options.at("mtp_tokens").get<int>() < options.at("context")) {
-                    outcome["draft"] = drafter->draft(window.slot, window.position, window.size(), row, token);
-                }
-                return;
-            }
-        }
-    }
-
-    // Whether to decode the outcome's last token too: for a lone stage, or a draft model that is sure enough.
-    bool goes_on(const Window & window, const json & outcome) const {
-        if (outcome.contains("error") || outcome.contains("forced") || !outcome.contains("tokens")) {
-            return false;
-        }
-        const json & tokens = outcome["tokens"];
-        float        chance = 1;
-        for (const float each : outcome.value("chances", json::array())) {
-            chance *= each;
-        }
-        return int(tokens.size()) < std::max(1 + window.onward, window.ahead.tokens) && chance >= window.ahead.floor &&
-               !slots[window.slot].sampler->ends(tokens.back());
-    }
-
-    // Each pass decodes one more token of every window that goes on.
-    void go_onward(const std::vector<Window> & windows, json & outcomes) {
-        while (true) {
-            std::vector<Window> steps;
-            std::vector<json *> owners;
-            for (json & outcome : outcomes) {
-                const auto own    = [&](const Window & each) { return each.slot == outcome["slot"]; };
-                const auto window = std::find_if(windows.begin(), windows.end(), own);
-                if (goes_on(*window, outcome)) {
-                    Window & step = steps.emplace_back();
-                    step.slot     = window->slot;
-                    step.position = window->position + window->size() - window->outputs + outcome["tokens"].size();
-                    step.tokens   = { outcome["tokens"].back() };
-                    step.outputs  = 1;
-                    step.ahead    = window->ahead;
-                    step.lag      = window->lag;
-                    owners.push_back(&outcome);
-                }
-            }
-            if (steps.empty()) {
-                return;
-            }
-            forward(steps);
-            for (size_t row = 0; row < steps.size(); row++) {
-                answer(steps[row], row, *owners[row]);
-            }
-        }
-    }
-
-    void pool(const Window & window, int first, json & outcome) {
-        Pool & own = slots[window.slot].pool;
-        own.add(context.get(), window, slots.size(), first);
-        if (window.outputs > 0) {
-            outcome["embedding"] = own.vectors();
-        }
-    }
-
-    void answer(const Window & window, int first, json & outcome) {
-        try {
-            window.embed ? pool(window, first, outcome) : verify(window, first, outcome);
-        } catch (const std::exception & error) {
-            outcome["error"] = error.what();
-        }
-    }
-
-    json answer(const std::vector<Window> & windows) {
-        json outcomes = json::array();
-        int  first    = 0;
-        for (const Window & window : windows) {
-            if (window.size() == 0) {
-                continue;
-            }
-            json outcome = { { "slot", window.slot } };
-            answer(window, first, outcome);
-            outcomes.push_back(std::move(outcome));
-            first += window.size();
-        }
-        go_onward(windows, outcomes);
-        return outcomes;
     }
 
     json report() const {
@@ -396,8 +283,9 @@ const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t wi
             stage->output = { reply_json(stage->make(frame[0])), "", 0 };
             return &stage->output;
         }
-        stage->output = { reply_json(stage->cut.is_last() ? stage->answer(frame) : json::array()),
-                          stage->leaving->pack(stage->rows.data(), width), width * stage->leaving->bytes() };
+        const auto onward = [&](const std::vector<Window> & steps) { stage->forward(steps); };
+        stage->output     = { reply_json(stage->outcomes ? stage->outcomes->of(frame, onward) : json::array()),
+                              stage->leaving->pack(stage->rows.data(), width), width * stage->leaving->bytes() };
         return &stage->output;
     });
 }
