@@ -75,6 +75,7 @@ from stagemesh.status import (
     PeerStatus,
     StageStatus,
     Status,
+    StoredStatus,
     Transfer,
 )
 from stagemesh.telemetry import (
@@ -168,6 +169,7 @@ __all__ = [
     "Started",
     "Status",
     "Store",
+    "StoredStatus",
     "Tile",
     "Timings",
     "Tokenize",

@@ -105,6 +105,15 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     """Seconds until it is unloaded, if nothing asks for it. None: it does not expire."""
 
 
+class StoredStatus(Struct, frozen=True, kw_only=True):
+    """What is known of a model without loading it."""
+
+    architecture: str
+    weight_bytes: int
+    purpose: Purpose
+    takes_images: bool
+
+
 class Status(Struct, frozen=True, kw_only=True):
     node: NodeStatus
     peers: tuple[PeerStatus, ...]
@@ -117,7 +126,7 @@ class Status(Struct, frozen=True, kw_only=True):
     """A stage on this node has work, and has long made no progress."""
     stored: tuple[str, ...] = ()
     """The ids of the models that are not loaded, and that a request would load."""
-    stored_with_images: tuple[str, ...] = ()
-    """Those of `stored` that have a projector."""
+    stored_details: dict[str, StoredStatus] = {}
+    """Of each of `stored`, by its id."""
     lost: dict[str, str] = {}
     """By id, the models that only a node which is down has served, and that node's name."""

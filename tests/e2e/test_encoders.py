@@ -80,6 +80,17 @@ def test_ollamas_client_has_a_long_text_cut_before_its_last_mark(node):
     assert client.show("embedder").capabilities == ["embedding"]
 
 
+def test_an_encoder_that_is_only_stored_is_listed_as_one(lab, model_cache, node):
+    other = lab.node("other", "--no-default-model", "--cache-dir", model_cache)
+    client = ollama.Client(other.url, trust_env=False)
+    stored = {model.model: model for model in client.list().models}
+    for served in node.status()["models"]:
+        listed = stored[REFS[served["id"]]]
+        assert (listed.details.family, listed.size) == ("bert", served["weight_bytes"])
+    assert [client.show(ref).capabilities for ref in REFS.values()] == [["embedding"], ["rerank"]]
+    assert not other.status()["models"]
+
+
 def test_the_document_that_answers_the_query_comes_first(node):
     documents = ["Berlin has many museums.", {"text": "Berlin has 3.5 million inhabitants."}, ""]
     ask = {"query": "How many people live in Berlin?", "documents": documents}

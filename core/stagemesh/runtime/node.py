@@ -108,7 +108,7 @@ class Node:
         self._settings_for = partial(settings_for, node=settings, plugins=plugins)
         self._orders = Orders(catalog, state, plugins.model_id, self._settings_for)
         loads, patience = settings.load_on_request and not self._lock, settings.failover_seconds
-        self._stored = StoredModels(library.store)
+        self._stored = StoredModels(library.store, projectors=not self._blind)
         stored = self._stored if loads and machine else dict
         self._guests = Guests(mesh, catalog, room, stored, settings.defaults, settings.keep_alive)
         self._capacity = ledger.ram + sum(ledger.gpus.free)
@@ -182,7 +182,7 @@ class Node:
             draining=mesh.draining,
             stalled=self._host.stalled,
             stored=tuple(self._directory.stored()),
-            stored_with_images=tuple(self._directory.seeing()),
+            stored_details=self._directory.details(),
             lost=self._directory.lost(),
         )
 
@@ -260,9 +260,9 @@ class Node:
 
     def _listing(self) -> Listing:
         stored = tuple(self._guests.stored())
-        seeing = () if self._blind else tuple(key for key in stored if key in self._stored.seeing)
+        details = {key: self._stored.details[key] for key in stored}
         listing = self._catalog.listing()
-        return replace(listing, stored=stored, seeing=seeing, capacity=self._capacity)
+        return replace(listing, stored=stored, details=details, capacity=self._capacity)
 
     def _want(self, settings: ModelSettings, replica: bool) -> WantedModel:
         self._check_lock(self._plugins.model_id(settings.model))

@@ -108,15 +108,24 @@ def _models(mesh: Mesh) -> list[ModelStatus]:
     for model in sorted(status.models, key=lambda each: each.state != "ready"):
         if model.state != "failed":
             models.setdefault(model.id, model)
-    for name in status.stored:
-        abilities = ("images",) * (name in status.stored_with_images)
-        models.setdefault(name, ModelStatus(id=name, state="waiting", head="", abilities=abilities))
+    for name, stored in status.stored_details.items():
+        entry = ModelStatus(
+            id=name,
+            state="waiting",
+            head="",
+            architecture=stored.architecture,
+            weight_bytes=stored.weight_bytes,
+            purpose=stored.purpose,
+            abilities=("images",) * stored.takes_images,
+        )
+        models.setdefault(name, entry)
     return list(models.values())
 
 
 def _entry(model: ModelStatus) -> Json:
     # Until its template has been read, a client had better offer its tools than hide the model.
-    abilities = model.abilities if model.ctx_size else ("tools", *model.abilities)
+    unread = model.purpose == "generate" and not model.ctx_size
+    abilities = ("tools",) * unread + model.abilities
     details = {
         "parent_model": "",
         "format": "gguf",

@@ -27,7 +27,7 @@ def _models(mesh: Mesh) -> dict[str, object]:
         if model.state != "failed":  # a replica that is still loading has no context yet
             contexts[model.id] = contexts.get(model.id) or model.ctx_size
     seeing = {model.id for model in status.models if "images" in model.abilities}
-    seeing.update(status.stored_with_images)
+    seeing.update(key for key, each in status.stored_details.items() if each.takes_images)
     return {
         key: {
             "id": key,

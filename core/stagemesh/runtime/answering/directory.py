@@ -10,7 +10,7 @@ from stagemesh.config.spelling import match
 from stagemesh.errors import RequestError
 from stagemesh.runtime.peers.adverts import Listing
 from stagemesh.runtime.peers.view import MeshView
-from stagemesh.status import ModelStatus
+from stagemesh.status import ModelStatus, StoredStatus
 
 ANY = "*"
 """The alias that answers to every unknown name."""
@@ -75,10 +75,11 @@ class Directory:
         served = {m for each in listings for m in _served(each)}
         return sorted({model for each in listings for model in each.stored} - served)
 
-    def seeing(self) -> list[str]:
-        """Those of `stored` that would take images."""
-        seeing = {model for listing in self._present().values() for model in listing.seeing}
-        return [model for model in self.stored() if model in seeing]
+    def details(self) -> dict[str, StoredStatus]:
+        """Of each of `stored`, as the largest node that has it says, since that would head it."""
+        listings = sorted(self._present().values(), key=lambda listing: listing.capacity)
+        known = {model: each for listing in listings for model, each in listing.details.items()}
+        return {model: known[model] for model in self.stored() if model in known}
 
     def lost(self) -> dict[str, str]:
         """The models that went down with a node, and its name."""

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from stagemesh.placement.offload import Gpus
-from stagemesh.status import ModelStatus
+from stagemesh.status import ModelStatus, StoredStatus
 
 
 class Guest(Struct, frozen=True, array_like=True):
@@ -22,8 +22,8 @@ class Listing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     guests: tuple[Guest, ...] = ()
     aliases: dict[str, str] = {}
     stored: tuple[str, ...] = ()
-    seeing: tuple[str, ...] = ()
-    """Those of `stored` that it would load with a projector."""
+    details: dict[str, StoredStatus] = {}
+    """Of each of `stored`, as it would load it."""
     unloaded: tuple[str, ...] = ()
     """Those that its operator has just unloaded. Their own answers do not bring them back."""
     capacity: int = 0
