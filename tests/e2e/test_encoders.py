@@ -80,14 +80,15 @@ def test_ollamas_client_has_a_long_text_cut_before_its_last_mark(node):
     assert client.show("embedder").capabilities == ["embedding"]
 
 
-def test_an_encoder_that_is_only_stored_is_listed_as_one(lab, model_cache, node):
-    other = lab.node("other", "--no-default-model", "--cache-dir", model_cache)
+def test_an_encoder_that_is_only_stored_is_listed_as_one(lab, node):
+    other = lab.node("other", "--no-default-model")
     client = ollama.Client(other.url, trust_env=False)
-    stored = {model.model: model for model in client.list().models}
-    for served in node.status()["models"]:
-        listed = stored[REFS[served["id"]]]
-        assert (listed.details.family, listed.size) == ("bert", served["weight_bytes"])
-    assert [client.show(ref).capabilities for ref in REFS.values()] == [["embedding"], ["rerank"]]
+    for name in REFS:
+        client.pull(str(node.lab.folder / f"{name}.gguf"))
+    listed = {model.model: (model.details.family, model.size) for model in client.list().models}
+    served = node.status()["models"]
+    assert listed == {model["id"]: ("bert", model["weight_bytes"]) for model in served}
+    assert [client.show(name).capabilities for name in REFS] == [["embedding"], ["rerank"]]
     assert not other.status()["models"]
 
 
