@@ -75,7 +75,7 @@ class Effort:
         self._pass, self._token = step_seconds * 11 / 12, step_seconds / 12
         self._seen = 0
 
-    def __call__(self, passes: int, tokens: int) -> float:
+    def __call__(self, passes: int, tokens: float) -> float:
         return passes * self._pass + tokens * self._token
 
     def observe(self, passes: int, tokens: int, seconds: float) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stagemesh.decoding.acceptance import Source
 from stagemesh.decoding.controller import LONG_SHOT
@@ -103,10 +104,11 @@ class Lookahead:
         and the chance that a drafted token needs to be worth drafting and checking."""
         costs, mean = self._scheduler.costs, self._mean
         groups = min(math.ceil(len(self._scheduler.active) / size), len(costs.stages))
-        step = self.effort(1, size)
 
         def cycle(drafted: int) -> float:
-            width, drafting = size * (1 + drafted), drafted * step
+            # After a draft that was all right, its last token has yet to be read too.
+            read = size * (drafted + mean**drafted) if drafted else 0
+            width, drafting = size * (1 + drafted), self.effort(drafted, read)
             slowest = max(costs.stages[0](width) + drafting, costs.pace(width))
             return max(costs.trip(width) + drafting, groups * slowest)
 
@@ -134,14 +136,16 @@ class Lookahead:
             if probing:
                 return self._probe(wish) if first_turn else []
             # Reading a long text is an investment. It is made once its lack has cost as much.
-            saving = (need * mean - bar) * worth / (1 - mean)
+            saving = worth * sum(max(need * mean**n - bar, 0) for n in range(1, LONGEST))
             reading = self.effort(0, wish.unread - 1)
             draft = sequence.draft
             draft.regret += saving * first_turn
             if reading > max(draft.regret, saving) or reading > saving * sequence.room:
                 continue
             if wish.limit:
-                wishes.append(wish)
+                # In a group, each further pass is another turn, which enough of them must want.
+                limit = wish.limit if len(group) == 1 else len(wish.hint) + 1
+                wishes.append(replace(wish, limit=limit))
                 gained += (need * mean - bar) * worth
             elif first_turn:
                 return [wish]

@@ -141,6 +141,23 @@ async def test_eight_busy_clients_are_no_slower_and_share_its_passes(
     assert token_seconds > 0.01 or model.steps > 2 * model.passes
 
 
+async def test_a_crowd_does_not_wait_for_the_one_whose_draft_goes_on(tmp_path):
+    def uneven(position):
+        dice = random.Random(position)
+        chance = dice.choice([0.97, 0.9, 0.8, 0.65, 0.5, 0.4, 0.3])
+        return dice.random() < chance, chance
+
+    backend = FakeBackend(tmp_path, layers=2, frame_seconds=0.075, token_seconds=0.004)
+    asked = [job(f"story {n}" + " and so on" * (8 + n % 8), 96) for n in range(16)]
+
+    async def settled(model):
+        async with fake_ring(backend, batched=model, stages=1, parallel=8) as ring:
+            await ring.ask_all(asked[:8])
+            return max(answer.seconds for answer in await ring.ask_all(asked[8:]))
+
+    assert await settled(Learner(backend, asked, uneven, 0.012)) < 1.03 * await settled(None)
+
+
 @pytest.mark.parametrize("fault", [anyio.sleep_forever, lambda: 1 / 0], ids=["stuck", "raises"])
 async def test_its_failure_costs_its_drafts_alone(backend, fault):
     model = Learner(backend, [STORY], patchy, STEP)
