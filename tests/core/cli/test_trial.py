@@ -9,8 +9,13 @@ from anyio.streams.stapled import StapledObjectStream
 from stagemesh import Counters, ModelStatus, StageStatus, UsageError
 from stagemesh.cli.completion import Answer, Drafts
 from stagemesh.cli.trial.link import delay
+from stagemesh.cli.trial.node import free_port
 from stagemesh.cli.trial.scores import Sample, score
 from stagemesh.cli.trial.workloads import WORKLOADS, read_prompts
+
+
+def test_no_two_nodes_are_given_one_port():
+    assert len({free_port() for _ in range(1000)}) == 1000
 
 
 @pytest.mark.anyio

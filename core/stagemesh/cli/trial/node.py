@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import httpx
@@ -20,11 +21,15 @@ LOOPBACK = "127.0.0.1"
 MESH = (sys.executable, "-P", "-m", "stagemesh")
 POLL_SECONDS = 0.1
 
+_PORTS = range(12_000, 32_000)
+"""Below the ephemeral range, so that no outgoing connection takes one before its node binds it."""
+_turns = count(random.SystemRandom().randrange(len(_PORTS)))
+
 
 def free_port() -> int:
-    """Below the ephemeral range, so that no outgoing connection takes it in the meantime."""
+    """Ports are given in turn, because one that was just given may not be bound yet."""
     while True:
-        port = random.SystemRandom().randrange(12_000, 32_000)
+        port = _PORTS[next(_turns) % len(_PORTS)]
         with suppress(OSError), socket.create_server((LOOPBACK, port)):
             return port
 
