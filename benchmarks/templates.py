@@ -4,7 +4,6 @@ Each chat template of the pinned llama.cpp renders one conversation with tools, 
 """
 
 import json
-import socket
 import subprocess
 import sys
 from collections import Counter
@@ -18,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import upstream
 from lab import until
 from parrot import READ, Parrot, serving
+from stagemesh.cli.trial.node import LOOPBACK, free_port
 from stagemesh.runtime.logs import configure_logs
 from stagemesh_llama.tokenizer import load_tokenizer
 
@@ -46,8 +46,7 @@ BODY = {
 
 
 def theirs(program: str, model: Path, template: Path) -> list[int] | None:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     flags = [
         "--port",
         str(port),
@@ -63,7 +62,7 @@ def theirs(program: str, model: Path, template: Path) -> list[int] | None:
     command = [program, "-m", str(model), "--chat-template-file", str(template), *flags]
     with (
         subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
+        httpx.Client(base_url=f"http://{LOOPBACK}:{port}", trust_env=False, timeout=60) as client,
     ):
 
         def ready() -> bool:
