@@ -37,6 +37,11 @@ SHAPES = {
     "Qwen3.5-35B-A3B": real_shapes.QWEN35_35B,
     "gpt-oss-20b": real_shapes.GPT_OSS_20B,
 }
+WHOLE = {
+    "8B": real_shapes.LLAMA_8B,
+    "30B-A3B": real_shapes.QWEN3_30B,
+    "70B": real_shapes.LLAMA_70B,
+}
 
 Scores = Mapping[str, float]
 Row = Sequence[object]
@@ -134,6 +139,22 @@ def shapes() -> Iterator[Row]:
                 yield like, label, *(gain(scores, name) for scores in (copy, new, first))
 
 
+def gpu() -> Iterator[Row]:
+    yield "Like", "Nodes", "Text", "`auto`", "llama.cpp", "Over llama.cpp", "First token"
+    for size in options.size or ["8B"]:
+        with tempfile.TemporaryDirectory() as folder:
+            model = real_shapes.reciter(Path(folder, "model.gguf"), WHOLE[size])
+            for rtt, shares in (None, "1"), (20, "1,1"):
+                with Race(model, rtt) as race:
+                    race.enter("llama", *LOOKUP, "-ngl", "all", "--tensor-split", shares)
+                    for file in write_prompts(Path(folder)):
+                        flags = "--strategy=auto", "--max-tokens=256", "--prompts", file
+                        ((_, decode, first),) = race.run(*flags)
+                        speeds = (f"{decode[name]:.0f}" for name in ("auto", "llama"))
+                        gains = gain(decode, "llama"), gain(first, "llama")
+                        yield size, race.nodes, file.stem, *speeds, *gains
+
+
 def long() -> Iterator[Row]:
     yield "Nodes", "Over", "First token", "Decoding"
     for link in (None,), (20, 10):
@@ -147,13 +168,14 @@ def long() -> Iterator[Row]:
 
 
 TABLES: dict[str, Callable[[], Iterator[Row]]] = {
-    table.__name__: table for table in (everyday, prose, shapes, long)
+    table.__name__: table for table in (everyday, prose, shapes, long, gpu)
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("tables", nargs="+", choices=TABLES)
 parser.add_argument("--llama", type=lambda text: Path(text).absolute(), required=True)
 parser.add_argument("--ik", type=lambda text: Path(text).absolute())
+parser.add_argument("--size", action="append", choices=WHOLE, help="for `gpu`, by default 8B")
 parser.add_argument("--runs", type=int, default=3, help="prompts for each figure, at most 5")
 parser.add_argument("--seed", type=int, default=1)
 options = parser.parse_args()

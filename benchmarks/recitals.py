@@ -1,15 +1,12 @@
-"""Writes a model with an 8B model's shape and random layers, and prompts for `mesh bench`.
-
-    PYTHONPATH=tests python benchmarks/recitals.py FOLDER
+"""Writes prompts for `mesh bench` and a model of `real_shapes.reciter`.
 
 The model counts on from its prompt's last word. A prompt in `copy.txt` holds all of the answer but
 one word in 25, and one in `new.txt` holds none of it.
 """
 
-import sys
 from pathlib import Path
 
-from real_shapes import LLAMA_8B, reciter, words
+from real_shapes import words
 
 LENGTH, PROMPTS = 300, 5
 
@@ -25,8 +22,3 @@ def write_prompts(folder: Path) -> list[Path]:
                 ]
                 print(words([*shown, start]), file=file)
     return list(files)
-
-
-if __name__ == "__main__":
-    reciter(Path(sys.argv[1], "8B.gguf"), LLAMA_8B)
-    write_prompts(Path(sys.argv[1]))

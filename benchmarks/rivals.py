@@ -23,7 +23,10 @@ CONTEXT = 8192
 def llama_server(
     program: Path, model: Path, *flags: object, rtt_ms: float | None = None, mbit: float = math.inf
 ) -> Iterator[str]:
-    """Its URL. With `rtt_ms`, half the layers are on the `ggml-rpc-server` that lies beside it."""
+    """Its URL. With `rtt_ms`, half the layers are on the `ggml-rpc-server` that lies beside it.
+
+    The other half are in RAM, unless `flags` say otherwise.
+    """
     threads = cores() if rtt_ms is None else max(cores() // 2, 1)
     with ExitStack() as stack:
         if rtt_ms is not None:
@@ -33,7 +36,8 @@ def llama_server(
                 _running(worker, lambda: socket.create_connection((LOOPBACK, rpc)).close())
             )
             link = stack.enter_context(slow_link(rpc, rtt_ms, mbit))
-            flags += "--rpc", f"{LOOPBACK}:{link}", "-ngl", _layers(model) // 2, "--fit", "off"
+            half = "-ngl", _layers(model) // 2, "--fit", "off"
+            flags = "--rpc", f"{LOOPBACK}:{link}", *half, *flags
         url = f"http://{LOOPBACK}:{(port := free_port())}"
         flags += "-m", model, "-t", threads, "-c", CONTEXT, "-np", 1, "--jinja"
         server = program, "--host", LOOPBACK, "--port", port, *flags
