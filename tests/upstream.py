@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tarfile
 import tempfile
 from functools import cache
@@ -33,7 +34,10 @@ def source():
             for member in members:
                 if member.name.startswith(wanted):
                     members.extract(member, scratch, filter="data")
-        scratch.rename(unpacked)
+        try:
+            scratch.rename(unpacked)
+        except OSError:  # another of pytest's processes was first
+            shutil.rmtree(scratch)
     return unpacked / pin["folder"]
 
 
