@@ -58,9 +58,9 @@ class StandInHub(ThreadingHTTPServer):
             "NO_PROXY": "127.0.0.1",
         }
 
-    def redirect(self, monkeypatch, folder):
+    def redirect(self, monkeypatch, folder, offline=False):
         # huggingface_hub reads most of its variables once, when it is imported.
-        from huggingface_hub import constants
+        from huggingface_hub import constants, file_download, utils
 
         for name, value in self.environment(folder).items():
             monkeypatch.setenv(name, value)
@@ -69,9 +69,12 @@ class StandInHub(ThreadingHTTPServer):
             "HUGGINGFACE_CO_URL_TEMPLATE": self.url + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(folder / "hub"),
             "HF_TOKEN_PATH": str(folder / "token"),
-            "HF_HUB_OFFLINE": False,
+            "HF_HUB_OFFLINE": offline,
         }.items():
             monkeypatch.setattr(constants, name, value)
+            monkeypatch.setattr(file_download, name, value, raising=False)  # 0.36 has copies
+        if hasattr(utils, "reset_sessions"):  # and so have its sessions
+            utils.reset_sessions()
 
 
 def commit_of(repo, revision):

@@ -64,11 +64,14 @@ def load(tmp_path_factory):
     def loaded(name):
         source = upstream.template(name).read_text("utf-8")
         markers = sorted({*re.findall(r'<\|[a-z_"]+\|?>|<\w+\|>|</?think>|</?tool_call>', source)})
-        letters = gguf.vocab.bytes_to_unicode()
+        spare = iter(range(256, 512))  # GPT-2 spells a byte that cannot be seen with one of these
+        letters = [
+            c if c.isprintable() and c != " " else chr(next(spare)) for c in map(chr, range(256))
+        ]
         writer = gguf.GGUFWriter(path := tmp_path_factory.mktemp("text") / "only.gguf", "llama")
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre("gpt-2")
-        writer.add_token_list([*map(letters.get, range(256)), "ab", "<s>", "<END>", *markers])
+        writer.add_token_list([*letters, "ab", "<s>", "<END>", *markers])
         writer.add_token_types([1] * 257 + [3, 3] + [4] * len(markers))
         writer.add_token_merges(["a b"])
         writer.add_bos_token_id(END - 1)

@@ -2,7 +2,7 @@ import hashlib
 import re
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import hf_hub_download
 
 from stagemesh import UsageError
 from stagemesh.runtime.weights.store import ModelStore
@@ -158,9 +158,9 @@ def test_a_damaged_download_is_discarded(fetch, hub, remote):
     assert fetch(remote) == ["tiny-f16.gguf"]
 
 
-def test_offline_mode_uses_the_hubs_cache_alone(fetch, hub, monkeypatch):
+def test_offline_mode_uses_the_hubs_cache_alone(fetch, hub, monkeypatch, tmp_path):
     fetch(f"{REPO}:Q6_K")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.redirect(monkeypatch, tmp_path / "hf", offline=True)
     hub.requests.clear()
     assert fetch(f"{REPO}:Q6_K", store="another") == SHARDS
     for ref in ("acme/other", f"{REPO}:Q8_0"):
