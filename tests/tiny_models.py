@@ -50,6 +50,15 @@ def dense(path, keys=None, architecture="qwen3", **more):
     )
 
 
+def experts(path, count=4):
+    """A token uses them all, so that no rounding can route it differently."""
+    block = _attention(False) | {f"{name}_norm.weight": (WIDTH,) for name in ("attn", "ffn")}
+    block |= {f"ffn_{name}_exps.weight": (count, WIDTH, WIDTH) for name in ("gate", "up", "down")}
+    block |= {"ffn_gate_inp.weight": (count, WIDTH)}
+    keys = {"expert_count": count, "expert_used_count": count, "expert_feed_forward_length": WIDTH}
+    return _write(path, "qwen3moe", keys, [block] * LAYERS)
+
+
 def decoder_reranker(path):
     keys = {"pooling_type": int(gguf.PoolingType.RANK), "classifier.output_labels": ["yes", "no"]}
     templates = [{"name": "rerank", "template": "<s>{w1} {query}</s>{document}</s> w2"}]

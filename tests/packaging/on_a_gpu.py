@@ -13,25 +13,26 @@ from stagemesh import Hardware
 from stagemesh_llama.devices import probe
 
 SIZES = {"layers": 6, "width": 512, "inner": 512, "heads": 8, "head_size": 64, "vocabulary": 1000}
-SHAPE = real_shapes.Shape(**SIZES)
+WIDTHS = 1, 2, 8, 12  # past 8, a GPU multiplies with other kernels
 SMALL = ("--ctx-size", 64, "--parallel", 1)  # a software driver is slow to warm up a wide frame
 JSON_LOG = {"MESH_LOG_FORMAT": "json"}
 PROMPT = real_shapes.words([*range(100, 120), 100])
 EXPECTED = " " + real_shapes.words(range(101, 113))
-MODELS = {
-    "dense": lambda path: real_shapes.reciter(path, SHAPE),
-    "experts": lambda path: real_shapes.reciter(
-        path, real_shapes.GPT_OSS_20B._replace(**SIZES, experts=8)
-    ),
-    "sliding": tiny_models.sliding,
-    "hybrid": tiny_models.hybrid_with_mtp,
+RECITERS = {
+    "dense": real_shapes.Shape(**SIZES),
+    "experts": real_shapes.GPT_OSS_20B._replace(**SIZES, experts=8),
 }
+# A reciter's layers change its logits too little to show a fault in them.
+TINY = tiny_models.dense, tiny_models.experts, tiny_models.sliding, tiny_models.hybrid_with_mtp
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    return {name: write(folder / f"{name}.gguf") for name, write in MODELS.items()}
+    return {
+        name: real_shapes.reciter(folder / f"{name}.gguf", shape)
+        for name, shape in RECITERS.items()
+    }
 
 
 @pytest.fixture(scope="module")
@@ -54,14 +55,14 @@ def on_gpus(node, what):
 
 
 @pytest.mark.parametrize("cuts", [(), (2,)])
-@pytest.mark.parametrize("name", MODELS)
-def test_windows_that_are_taken_back_give_the_cpus_logits(files, gpus, tmp_path, name, cuts):
-    model = resolve(files[name], tmp_path)
+@pytest.mark.parametrize("write", TINY)
+def test_windows_that_are_taken_back_give_the_cpus_logits(gpus, tmp_path, write, cuts):
+    model = resolve(write(tmp_path / "model.gguf"), tmp_path / "store")
     chains = Chain(model, drafts=True), Chain(model, cuts, gpus=gpus, drafts=True)
     rng, positions = random.Random(0), [0, 0]
     for _ in range(24):
         slots = rng.sample([0, 1], rng.randint(1, 2))
-        frame = [window(positions[n], positions[n] + rng.choice([1, 2, 8]), n) for n in slots]
+        frame = [window(positions[n], positions[n] + rng.choice(WIDTHS), n) for n in slots]
         for cpu, gpu in zip(*(chain.logits(*frame) for chain in chains), strict=True):
             cpu, gpu = np.frombuffer(cpu, np.float32), np.frombuffer(gpu, np.float32)
             assert np.linalg.norm(gpu - cpu) < 0.02 * np.linalg.norm(cpu)
