@@ -1,4 +1,4 @@
-"""Writes prompts for `mesh bench` and a model of `real_shapes.reciter`.
+"""Writes the prompts that `mesh bench` gives to a model of `real_shapes.reciter`.
 
 The model counts on from its prompt's last word. A prompt in `copy.txt` holds all of the answer but
 one word in 25, and one in `new.txt` holds none of it.
