@@ -36,8 +36,10 @@ def source():
                     members.extract(member, scratch, filter="data")
         try:
             scratch.rename(unpacked)
-        except OSError:  # another of pytest's processes was first
+        except OSError:
             shutil.rmtree(scratch)
+            if not unpacked.exists():  # else another of pytest's processes was first
+                raise
     return unpacked / pin["folder"]
 
 
