@@ -50,13 +50,18 @@ def dense(path, keys=None, architecture="qwen3", **more):
     )
 
 
-def experts(path, count=4):
+def experts(path, count=4, **more):
     """A token uses them all, so that no rounding can route it differently."""
     block = _attention(False) | {f"{name}_norm.weight": (WIDTH,) for name in ("attn", "ffn")}
     block |= {f"ffn_{name}_exps.weight": (count, WIDTH, WIDTH) for name in ("gate", "up", "down")}
     block |= {"ffn_gate_inp.weight": (count, WIDTH)}
     keys = {"expert_count": count, "expert_used_count": count, "expert_feed_forward_length": WIDTH}
-    return _write(path, "qwen3moe", keys, [block] * LAYERS)
+    return _write(path, "qwen3moe", keys, [block] * LAYERS, **more)
+
+
+def quantised(path):
+    """Attention and experts in Q4_0."""
+    return experts(path, matrices=gguf.GGMLQuantizationType.Q4_0)
 
 
 def decoder_reranker(path):
@@ -142,10 +147,18 @@ def hybrid_with_mtp(path, keep=lambda layer: True):
 
 
 def _write(
-    path, architecture, keys, blocks, embedding_scale=1.0, own=None, templates=None, words=()
+    path,
+    architecture,
+    keys,
+    blocks,
+    embedding_scale=1.0,
+    own=None,
+    templates=None,
+    words=(),
+    matrices=None,
 ):
     """`own` has the shapes of more tensors, and None for those to leave out. `words` take the
-    place of the last few."""
+    place of the last few. `matrices` is the type of the layers' square ones, if not floats."""
     rng = np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, architecture)
     keys = {
@@ -195,7 +208,10 @@ def _write(
         else:
             del tensors[name]
     for name, values in tensors.items():
-        writer.add_tensor(name, values.astype(np.float32))
+        if matrices and values.shape[-2:] == (WIDTH, WIDTH):
+            writer.add_tensor(name, gguf.quantize(values, matrices), raw_dtype=matrices)
+        else:
+            writer.add_tensor(name, values.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -23,7 +23,13 @@ RECITERS = {
     "experts": real_shapes.GPT_OSS_20B._replace(**SIZES, experts=8),
 }
 # A reciter's layers change its logits too little to show a fault in them.
-TINY = tiny_models.dense, tiny_models.experts, tiny_models.sliding, tiny_models.hybrid_with_mtp
+ERROR_LIMITS = {
+    tiny_models.dense: 0.02,
+    tiny_models.experts: 0.02,
+    tiny_models.sliding: 0.02,
+    tiny_models.hybrid_with_mtp: 0.02,
+    tiny_models.quantised: 0.04,  # each side may round its activations to 8 bits, which costs 1.6%
+}
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +61,7 @@ def on_gpus(node, what):
 
 
 @pytest.mark.parametrize("cuts", [(), (2,)])
-@pytest.mark.parametrize("write", TINY)
+@pytest.mark.parametrize("write", ERROR_LIMITS)
 def test_windows_that_are_taken_back_give_the_cpus_logits(gpus, tmp_path, write, cuts):
     model = resolve(write(tmp_path / "model.gguf"), tmp_path / "store")
     chains = Chain(model, drafts=True), Chain(model, cuts, gpus=gpus, drafts=True)
@@ -65,7 +71,7 @@ def test_windows_that_are_taken_back_give_the_cpus_logits(gpus, tmp_path, write,
         frame = [window(positions[n], positions[n] + rng.choice(WIDTHS), n) for n in slots]
         for cpu, gpu in zip(*(chain.logits(*frame) for chain in chains), strict=True):
             cpu, gpu = np.frombuffer(cpu, np.float32), np.frombuffer(gpu, np.float32)
-            assert np.linalg.norm(gpu - cpu) < 0.02 * np.linalg.norm(cpu)
+            assert np.linalg.norm(gpu - cpu) < ERROR_LIMITS[write] * np.linalg.norm(cpu)
         for each in frame:
             positions[each.slot] += rng.randint(1, len(each.tokens))
 
