@@ -24,6 +24,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     """Report each token's log probability, and this many of the likeliest tokens."""
     ignore_eos: bool = False
+    reasoning_budget: int = -1
+    """Reasoning is ended after this many tokens, and the answer follows. -1 means no limit."""
 
 
 class ToolCall(Struct, frozen=True):
@@ -82,6 +84,8 @@ class Tool(Struct, frozen=True):
     parameters: dict[str, Any]
     grammar: str = ""
     """For a tool whose one argument is the string `input`: a Lark grammar of that string."""
+    strict: bool = False
+    """Refuse the request if `parameters` cannot be enforced."""
 
 
 class Chat(Struct, frozen=True, kw_only=True):

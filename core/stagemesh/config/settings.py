@@ -238,6 +238,18 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     min_p: Annotated[
         float | None, _sampling("min_p", "Likewise: the least share of the best's chance.", 0, 1)
     ] = None
+    reasoning_budget: Annotated[
+        int | None,
+        Option(
+            MODEL,
+            "N",
+            "Likewise: the most tokens of reasoning before the answer. -1 is no limit.",
+            "no limit",
+            low=-1,
+            high=2**31 - 1,
+            key="sampling.reasoning_budget",
+        ),
+    ] = None
 
 
 class NodeSettings(Struct, frozen=True, kw_only=True):

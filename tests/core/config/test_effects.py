@@ -208,6 +208,7 @@ CASES = {
     "top_k": Case(20, lambda s: s.sampling.top_k, 20),
     "top_p": Case(0.9, lambda s: s.sampling.top_p, 0.9),
     "min_p": Case(0.1, lambda s: s.sampling.min_p, 0.1),
+    "reasoning_budget": Case(5, lambda s: s.sampling.reasoning_budget, 5),
     "strategy": Case("disabled", lambda s: s.timings[0].draft_n, 0),
     "ngram_proposer": Case(
         "brief",

@@ -30,6 +30,7 @@ _RANGES = {
     "frequency_penalty": (-2, 2),
     "presence_penalty": (-2, 2),
     "logprobs": (0, MAX_LOGPROBS),
+    "reasoning_budget": (-1, 2**31 - 1),
 }
 _FOREIGN_IDS = (
     " These are another tokenizer's ids, so send text. LangChain's OpenAIEmbeddings sends OpenAI's "

@@ -15,7 +15,7 @@ _SEEDS = 2**64
 def sampling_of(request: Generate, served: Served) -> Sampling:
     """What the caller chose beats the node's settings, which beat what the model recommends."""
     defaults = dict(getattr(served.tokenizer, "sampling", {}))
-    for name in ("temperature", "top_k", "top_p", "min_p"):
+    for name in ("temperature", "top_k", "top_p", "min_p", "reasoning_budget"):
         if (value := getattr(served.settings, name)) is not None:
             defaults[name] = value
     chosen = defaults if request.chosen is None else request.chosen
