@@ -27,17 +27,3 @@ summarize() {
   echo "${GITHUB_ACTIONS:+::notice title=ccache::}ccache: $hits hits, $misses misses"
 }
 trap summarize EXIT
-
-# Installs those of the Debian packages that are missing.
-install_programs() {
-  local missing=() sudo=() package
-  for package in "$@"; do
-    dpkg-query --show --showformat '${Status}' "$package" 2>/dev/null | grep -q ' installed' ||
-      missing+=("$package")
-  done
-  [ ${#missing[@]} -gt 0 ] || return 0
-  [ "$(id -u)" = 0 ] || sudo=(sudo)
-  "${sudo[@]}" apt-get update -qq
-  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
-}

@@ -4,12 +4,16 @@ import subprocess
 
 import pytest
 
+from programs import require
 
-def require_namespaces():
-    try:
-        subprocess.run(["unshare", "-rn", "ip", "link"], check=True, capture_output=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip("needs Linux user namespaces, and iproute2")
+
+def require_namespaces(firewall=False):
+    """A kernel may give an ordinary user no namespace, or one in which little is allowed."""
+    require("ip", "nsenter", "unshare", *["nft"] * firewall)
+    script = "ip link add type veth; ip link add type bridge" + "; nft add table ip a" * firewall
+    tried = subprocess.run(["unshare", "-rn", "sh", "-ec", script], capture_output=True, text=True)
+    if tried.returncode:
+        pytest.skip(f"needs root, or network namespaces for this user: {tried.stderr.strip()}")
 
 
 class Host:
@@ -57,6 +61,7 @@ class Lan:
 
     def behind_nat(self):
         """A host that can dial the others, and that none of them has a route to."""
+        require_namespaces(firewall=True)
         router, host = self.host(), self.unplugged()
         router.run(
             f"ip link add name inside type veth peer name eth0 netns {host.keeper.pid}\n"

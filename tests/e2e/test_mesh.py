@@ -22,7 +22,7 @@ def benchmark(name, *arguments):
 
 
 def test_three_stages_give_the_same_answer_through_a_kill_a_freeze_and_a_cut(smol):
-    require_namespaces()
+    require_namespaces(firewall=True)
     cases = ["kill-2-decode", "freeze-1-prefill", "cut-1-decode"]
     assert benchmark("failover.py", smol, *cases).count("same answer") == len(cases)
 

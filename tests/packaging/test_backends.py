@@ -3,24 +3,22 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from programs import require
+
 ROOT = Path(__file__).parents[2]
 BACKENDS = json.loads((ROOT / "pins.json").read_text())["backends"]
 PTX = "compute90"
-
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("cmake") and shutil.which("make")), reason="needs cmake and make"
-)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """One build folder for every case, so that llama.cpp is unpacked once."""
+    require("cmake", "make")
     folder = tmp_path_factory.mktemp("toolkit")
     for name, script in {
         "ccache": 'echo "through ccache"; exec "$@"',

@@ -1,15 +1,14 @@
 """The console in a real browser. Set STAGEMESH_SCREENSHOTS to a folder to keep pictures."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from lab import Lab, install_plugin
+from programs import find, require
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 PATIENCE_MS = 180_000
 
@@ -19,11 +18,10 @@ expect.set_options(timeout=PATIENCE_MS)
 @pytest.fixture(scope="module")
 def browser():
     """Playwright holds an event loop meanwhile, so these modules have no async tests."""
-    if not CHROMIUM:
-        pytest.skip("needs chromium on PATH")
+    require("chromium")
     with sync_playwright() as playwright:
         arguments = [*QUIET, "--disable-gpu", "--disable-quic", "--no-first-run"]
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=arguments)
+        yield playwright.chromium.launch(executable_path=find("chromium"), args=arguments)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 from structlog.testing import capture_logs
 
+from programs import require
 from stagemesh import Hardware
 from stagemesh_llama import binding
 from stagemesh_llama.backend import LlamaBackend
@@ -40,6 +41,7 @@ const char *cudaGetErrorString(int code) { return code == 100 ? "no device is de
     [(12040, "too old: it runs CUDA 12, and this build needs CUDA 13"), (13010, "no device is")],
 )
 def test_it_says_what_keeps_cuda_from_starting(tmp_path, driver, said):
+    require("cc")
     compiler = ["cc", "-shared", f"-DDRIVER={driver}", "-x", "c", "-", "-o", tmp_path / "cuda.so"]
     subprocess.run(compiler, input=RUNTIME, text=True, check=True)
     assert said in why_no_gpu(tmp_path / "cuda.so")

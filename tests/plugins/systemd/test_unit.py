@@ -4,14 +4,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
+from programs import require
 
 UNIT = Path(__file__).parents[3] / "packaging/systemd/stagemesh.service"
 
-pytestmark = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
-
 
 def analyze(*arguments):
+    require("systemd-analyze")
     return subprocess.run(["systemd-analyze", *arguments], capture_output=True, text=True)
 
 
