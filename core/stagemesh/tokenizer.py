@@ -1,9 +1,12 @@
 """Text to tokens and back. It runs at the head, and needs no weights."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Protocol
 
-from stagemesh.requests import Chat, Delta, Sampling
+import anyio.from_thread
+
+from stagemesh.errors import RequestError
+from stagemesh.requests import Chat, Delta, Infill, Sampling
 
 
 class Prompt(Protocol):
@@ -25,22 +28,24 @@ class Prompt(Protocol):
     def piece(self, token: int) -> bytes:
         """What a generated token adds to the answer. It may be part of a character."""
 
-    def read(self, pieces: Sequence[tuple[int, bytes]], *, final: bool) -> Delta:
+    async def read(self, pieces: Sequence[tuple[int, bytes]], *, final: bool) -> Delta:
         """Sort more of the answer into text, reasoning and tool calls.
 
         `pieces` pairs tokens with their bytes, and together they end on a whole character.
-        If it would block, also give it as `async def aread`, which a node then calls instead.
         """
+
+    def close(self) -> None:
+        """Its request has ended, however it did."""
+        return
 
 
 class Tokenizer(Protocol):
-    """It may also have `sampling`, a mapping of the fields of `Sampling` that the model recommends,
-    `async infill(prefix, infill)`, which gives the tokens that ask for an `Infill`, and
-    `abilities` for `ModelStatus`. If it has `close()`, that is called when its model's head ends,
-    though calls may still be under way.
+    """Inherit from it to get the members that have a body."""
 
-    With `async encode_inputs(texts, query)` it gives all of an `Embed`'s tokens in one call. A
-    reranker's must have that: each text is then paired with `query`, which is None otherwise."""
+    sampling: Mapping[str, float] = {}
+    """The fields of `Sampling` that the model recommends."""
+    abilities: tuple[str, ...] = ()
+    """For `ModelStatus`."""
 
     @property
     def size(self) -> int:
@@ -59,3 +64,25 @@ class Tokenizer(Protocol):
 
     async def prepare(self, prompt: Chat | str | Sequence[int], sampling: Sampling) -> Prompt:
         """Apply the template and compile the grammar, or raise `RequestError`."""
+
+    def encode_now(self, text: str) -> Sequence[int]:
+        """`encode` for a short text, from plain code on any thread. It blocks."""
+        with anyio.from_thread.start_blocking_portal() as portal:  # the caller's loop may wait
+            return portal.call(self.encode, text)
+
+    async def encode_inputs(
+        self, texts: Sequence[str], query: str | None
+    ) -> Sequence[Sequence[int]]:
+        """All of an `Embed`'s tokens. For a reranker, each text is paired with `query`."""
+        if query is not None:
+            raise RequestError("This model cannot rerank.", code="model_not_supported")
+        return [await self.encode(text, add_special=True) for text in texts]
+
+    async def infill(self, prefix: str, infill: Infill) -> Sequence[int]:
+        """The tokens that ask for what lies between `prefix` and the suffix."""
+        message = "A suffix needs a model that can fill in the middle."
+        raise RequestError(message, code="unsupported_parameter", param="suffix")
+
+    def close(self) -> None:
+        """Its model's head has ended, though calls may still be under way."""
+        return

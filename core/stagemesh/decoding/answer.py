@@ -68,10 +68,7 @@ class Answer:
         if self._text.met:
             return Delta()
         given = [(piece.token, piece.text.encode()) for piece in pieces]
-        if read := getattr(self._prompt, "aread", None):
-            delta: Delta = await read(given, final=final)
-        else:
-            delta = self._prompt.read(given, final=final)
+        delta = await self._prompt.read(given, final=final)
         if self._text.strings:
             *earlier, last = pieces or [Piece(-1, "", False, None)]
             for piece in earlier:

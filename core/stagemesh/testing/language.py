@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from stagemesh.requests import Chat, Delta, Sampling
+from stagemesh.tokenizer import Prompt, Tokenizer
 
 END = 256
 """The token that ends an answer. Those below it are bytes."""
@@ -52,9 +53,10 @@ def embedding(state: int) -> list[float]:
     return [value / math.hypot(*values) for value in values]
 
 
-class FakePrompt:
+class FakePrompt(Prompt):
     constraint = b""
     stops = ()
+    tokens: Sequence[int] = ()
 
     def __init__(self, tokens: Sequence[int]) -> None:
         self.tokens = tokens
@@ -62,11 +64,11 @@ class FakePrompt:
     def piece(self, token: int) -> bytes:
         return b"" if token == END else bytes([token])
 
-    def read(self, pieces: Sequence[tuple[int, bytes]], *, final: bool) -> Delta:
+    async def read(self, pieces: Sequence[tuple[int, bytes]], *, final: bool) -> Delta:
         return Delta(text=b"".join(piece for _, piece in pieces).decode(errors="replace"))
 
 
-class FakeTokenizer:
+class FakeTokenizer(Tokenizer):
     """One token for each byte of UTF-8."""
 
     size = END + 1

@@ -6,7 +6,7 @@ No native code runs here: see `text_child.py`.
 import secrets
 import string
 import weakref
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -42,7 +42,7 @@ class _Tokenizer:
         self.clerks = clerks
         self.size = clerks.facts.size
         self.ends: Set[int] = clerks.facts.ends
-        self.sampling = recommended(clerks.facts.sampling)
+        self.sampling: Mapping[str, float] = recommended(clerks.facts.sampling)
         self.abilities = clerks.facts.abilities
         self._ids = tuple(range(self.size))
         """One object for each id, so that millions of tokens are only millions of pointers."""
@@ -130,8 +130,11 @@ class _PlainPrompt:
         hidden = token in self._clerks.facts.controls and token not in self._preserved
         return b"" if hidden else self._clerks.pieces[token]
 
-    def read(self, pieces: Sequence[tuple[int, bytes]], *, final: bool) -> Delta:
+    async def read(self, pieces: Sequence[tuple[int, bytes]], *, final: bool) -> Delta:
         return Delta(text=b"".join([piece for _, piece in pieces]).decode())
+
+    def close(self) -> None:
+        pass
 
 
 class _Parsed(_PlainPrompt):
@@ -147,12 +150,7 @@ class _Parsed(_PlainPrompt):
         self._read = 0
         self._ids: set[str] = set()
 
-    def read(self, pieces: Sequence[tuple[int, bytes]], *, final: bool) -> Delta:
-        if not (call := self._due(pieces, final)):
-            return Delta()
-        return self._with_ids(self._clerk.call_blocking(call, Delta, "messages")[0])
-
-    async def aread(self, pieces: Sequence[tuple[int, bytes]], *, final: bool) -> Delta:
+    async def read(self, pieces: Sequence[tuple[int, bytes]], *, final: bool) -> Delta:
         if not (call := self._due(pieces, final)):
             return Delta()
         return self._with_ids((await self._clerk.call(call, Delta, "messages"))[0])

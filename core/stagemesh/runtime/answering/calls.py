@@ -111,7 +111,9 @@ class _Call:
         sampling = sampling_of(request, served)
         param = "messages" if isinstance(request.prompt, Chat) else "prompt"
         given = await prompting.around(served, request.prompt, request.infill, param)
-        prompt, tokens, tiles = await prompting.prepare(served, given, sampling, request.caller)
+        prompt, tokens, tiles = await stack.enter_async_context(
+            prompting.prepared(served, given, sampling, request.caller)
+        )
         if not transcript.beginning:
             prompting.check_length(served, tokens, param)
             transcript.beginning = Beginning(tuple(tokens), sampling, tuple(t.start for t in tiles))
@@ -208,9 +210,9 @@ class _Call:
         tokenizer = self._served.tokenizer
         tokens: Sequence[int]
         if isinstance(request.prompt, Chat):
-            _, tokens, _ = await prompting.prepare(
-                self._served, request.prompt, Sampling(), request.caller
-            )
+            preparing = prompting.prepared(self._served, request.prompt, Sampling(), request.caller)
+            async with preparing as (_, tokens, _):
+                pass
         elif isinstance(request.prompt, str):
             tokens = await tokenizer.encode(
                 request.prompt, add_special=request.add_special, parse_special=request.parse_special

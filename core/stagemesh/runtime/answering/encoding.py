@@ -92,11 +92,8 @@ def _check_query(request: Rerank, frame: Sequence[int], context: int) -> None:
 
 
 async def _encode(texts: list[str], request: Embed, served: Served) -> Sequence[Sequence[int]]:
-    tokenizer, query = served.tokenizer, request.query if isinstance(request, Rerank) else None
-    if not (hasattr(tokenizer, "encode_inputs") or query):
-        return [await tokenizer.encode(text, add_special=True) for text in texts]
-    encoded: Sequence[Sequence[int]] = await tokenizer.encode_inputs(texts, query)  # type: ignore[attr-defined]
-    return encoded
+    query = request.query if isinstance(request, Rerank) else None
+    return await served.tokenizer.encode_inputs(texts, query)
 
 
 def _cut(tokens: Sequence[int], frame: Sequence[int], context: int) -> Sequence[int]:

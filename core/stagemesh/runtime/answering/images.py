@@ -6,19 +6,18 @@ import re
 from collections.abc import Sequence
 from urllib.parse import unquote
 
-from anyio import to_thread
 from msgspec.structs import replace
 
 from stagemesh.decoding.tiles import Picture, Placed
 from stagemesh.errors import RequestError
 from stagemesh.requests import Chat, Image, Message
-from stagemesh.runtime.answering.limits import MAX_IMAGE_BYTES, check_images
-from stagemesh.runtime.serving.projecting import Layout, Projecting
+from stagemesh.runtime.answering.limits import MAX_IMAGE_BYTES
+from stagemesh.runtime.serving.projecting import Layout
 from stagemesh.windows import Tile
 
 _LEFT_OUT = "[The image here was left out: this model reads only text.]"
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]{0,30}):", re.IGNORECASE)
-_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def without_images(chat: Chat, model: str) -> Chat:
@@ -40,13 +39,6 @@ def without_images(chat: Chat, model: str) -> Chat:
 
 def _noted(message: Message) -> Message:
     return message.holding([_LEFT_OUT if isinstance(p, Image) else p for p in message.parts])
-
-
-async def lay_out(chat: Chat, caller: str, projecting: Projecting) -> list[tuple[Picture, Layout]]:
-    images = [image for message in chat.messages for image in message.images]
-    check_images(len(images))
-    pictures = [await to_thread.run_sync(_picture, image, caller) for image in images]
-    return [(picture, await projecting.lay_out(picture)) for picture in pictures]
 
 
 def spread(
@@ -73,7 +65,7 @@ def spread(
     return whole, placed
 
 
-def _picture(image: Image, caller: str) -> Picture:
+def picture(image: Image, caller: str) -> Picture:
     def refusal(why: str, code: str = "invalid_image") -> RequestError:
         return RequestError(f"The image at {image.param} {why}.", code=code, param=image.param)
 
@@ -83,8 +75,8 @@ def _picture(image: Image, caller: str) -> Picture:
             raise refusal("is a link, and this server fetches none. Send its bytes in base64")
         text = unquote(text.partition(",")[2])
     try:
-        digits = text.translate(_URL_SAFE)
-        data = binascii.a2b_base64(digits + "=" * (-len(digits) % 4), strict_mode=True)
+        digits = text.encode("ascii").translate(_URL_SAFE, b" \t\r\n=")
+        data = binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
     except ValueError:
         raise refusal("is not valid base64") from None
     if not data:

@@ -1,6 +1,7 @@
 """Completes a request at its head, so that every backend is given one that is whole."""
 
 import secrets
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ _SEEDS = 2**64
 
 def sampling_of(request: Generate, served: Served) -> Sampling:
     """What the caller chose beats the node's settings, which beat what the model recommends."""
-    defaults = dict(getattr(served.tokenizer, "sampling", {}))
+    defaults = dict[str, Any](served.tokenizer.sampling)
     for name in ("temperature", "top_k", "top_p", "min_p", "reasoning_budget"):
         if (value := getattr(served.settings, name)) is not None:
             defaults[name] = value

@@ -1,33 +1,47 @@
 """A request's prompt at its model's head: to tokens and tiles, or refused as too long."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing
+
+from anyio import to_thread
 
 from stagemesh.decoding.tiles import Placed
 from stagemesh.errors import RequestError
 from stagemesh.proposer import Brief
 from stagemesh.requests import Chat, Generate, Infill, Sampling
 from stagemesh.runtime.answering import images
+from stagemesh.runtime.answering.limits import check_images
 from stagemesh.runtime.answering.transcript import Beginning
 from stagemesh.runtime.models.served import Served
 from stagemesh.tokenizer import Prompt
+from stagemesh.windows import Tile
 
 _SAMPLE_CHARACTERS = 250_000
 
 
-async def prepare(
+@asynccontextmanager
+async def prepared(
     served: Served, given: Chat | str | Sequence[int], sampling: Sampling, caller: str
-) -> tuple[Prompt, Sequence[int], Sequence[Placed]]:
+) -> AsyncIterator[tuple[Prompt, Sequence[int], Sequence[Placed]]]:
     """The prompt, its tokens once its images have been spread over them, and their tiles."""
-    tokenizer = served.tokenizer
-    if isinstance(given, Chat) and any(message.images for message in given.messages):
+    tokenizer, laid_out, rows = served.tokenizer, [], 0
+    if isinstance(given, Chat) and (shown := [i for m in given.messages for i in m.images]):
         if projecting := served.projecting:
-            laid_out = await images.lay_out(given, caller, projecting)
-            prompt = await tokenizer.prepare(given, sampling)
+            check_images(len(shown))
+            for image in shown:
+                picture = await to_thread.run_sync(images.picture, image, caller)
+                laid_out.append((picture, layout := await projecting.lay_out(picture)))
+                rows += sum(part.rows if isinstance(part, Tile) else 1 for part in layout)
+                if rows >= served.context:
+                    raise _too_long(served, rows, image.param, f", in images up to {image.param}")
+        else:
+            given = images.without_images(given, served.id)
+    with closing(await tokenizer.prepare(given, sampling)) as prompt:
+        if laid_out:
             *_, space = await tokenizer.encode(" ")
-            return prompt, *images.spread(prompt.tokens, laid_out, space)
-        given = images.without_images(given, served.id)
-    prompt = await tokenizer.prepare(given, sampling)
-    return prompt, prompt.tokens, ()
+            yield prompt, *images.spread(prompt.tokens, laid_out, space)
+        else:
+            yield prompt, prompt.tokens, ()
 
 
 async def brief(served: Served, request: Generate, beginning: Beginning) -> Brief:
@@ -50,12 +64,10 @@ async def around(
     await _refuse_if_huge(served, prompt, param)
     if infill is None:
         return prompt
-    fill = getattr(served.tokenizer, "infill", None)
-    if fill is None or not isinstance(prompt, str):
+    if not isinstance(prompt, str):
         message = "A suffix needs a text prompt, and a model that can fill in the middle."
         raise RequestError(message, code="unsupported_parameter", param="suffix")
-    tokens: Sequence[int] = await fill(prompt, infill)
-    return tokens
+    return await served.tokenizer.infill(prompt, infill)
 
 
 def check_length(served: Served, tokens: Sequence[int], param: str) -> None:

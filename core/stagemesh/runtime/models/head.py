@@ -146,7 +146,7 @@ class Head:
         finally:
             self._upkeep.close()
             for tokenizer in self._tokenizers:  # each may have processes of its own
-                getattr(tokenizer, "close", lambda: None)()
+                tokenizer.close()
             self._room.withdraw(self.id, for_good=True)
             self.life.stepped_down()
             if self.pipeline:

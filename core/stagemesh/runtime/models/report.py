@@ -12,7 +12,7 @@ from stagemesh.tokenizer import Tokenizer
 
 
 def with_model(status: ModelStatus, manifest: Manifest, tokenizer: Tokenizer) -> ModelStatus:
-    abilities = getattr(tokenizer, "abilities", ()) + ("images",) * bool(manifest.projector)
+    abilities = tokenizer.abilities + ("images",) * bool(manifest.projector)
     return replace(
         status,
         architecture=manifest.architecture,

@@ -2,9 +2,7 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from functools import partial
 
-import anyio.from_thread
 import structlog
 from msgspec import Struct
 
@@ -120,15 +118,9 @@ def create(
         ngram_max=strategy.ngram_max if spec.ngram else 0,
         history_scope=strategy.history_scope,
         draft_model=draft_model,
-        encode=getattr(tokenizer, "encode_now", None) or partial(_encode, tokenizer),
+        encode=tokenizer.encode_now,
     )
     return spec.create(context)
-
-
-def _encode(tokenizer: Tokenizer, text: str) -> Sequence[int]:
-    """For a tokenizer with no `encode_now`: on a loop of its own, as the caller's may wait."""
-    with anyio.from_thread.start_blocking_portal() as portal:
-        return portal.call(tokenizer.encode, text)
 
 
 def lookups_for(strategy: Strategy, tokenizer: Tokenizer) -> list[tuple[ProposerSpec, Proposer]]:
