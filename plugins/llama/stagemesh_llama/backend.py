@@ -70,6 +70,9 @@ class LlamaBackend:
     def identify(self, ref: str) -> str | None:
         return refs.identify(ref)
 
+    def locate(self, ref: str) -> str:
+        return refs.locate(ref)
+
     async def resolve(self, ref: str, store: Store, progress: Progress) -> Model:
         found = await _fetch(ref, store, progress)
         paths = [str(path.absolute()) for path in found]

@@ -34,7 +34,7 @@ def fetch_hollow(ref: str, store: Store, path: Path) -> bool:
 
 
 def _remotes(ref: str, store: Store) -> tuple[list[Remote], dict[str, str]]:
-    match None if refs.fetched(ref, store) else refs.parse(ref):
+    match None if refs.fetched(ref, store) else refs.meant(ref, store):
         case refs.Url(url):
             return [Remote(shard.path, str(shard), None) for shard in shard_urls(url)], {}
         case refs.Hub(repo, file, quant, revision) as hub:

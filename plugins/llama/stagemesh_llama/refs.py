@@ -4,11 +4,13 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import structlog
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stagemesh import Progress, Store, UsageError
 from stagemesh_llama import files
@@ -17,7 +19,8 @@ from stagemesh_llama.importer import PROJECTOR, Folder, has_projector, import_ch
 _SIDE_FILES = "side files of"
 _NAME = r"\w[\w.-]*"
 _REPOSITORY = re.compile(
-    rf"(?P<repo>{_NAME}/{_NAME})(?:/(?P<file>.+\.gguf)|:(?P<quant>[\w.-]+))?(?:@(?P<revision>\S+))?",
+    rf"(?:(?:huggingface|hf)\.co/)?(?P<repo>{_NAME}/{_NAME})"
+    r"(?:/(?P<file>.+\.gguf)|:(?P<quant>[\w.-]+))?(?:@(?P<revision>\S+))?",
     re.IGNORECASE | re.ASCII,
 )
 _HUB_PAGE = re.compile(
@@ -43,6 +46,10 @@ class Hub(Struct, frozen=True):
     def at(self) -> str:
         return f"@{self.revision}" if self.revision else ""
 
+    def __str__(self) -> str:
+        part = f"/{self.file}" if self.file else f":{self.quant}" if self.quant else ""
+        return self.repo + part + self.at
+
     def side_files(self, names: list[str], model: str) -> dict[str, str]:
         """By kind, the REFs of those of the repository's files that belong to one of them."""
         found = files.side_files(names, model)
@@ -53,7 +60,7 @@ class Url(Struct, frozen=True):
     url: str
 
 
-def parse(ref: str) -> Local | Hub | Url | None:
+def parse(ref: str, exists: Callable[[str], bool] = os.path.lexists) -> Local | Hub | Url | None:
     """What exists on this machine wins over a repository of the same name."""
     if page := _HUB_PAGE.fullmatch(ref):
         return Hub(**{key: unquote(part) for key, part in page.groupdict().items() if part})
@@ -63,7 +70,6 @@ def parse(ref: str) -> Local | Hub | Url | None:
         return None
     # Unlike Path's, these functions answer for any text: an unknown user, an overlong name.
     expanded = os.path.expanduser(ref)  # noqa: PTH111
-    exists = os.path.lexists
     if exists(expanded):
         return Local(_absolute(expanded))
     folder, _, quant = expanded.rpartition(":")
@@ -71,10 +77,31 @@ def parse(ref: str) -> Local | Hub | Url | None:
         return Local(_absolute(folder), quant.upper())
     is_gguf = ref.lower().endswith(".gguf")
     named = _REPOSITORY.fullmatch(ref)
-    if named and not named["repo"].lower().endswith(".gguf") and not exists(named["repo"]):
+    place = ref[: named.end("repo")] if named else ""
+    if named and not place.lower().endswith(".gguf") and not exists(place):
         tag = named["quant"] and named["quant"].upper()
         return Hub(named["repo"], named["file"], tag, named["revision"])
     return Local(_absolute(expanded)) if is_gguf or ref.startswith(("/", ".", "~")) else None
+
+
+def meant(ref: str, store: Store) -> Local | Hub | Url | None:
+    """A REF that was fetched keeps its meaning, whatever the working folder holds."""
+    return parse(ref, lambda _: False) if store.find(ref) else parse(ref)
+
+
+def locate(ref: str) -> str:
+    """One spelling for each source, which has the same id. Of shards it names the first."""
+    match parse(ref):
+        case Local(path, quant):
+            first = path.parent / files.shards(path.name)[0]
+            return f"{first if first.exists() else path}" + (f":{quant}" if quant else "")
+        case Hub() as hub:
+            if hub.file:  # otherwise the revision is part of the id
+                revision = None if hub.revision == "main" else hub.revision
+                hub = replace(hub, file=files.shards(hub.file)[0], revision=revision)
+            # The second is for when a path here has the repository's name.
+            return next((name for name in (f"{hub}", f"hf.co/{hub}") if parse(name) == hub), ref)
+    return ref
 
 
 def identify(ref: str) -> str | None:
@@ -93,8 +120,8 @@ def identify(ref: str) -> str | None:
 
 def fetch(ref: str, store: Store, progress: Progress) -> list[Path]:
     """The model's GGUF files in shard order. Once fetched, a REF needs the network no more."""
-    source = parse(ref)
     try:
+        source = meant(ref, store)
         if source is None:
             raise UsageError(
                 f"{ref!r} names no model. Give a GGUF file, a safetensors folder, org/repo, "
@@ -113,7 +140,7 @@ def fetch(ref: str, store: Store, progress: Progress) -> list[Path]:
 
 def side_files(ref: str, paths: list[Path], store: Store) -> dict[str, str]:
     """By kind, the REFs of the files that belong to a fetched model. They are not fetched."""
-    source = parse(ref)
+    source = meant(ref, store)
     if not isinstance(source, Local):
         note = store.find(f"{_SIDE_FILES} {ref}")
         return dict(json.loads(note.read_text())) if note else {}
@@ -229,7 +256,12 @@ def _open(source: Local, store: Store, progress: Progress) -> list[Path]:
 
 def _absolute(path: str) -> Path:
     # Links are not followed: in the hub's cache, only the link has the model's name.
-    return Path(os.path.abspath(path))  # noqa: PTH100
+    whole = Path(path).absolute()
+    if ".." not in whole.parts:
+        return whole
+    # But `link/..` is the folder above the link's target.
+    end = len(whole.parts) - whole.parts[::-1].index("..")
+    return Path(os.path.realpath(Path(*whole.parts[:end])), *whole.parts[end:])
 
 
 def _split(url: str) -> tuple[str, str]:

@@ -66,6 +66,50 @@ def test_a_ref_has_an_id_without_the_network(ref, model_id):
 
 
 @pytest.mark.parametrize(
+    ("located", "spellings"),
+    [
+        ("{}/m/a.gguf", ["m/a.gguf", "./m//a.gguf", "~/m/a.gguf", "link/../a.gguf"]),
+        ("{}/m/gone.gguf", ["m/gone.gguf"]),
+        ("{}/m/deep", ["m/deep", "m/deep/"]),
+        ("{}/m/deep:F16", ["m/deep:f16", "./m/deep/:F16"]),
+        ("{}/m/b-00001-of-00002.gguf", ["m/b-00002-of-00002.gguf"]),
+        ("acme/tiny", ["https://huggingface.co/acme/tiny/", "hf.co/acme/tiny"]),
+        ("acme/tiny:Q8_0@v1", ["acme/tiny:q8_0@v1", "huggingface.co/acme/tiny:Q8_0@v1"]),
+        ("acme/tiny@refs/pr/1", ["https://hf.co/acme/tiny/tree/refs%2Fpr%2F1"]),
+        ("acme/tiny/a b.gguf", ["https://hf.co/acme/tiny/blob/main/a%20b.gguf?download=true"]),
+        (f"acme/tiny/{SHARDS[0]}", [f"acme/tiny/{SHARDS[1]}@main"]),
+        ("hf.co/m/deep", ["https://huggingface.co/m/deep"]),
+        ("https://me:pw@example.org/a.gguf?sig=1#sha256=00", []),
+        ("other:tiny", []),
+    ],
+)
+def test_a_source_has_one_spelling_in_any_folder(tmp_path, monkeypatch, located, spellings):
+    (tmp_path / "m/deep").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("m/deep")
+    for name in ("a", "b-00001-of-00002", "b-00002-of-00002"):
+        (tmp_path / f"m/{name}.gguf").touch()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    located = located.format(tmp_path)
+    source, model_id = refs.parse(located), refs.identify(located)
+    for ref in (located, *spellings):
+        assert (refs.locate(ref), refs.identify(ref)) == (located, model_id)
+    monkeypatch.chdir("m")
+    assert refs.parse(located) == source
+
+
+@pytest.mark.parametrize("ref", [REPO, f"{REPO}:q4_k_m", f"{REPO}/tiny-Q4_K_M.gguf"])
+def test_a_fetched_ref_is_never_taken_for_a_path(fetch, hub, tmp_path, monkeypatch, ref):
+    fetch(ref)
+    (tmp_path / REPO).mkdir(parents=True)
+    (tmp_path / REPO / "tiny-Q4_K_M.gguf").write_bytes(content("local"))
+    monkeypatch.chdir(tmp_path)
+    hub.requests.clear()
+    assert (fetch(ref), fetch(refs.locate(ref))) == (["tiny-Q4_K_M.gguf"], ["local"])
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
     ("suffix", "names"),
     [
         ("", ["tiny-Q4_K_M.gguf"]),
