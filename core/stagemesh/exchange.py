@@ -23,8 +23,10 @@ _current: "ContextVar[Exchange]" = ContextVar("exchange")
 _encode = msgspec.json.Encoder().encode
 _EVENTS = "text/event-stream; charset=utf-8"
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
-_HIGH, _LOW = (rf"\\u[dD][{first}][0-9a-fA-F]{{2}}" for first in ("89abAB", "c-fC-F"))
-_HALF_A_PAIR = re.compile(f"{_HIGH}(?!{_LOW})|{_LOW}(?<!{_HIGH}{_LOW})")
+_HIGH, _LOW = (rb"\\u[dD][%b][0-9a-fA-F]{2}" % first for first in (b"89abAB", b"c-fC-F"))
+_HALF_A_PAIR = re.compile(b"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+_UNFINISHED = re.compile(rb"(%b)?(\\(u[0-9a-fA-F]{0,3})?)?\Z" % _HIGH)
+_PIECE = 64 << 10
 
 
 def expect_a_wait() -> None:
@@ -43,12 +45,20 @@ def _comment() -> bytes:
     return b": keep-alive\n\n"
 
 
-def _whole_characters(json: str) -> str:
+async def _whole_characters(json: bytes) -> bytes:
     """JavaScript cuts strings between the halves of an emoji. Such a half becomes U+FFFD."""
-    if "\0" in json or ("\\ud" not in json and "\\uD" not in json):
+    if b"\0" in json or not re.search(rb"\\u[dD]", json):
         return json
-    # No JSON holds a NUL, so one can stand for an escaped backslash meanwhile.
-    return _HALF_A_PAIR.sub("\ufffd", json.replace("\\\\", "\0")).replace("\0", "\\\\")
+    pieces, rest = [], b""
+    for start in range(0, len(json), _PIECE):
+        # No JSON holds a NUL, so one can stand for an escaped backslash meanwhile.
+        text = (rest + json[start : start + _PIECE]).replace(b"\\\\", b"\0")
+        unfinished = _UNFINISHED.search(text, len(text) - 12)
+        end = unfinished.start() if unfinished and start + _PIECE < len(json) else len(text)
+        pieces.append(_HALF_A_PAIR.sub("\ufffd".encode(), text[:end]).replace(b"\0", b"\\\\"))
+        rest = text[end:]
+        await anyio.lowlevel.checkpoint()
+    return b"".join(pieces)
 
 
 class Exchange:
@@ -78,7 +88,7 @@ class Exchange:
     def parse(self, kind: type[T]) -> T:
         """The JSON body, or a 400 that names the field at fault."""
         try:
-            return msgspec.json.decode(_whole_characters(self._body.decode("utf-8-sig")), type=kind)
+            return msgspec.json.decode(self._body.decode("utf-8-sig"), type=kind)
         except msgspec.ValidationError as error:
             problem, _, place = str(error).partition(" - at `$")
             missing = re.fullmatch("Object missing required field `(.*)`", problem)
@@ -147,8 +157,8 @@ class Endpoint:
 
     async def __call__(self, scope: "Scope", receive: "Receive", send: "Send") -> None:
         # The runtime has read the whole body, so the only message left is the hang-up.
-        exchange = Exchange(scope, (await receive())["body"], send)
-        _current.set(exchange)
+        exchange = Exchange(scope, await _whole_characters((await receive())["body"]), send)
+        token = _current.set(exchange)
 
         async def cancel_on_hang_up() -> None:
             await receive()
@@ -170,3 +180,7 @@ class Endpoint:
         else:
             if exchange._on_error:
                 await send({"type": "http.response.body"})
+        finally:  # the connection's timers keep this context, and an exchange refers to itself
+            _current.reset(token)
+            exchange._body, exchange._on_error, exchange._begin_early = b"", None, None
+            exchange._filler = _comment

@@ -15,7 +15,7 @@ from stagemesh import (
     Tool,
     ToolCall,
 )
-from stagemesh.runtime.answering import limits
+from stagemesh.runtime.answering import limits, shape
 
 pytestmark = [pytest.mark.anyio, pytest.mark.virtual_clock]
 
@@ -135,7 +135,7 @@ async def test_a_bad_request_is_refused_by_name_before_any_job(request_, param):
 
 
 async def test_brackets_in_strings_are_not_nesting():
-    deepest = '{"a":' * limits.MAX_NESTING + r'"\\\"' + "[" * 200 + '"' + "}" * limits.MAX_NESTING
+    deepest = '{"a":' * shape.MAX_NESTING + r'"\\\"' + "[" * 200 + '"' + "}" * shape.MAX_NESTING
     assert await events_of(Parrot(), called(deepest))
     with pytest.raises(RequestError, match="nested"):
         await events_of(Parrot(), called('{"a":' + deepest + "}"))

@@ -140,6 +140,9 @@ async def chunks():
         (chunks, 413, "request_too_large"),
         (lambda: b"[" * 100_000, 400, "limit_exceeded"),
         (lambda: b'{"a":[[],' * 100_000, 400, "limit_exceeded"),
+        (lambda: b'{"a":[' + b"[1]," * 250_000, 400, "limit_exceeded"),
+        (lambda: b'{"a":{' + b'"a":1,' * 450_000, 400, "limit_exceeded"),
+        (lambda: b'{"a":[' + b"1," * 1_300_000, 400, "limit_exceeded"),
         (lambda: b"", 400, "invalid_json"),
         (lambda: b'{"messages": "\xff"}', 400, "invalid_json"),
         (lambda: b"[]", 400, "invalid_request"),
@@ -180,8 +183,8 @@ async def test_stopping_the_server_ends_the_answers_in_progress():
     parrot.pause = 1000
     async with serving(parrot) as client:
         stream = await anyio.connect_tcp("127.0.0.1", client.base_url.port)
-        head = b"POST %b HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % (CHAT.encode(), len(STREAMED))
-        await stream.send(head + STREAMED)
+        head = b"POST %b HTTP/1.1\r\nhost: localhost\r\n" % CHAT.encode()
+        await stream.send(head + b"content-length: %d\r\n\r\n" % len(STREAMED) + STREAMED)
         assert b"200 OK" in await stream.receive()
     assert parrot.running == 0
     await stream.aclose()

@@ -6,7 +6,6 @@
   "cryptography"
   "docstring-parser"
   "gguf"
-  "httptools"
   "httpx"
   "huggingface-hub"
   "msgspec"

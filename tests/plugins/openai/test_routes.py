@@ -8,7 +8,8 @@ import openai
 import pytest
 from msgspec.structs import replace
 
-from stagemesh.runtime.answering import limits
+from stagemesh.runtime.answering import limits, shape
+from stagemesh.runtime.http import bodies, connections, server
 from stagemesh_openai.choices import MAX_CHOICES
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -96,7 +97,10 @@ def test_the_manual_states_every_limit():
     stated = re.findall(r"\d[\d,]*\b", manual.partition("## Limits")[2])
     assert [int(number.replace(",", "")) for number in stated] == [
         limits.MAX_BODY_BYTES >> 20,
-        limits.MAX_NESTING,
+        shape.MAX_NESTING,
+        shape.MAX_CONTAINERS,
+        shape.MAX_STRINGS,
+        shape.MAX_VALUES,
         limits.MAX_MESSAGES,
         limits.MAX_TOOLS,
         limits.MAX_SCHEMA_BYTES >> 10,
@@ -107,4 +111,18 @@ def test_the_manual_states_every_limit():
         limits.MAX_INPUTS,
         limits.MAX_IMAGES,
         limits.MAX_IMAGE_BYTES >> 20,
+        connections.MAX_CONNECTIONS,
+        server.MAX_HEADER_BYTES >> 10,
+        connections.HEADER_SECONDS,
+        connections.IDLE_SECONDS,
+        bodies.MAX_HELD_BYTES >> 20,
+        bodies.VALUE_BYTES,
+        bodies.SMALL_BYTES >> 10,
+        429,
+        bodies.PAUSE_SECONDS,
+        bodies.SLOWEST_UPLOAD // 1000,
+        408,
+        429,
+        connections.UNREAD_SECONDS,
+        connections.MAX_UNREAD_BYTES >> 20,
     ]

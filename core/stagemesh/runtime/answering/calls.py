@@ -48,7 +48,7 @@ async def call(
     running = _Call(served, request)
     try:
         encoding.check_purpose(request, served)
-        check_request(request, served.tokenizer.size)
+        await check_request(request, served.tokenizer.size)
         if not isinstance(request, Embed) and isinstance(request.prompt, Chat):
             request = replace(request, prompt=with_whole_calls(request.prompt))
         async with AsyncExitStack() as stack:

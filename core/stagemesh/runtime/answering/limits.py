@@ -7,9 +7,9 @@ import msgspec
 
 from stagemesh.errors import RequestError
 from stagemesh.requests import Chat, Embed, Generate, Request, Rerank, Sampling
+from stagemesh.runtime.answering.shape import Shape
 
 MAX_BODY_BYTES = 16 << 20
-MAX_NESTING = 64
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 256
 MAX_SCHEMA_BYTES = 256 << 10
@@ -36,17 +36,15 @@ _FOREIGN_IDS = (
     " These are another tokenizer's ids, so send text. LangChain's OpenAIEmbeddings sends OpenAI's "
     "unless it has check_embedding_ctx_length=False."
 )
-_SQUARE = bytes.maketrans(b"{}", b"[]")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'{}[]"'))
 
 
-def check_request(request: Request, vocabulary: int) -> None:
+async def check_request(request: Request, vocabulary: int) -> None:
     prompts = request.inputs if isinstance(request, Embed) else (request.prompt,)
     param = "documents" if isinstance(request, Rerank) else "input"
     _at_most(len(prompts), MAX_INPUTS, "inputs", param)
     for prompt in prompts:
         if isinstance(prompt, Chat):
-            _check_chat(prompt)
+            await _check_chat(prompt)
         elif not isinstance(prompt, str):
             _check_tokens(prompt, vocabulary, "input" if isinstance(request, Embed) else "prompt")
     if isinstance(request, Generate):
@@ -61,20 +59,6 @@ def check_request(request: Request, vocabulary: int) -> None:
 def check_images(count: int) -> None:
     """Only for a model that can see. To any other, each is a few words."""
     _at_most(count, MAX_IMAGES, "images", "messages")
-
-
-def check_nesting(json: bytes, what: str, param: str | None = None) -> None:
-    """Parsers recurse, and llama.cpp's would overflow the stack."""
-    unescaped = json.replace(b"\\\\", b"").replace(b'\\"', b"")
-    structure = unescaped.translate(_SQUARE, _NOT_STRUCTURE).replace(b'""', b"")
-    brackets = b"".join(structure.split(b'"')[::2])
-    for _ in range(MAX_NESTING):
-        if not brackets:
-            return
-        brackets = brackets.replace(b"[]", b"")
-    if b"[]" in brackets or b"[" * (MAX_NESTING + 1) in brackets:
-        message = f"{what} is nested more than {MAX_NESTING} levels deep."
-        raise RequestError(message, code="limit_exceeded", param=param)
 
 
 def _at_most(count: int, limit: int, what: str, param: str) -> None:
@@ -96,6 +80,7 @@ def _check_sampling(sampling: Sampling, vocabulary: int) -> None:
         value = getattr(sampling, name)
         if value is not None and not low <= value <= high:
             raise RequestError(f"{name} is {value}, but must be from {low} to {high}.", param=name)
+    _at_most(len(sampling.logit_bias), vocabulary, "biases", "logit_bias")
     _check_tokens([token for token, _ in sampling.logit_bias], vocabulary, "logit_bias")
     for token, bias in sampling.logit_bias:
         if not (abs(bias) <= 100 or bias == -math.inf):
@@ -103,14 +88,15 @@ def _check_sampling(sampling: Sampling, vocabulary: int) -> None:
             raise RequestError(message, param="logit_bias")
 
 
-def _check_chat(chat: Chat) -> None:
+async def _check_chat(chat: Chat) -> None:
     if not chat.messages:
         raise RequestError("messages is empty. Send at least one.", param="messages")
     _at_most(len(chat.messages), MAX_MESSAGES, "messages", "messages")
+    arguments = Shape()
     for index, message in enumerate(chat.messages):
         for call in message.tool_calls:
             param = f"messages[{index}]"
-            check_nesting(call.arguments.encode(), f"A tool call in {param}", param)
+            await arguments.read_another(call.arguments.encode(), f"A tool call in {param}", param)
 
     _at_most(len(chat.tools), MAX_TOOLS, "tools", "tools")
     if chat.tool_choice == "required" and not chat.tools:

@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import re
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,18 +19,18 @@ class Access:
         self._salt = b"stagemesh caller " + (mesh_id or secrets.token_bytes(32))
         self._keys = self._read_keys(settings.api_key_file, "--api-key-file")
         self._admin_keys = self._read_keys(settings.admin_key_file, "--admin-key-file")
-        self._origins = {origin.rstrip("/").lower() for origin in settings.allow_origin}
+        origins = sorted({origin.rstrip("/").lower() for origin in settings.allow_origin})
+        patterns = (".+" if origin == "*" else re.escape(origin) for origin in origins)
+        self.origins = re.compile(f"(?i){'|'.join(patterns) or '(?!)'}")
+        """Of the pages that may call the API."""
         self._local = _is_loopback(settings.host)
         self._names = {"localhost", settings.host.lower()}
-        self._names.update(_host_name(origin.partition("//")[2]) for origin in self._origins)
+        self._names.update(_host_name(origin.partition("//")[2]) for origin in origins)
         if not (self._local or self._keys or settings.no_auth):
             raise UsageError(
                 f"--host {settings.host} would let other machines use the API with no key. "
                 "Give --api-key-file FILE, or --no-auth if that is what you want."
             )
-
-    def allows_origin(self, origin: str) -> bool:
-        return origin.lower() in self._origins or "*" in self._origins
 
     def check_page(self, headers: Mapping[str, str]) -> None:
         """With no key to stop it, any page in the user's browser could otherwise call us."""
@@ -42,7 +43,11 @@ class Access:
                 "Use its address, or name the site with --allow-origin."
             )
             raise RequestError(message, status=403, code="host_not_allowed")
-        if origin and origin.lower().partition("//")[2] != host and not self.allows_origin(origin):
+        if (
+            origin
+            and origin.lower().partition("//")[2] != host
+            and not self.origins.fullmatch(origin)
+        ):
             message = f"Pages from {origin!r} may not use this server. See --allow-origin."
             raise RequestError(message, status=403, code="origin_not_allowed")
 
@@ -58,7 +63,8 @@ class Access:
         if self._keys:
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise RequestError(message, status=401, code="invalid_api_key")
-        return "", self._local and not self._admin_keys
+        proxied = any(name in headers for name in ("forwarded", "x-forwarded-for", "x-real-ip"))
+        return "", self._local and not (self._admin_keys or proxied)
 
     def _is_own_name(self, name: str) -> bool:
         """Only a name in the public DNS can be pointed at us by a stranger."""

@@ -1,9 +1,8 @@
 """What every HTTP request passes through before its route: access, limits and errors."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -12,9 +11,10 @@ from starlette.types import Message, Receive, Scope, Send
 
 from stagemesh.errors import RequestError, UsageError
 from stagemesh.frontend import FrontendSpec
-from stagemesh.runtime.answering.limits import MAX_BODY_BYTES, check_nesting
 from stagemesh.runtime.faults import request_failed
 from stagemesh.runtime.http.access import Access
+from stagemesh.runtime.http.bodies import Bodies, busy
+from stagemesh.runtime.http.connections import most_connections
 
 ErrorShape = Callable[[RequestError], object]
 
@@ -25,41 +25,59 @@ class Gate:
     def __init__(self, access: Access, routes: Sequence[tuple[BaseRoute, FrontendSpec]]) -> None:
         self._access = access
         self._routes = routes
+        self._bodies = Bodies()
+        self._requests = 0
+        self._most_requests = most_connections() * 3 // 4
+        """So that there is always a connection for `/health`, and for saying no."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        request_id = secrets.token_hex(12)
-        added = [(b"x-request-id", request_id.encode()), *self._cors(headers)]
+        request, request_id = Request(scope, receive), secrets.token_hex(12)
         started = False
 
-        async def send_with_headers(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             nonlocal started
             if not started:
-                started = True
-                message = {**message, "headers": [*message.get("headers", ()), *added]}
+                started, named = True, (b"x-request-id", request_id.encode())
+                message = {**message, "headers": [*message.get("headers", ()), named]}
             await send(message)
 
         match, route, frontend = self._find(scope)
         try:
-            self._access.check_page(headers)
-            if scope["method"] == "OPTIONS" and "access-control-request-method" in headers:
-                return await _preflight(headers)(scope, receive, send_with_headers)
+            self._access.check_page(request.headers)
             public = frontend is not None and scope["path"] in frontend.public
-            caller, operator = ("", False) if public else self._access.identify(headers)
+            caller, operator = ("", False) if public else self._access.identify(request.headers)
             scope["state"] = {"caller": caller, "operator": operator, "request_id": request_id}
             if route is None or match is Match.PARTIAL:
                 message = f"There is no route {scope['method']} {scope['path']}."
                 raise RequestError(message, status=405 if route else 404, code="unknown_route")
-            await route.handle(scope, await _read_body(scope, receive, headers), send_with_headers)
+            await self._handle(route, request, send_with_id, public)
         except ClientDisconnect:
             pass
         except Exception as raised:
-            error = _as_request_error(raised, request_id)
+            shape = frontend.error if frontend and frontend.error else _plain_error
+            refusal = _refusal(_as_request_error(raised, request_id), shape)
+            _let_go(raised)
             if not started:
-                shape = frontend.error if frontend and frontend.error else _plain_error
-                await _refusal(error, shape)(scope, receive, send_with_headers)
+                await refusal(scope, receive, send_with_id)
+
+    async def _handle(self, route: BaseRoute, request: Request, send: Send, public: bool) -> None:
+        """The route gets the whole body in one message."""
+        async with self._bodies.read(request, public) as body:
+            unread: list[Message] = [{"type": "http.request", "body": body}]
+
+            async def receive() -> Message:
+                return unread.pop() if unread else await request.receive()
+
+            if self._requests >= self._most_requests and not public:
+                raise busy(f"is answering its limit of {self._most_requests} requests")
+            self._requests += 1
+            try:
+                await route.handle(request.scope, receive, send)
+            finally:
+                self._requests -= 1
 
     def _find(self, scope: Scope) -> tuple[Match, BaseRoute | None, FrontendSpec | None]:
+        """Starlette's router would not say whose route it is, and so in which shape to refuse."""
         found: tuple[Match, BaseRoute | None, FrontendSpec | None] = Match.NONE, None, None
         for route, frontend in self._routes:
             match, matched = route.matches(scope)
@@ -70,45 +88,14 @@ class Gate:
                 found = match, route, frontend
         return found
 
-    def _cors(self, headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
-        origin = headers.get("origin")
-        if origin is None or not self._access.allows_origin(origin):
-            return []
-        return [
-            (b"access-control-allow-origin", origin.encode("latin-1")),
-            (b"access-control-expose-headers", b"x-request-id, retry-after"),
-            (b"vary", b"origin"),
-        ]
 
-
-async def _read_body(scope: Scope, receive: Receive, headers: Mapping[str, str]) -> Receive:
-    """Reads the body within its limits, and returns a `receive` that gives it in one message."""
-    too_large = RequestError(
-        f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413, code="request_too_large"
-    )
-    if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    chunks = bytearray()
-    async for chunk in Request(scope, receive).stream():
-        chunks += chunk
-        if len(chunks) > MAX_BODY_BYTES:
-            raise too_large
-    unread: list[Message] = [{"type": "http.request", "body": bytes(chunks)}]
-    check_nesting(unread[0]["body"], "The body")
-
-    async def replay() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return replay
-
-
-def _preflight(headers: Mapping[str, str]) -> Response:
-    allowed = {
-        "access-control-allow-methods": "GET, POST, DELETE",
-        "access-control-allow-headers": headers.get("access-control-request-headers", ""),
-        "access-control-max-age": "600",
-    }
-    return Response(status_code=204, headers=allowed)
+def _let_go(error: BaseException | None) -> None:
+    """An error and its frames refer to each other, and would keep the request until collected."""
+    if error and error.__traceback__:
+        error.__traceback__ = None
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for other in (error.__cause__, error.__context__, *members):
+            _let_go(other)
 
 
 def _as_request_error(error: Exception, request_id: str) -> RequestError:

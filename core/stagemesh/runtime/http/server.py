@@ -9,14 +9,19 @@ from collections.abc import Iterator, Sequence
 
 import anyio
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import UsageError
 from stagemesh.frontend import FrontendSpec
 from stagemesh.runtime.http.access import Access
+from stagemesh.runtime.http.connections import IDLE_SECONDS, Connections
 from stagemesh.runtime.http.gate import Gate
-from stagemesh.runtime.http.protocol import NeverUpgrading
 from stagemesh.runtime.http.routes import NodeApi, own_routes
+
+MAX_HEADER_BYTES = 64 << 10
 
 _LAST_WORDS_SECONDS = 0.2
 """How long a stopping server lets open answers send the error that ends them."""
@@ -50,10 +55,15 @@ def listen(settings: NodeSettings) -> socket.socket:
 
 def application(
     node: NodeApi, settings: NodeSettings, frontends: Sequence[FrontendSpec], mesh_id: bytes = b""
-) -> Gate:
-    specs = (own_routes(node), *frontends)
-    return Gate(
-        Access(settings, mesh_id), [(route, spec) for spec in specs for route in spec.routes(node)]
+) -> ASGIApp:
+    access, specs = Access(settings, mesh_id), (own_routes(node), *frontends)
+    gate = Gate(access, [(route, spec) for spec in specs for route in spec.routes(node)])
+    return CORSMiddleware(
+        gate,
+        allow_origin_regex=access.origins.pattern,
+        allow_methods=["GET", "POST", "DELETE"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "retry-after"],
     )
 
 
@@ -65,21 +75,7 @@ async def serve_http(
     mesh_id: bytes = b"",
 ) -> None:
     """Serves until it is cancelled."""
-    config = uvicorn.Config(
-        application(node, settings, frontends, mesh_id),
-        interface="asgi3",
-        http=NeverUpgrading,
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        # Longer than clients keep an idle connection, so that none is closed as it is reused.
-        timeout_keep_alive=120,
-    )
-    server = _Server(config)
+    server = _Server(Connections(application(node, settings, frontends, mesh_id)))
     try:
         await server.serve([sock])
     finally:
@@ -89,21 +85,50 @@ async def serve_http(
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, connections: Connections) -> None:
+        # Unlike httptools, h11 bounds the headers, and reads the body of a request that offers
+        # `Upgrade: h2c`, as Java's client does.
+        class Counted(H11Protocol):
+            def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+                super().connection_made(transport)
+                connections.opened(self.client, transport)
+
+            def connection_lost(self, exc: Exception | None) -> None:
+                connections.closed(self.client, self.transport)
+                super().connection_lost(exc)
+
+        config = uvicorn.Config(
+            connections,
+            interface="asgi3",
+            http=Counted,
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=IDLE_SECONDS,
+        )
+        super().__init__(config)
+        self._connections = connections
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # signals are the node's
 
     async def main_loop(self) -> None:
         """A tick only renews the Date header, and uvicorn's ten a second would slow decoding."""
-        while not await self.on_tick(0):  # noqa: ASYNC110
+        while not await self.on_tick(0):
             await anyio.sleep(1)
+            self._connections.tick()
 
     async def stop(self) -> None:
         for listener in self.servers if self.started else ():
             listener.close()
         await self._wait_for_handlers()
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()  # its handler sees a hang-up
+        self._connections.abort()  # their handlers see a hang-up
         await self._wait_for_handlers()
 
     async def _wait_for_handlers(self) -> None:

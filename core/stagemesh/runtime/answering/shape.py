@@ -1,0 +1,60 @@
+"""Counts what JSON holds before it is parsed, which takes time and memory for each value."""
+
+from itertools import accumulate
+
+from anyio.lowlevel import checkpoint
+
+from stagemesh.errors import RequestError
+
+MAX_NESTING = 64
+"""Parsers recurse, and llama.cpp's would overflow the stack."""
+MAX_CONTAINERS = 200_000
+MAX_STRINGS = 400_000
+MAX_VALUES = 1_200_000
+
+_PIECE = 64 << 10
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'{}[],"'))
+_DEPTHS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff")
+
+
+class Shape:
+    def __init__(self) -> None:
+        self.values = 0
+        self._depth = self._brackets = self._quotes = 0
+        self._escape = b""
+
+    async def read(self, json: bytes, what: str, param: str | None = None) -> None:
+        """Take more of the text, and refuse it as soon as it is past a limit."""
+        for start in range(0, len(json), _PIECE):
+            if start:
+                await checkpoint()
+            if excess := self._count(json[start : start + _PIECE]):
+                raise RequestError(f"{what} {excess}.", code="limit_exceeded", param=param)
+
+    async def read_another(self, json: bytes, what: str, param: str) -> None:
+        """A text of its own, which counts towards the same limits. The last may have been cut."""
+        self._depth, self._quotes, self._escape = 0, self._quotes + self._quotes % 2, b""
+        await self.read(json, what, param)
+        await checkpoint()
+
+    def _count(self, piece: bytes) -> str:
+        text = (self._escape + piece).replace(b"\\\\", b"")
+        self._escape = b"\\" * text.endswith(b"\\")
+        parts = text.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).split(b'"')
+        structure = b"".join(parts[self._quotes % 2 :: 2])
+        steps = memoryview(structure.translate(_DEPTHS, b",")).cast("b")
+        depths = list(accumulate(steps, initial=self._depth))
+        self._depth = depths[-1]
+        self._quotes += len(parts) - 1
+        self._brackets += len(steps)
+        self.values += len(structure) - len(steps)
+        if max(depths) > MAX_NESTING:
+            return f"is nested more than {MAX_NESTING} levels deep"
+        for count, limit, what in (
+            (self._brackets // 2, MAX_CONTAINERS, "arrays and objects"),
+            (self._quotes // 2, MAX_STRINGS, "strings"),
+            (self.values, MAX_VALUES, "values"),
+        ):
+            if count > limit:
+                return f"has more than {limit:,} {what}"
+        return ""

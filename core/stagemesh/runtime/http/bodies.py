@@ -1,0 +1,83 @@
+"""Reads requests' bodies within limits of size, shape and time, and of all bodies together."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import anyio
+from starlette.requests import Request
+
+from stagemesh.errors import RequestError
+from stagemesh.runtime.answering.limits import MAX_BODY_BYTES
+from stagemesh.runtime.answering.shape import Shape
+
+MAX_HELD_BYTES = 128 << 20
+"""Of the bodies of all requests that have not ended."""
+VALUE_BYTES = 32
+"""What each JSON value counts for besides, since it becomes an object."""
+SMALL_BYTES = 64 << 10
+"""A body that counts for no more is always let in. The limit on connections bounds those."""
+PAUSE_SECONDS = 30
+SLOWEST_UPLOAD = 32_000
+"""Bytes a second, once an upload has had `PAUSE_SECONDS`."""
+
+
+def busy(cause: str) -> RequestError:
+    message = f"This node {cause}. Try again."
+    return RequestError(message, status=429, code="rate_limit_exceeded", retry_after=1)
+
+
+@dataclass(eq=False)
+class _Held:
+    size: int = 0
+    whole: bool = False
+    reading: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+
+
+class Bodies:
+    def __init__(self) -> None:
+        self._held: set[_Held] = set()
+
+    @asynccontextmanager
+    async def read(self, request: Request, public: bool) -> AsyncIterator[bytes]:
+        """The body counts until the block ends. One that needs no key must be small."""
+        held = _Held()
+        try:
+            with held.reading:
+                body = await self._read(request, held, SMALL_BYTES if public else MAX_BODY_BYTES)
+            if held.reading.cancel_called:
+                raise busy(f"holds its limit of {MAX_HELD_BYTES >> 20} MiB of requests")
+            held.whole = True
+            yield body
+        finally:
+            self._held.discard(held)
+
+    async def _read(self, request: Request, held: _Held, limit: int) -> bytes:
+        declared = int(request.headers.get("content-length", 0))
+        chunks, size, shape, start = [], 0, Shape(), anyio.current_time()
+        with anyio.move_on_after(PAUSE_SECONDS) as patience:
+            self._hold(held, declared, limit)
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                size += len(chunk)
+                await shape.read(chunk, "The body")
+                self._hold(held, max(size, declared), limit, shape.values)
+                due = min(anyio.current_time(), start + size / SLOWEST_UPLOAD)
+                patience.deadline = due + PAUSE_SECONDS
+            return b"".join(chunks)
+        message = f"The body stopped coming after {size:,} bytes, or came too slowly."
+        raise RequestError(message, status=408, code="request_timeout")
+
+    def _hold(self, held: _Held, size: int, limit: int, values: int = 0) -> None:
+        """If there is no room, the largest upload gives way, which may be this one."""
+        if size > limit:
+            message = f"The body is larger than {limit / 2**20:g} MiB."
+            raise RequestError(message, status=413, code="request_too_large")
+        held.size = size + VALUE_BYTES * values
+        if held.size > SMALL_BYTES and not held.reading.cancel_called:
+            self._held.add(held)
+            while sum(each.size for each in self._held) > MAX_HELD_BYTES:
+                uploads = (each for each in self._held if not each.whole)
+                largest = max(uploads, key=lambda each: (each.size, each is held))
+                self._held.remove(largest)
+                largest.reading.cancel()

@@ -1,0 +1,209 @@
+"""All that a client can make a node hold has a bound and an end."""
+
+import gc
+import json
+import random
+import tracemalloc
+from contextlib import AsyncExitStack, suppress
+
+import anyio
+import pytest
+
+from parrot import Parrot, serving, settings_with
+from stagemesh import RequestError, exchange
+from stagemesh.runtime.answering import shape
+from stagemesh.runtime.http import bodies, connections
+from stagemesh.runtime.http.server import application
+from stagemesh.runtime.plugins import load_plugins
+
+pytestmark = pytest.mark.anyio
+
+CHAT = "/v1/chat/completions"
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+
+
+def random_json(pick, depth=0):
+    if depth > 5 or pick.random() < 0.3:
+        return "".join(pick.choices('[]{},"\\ a', k=pick.randrange(8)))
+    values = [random_json(pick, depth + 1) for _ in range(pick.randrange(4))]
+    return values if pick.random() < 0.5 else {f"{n}]": each for n, each in enumerate(values)}
+
+
+def commas_and_depth(value):
+    if isinstance(value, str):
+        return 0, 0
+    inner = [commas_and_depth(v) for v in (value.values() if isinstance(value, dict) else value)]
+    commas = max(len(inner) - 1, 0) + sum(count for count, _ in inner)
+    return commas, 1 + max((depth for _, depth in inner), default=0)
+
+
+async def test_json_is_counted_rightly_wherever_it_is_cut(monkeypatch):
+    pick = random.Random(0)
+    for _ in range(200):
+        value = [random_json(pick)]
+        (commas, depth), text = commas_and_depth(value), json.dumps(value).encode()
+        monkeypatch.setattr(shape, "_PIECE", pick.randint(1, 9))
+        monkeypatch.setattr(shape, "MAX_NESTING", depth)
+        await (counted := shape.Shape()).read(text, "It")
+        assert counted.values == commas
+        monkeypatch.setattr(shape, "MAX_NESTING", depth - 1)
+        with pytest.raises(RequestError, match="nested"):
+            await shape.Shape().read(text, "It")
+
+
+async def test_half_a_pair_is_mended_wherever_the_body_is_cut(monkeypatch):
+    pick = random.Random(0)
+    for _ in range(300):
+        text = "".join(pick.choices(["\ud83d", "\ude00", "\\", "ud83d", "é"], k=12))
+        monkeypatch.setattr(exchange, "_PIECE", pick.randint(1, 20))
+        mended = await exchange._whole_characters(json.dumps(text).encode())
+        paired = json.loads(json.dumps(text))
+        right = "".join("\ufffd" if "\ud800" <= each <= "\udfff" else each for each in paired)
+        assert json.loads(mended) == right
+
+
+async def test_calls_arguments_count_towards_one_limit():
+    call = {"id": "1", "function": {"name": "f", "arguments": '{"a":[%s1]}' % ("[]," * 80_000)}}
+    turn = {"role": "assistant", "tool_calls": [call | {"type": "function"}]}
+    async with serving(Parrot()) as client:
+        response = await client.post(CHAT, json={"messages": [turn] * 3})
+    assert response.json()["error"]["param"] == "messages[2]"
+    assert response.json()["error"]["code"] == "limit_exceeded"
+
+
+async def upload(app, statuses, name, declared, chunks, pause=0):
+    """Sends the chunks, and then nothing."""
+    left, sent = list(chunks), 0
+
+    async def receive():
+        nonlocal sent
+        await (anyio.sleep(pause) if left else anyio.sleep_forever())
+        sent += len(chunk := left.pop(0))
+        return {"type": "http.request", "body": chunk, "more_body": sent < declared}
+
+    async def send(message):
+        statuses.setdefault(name, (message.get("status"), anyio.current_time()))
+
+    headers = [(b"content-length", b"%d" % declared)]
+    await app({"type": "http", "method": "POST", "path": CHAT, "headers": headers}, receive, send)
+
+
+@pytest.mark.virtual_clock
+async def test_unfinished_uploads_are_capped_and_end_and_keep_nobody_out():
+    app, statuses = application(Parrot(), settings_with(), load_plugins().frontends), {}
+    large = json.dumps(HELLO).encode() + b" " * 500_000
+    async with anyio.create_task_group() as tasks:
+        for number in range(100):
+            tasks.start_soon(upload, app, statuses, number, 16 << 20, [b" " * 1000])
+        await anyio.sleep(1)
+        assert [status for status, _ in statuses.values()] == [429] * 92
+        await upload(app, statuses, "whole", len(large), [large])
+        tasks.start_soon(upload, app, statuses, "dripping", 1000, [b" "] * 999, 5)
+    assert statuses.pop("whole") == (200, 1)
+    assert {status for status, _ in statuses.values()} == {408, 429}
+    assert max(time for _, time in statuses.values()) < bodies.PAUSE_SECONDS + 2
+
+
+async def is_closed(stream):
+    with suppress(anyio.EndOfStream, anyio.BrokenResourceError), anyio.fail_after(60):
+        while await stream.receive():
+            pass
+    return True
+
+
+@pytest.mark.parametrize(
+    "start", [b"", b"GET /health HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n"]
+)
+async def test_silent_connections_give_way_to_a_client_with_a_request(monkeypatch, start):
+    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 8)
+    async with serving(Parrot()) as client, AsyncExitStack() as stack:
+        silent = []
+        for _ in range(40):
+            stream = await anyio.connect_tcp("127.0.0.1", client.base_url.port)
+            silent.append(await stack.enter_async_context(stream))
+            await stream.send(start)
+        assert (await client.get("/health")).is_success
+        assert (await client.post(CHAT, json=HELLO)).is_success
+        assert all([await is_closed(stream) for stream in silent[:16]])
+
+
+async def test_requests_past_the_limit_are_refused_and_health_is_not(monkeypatch):
+    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 8)
+    parrot = Parrot()
+    parrot.pause = 1000
+    async with serving(parrot) as client, AsyncExitStack() as stack:
+        for _ in range(6):
+            streamed = client.stream("POST", CHAT, json=HELLO | {"stream": True})
+            await stack.enter_async_context(streamed)
+        assert (await client.post(CHAT, json=HELLO)).status_code == 429
+        assert (await client.get("/health")).is_success
+
+
+async def test_endless_headers_are_refused():
+    async with (
+        serving(Parrot()) as client,
+        await anyio.connect_tcp("127.0.0.1", client.base_url.port) as stream,
+    ):
+        await stream.send(b"GET /" + b"a" * 70_000)
+        assert b" 400 " in await stream.receive()
+
+
+class Wire:
+    def __init__(self, unread=0, reads=0):
+        self.unread, self.reads, self.aborted = unread, reads, False
+
+    def get_write_buffer_size(self):
+        self.unread -= self.reads
+        return self.unread
+
+    def abort(self):
+        self.aborted = True
+
+
+def ticks_until_aborted(*wires):
+    watched, found = connections.Connections(None), {}
+    for wire in wires:
+        watched.opened(wire, wire)
+    for tick in range(1, 200):
+        watched.tick()
+        found |= {wire: tick for wire in wires if wire.aborted and wire not in found}
+    return [found.get(wire) for wire in wires]
+
+
+def test_a_silent_client_and_one_that_stops_reading_are_dropped_but_a_slow_one_is_not():
+    assert ticks_until_aborted(Wire(), Wire(5000), Wire(5000, reads=1)) == [11, 62, None]
+    assert ticks_until_aborted(Wire(1 << 30), Wire(1 << 30, reads=1)) == [3, None]
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"stream": True}, {"model": "other"}, {"stream": True, "top_p": 2}, {"n": "1"}]
+)
+async def test_a_request_is_released_when_it_ends_and_not_by_the_collector(fields):
+    parrot = Parrot()
+    body = json.dumps(HELLO | fields | {"stop": ["x"], "user": "u" * 1_000_000}).encode()
+
+    async def sent():
+        yield body
+
+    async with serving(parrot) as client:
+        await client.post(CHAT, content=sent())
+        gc.disable()
+        tracemalloc.start()
+        try:
+            for _ in range(5):
+                await client.post(CHAT, content=sent())
+            await client.get("/health")
+            large = [
+                each.size for each in tracemalloc.take_snapshot().traces if each.size > 900_000
+            ]
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+    assert large == []
+
+
+async def test_whoever_comes_through_a_proxy_is_not_the_operator():
+    async with serving(Parrot()) as client:
+        proxied = {"x-forwarded-for": "127.0.0.1"}
+        response = await client.post("/api/models", json={"model": "a"}, headers=proxied)
+    assert response.status_code == 403
