@@ -1,7 +1,7 @@
-"""What was written against release 0.1.0, or by it, still works.
+"""What was written against the release 5a278b5, or by it, still works.
 
-That release wrote every file in `0.1.0/` but the model, the config and the plugin, while two of its
-nodes served one chat. Never change them. Their key and secret belong to no mesh that runs.
+That release wrote every file in `5a278b5/` but the model, the config and the plugin, while two of
+its nodes served one chat. Never change them. Their key and secret belong to no mesh that runs.
 """
 
 import json
@@ -17,7 +17,7 @@ from stagemesh.runtime.peers.state import open_state
 from stagemesh.runtime.peers.token import parse_token
 from stagemesh.runtime.weights.store import ModelStore
 
-RELEASE = Path(__file__).with_name("0.1.0")
+RELEASE = Path(__file__).with_name("5a278b5")
 
 
 @pytest.fixture
@@ -48,8 +48,10 @@ def breaks(then, now):
             yield f"plugins lack {name}"
 
 
-def test_every_export_argument_hook_flag_key_and_route_is_still_there():
-    assert list(breaks(json.loads((RELEASE / "surface.json").read_text()), surface())) == []
+@pytest.mark.parametrize("release", ["5a278b5", "a92cca6"])
+def test_every_export_argument_hook_flag_key_and_route_is_still_there(release):
+    then = json.loads((RELEASE.with_name(release) / "surface.json").read_text())
+    assert list(breaks(then, surface())) == []
 
 
 def test_each_kind_of_break_is_noticed():
