@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from stagemesh import NgramBounds, ProposerContext, ProposerSpec, hookimpl
+from stagemesh_suffix.callers import Callers
 from stagemesh_suffix.drafter import SuffixDrafter
 from stagemesh_suffix.memory import Memory
 
@@ -21,27 +22,16 @@ class SuffixProposer:
     def __init__(self, settings: Settings, context: ProposerContext) -> None:
         self._settings = settings
         self._context = context
-        self._memories: dict[str, Memory] = {}
-        """By caller, the least recent first."""
+        self._callers = Callers(settings.memory_mib << 20)
 
     def open(self, caller: str) -> SuffixDrafter:
         context = self._context
-        self._forget()
-        memory = self._memories.pop(caller, None) or Memory(
-            context.tokenizer.size, context.ngram_max
-        )
+        memory = Memory(context.tokenizer.size, context.ngram_max)
         if context.history_scope == "caller":
-            self._memories[caller] = memory
+            memory = self._callers.recall(caller, memory)
         return SuffixDrafter(
             memory, context.ngram_min, context.ngram_max, resume=self._settings.resume
         )
-
-    def _forget(self) -> None:
-        """Drop whole memories until the rest fit. Sequences that still run keep theirs."""
-        excess = sum(memory.size for memory in self._memories.values())
-        excess -= self._settings.memory_mib << 20
-        while excess > 0:
-            excess -= self._memories.pop(next(iter(self._memories))).size
 
 
 @hookimpl

@@ -25,12 +25,22 @@ _OFFSET = (1 << _OFFSET_BITS) - 1
 _PLACE_BITS = 2 * _OFFSET_BITS
 _PLACE = (1 << _PLACE_BITS) - 1
 _BYTES_BESIDE_AN_ENTRY = 56  # The token, two list cells and the allocator's rounding.
+_BYTES_WHEN_EMPTY = 1000  # Its objects, and its caller's name and place.
+_BYTES_BESIDE_A_PASSAGE = 96
+
+
+class Tally:
+    """About how many bytes some memories take."""
+
+    size = 0
 
 
 class Memory:
     def __init__(self, vocabulary: int, ngram_max: int) -> None:
         self.size = 0
         """About how many bytes it takes."""
+        self._tally = Tally()
+        self._grow(_BYTES_WHEN_EMPTY)
         self._width = max(ngram_max, _MIN_WIDTH)
         self._bits = vocabulary.bit_length()
         self._latest = self._bits * (self._width - 1)
@@ -39,6 +49,12 @@ class Memory:
         self._passages: list[Passage] = []
         self._index = Index()
         """An entry is a context, then a passage's number, then an offset."""
+
+    def count_in(self, tally: Tally) -> None:
+        """In place of the one that it has counted in so far."""
+        self._tally.size -= self.size
+        self._tally = tally
+        tally.size += self.size
 
     def after(self, context: int, tokens: Sequence[int]) -> int:
         """The context once `tokens` have followed it. The empty context is 0."""
@@ -74,16 +90,21 @@ class Memory:
 
     def open(self, passage: Passage) -> int:
         self._passages.append(passage)
+        self._grow(_BYTES_BESIDE_A_PASSAGE)
         return len(self._passages) - 1
 
     def append(self, number: int, context: int, token: int) -> None:
         passage = self._passages[number]
         self._index.add(context << _PLACE_BITS | number << _OFFSET_BITS | len(passage))
         passage.append(token)
-        self.size += self._entry_bytes
+        self._grow(self._entry_bytes)
 
     def holds_more_than(self, passages: int) -> bool:
         return len(self._passages) > passages
+
+    def _grow(self, size: int) -> None:
+        self.size += size
+        self._tally.size += size
 
 
 class Writer:

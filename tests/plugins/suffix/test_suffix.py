@@ -156,6 +156,29 @@ def test_the_least_recent_caller_is_forgotten_to_keep_within_the_budget():
     assert not told(TEXT[5:9], by=shared, caller="0").propose([], 1).tokens
 
 
+@pytest.mark.parametrize("tokens", [0, 1, 10])
+def test_callers_who_come_once_are_counted_and_push_out_none_who_returned(tokens):
+    shared = proposer(memory_mib=1)
+    for _ in range(2):
+        told(TEXT, by=shared, caller="regular")
+    tracemalloc.start()
+    for caller in range(2500):
+        told(TEXT[:tokens], by=shared, caller=f"{caller:032}")
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 1.1 * 2**20
+    assert told(TEXT[5:9], by=shared, caller="regular").propose([], 1).tokens
+
+
+def test_a_new_caller_finds_room_among_those_who_returned():
+    shared, chance = proposer(memory_mib=1), random.Random(0)
+    for caller in "aabbccddeeff":
+        told(chance.choices(range(VOCABULARY), k=700), by=shared, caller=caller)
+    told(TEXT + chance.choices(range(VOCABULARY), k=1000), by=shared, caller="new")
+    shared.open("f")
+    assert told(TEXT[5:9], by=shared, caller="new").propose([], 1).tokens
+
+
 @pytest.mark.parametrize("alphabet", [2, 5, 30])
 def test_the_longest_match_is_always_found(alphabet):
     memory, text = Memory(VOCABULARY, 32), random.Random(1).choices(range(alphabet), k=3000)
