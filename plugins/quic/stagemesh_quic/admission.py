@@ -5,7 +5,8 @@ keys, so a proof is of no use to any other node.
 """
 
 import hmac
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import anyio
@@ -17,6 +18,26 @@ from stagemesh import NotAdmittedError, TransportContext
 PROOF_BYTES = 32
 KNOCK_SECONDS = 10.0
 REFUSAL = bytes(32)
+MAX_STRANGERS = 128
+
+
+class Strangers:
+    """Callers who have proved nothing yet. The oldest makes way, so idle ones keep nobody out."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._waiting: list[anyio.CancelScope] = []
+
+    @contextmanager
+    def hearing(self) -> Iterator[None]:
+        with anyio.move_on_after(self._seconds) as scope:
+            self._waiting.append(scope)
+            for stalled in self._waiting[:-MAX_STRANGERS]:
+                stalled.cancel()
+            try:
+                yield
+            finally:
+                self._waiting.remove(scope)
 
 
 def proof(secret: bytes, *words: str) -> bytes:
@@ -50,18 +71,21 @@ async def answer_knocks(
         return
     finally:
         task_status.started()
+    strangers = Strangers(KNOCK_SECONDS)
     async with listener:
         while True:
             try:
-                await listener.serve(partial(_answer, key, context))
+                await listener.serve(partial(_answer, key, context, strangers))
             except* OSError:  # descriptors have run out
                 await anyio.sleep(1)
 
 
-async def _answer(key: bytes, context: TransportContext, stream: SocketStream) -> None:
+async def _answer(
+    key: bytes, context: TransportContext, strangers: Strangers, stream: SocketStream
+) -> None:
     async with stream:
         gone = suppress(anyio.IncompleteRead, anyio.BrokenResourceError)
-        with gone, anyio.move_on_after(KNOCK_SECONDS):
+        with gone, strangers.hearing():
             word = await BufferedByteReceiveStream(stream).receive_exactly(PROOF_BYTES)
             known = hmac.compare_digest(word, proof(context.secret(), "knock"))
             await stream.send(key if known else REFUSAL)

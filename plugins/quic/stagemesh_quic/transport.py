@@ -13,7 +13,14 @@ import structlog
 from anyio.abc import TaskGroup
 
 from stagemesh import Link, LinkError, NotAdmittedError, TransportContext, UsageError
-from stagemesh_quic.admission import PROOF_BYTES, answer_knocks, knock, proof, protocol_name
+from stagemesh_quic.admission import (
+    PROOF_BYTES,
+    Strangers,
+    answer_knocks,
+    knock,
+    proof,
+    protocol_name,
+)
 from stagemesh_quic.binding import copy_in_bulk
 from stagemesh_quic.link import QuicLink
 
@@ -35,6 +42,7 @@ class QuicTransport:
         self._context = context
         self._endpoint = endpoint
         self._tasks = tasks
+        self._strangers = Strangers(HANDSHAKE_SECONDS)
         self._admit, self._admitted = anyio.create_memory_object_stream[Link](math.inf)
 
     def addresses(self) -> Sequence[str]:
@@ -78,7 +86,7 @@ class QuicTransport:
     async def _screen(self, incoming: iroh.Incoming) -> None:
         secret = self._context.secret()
         self._endpoint.set_alpns([protocol_name(secret)])
-        with suppress(iroh.IrohError, LinkError), anyio.move_on_after(HANDSHAKE_SECONDS):
+        with suppress(iroh.IrohError, LinkError), self._strangers.hearing():
             connection = await (await incoming.accept()).connect()
             link = await self._prove(connection, await connection.accept_bi(), secret)
             with suppress(anyio.ClosedResourceError):

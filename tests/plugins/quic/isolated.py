@@ -1,5 +1,8 @@
 """iroh multicasts by itself, so `test_quic.py` runs this file in a network namespace."""
 
+from contextlib import AsyncExitStack
+
+import anyio
 import iroh
 import psutil
 import pytest
@@ -39,6 +42,34 @@ async def test_the_protocol_name_alone_admits_nobody(spec, monkeypatch):
             await stranger.connect(a.addresses()[0])
         _, first_accepted = await join(b, a)
         assert first_accepted.peer in b.addresses()[0]
+
+
+async def test_the_oldest_silent_knock_makes_way(spec, monkeypatch):
+    monkeypatch.setattr(admission, "MAX_STRANGERS", 2)
+    monkeypatch.setattr(admission, "KNOCK_SECONDS", 3600)
+    async with listen(spec) as node, listen(spec) as member, AsyncExitStack() as stack:
+        callers = [
+            await stack.enter_async_context(await anyio.connect_tcp("127.0.0.1", node.port))
+            for _ in range(5)
+        ]
+        for caller in callers[:3]:
+            with anyio.fail_after(30), pytest.raises(anyio.EndOfStream):
+                await caller.receive()
+        await member.connect(f"quic://127.0.0.1:{node.port}")
+
+
+async def test_the_oldest_unfinished_handshake_makes_way(spec, monkeypatch):
+    monkeypatch.setattr(admission, "MAX_STRANGERS", 2)
+    monkeypatch.setattr(transport, "HANDSHAKE_SECONDS", 3600)
+    async with listen(spec) as node, listen(spec) as member:
+        target = await transport._resolve(node.addresses()[0], SECRET)
+        name = admission.protocol_name(SECRET)
+        silent = [await member._endpoint.connect(target, name) for _ in range(5)]
+        with anyio.fail_after(20):
+            for connection in silent[:3]:
+                await connection.closed()
+        assert silent[-1].close_reason() is None
+        await join(member, node)
 
 
 @pytest.mark.parametrize("relay", ["relay.example", "https://"])
