@@ -7,6 +7,8 @@ from msgspec.structs import replace
 from stagemesh import FrameTraced, Measurement
 
 KEPT = 120
+MODELS = 16
+"""Only those that computed last are kept, since no measurement says that a model has gone."""
 
 
 class Timeline:
@@ -19,5 +21,6 @@ class Timeline:
         for each in measurements:
             if isinstance(each, FrameTraced):
                 # Any caller may look, and a request's id is its own caller's business.
-                frames.setdefault(each.model, []).append(replace(each, requests=()))
-        self.frames = {model: kept[-KEPT:] for model, kept in frames.items()}
+                kept = frames[each.model] = frames.pop(each.model, [])
+                kept.append(replace(each, requests=()))
+        self.frames = {model: kept[-KEPT:] for model, kept in list(frames.items())[-MODELS:]}

@@ -1,6 +1,9 @@
 """Histograms that measurements fill, and the figures that are read off the node's status."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -8,6 +11,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from stagemesh import Measurement, RequestEnded, Status
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+GONE_SECONDS = 900
+"""How long a model's series outlast it, so that every scraper sees their last values."""
+MAX_MODELS = 256
+"""Only a scrape shows which models have gone, and there may never be one."""
 
 _TOTALS = {
     "prompt_tokens": "Tokens in prompts.",
@@ -30,7 +37,12 @@ Rows = Iterable[tuple[Sequence[str], float]]
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._seen: dict[str, float] = {}
+        """When each model that has series last ended a request or was in the status."""
+        self._outcomes: dict[str, set[str]] = {}
         self._registry = registry = CollectorRegistry()
 
         def histogram(name: str, meaning: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
@@ -54,17 +66,41 @@ class Metrics:
         )
 
     def record(self, measurements: Sequence[Measurement]) -> None:
-        for each in measurements:
-            if isinstance(each, RequestEnded):
-                self._requests.labels(each.model, each.outcome).inc()
-                self._request.labels(each.model).observe(each.seconds)
-                if each.first_token_seconds is not None:
-                    self._first_token.labels(each.model).observe(each.first_token_seconds)
-                if each.timings and each.timings.predicted_per_second:
-                    self._token.labels(each.model).observe(1 / each.timings.predicted_per_second)
+        with self._lock:
+            for each in measurements:
+                if isinstance(each, RequestEnded):
+                    self._count(each)
+            while len(self._seen) > MAX_MODELS:
+                self._forget(min(self._seen, key=self._seen.__getitem__))
 
     def render(self, status: Status) -> bytes:
+        present, now = {*status.stored, *(model.id for model in status.models)}, self._clock()
+        with self._lock:
+            for model, seen in list(self._seen.items()):
+                if model in present:
+                    self._seen[model] = now
+                elif now - seen > GONE_SECONDS:
+                    self._forget(model)
         return generate_latest(self._registry) + generate_latest(_Snapshot(status))
+
+    def _count(self, ended: RequestEnded) -> None:
+        model = ended.model
+        self._seen[model] = self._clock()
+        self._outcomes.setdefault(model, set()).add(ended.outcome)
+        self._requests.labels(model, ended.outcome).inc()
+        self._request.labels(model).observe(ended.seconds)
+        if ended.first_token_seconds is not None:
+            self._first_token.labels(model).observe(ended.first_token_seconds)
+        if ended.timings and ended.timings.predicted_per_second:
+            self._token.labels(model).observe(1 / ended.timings.predicted_per_second)
+
+    def _forget(self, model: str) -> None:
+        del self._seen[model]
+        for outcome in self._outcomes.pop(model):
+            self._requests.remove(model, outcome)
+        for histogram in (self._request, self._first_token, self._token):
+            with suppress(KeyError):  # which older clients raise for a series that never began
+                histogram.remove(model)
 
 
 class _Snapshot:

@@ -2,7 +2,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from lab import until
 from stagemesh import Counters, ModelStatus, NodeStatus, RequestEnded, Status
-from stagemesh_prometheus.metrics import Metrics
+from stagemesh_prometheus.metrics import GONE_SECONDS, MAX_MODELS, Metrics
 
 
 def samples(text, name):
@@ -65,3 +65,27 @@ def test_only_a_models_head_reports_it_even_if_another_has_its_name():
     )
     text = Metrics().render(status_of(other, own)).decode()
     assert (total(text, "queued_requests"), total(text, "failovers_total")) == (2, 2)
+
+
+def end(metrics, *models):
+    about = {"request": "r", "start": 0, "seconds": 1, "outcome": "stop", "first_token_seconds": 1}
+    metrics.record([RequestEnded(model=model, **about) for model in models])
+
+
+def test_a_models_series_end_a_while_after_it_has_gone():
+    now = 0
+    metrics, status = (
+        Metrics(lambda: now),
+        status_of(ModelStatus(id="idle", state="ready", head="a")),
+    )
+    end(metrics, "idle", "unloaded")
+    now = GONE_SECONDS
+    assert total(metrics.render(status).decode(), "requests_total") == 2
+    now += 1
+    text = metrics.render(status).decode()
+    assert (total(text, "requests_total"), "unloaded" in text) == (1, False)
+
+
+def test_series_are_bounded_where_nothing_scrapes():
+    end(metrics := Metrics(), *map(str, range(MAX_MODELS + 10)))
+    assert metrics.render(status_of()).count(b"\nstagemesh_requests_total{") == MAX_MODELS
