@@ -20,7 +20,12 @@ class StandInHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = defaultdict(dict)
+        """By repository and commit, the files."""
+        self.branches = defaultdict(dict)
+        """By repository and branch, the commits, the latest last."""
         self.gated = set()
+        self.status = None
+        """With which it answers every request, if it has trouble."""
         self.requests = []
         """The method and path of each."""
         self.sent = 0
@@ -43,7 +48,9 @@ class StandInHub(ThreadingHTTPServer):
 
     def publish(self, repo, files, revision="main"):
         """`files` maps each name to its bytes, or to a path that holds them."""
-        self.repositories[repo][revision] = {
+        history = self.branches[repo].setdefault(revision, [])
+        history.append(commit_of(repo, revision, len(history)))
+        self.repositories[repo][history[-1]] = {
             name: content.read_bytes() if isinstance(content, Path) else content
             for name, content in files.items()
         }
@@ -77,8 +84,8 @@ class StandInHub(ThreadingHTTPServer):
             utils.reset_sessions()
 
 
-def commit_of(repo, revision):
-    return hashlib.sha1(f"{repo}@{revision}".encode()).hexdigest()
+def commit_of(repo, revision="main", number=0):
+    return hashlib.sha1(f"{repo}@{revision} {number}".encode()).hexdigest()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -91,24 +98,30 @@ class Handler(BaseHTTPRequestHandler):
         hub, url = self.server, urlsplit(self.path)
         path = unquote(url.path)
         hub.requests.append((self.command, path))
+        if hub.status:
+            return self.answer(hub.status, {})
         if path == "/api/models":
             author = parse_qs(url.query)["author"][0]
             return self.json([{"id": r} for r in hub.repositories if r.startswith(f"{author}/")])
         route = re.fullmatch(
-            r"(?:/api/models)?/([^/]+/[^/]+)(/refs)?(?:/(?:revision|resolve)/([^/]+))?(?:/(.+))?",
+            r"(?:/api/models)?/([^/]+/[^/]+)(/refs)?(?:/(?:revision|resolve|commits)/([^/]+))?(?:/(.+))?",
             path,
         )
         if not route or route[1] not in hub.repositories:
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         repo, refs, wanted, name = route.groups()
-        revisions = hub.repositories[repo]
+        revisions = hub.branches[repo]
         if refs:
             branches = [{"name": r, "ref": r, "targetCommit": ""} for r in revisions]
             return self.json({"branches": branches, "tags": [], "converts": []})
-        revision = next((r for r in revisions if (wanted or "main") in (r, commit_of(repo, r))), "")
-        if not revision:
+        commit = revisions.get(wanted or "main", [wanted])[-1]
+        if commit not in hub.repositories[repo]:
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        files, commit = revisions[revision], commit_of(repo, revision)
+        files = hub.repositories[repo][commit]
+        if "/commits/" in path:
+            history = next(history for history in revisions.values() if commit in history)
+            about = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "title": "", "message": ""}
+            return self.json([{"id": each, **about} for each in reversed(history)])
         if not name:
             siblings = [{"rfilename": name} for name in files]
             return self.json({"id": repo, "sha": commit, "siblings": siblings})

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stagemesh import Blob, Extent, Model, ProjectorNeeds, Store
 from stagemesh_llama.binding import checked, library, text
-from stagemesh_llama.manifest import Tensor, keep_header, list_tensors, stand_ins
+from stagemesh_llama.manifest import Tensor, header_stand_in, keep_header, list_tensors, stand_ins
 from stagemesh_llama.survey import ATTACHED, HEADER
 
 
@@ -28,7 +28,7 @@ def attach(model: Model, side: SideFile, header: bytes, store: Store) -> Model:
     manifest, last = model.manifest, model.manifest.layers - 1
     kept: Path = keep_header(header, store)
     parts = [Tensor(HEADER, str(kept), 0, len(header)), *side.tensors]
-    hashes = stand_ins(parts)
+    hashes = stand_ins(side.tensors) | {HEADER: header_stand_in(kept)}
     own = [
         replace(blob, layers=tuple(sorted({*blob.layers, last})))
         if blob.name.startswith("token_embd.")

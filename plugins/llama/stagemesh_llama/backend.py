@@ -46,6 +46,7 @@ from stagemesh_llama.child import (
 from stagemesh_llama.devices import first_layers_gpu
 from stagemesh_llama.driver import why_no_gpu
 from stagemesh_llama.manifest import BACKEND, Index, describe, keep_model, recall_model, versions
+from stagemesh_llama.naming import label
 from stagemesh_llama.process import Child, open_child, start_ahead
 from stagemesh_llama.projector_process import open_projector
 from stagemesh_llama.stage import Report
@@ -73,13 +74,21 @@ class LlamaBackend:
     def locate(self, ref: str) -> str:
         return refs.locate(ref)
 
+    def label(self, ref: str) -> str:
+        return label(ref)
+
+    def files(self, ref: str, store: Store) -> list[Path]:
+        return refs.held(ref, store)
+
     async def resolve(self, ref: str, store: Store, progress: Progress) -> Model:
         found = await _fetch(ref, store, progress)
         paths = [str(path.absolute()) for path in found]
         if not (model := await _in_thread(recall_model, paths, store)):
             before = versions(paths)
             with scratch_file() as header:
-                index = await _once(ReadIndex(paths, str(header)), Index, f"Cannot use {ref}")
+                index = await _once(
+                    ReadIndex(paths, str(header)), Index, f"Cannot use {label(ref)}"
+                )
                 written = header.read_bytes()
             model = await _in_thread(keep_model, paths, before, index, written, store)
         return replace(model, side_files=await _in_thread(refs.side_files, ref, found, store))
@@ -89,13 +98,15 @@ class LlamaBackend:
     ) -> Model | None:
         paths = [str(path.absolute()) for path in await _fetch(ref, store, progress)]
         with scratch_file() as header:
-            side = await _once(ReadSideFile(paths, str(header)), SideFile, f"Cannot use {ref}")
+            side = await _once(
+                ReadSideFile(paths, str(header)), SideFile, f"Cannot use {label(ref)}"
+            )
             written = header.read_bytes()
         if not side.kind:
             return None
         model = await _in_thread(attach, model, side, written, store)
         trial = StageOptions(context=256, slots=1, width=16, drafts=True, mtp_tokens=1)
-        await _once(Assess(model, trial), Traits, f"Cannot draft with {ref}")
+        await _once(Assess(model, trial), Traits, f"Cannot draft with {label(ref)}")
         return model
 
     async def attach_projector(
@@ -111,7 +122,7 @@ class LlamaBackend:
             paths, side_files = await _in_thread(fetch_starts, ref, store, Path(folder))
             if paths:
                 call = ReadIndex(paths, f"{folder}/header", whole=False)
-                index = await _once(call, Index, f"Cannot use {ref}")
+                index = await _once(call, Index, f"Cannot use {label(ref)}")
                 yield replace(describe(index, Path(call.header)), side_files=side_files)
             else:
                 yield await self.resolve(ref, store, progress)
@@ -192,7 +203,7 @@ class LlamaBackend:
 
 
 async def _with_projector(model: Model, ref: str, path: Path) -> Model:
-    failure = f"Cannot use {ref} as a projector"
+    failure = f"Cannot use {label(ref)} as a projector"
     needs = await _once(TryProjector(model, str(path)), ProjectorNeeds, failure)
     return attach_projector(model, path, needs)
 

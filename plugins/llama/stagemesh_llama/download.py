@@ -5,12 +5,13 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import unquote
 
 import httpx
 from msgspec import Struct
 
 from stagemesh import Progress, Store, UsageError
-from stagemesh_llama import files
+from stagemesh_llama import files, naming
 
 RETRY_SECONDS = (0.0, 1.0, 3.0)
 """The pauses between attempts that bring no new bytes."""
@@ -29,8 +30,8 @@ def shard_urls(url: str) -> dict[httpx.URL, str | None]:
     """A GGUF file and its fellow shards, with any hash: the URL may end in `#sha256=HEX`."""
     try:
         address = httpx.URL(url)
-    except httpx.InvalidURL as error:
-        raise UsageError(f"{url} is not a URL: {error}.") from error
+    except httpx.InvalidURL:
+        raise naming.malformed(url) from None
     folder, _, named = address.path.rpartition("/")
     digest = address.fragment.lower().partition("sha256=")[2] or None
     return dict(
@@ -39,13 +40,15 @@ def shard_urls(url: str) -> dict[httpx.URL, str | None]:
     )
 
 
-def fetch_url(url: str, store: Store, progress: Progress) -> list[Path]:
-    return [_fetch_file(*shard, store, progress) for shard in shard_urls(url).items()]
+def fetch_url(url: str, store: Store, progress: Progress) -> dict[str, Path]:
+    """The shards in order, by their keys in the store."""
+    return dict(_fetch_file(*shard, store, progress) for shard in shard_urls(url).items())
 
 
-def _fetch_file(url: httpx.URL, digest: str | None, store: Store, progress: Progress) -> Path:
-    # Passwords and signatures stay out of messages and file names.
-    label = f"{url.scheme}://{url.netloc.decode()}{url.path}"
+def _fetch_file(
+    url: httpx.URL, digest: str | None, store: Store, progress: Progress
+) -> tuple[str, Path]:
+    label = unquote(naming.label(str(url)))
     try:
         with _get(str(url), label, {}) as response:
             length = response.headers.get("Content-Length")
@@ -54,7 +57,8 @@ def _fetch_file(url: httpx.URL, digest: str | None, store: Store, progress: Prog
         raise UsageError(f"{label} cannot be downloaded: {_cause(error)}.") from error
     headers = {"If-Range": version} if version else {}
     remote = Remote(label, str(url), int(length) if length else None, digest, headers)
-    key = f"{url} {version} {length} {label}"
+    # A key's end shows in its file's name.
+    key = f"{hashlib.sha256(str(url).encode()).hexdigest()} {version} {length} {label}"
     # Without a version or a hash, nothing shows that earlier bytes are of the same file.
     with store.make(key, resume=bool(version or digest)) as path:
         if not store.find(key):
@@ -64,7 +68,7 @@ def _fetch_file(url: httpx.URL, digest: str | None, store: Store, progress: Prog
             except UsageError:
                 path.unlink()
                 raise
-    return store.find(key) or path
+    return key, store.find(key) or path
 
 
 def download(remote: Remote, path: Path, progress: Progress) -> None:

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from stagemesh import UsageError
@@ -22,8 +22,18 @@ _MARKED = re.compile(rf"[-_.]({_DRAFTERS})(?=[-_.][^/]*$)", re.IGNORECASE)
 """Such a file may be a drafter, or a whole model that has one built in."""
 
 
+def visible(names: Iterable[str]) -> list[str]:
+    """Sorted, and without the `._` twins in which macOS keeps attributes on foreign disks."""
+    return sorted(name for name in names if "/._" not in f"/{name}")
+
+
 def model_name(file: str) -> str:
     return re.sub(r"(?i)\.gguf$", "", _SHARD.sub("", file.rpartition("/")[2]))
+
+
+def tag(name: str) -> str | None:
+    found = _QUANT.search(model_name(name).upper())
+    return found[1] if found else None
 
 
 def shards(name: str) -> list[str]:
@@ -52,7 +62,7 @@ def side_files(names: Sequence[str], model: str) -> dict[str, str]:
 
     def distance(name: str) -> tuple[bool, bool, bool, int]:
         elsewhere = name.rpartition("/")[0] != folder
-        other_quant = _tag(name) != _tag(model)
+        other_quant = tag(name) != tag(model)
         return _family(name) != own, elsewhere, other_quant, abs(_bits(name) - _bits(model))
 
     fitting = [name for name in sides if len(families) == 1 or _family(name) == own]
@@ -76,10 +86,10 @@ def choose(
     elif quant:
         picked = _tagged(models, quant)
         if not picked:
-            tags = listing(sorted({_tag(name) or name for name in models}))
+            tags = listing(sorted({tag(name) or name for name in models}))
             raise UsageError(f"{place} has no {quant} file. It has {tags}.")
     else:
-        picked = next(filter(None, (_tagged(models, tag) for tag in PREFERRED_QUANTS)), models)
+        picked = next(filter(None, (_tagged(models, each) for each in PREFERRED_QUANTS)), models)
     if len(picked) > 1:
         raise UsageError(f"{place} has {listing(picked)}. Name one, as in {place}/{picked[0]}.")
     for name in shards(picked[0]):
@@ -113,6 +123,8 @@ def diagnose(start: bytes) -> str | None:
     text = start.decode("utf-8-sig", "replace").lstrip().lower()
     if not start:
         return "it is empty. Download it again."
+    if start.startswith(b"\x00\x05\x16\x07"):
+        return "it holds macOS's attributes of another file. Name the one without the `._`."
     if text.startswith("version https://git-lfs"):
         return "it is a Git LFS pointer. Run `git lfs pull` in its repository."
     if text.startswith(("<!doctype", "<html", "<head", "<?xml")):
@@ -140,7 +152,7 @@ def _sides(names: Sequence[str]) -> dict[str, str]:
 
 def _family(name: str) -> str:
     """A file's name without its quant and its kind."""
-    stem = model_name(name).upper().removesuffix(_tag(name) or "").lower()
+    stem = model_name(name).upper().removesuffix(tag(name) or "").lower()
     words = re.split(r"[-_.]+", stem)
     return "-".join(
         word for word in words if word and not re.fullmatch(f"{_DRAFTERS}|mmproj", word)
@@ -148,16 +160,11 @@ def _family(name: str) -> str:
 
 
 def _bits(name: str) -> int:
-    found = re.search(r"\d+", _tag(name) or "")
+    found = re.search(r"\d+", tag(name) or "")
     return int(found[0]) if found else 16
-
-
-def _tag(name: str) -> str | None:
-    found = _QUANT.search(model_name(name).upper())
-    return found[1] if found else None
 
 
 def _tagged(models: Sequence[str], quant: str) -> list[str]:
     """The files with exactly this tag or, failing that, with it as a word of their path."""
     word = re.compile(rf"(?:^|[-._/]){re.escape(quant)}[-./]", re.IGNORECASE)
-    return [n for n in models if _tag(n) == quant] or [n for n in models if word.search(n)]
+    return [n for n in models if tag(n) == quant] or [n for n in models if word.search(n)]

@@ -71,6 +71,16 @@ def recall_model(paths: list[str], store: Store) -> Model | None:
     return None
 
 
+def kept_files(paths: list[str], store: Store) -> list[Path]:
+    """What `keep_model` made for these files."""
+    if not (stored := store.find(_key(paths))):
+        return []
+    with suppress(msgspec.DecodeError):
+        if header := store.find(msgspec.json.decode(stored.read_bytes(), type=_Kept).header):
+            return [stored, header]
+    return [stored]
+
+
 def keep_model(
     paths: list[str], before: list[str], index: Index, header: bytes, store: Store
 ) -> Model:
@@ -113,6 +123,12 @@ def stand_ins(tensors: list[Tensor]) -> dict[str, str]:
     }
 
 
+def header_stand_in(header: Path) -> str:
+    """By its content alone, as each store has a copy of its own. It is not that content's hash."""
+    with header.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.sha256(b"a stand-in for ")).hexdigest()
+
+
 def _key(paths: list[str]) -> str:
     return f"{_VERSION} {paths} index.json"
 
@@ -120,7 +136,7 @@ def _key(paths: list[str]) -> str:
 def describe(index: Index, header: Path) -> Model:
     found = index.survey
     parts = [Tensor(HEADER, str(header), 0, header.stat().st_size), *index.tensors]
-    hashes = stand_ins(parts)
+    hashes = stand_ins(index.tensors) | {HEADER: header_stand_in(header)}
     manifest = Manifest(
         backend=BACKEND,
         architecture=found.architecture,

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from stagemesh import Store
-from stagemesh_llama import files, refs
+from stagemesh_llama import files, naming, notes, refs
 from stagemesh_llama.download import Remote, download_start, shard_urls
 from stagemesh_llama.hub import Repository
 
@@ -34,13 +34,14 @@ def fetch_hollow(ref: str, store: Store, path: Path) -> bool:
 
 
 def _remotes(ref: str, store: Store) -> tuple[list[Remote], dict[str, str]]:
-    match None if refs.fetched(ref, store) else refs.meant(ref, store):
-        case refs.Url(url):
+    note = notes.read(ref, store)
+    match None if note and all(path.exists() for path in note.paths) else refs.meant(ref, store):
+        case naming.Url(url):
             return [Remote(shard.path, str(shard), None) for shard in shard_urls(url)], {}
-        case refs.Hub(repo, file, quant, revision) as hub:
-            repository = Repository(repo, revision)
+        case naming.Hub(repo, file, quant, revision) as hub:
+            repository = Repository(repo, revision, store, note.commit if note else None)
             if not repository.outage and (file or files.variants(repository.names)):
                 names = files.choose(repository.names, repo, quant, file)
                 remotes = [repository.remote(name) for name in names]
-                return remotes, hub.side_files(repository.names, names[0])
+                return remotes, hub.side_files(repository.names, names[0], repository.commit)
     return [], {}

@@ -6,7 +6,7 @@ from huggingface_hub import hf_hub_download
 
 from stagemesh import UsageError
 from stagemesh.runtime.weights.store import ModelStore
-from stagemesh_llama import download, files, refs
+from stagemesh_llama import download, files, naming, refs
 from stand_in_hub import TOKEN, StandInHub, commit_of
 
 REPO = "acme/tiny-GGUF"
@@ -58,6 +58,7 @@ def fetch(tmp_path, hub):
         ("https://huggingface.co/acme/tiny", "acme/tiny"),
         ("tiny", None),
         ("other:tiny", None),
+        ("ftp://example.org/a.gguf", None),
         ("", None),
     ],
 )
@@ -91,11 +92,11 @@ def test_a_source_has_one_spelling_in_any_folder(tmp_path, monkeypatch, located,
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     located = located.format(tmp_path)
-    source, model_id = refs.parse(located), refs.identify(located)
+    source, model_id = naming.parse(located), refs.identify(located)
     for ref in (located, *spellings):
         assert (refs.locate(ref), refs.identify(ref)) == (located, model_id)
     monkeypatch.chdir("m")
-    assert refs.parse(located) == source
+    assert naming.parse(located) == source
 
 
 @pytest.mark.parametrize("ref", [REPO, f"{REPO}:q4_k_m", f"{REPO}/tiny-Q4_K_M.gguf"])
@@ -159,12 +160,16 @@ def test_a_gated_repository_needs_a_token(fetch, hub, monkeypatch):
     assert fetch(REPO) == ["tiny-Q4_K_M.gguf"]
 
 
-def test_the_hubs_cache_is_shared_with_other_programs(fetch, hub):
-    hf_hub_download(REPO, "tiny-f16.gguf", endpoint=hub.url)
+def test_what_other_programs_put_in_the_hubs_cache_is_used(fetch, hub, tmp_path):
+    for name in ("tiny-f16.gguf", "tiny.q8_0.gguf"):
+        hf_hub_download(REPO, name, endpoint=hub.url)
+    before = sorted((tmp_path / "hf").rglob("*"))
     fetch(f"{REPO}:F16")
-    fetch(f"{REPO}:BF16")
-    assert hf_hub_download(REPO, "tiny-BF16.gguf", local_files_only=True)
+    hub.publish(REPO, {name: content(name) for name in [*NAMES, "README.md"]})
+    fetch(f"{REPO}:Q8_0")
     assert hub.sent == 2000
+    assert (fetch(f"{REPO}:BF16"), hub.sent) == (["tiny-BF16.gguf"], 3000)
+    assert sorted((tmp_path / "hf").rglob("*")) == before
 
 
 @pytest.fixture(params=["repository", "url"])
@@ -203,7 +208,8 @@ def test_a_damaged_download_is_discarded(fetch, hub, remote):
 
 
 def test_offline_mode_uses_the_hubs_cache_alone(fetch, hub, monkeypatch, tmp_path):
-    fetch(f"{REPO}:Q6_K")
+    for name in SHARDS:
+        hf_hub_download(REPO, name, endpoint=hub.url)
     hub.redirect(monkeypatch, tmp_path / "hf", offline=True)
     hub.requests.clear()
     assert fetch(f"{REPO}:Q6_K", store="another") == SHARDS
@@ -214,7 +220,7 @@ def test_offline_mode_uses_the_hubs_cache_alone(fetch, hub, monkeypatch, tmp_pat
 
 
 def test_a_hub_that_is_down_is_named(fetch, hub):
-    fetch(REPO)
+    hf_hub_download(REPO, "tiny-Q4_K_M.gguf", endpoint=hub.url)
     hub.__exit__()
     assert fetch(REPO, store="another") == ["tiny-Q4_K_M.gguf"]
     with pytest.raises(UsageError, match=f"cannot be fetched from {hub.url}"):
@@ -237,6 +243,7 @@ def test_local_shards_are_found_from_any_of_them_or_their_folder(fetch, tmp_path
     (tmp_path / "Q6_K").mkdir()
     for name in SHARDS:
         (tmp_path / name).write_bytes(content(name))
+        (tmp_path / name.replace("/", "/._")).touch()
     assert fetch(tmp_path / SHARDS[1]) == fetch(tmp_path / "Q6_K") == SHARDS
     (tmp_path / SHARDS[1]).unlink()
     with pytest.raises(UsageError, match=f"{SHARDS[1]} is missing"):
@@ -250,6 +257,7 @@ def test_local_shards_are_found_from_any_of_them_or_their_folder(fetch, tmp_path
         (b"version https://git-lfs.github.com/spec/v1\r\noid sha256:00", "git lfs pull"),
         (b"\xef\xbb\xbf\r\n<HTML><body>404", "web page"),
         (b'\x10\0\0\0\0\0\0\0{"a":', "safetensors"),
+        (b"\0\5\x16\7\0\2\0\0Mac OS X", "macOS's attributes"),
         (b"PK\3\4", "signature"),
     ],
 )
@@ -277,6 +285,7 @@ SIDE_FILES = {
 @pytest.mark.parametrize("place", ["repository", "folder", "file"])
 def test_side_files_are_attached_to_the_model_and_never_taken_for_it(fetch, hub, tmp_path, place):
     names = ["tiny-Q5_K_M.gguf", "eagle3-tiny-F16.gguf", "imatrix.gguf", *SIDE_FILES.values()]
+    names += [re.sub("([^/]+)$", r"._\1", name) for name in names]  # as macOS leaves them
     hub.publish(prefix := "acme/sides", {name: content(name) for name in names})
     if place != "repository":
         (tmp_path / "sides/MTP").mkdir(parents=True)
@@ -288,7 +297,8 @@ def test_side_files_are_attached_to_the_model_and_never_taken_for_it(fetch, hub,
 
     store = ModelStore(tmp_path / "store")
     attached = refs.side_files(ref, refs.fetch(ref, store, lambda *_: None), store)
-    assert attached == {kind: f"{prefix}/{name}" for kind, name in SIDE_FILES.items()}
+    at = f"@{commit_of(prefix)}" * (place == "repository")
+    assert attached == {kind: f"{prefix}/{name}{at}" for kind, name in SIDE_FILES.items()}
     assert hub.sent == 1000 * (place == "repository")
     assert fetch(attached["mtp"]) == [SIDE_FILES["mtp"]]
 
@@ -309,11 +319,3 @@ def test_a_folder_of_side_files_alone_says_so(fetch, tmp_path):
     (tmp_path / "sides/mtp-tiny.gguf").write_bytes(content(""))
     with pytest.raises(UsageError, match=r"only mtp-tiny.gguf, and no model"):
         fetch(tmp_path / "sides")
-
-
-def test_a_file_in_the_hubs_cache_is_checked_once_it_may_have_changed(fetch, hub, tmp_path):
-    (path,) = refs.fetch(REPO, ModelStore(tmp_path / "store"), lambda *_: None)
-    path.touch()
-    assert (fetch(REPO), hub.sent) == (["tiny-Q4_K_M.gguf"], 1000)
-    path.write_bytes(content("damaged"))
-    assert (fetch(REPO), hub.sent) == (["tiny-Q4_K_M.gguf"], 2000)
