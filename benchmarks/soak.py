@@ -25,7 +25,7 @@ import psutil
 from stagemesh import MeshError
 from stagemesh.cli.completion import complete
 from stagemesh.decoding.prefixes import MOST_SAVED
-from stagemesh_llama.text_process import IDLE_CLERKS
+from stagemesh_llama.clerks import MOST_CLERKS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from lab import Lab, Node, until
@@ -46,7 +46,7 @@ BAD_BODIES = [
 ]
 GROWTH = {"MiB": 24, "threads": 2, "descriptors": 2, "children": 0}
 """What may be gained after warm-up."""
-POOLS = {"prefixes": MOST_SAVED, "clerks": IDLE_CLERKS}
+POOLS = {"prefixes": MOST_SAVED, "clerks": MOST_CLERKS}
 """What fills as it is used, and may never pass its size."""
 ROUNDS = [("worker", 0.2), ("worker", 0.3), ("head", 0.5)]
 """Who is killed, for what share of the time. The first round is the warm-up."""

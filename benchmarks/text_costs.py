@@ -45,11 +45,11 @@ async def crossings(header: Path) -> None:
         times.append(time.perf_counter())
         near.read([(0, "a")], final=False)
         times.append(time.perf_counter())
-        await far.aread([(0, b"a")], final=False)  # type: ignore[attr-defined]
+        await far.read([(0, b"a")], final=False)
         times.append(time.perf_counter())
         for each, (a, b, c) in zip(added.values(), (times[:3], times[2:]), strict=True):
             each.append((c - b) - (b - a))
-        del far
+        far.close()
     for name, seconds in added.items():
         print(f"{name}: {median(seconds) * 1000:+.3f} ms")
 

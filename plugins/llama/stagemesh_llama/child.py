@@ -1,17 +1,16 @@
 """The process in which llama.cpp runs, so that an abort or a hang takes no node with it.
 
 It answers calls on its standard input, which is a socket. Once one has opened a stage, it answers
-frames there until the socket ends. A call and its answer are msgpack; a frame is what
-`sm_stage_run` takes and gives.
+frames there until the socket ends. A call and its answer are msgpack, and an error is text; a
+frame is what `sm_stage_run` takes and gives.
 """
 
 import os
-import signal
+import resource
 import socket
-import struct
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 from msgspec import Struct
@@ -19,18 +18,16 @@ from msgspec import Struct
 from stagemesh import Device, Hardware, MeshError, Model, StageOptions
 from stagemesh_llama.attaching import read_side_file
 from stagemesh_llama.binding import library
+from stagemesh_llama.channel import ANSWER, ERROR, PROGRESS, parent, receive, send
 from stagemesh_llama.devices import probe
 from stagemesh_llama.manifest import read_index
 from stagemesh_llama.projector import NativeProjector
 from stagemesh_llama.stage import NativeStage
 from stagemesh_llama.survey import assess
 
-HEADER = struct.Struct("=III")
-"""Before each message: its length, that of the activations behind it, and its kind."""
-ANSWER, ERROR, PROGRESS = range(3)
-"""An error is text. Progress is the bytes of weights read so far, and may precede an answer."""
 _PROGRESS_SECONDS = 0.2
-_SOCKET = 0
+_MOST_FILES = 10240
+"""A stage keeps its files open, and a worker has one for each tensor. macOS allows no more."""
 
 
 class _Call(Struct, frozen=True, tag=True, array_like=True):
@@ -105,7 +102,8 @@ Call = (
 
 
 @contextmanager
-def _reporting(send: Callable[[bytes, int], None]) -> Iterator[None]:
+def _reporting(node: socket.socket) -> Iterator[None]:
+    """Tells the node how many bytes of weights have been read."""
     ended, count = threading.Event(), library().sm_weights_read
 
     def report() -> None:
@@ -113,7 +111,7 @@ def _reporting(send: Callable[[bytes, int], None]) -> Iterator[None]:
         while not last:
             last = ended.wait(_PROGRESS_SECONDS)
             if (read := count()) != told:
-                send(msgspec.msgpack.encode(told := read), PROGRESS)
+                send(node, PROGRESS, msgspec.msgpack.encode(told := read))
 
     (thread := threading.Thread(target=report)).start()
     try:
@@ -123,16 +121,16 @@ def _reporting(send: Callable[[bytes, int], None]) -> Iterator[None]:
         thread.join()
 
 
-def _answer(call: Call, send: Callable[[bytes, int], None], held: list[NativeProjector]) -> None:
+def _answer(call: Call, node: socket.socket, held: list[NativeProjector]) -> None:
     def reply(answer: object) -> None:
-        send(msgspec.msgpack.encode(answer), ANSWER)
+        send(node, ANSWER, msgspec.msgpack.encode(answer))
 
     match call:
         case Open(model, start, end, options, hardware, gpus):
-            with _reporting(send):
+            with _reporting(node):
                 stage = NativeStage(model, range(start, end), options, hardware, gpus)
             reply((stage.row_bytes, stage.report()))
-            stage.serve(_SOCKET)
+            stage.serve(node.fileno())
         case Assess(model, options):
             reply(assess(model, options))
         case ReadSideFile(paths, header):
@@ -153,27 +151,23 @@ def _answer(call: Call, send: Callable[[bytes, int], None], held: list[NativePro
 
 
 def main() -> None:
-    # These reach the whole process group, and it is for the node to decide when this one ends.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.environ["GGML_NO_BACKTRACE"] = "1"  # or an abort waits for a debugger to print one
+    files, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= files < _MOST_FILES:
+        files = ceiling if 0 <= ceiling < _MOST_FILES else _MOST_FILES
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, ceiling))
     if "OMP_WAIT_POLICY" not in os.environ:
         # Idle threads would spin for many milliseconds, on the cores that a draft model needs next.
         os.environ.setdefault("GOMP_SPINCOUNT", "20000")
         os.environ.setdefault("KMP_BLOCKTIME", "1")
-    with socket.socket(fileno=_SOCKET) as parent, parent.makefile("rb") as incoming:
-
-        def send(message: bytes, kind: int) -> None:
-            with suppress(ConnectionError):
-                parent.sendall(HEADER.pack(len(message), 0, kind) + message)
-
-        held: list[NativeProjector] = []
-        while header := incoming.read(HEADER.size):
-            call = msgspec.msgpack.decode(incoming.read(HEADER.unpack(header)[0]), type=Call)
+    held: list[NativeProjector] = []
+    with parent() as node:
+        while call := receive(node):
             try:
-                _answer(call, send, held)
+                _answer(msgspec.msgpack.decode(call[0], type=Call), node, held)
+            except MemoryError:
+                send(node, ERROR, b"llama.cpp's process ran out of memory")
             except (MeshError, OSError) as error:
-                send(str(error).encode(errors="replace"), ERROR)
+                send(node, ERROR, str(error).encode(errors="replace"))
 
 
 if __name__ == "__main__":

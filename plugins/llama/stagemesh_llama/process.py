@@ -2,9 +2,6 @@
 
 import os
 import signal
-import socket
-import subprocess
-import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -16,40 +13,29 @@ from anyio import to_thread
 
 from stagemesh import StageOutput, Window
 from stagemesh_llama.binding import NativeError
-from stagemesh_llama.child import ANSWER, ERROR, HEADER, PROGRESS, Call, Open, OpenProjector
+from stagemesh_llama.channel import ERROR, Channel, Reply, spawn
+from stagemesh_llama.child import Call, Open, OpenProjector
 from stagemesh_llama.stage import decode_outcomes
 
 T = TypeVar("T")
 IDLE_SECONDS = 2.0
-_PIECE = 100 << 10
-_SOCKET_BUFFER = 1 << 20
 
 
 class Child:
-    """The socket is used directly, so that a frame is being computed before other tasks run."""
+    """Making one blocks."""
 
     def __init__(self) -> None:
         self.environment = dict(os.environ)
         self.reusable = False
         """Its last call went well, and it holds no stage or projector."""
         self._holds = False
-        self._unsent = memoryview(b"")
-        self._reply: bytearray | None = None
-        """As much as has come of the reply that is owed. A caller may have been cancelled."""
-        self._connection, theirs = socket.socketpair()
-        with theirs:
-            # macOS gives 8 KiB, and a frame would then cross in many turns.
-            for end in self._connection, theirs:
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SOCKET_BUFFER)
-            command = [sys.executable, "-P", "-m", "stagemesh_llama.child"]
-            self.process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=sys.__stderr__)
-        self._connection.setblocking(False)
+        self.process, connection = spawn("stagemesh_llama.child")
+        self._channel = Channel(connection)
 
     def end(self) -> None:
         """It blocks until the process has given its memory back."""
         self.process.kill()
-        self._connection.close()
+        self._channel.close()
         self.process.wait()
 
     async def call(
@@ -57,60 +43,30 @@ class Child:
     ) -> T:
         self.reusable = False
         self._holds |= isinstance(call, Open | OpenProjector)
-        answer, _ = await self._exchange(msgspec.msgpack.encode(call), b"", on_read)
+        on_progress = (lambda read: on_read(msgspec.msgpack.decode(read))) if on_read else None
+        reply = await self._exchange(call, b"", on_progress)
         self.reusable = not self._holds
-        return msgspec.msgpack.decode(answer, type=returns)
+        return msgspec.msgpack.decode(reply.body, type=returns)
 
     async def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
         """For a child that has opened a stage."""
-        outcomes, rows = await self._exchange(msgspec.msgpack.encode(windows), activations)
-        return StageOutput(rows, decode_outcomes(outcomes))
+        reply = await self._exchange(windows, activations, None)
+        return StageOutput(bytes(reply.bulk), decode_outcomes(reply.body))
 
     async def _exchange(
-        self, message: bytes, rows: bytes, on_read: Callable[[int], None] | None = None
-    ) -> tuple[bytes, bytes]:
-        if self._reply is not None:
-            await self._finish(self._reply, None)
-        self._unsent = memoryview(HEADER.pack(len(message), len(rows), ANSWER) + message + rows)
-        self._reply = bytearray()
-        return await self._finish(self._reply, on_read)
-
-    async def _finish(
-        self, reply: bytearray, on_read: Callable[[int], None] | None
-    ) -> tuple[bytes, bytes]:
+        self, call: object, rows: bytes, on_progress: Callable[[bytes], None] | None
+    ) -> Reply:
         try:
-            while self._unsent:
-                try:
-                    self._unsent = self._unsent[self._connection.send(self._unsent) :]
-                except BlockingIOError:
-                    await anyio.wait_writable(self._connection)
-
-            while True:
-                while len(reply) < HEADER.size:
-                    reply += await self._receive()
-                size, row_bytes, kind = HEADER.unpack_from(reply)
-                while len(reply) < (end := HEADER.size + size + row_bytes):
-                    reply += await self._receive()
-                if kind != PROGRESS:
-                    break
-                if on_read:
-                    on_read(msgspec.msgpack.decode(reply[HEADER.size : end]))
-                del reply[:end]
+            reply = await self._channel.call(msgspec.msgpack.encode(call), rows, on_progress)
         except ConnectionError:
             code = await to_thread.run_sync(self.process.wait, abandon_on_cancel=True)
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            if code == -signal.SIGBUS:
+                cause = f"{cause}: a file of its weights was cut short, or cannot be read"
             raise NativeError(f"llama.cpp crashed ({cause})") from None
-        self._reply = None
-        body = memoryview(reply)[HEADER.size :]
-        if kind == ERROR:
-            raise NativeError(str(body, "utf-8", "replace"))
-        return bytes(body[:size]), bytes(body[size:])
-
-    async def _receive(self) -> bytes:
-        await anyio.wait_readable(self._connection)
-        if not (data := self._connection.recv(_PIECE)):
-            raise ConnectionResetError
-        return data
+        if reply.kind == ERROR:
+            raise NativeError(str(reply.body, "utf-8", "replace"))
+        return reply
 
 
 class _Idle:
@@ -141,13 +97,13 @@ _idle = _Idle()
 
 
 def start_ahead() -> None:
-    """Have a child import its modules while this process does something else."""
+    """Have a child import its modules while this process does something else. It blocks."""
     _idle.keep(_idle.take() or Child())
 
 
 @asynccontextmanager
 async def open_child() -> AsyncIterator[Child]:
-    child = _idle.take() or Child()
+    child = _idle.take() or await to_thread.run_sync(Child)
     try:
         yield child
     finally:

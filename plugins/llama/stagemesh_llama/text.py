@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -121,10 +122,12 @@ class NativeText:
         """The template's text alone, or a `NativeError`."""
         return _decode(library().sm_chat_text(self._handle, msgspec.json.encode(chat)), str)
 
-    def prepare(self, chat: Chat) -> NativeChat:
-        return self._template.apply(with_marks(chat, self._image_mark), self._open)
+    def prepare(self, chat: Chat, *, constrained: bool = True) -> NativeChat:
+        """Reading an answer needs no constraint, and compiling one is the slow part."""
+        opening = partial(self._open, constrained=constrained)
+        return self._template.apply(with_marks(chat, self._image_mark), opening)
 
-    def _open(self, chat: Chat) -> NativeChat:
+    def _open(self, chat: Chat, *, constrained: bool) -> NativeChat:
         chat = for_template(chat, knows_tools=self.facts.knows_tools)
         calls = chat.tool_choice == "required" or (
             chat.tool_choice == "auto" and self.facts.knows_tools
@@ -138,7 +141,8 @@ class NativeText:
         handle, opened = self._apply(chat, brief)
         if wide - {n for each in opened.formats for n, path in each.holes.values() if not path}:
             handle, opened = self._apply(chat, [each.schema for each in outlines])
-        constraint, warnings = self._compile(chat, outlines, opened) if opened.formats else ("", [])
+        compiles = constrained and opened.formats
+        constraint, warnings = self._compile(chat, outlines, opened) if compiles else ("", [])
         rendered = Rendered(constraint, opened.stops, opened.preserved, opened.plain, warnings)
         return NativeChat(handle, rendered)
 

@@ -25,14 +25,10 @@ import psutil
 from msgspec import Struct
 
 from stagemesh import Chat, Infill, MeshError, RequestError
+from stagemesh_llama.channel import ANSWER, parent, receive, send
 from stagemesh_llama.infill import infill_tokens
 from stagemesh_llama.text import NativeChat, NativeText
 
-CALL = struct.Struct("=IfQ")
-"""Before a call's JSON: its length, and the seconds and bytes that it may use."""
-REPLY = struct.Struct("=IIB?")
-"""Before a reply's msgpack: its length, the bytes of token ids behind it, its `Ending`, and
-whether the clerk has grown so much that it should be replaced."""
 ORDER = struct.Struct("=Q")
 """A clerk's number. With a socket it orders a new clerk, and without one that clerk's end."""
 
@@ -64,6 +60,24 @@ class Load(Struct, frozen=True):
     chat_template: str | None
 
 
+class Terms(Struct, frozen=True, array_like=True):
+    """The bulk of a call, whose body is JSON."""
+
+    seconds: float
+    memory: int
+    chats: frozenset[int]
+    """Those whose parsers are still wanted."""
+
+
+class Result(Struct, frozen=True, array_like=True):
+    """The body of a reply, whose bulk is token ids."""
+
+    ending: Ending
+    value: msgspec.Raw
+    grown: bool
+    """Whether the clerk has grown so much that it should be replaced."""
+
+
 class _Call(Struct, frozen=True, tag=True, array_like=True):
     pass
 
@@ -87,17 +101,30 @@ class Fill(_Call, frozen=True):
 
 
 class Prepare(_Call, frozen=True):
-    chat: Chat
+    """The clerk keeps the parser of its answer, under its number."""
+
+    number: int
+    chat: msgspec.Raw
+
+
+class Resume(_Call, frozen=True):
+    """Makes a parser that another clerk had, and brings it as far as that one had come."""
+
+    number: int
+    chat: msgspec.Raw
+    pieces: Sequence[tuple[int, str]]
 
 
 class Read(_Call, frozen=True):
-    """More of the answer to the chat that this clerk prepared last."""
+    """More of the answer to a chat whose parser this clerk has."""
 
+    number: int
     pieces: Sequence[tuple[int, str]]
     final: bool
 
 
-Call = Encode | EncodeInputs | Fill | Prepare | Read
+Call = Encode | EncodeInputs | Fill | Prepare | Resume | Read
+_decode_chat = msgspec.json.Decoder(Chat).decode
 _decode_call = msgspec.json.Decoder(Call).decode
 
 
@@ -105,7 +132,7 @@ class _Clerk:
     def __init__(self, text: NativeText, connection: socket.socket) -> None:
         self._text = text
         self._connection = connection
-        self._chat: NativeChat | None = None
+        self._chats: dict[int, NativeChat] = {}
 
     def _answer(self, call: Call) -> tuple[object, Sequence[int]]:
         match call:
@@ -119,24 +146,28 @@ class _Clerk:
             case Fill(prefix, infill):
                 encode = partial(self._text.encode, add_special=False, parse_special=False)
                 return None, infill_tokens(self._text.facts.infill, encode, prefix, infill)
-            case Prepare(chat):
-                self._chat = self._text.prepare(chat)
-                return self._chat.rendered, self._chat.tokens
-            case Read(pieces, final):
-                assert self._chat is not None
-                return self._chat.read(pieces, final=final), ()
+            case Prepare(number, chat):
+                made = self._chats[number] = self._text.prepare(_decode_chat(chat))
+                return made.rendered, made.tokens
+            case Resume(number, chat, pieces):
+                self._chats[number] = self._text.prepare(_decode_chat(chat), constrained=False)
+                if pieces:
+                    self._chats[number].read(pieces, final=False)
+                return None, ()
+            case Read(number, pieces, final):
+                return self._chats[number].read(pieces, final=final), ()
 
     def serve(self) -> None:
         mapped, peak = psutil.Process().memory_info().vms, _peak_bytes()
         ceiling = resource.getrlimit(resource.RLIMIT_AS)[1]
-        with self._connection.makefile("rb") as incoming, suppress(ConnectionError):
-            while header := incoming.read(CALL.size):
-                size, seconds, allowed = CALL.unpack(header)
-                with suppress(ValueError):  # the node's own limit is lower
-                    resource.setrlimit(resource.RLIMIT_AS, (mapped + allowed, ceiling))
-                signal.setitimer(signal.ITIMER_PROF, seconds)
-                ending, value, tokens = self._try(incoming.read(size))
-                _reply(self._connection, ending, value, tokens, _peak_bytes() - peak)
+        while call := receive(self._connection):
+            terms = msgspec.msgpack.decode(call[1], type=Terms)
+            self._chats = {n: chat for n, chat in self._chats.items() if n in terms.chats}
+            with suppress(ValueError):  # the node's own limit is lower
+                resource.setrlimit(resource.RLIMIT_AS, (mapped + terms.memory, ceiling))
+            signal.setitimer(signal.ITIMER_PROF, terms.seconds)
+            ending, value, tokens = self._try(call[0])
+            _reply(self._connection, ending, value, tokens, _peak_bytes() - peak)
 
     def _try(self, call: bytes) -> tuple[Ending, object, Sequence[int]]:
         try:
@@ -161,9 +192,8 @@ def _reply(
     tokens: Sequence[int] = (),
     growth: int = 0,
 ) -> None:
-    message, ids = msgspec.msgpack.encode(value), array("i", tokens).tobytes()
-    header = REPLY.pack(len(message), len(ids), ending, growth > _GROWTH_BYTES)
-    connection.sendall(header + message + ids)
+    result = Result(ending, msgspec.Raw(msgspec.msgpack.encode(value)), growth > _GROWTH_BYTES)
+    send(connection, ANSWER, msgspec.msgpack.encode(result), array("i", tokens).tobytes())
 
 
 class _Forker:
@@ -225,19 +255,18 @@ def _cause(status: int) -> tuple[Ending, str | None]:
 
 
 def main() -> None:
-    # These reach the whole process group, and it is for the node to decide when this one ends.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.environ["GGML_NO_BACKTRACE"] = "1"  # or an abort waits for a debugger to print one
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with socket.socket(fileno=0) as orders, suppress(ConnectionError):
-        with orders.makefile("rb") as incoming:
-            load = msgspec.json.decode(incoming.readline(), type=Load)
+    with parent() as orders:
+        if not (call := receive(orders)):
+            return
+        load = msgspec.json.decode(call[0], type=Load)
         os.lseek(load.descriptor, 0, os.SEEK_SET)  # on macOS, /dev/fd shares the offset
         try:
             text = NativeText(Path(f"/dev/fd/{load.descriptor}"), load.chat_template)
         except MeshError as error:
             _reply(orders, Ending.REFUSED, Refusal(str(error)))
+            return
+        except MemoryError:
+            _reply(orders, Ending.REFUSED, Refusal("The tokenizer does not load: out of memory."))
             return
         _reply(orders, Ending.DONE, (text.facts, text.pieces()))
         text.warm_up()

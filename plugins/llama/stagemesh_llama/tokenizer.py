@@ -5,24 +5,23 @@ No native code runs here: see `text_child.py`.
 
 import secrets
 import string
-import weakref
 from collections.abc import Mapping, Sequence, Set
+from contextlib import ExitStack
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
 from types import NoneType
 
 import anyio.lowlevel
-import msgspec
 import structlog
 from msgspec.structs import replace
 
 from stagemesh import CallDelta, Chat, Delta, Infill, Prompt, RequestError, Sampling, Tokenizer
 from stagemesh_llama.chat import without_files
+from stagemesh_llama.clerks import Clerks, Parser
 from stagemesh_llama.sampling import recommended
 from stagemesh_llama.text import Rendered
-from stagemesh_llama.text_child import Encode, EncodeInputs, Fill, Prepare, Read
-from stagemesh_llama.text_process import Clerk, Clerks
+from stagemesh_llama.text_child import Encode, EncodeInputs, Fill
 
 log = structlog.get_logger()
 
@@ -52,31 +51,26 @@ class _Tokenizer:
         self, text: str, *, add_special: bool = False, parse_special: bool = False
     ) -> Sequence[int]:
         call = Encode(text, add_special, parse_special)
-        clerk, _, ids = await self.clerks.call(call, NoneType, "prompt")
-        self.clerks.give_back(clerk)
+        _, ids = await self.clerks.call(call, NoneType, "prompt")
         return await self._listed(ids)
 
     async def encode_inputs(self, texts: Sequence[str], query: str | None) -> list[list[int]]:
-        clerk, lengths, ids = await self.clerks.call(EncodeInputs(texts, query), list[int], "input")
-        self.clerks.give_back(clerk)
+        lengths, ids = await self.clerks.call(EncodeInputs(texts, query), list[int], "input")
         tokens = await self._listed(ids)
         return [tokens[start:end] for start, end in pairwise([0, *accumulate(lengths)])]
 
     async def infill(self, prefix: str, infill: Infill) -> Sequence[int]:
-        clerk, _, ids = await self.clerks.call(Fill(prefix, infill), NoneType, "prompt")
-        self.clerks.give_back(clerk)
+        _, ids = await self.clerks.call(Fill(prefix, infill), NoneType, "prompt")
         return await self._listed(ids)
 
     def encode_now(self, text: str) -> Sequence[int]:
         """`encode` for a short text, from plain code on any thread. It blocks."""
-        clerk = self.clerks.take()
-        call = msgspec.json.encode(Encode(text, add_special=False, parse_special=False))
-        _, ids = clerk.call_blocking(call, NoneType, "prompt")
-        self.clerks.give_back(clerk)
+        call = Encode(text, add_special=False, parse_special=False)
+        _, ids = self.clerks.call_blocking(call, NoneType, "prompt")
         return ids.tolist()
 
     def close(self) -> None:
-        self.clerks.rest()
+        self.clerks.close()
 
     def piece(self, token: int) -> bytes:
         return self.clerks.pieces[token]
@@ -90,8 +84,18 @@ class _Tokenizer:
             self._warn_once(
                 "this model's chat template has no tools, so it makes only forced calls"
             )
-        call = Prepare(without_files(prompt))
-        clerk, rendered, ids = await self.clerks.call(call, Rendered, "messages")
+        parser = self.clerks.parser(without_files(prompt))
+        with ExitStack() as unless_needed:
+            unless_needed.callback(self.clerks.forget, parser)
+            rendered, ids = await self.clerks.prepare(parser)
+            self._check(rendered, sampling)
+            tokens = await self._listed(ids)
+            if rendered.plain:
+                return _PlainPrompt(self.clerks, tokens, rendered)
+            unless_needed.pop_all()
+        return _Parsed(self.clerks, tokens, rendered, parser)
+
+    def _check(self, rendered: Rendered, sampling: Sampling) -> None:
         for warning in rendered.warnings:
             self._warn_once(warning)
         banned = {token for token, bias in sampling.logit_bias if bias == float("-inf")}
@@ -101,10 +105,6 @@ class _Tokenizer:
                 "Leave out ignore_eos, and ban no end token.",
                 param="ignore_eos",
             )
-        if rendered.plain:
-            self.clerks.give_back(clerk)
-            return _PlainPrompt(self.clerks, await self._listed(ids), rendered)
-        return _Parsed(self.clerks, await self._listed(ids), rendered, clerk)
 
     async def _listed(self, ids: memoryview) -> list[int]:
         tokens: list[int] = []
@@ -138,33 +138,26 @@ class _PlainPrompt:
 
 
 class _Parsed(_PlainPrompt):
-    """Its answer may hold reasoning and tool calls. It keeps the clerk that has its parser."""
+    """Its answer may hold reasoning and tool calls."""
 
     def __init__(
-        self, clerks: Clerks, tokens: Sequence[int], rendered: Rendered, clerk: Clerk
+        self, clerks: Clerks, tokens: Sequence[int], rendered: Rendered, parser: Parser
     ) -> None:
         super().__init__(clerks, tokens, rendered)
-        self._clerk = clerk
-        weakref.finalize(self, clerks.give_back, clerk)
+        self._parser = parser
         self._unread: list[tuple[int, str]] = []
-        self._read = 0
         self._ids: set[str] = set()
 
     async def read(self, pieces: Sequence[tuple[int, bytes]], *, final: bool) -> Delta:
-        if not (call := self._due(pieces, final)):
-            return Delta()
-        return self._with_ids((await self._clerk.call(call, Delta, "messages"))[0])
-
-    def _due(self, pieces: Sequence[tuple[int, bytes]], final: bool) -> bytes | None:
         self._unread += [(token, piece.decode()) for token, piece in pieces]
-        if not final and len(self._unread) * _REPARSE_SHARE <= self._read:
-            return None
+        if not final and len(self._unread) * _REPARSE_SHARE <= len(self._parser.pieces):
+            return Delta()
         unread, self._unread = self._unread, []
-        self._read += len(unread)
-        return msgspec.json.encode(Read(unread, final))
-
-    def _with_ids(self, delta: Delta) -> Delta:
+        delta = await self._clerks.read(self._parser, unread, final)
         return replace(delta, calls=tuple(map(self._with_id, delta.calls)))
+
+    def close(self) -> None:
+        self._clerks.forget(self._parser)
 
     def _with_id(self, call: CallDelta) -> CallDelta:
         if not call.name:

@@ -11,7 +11,7 @@ import pytest
 import upstream
 from lab import alive, until
 from stagemesh import Chat, Message, RequestError, Sampling
-from stagemesh_llama import text_process
+from stagemesh_llama import clerks, text_process
 from stagemesh_llama.tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.anyio
@@ -36,6 +36,18 @@ def loaded_apart(path, template):
 @pytest.fixture(scope="module")
 def wilful(smol):
     return loaded_apart(smol, TEMPLATE)
+
+
+@pytest.fixture(scope="module")
+def thinking(smol):
+    """Its answers need a parser."""
+    spin = TEMPLATE.partition("{%- if grow")[0]
+    return loaded_apart(smol, spin + upstream.template("Qwen-Qwen3-0.6B").read_text("utf-8"))
+
+
+async def said(prompt, text, final=False):
+    delta = await prompt.read([(0, text.encode())], final=final)
+    return delta.reasoning, delta.text
 
 
 def prepare(tokenizer, **kwargs):
@@ -77,6 +89,53 @@ async def test_others_go_on_beside_endless_work_which_ends_when_its_client_leave
     until(lambda: not busy.is_running(), "its end")
 
 
+async def test_any_number_of_answers_share_a_few_clerks_which_end_when_idle(thinking, monkeypatch):
+    tokenizer, forker = thinking
+    monkeypatch.setattr(clerks, "PARSERS_A_CLERK", 4)
+    prompts, most = [], 0
+    for number in range(40):
+        prompts.append(await prepare(tokenizer))
+        assert await said(prompts[-1], f"<think>\n{number}") == (f"{number}", "")
+        most = max(most, len(forker.children()))
+    assert 1 < most <= clerks.MOST_CLERKS
+
+    monkeypatch.setattr(clerks, "IDLE_SECONDS", 0.2)
+    until(lambda: len(forker.children()) == 1, "their end")  # though no request has ended
+    for prompt in prompts:
+        assert await said(prompt, "!</think>Yes", final=True) == ("!", "Yes")
+        prompt.close()
+    assert not any(desk.parsers for desk in tokenizer.clerks._desks)
+
+
+async def test_queued_and_refused_requests_take_no_more_clerks(thinking):
+    tokenizer, forker = thinking
+    before, chat = len(forker.children()), Chat(messages=(Message("user", "Hi"),), schema={})
+    queued = [await prepare(tokenizer) for _ in range(10)]
+    for _ in range(10):
+        with pytest.raises(RequestError, match="ignore_eos"):
+            await tokenizer.prepare(chat, Sampling(ignore_eos=True))
+    assert len(forker.children()) <= before
+    for prompt in queued:
+        prompt.close()
+    assert not any(desk.parsers for desk in tokenizer.clerks._desks)
+
+
+async def test_an_answer_goes_on_though_endless_templates_have_taken_its_clerk(
+    thinking, monkeypatch
+):
+    tokenizer, _ = thinking
+    monkeypatch.setattr(text_process, "SECONDS", 600)
+    prompt = await prepare(tokenizer)
+    async with anyio.create_task_group() as tasks:
+        for _ in range(clerks.SMALL_AT_ONCE + 1):
+            tasks.start_soon(lambda: prepare(tokenizer, spin=True))
+        await anyio.wait_all_tasks_blocked()
+        assert [desk.slow_callers for desk in tokenizer.clerks._desks if desk.parsers] == [1]
+        assert await said(prompt, "<think>\nHm</think>Yes", final=True) == ("Hm", "Yes")
+        tasks.cancel_scope.cancel()
+    prompt.close()
+
+
 async def test_lost_processes_are_replaced_though_the_file_is_gone(smol, tmp_path):
     (link := tmp_path / "link.gguf").symlink_to(smol)
     tokenizer, forker = loaded_apart(link, None)
@@ -93,10 +152,10 @@ async def test_clerks_are_used_again_and_end_with_their_tokenizer(smol):
     tokenizer, forker = loaded_apart(smol, upstream.template("Qwen-Qwen3-0.6B").read_text("utf-8"))
     for _ in range(20):
         prompt = await prepare(tokenizer)
-        assert (await prompt.aread([(0, b"Hi")], final=False)).text == "Hi"
-        del prompt  # as when a client hangs up
+        assert (await prompt.read([(0, b"Hi")], final=False)).text == "Hi"
+        prompt.close()  # as when a client hangs up
     (clerk,) = forker.children()
-    del tokenizer
+    del tokenizer, prompt
     gc.collect()
     until(lambda: not (alive(forker) or alive(clerk)), "their end")
 
@@ -105,7 +164,7 @@ async def test_closing_ends_the_processes_of_a_tokenizer_that_is_still_referred_
     tokenizer, forker = loaded_apart(smol, None)
     tokens = await tokenizer.encode("Hello")
     tokenizer.close()
-    assert not alive(forker)
+    until(lambda: not alive(forker), "its end")
     assert await tokenizer.encode("Hello") == tokens
 
 

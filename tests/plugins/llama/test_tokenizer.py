@@ -7,7 +7,7 @@ import pytest
 
 import upstream
 from stagemesh import Chat, Message, RequestError, Sampling, Tool, ToolCall, UsageError
-from stagemesh_llama import tokenizer as module
+from stagemesh_llama import clerks
 from stagemesh_llama.text_child import Read
 from stagemesh_llama.tokenizer import load_tokenizer
 
@@ -83,7 +83,7 @@ async def test_a_last_assistant_message_is_continued(smol):
     tokenizer = loaded(smol)
     continued = await prompt_of(tokenizer, *HELLO, Message("assistant", "Well,"))
     assert spelt(tokenizer, continued.tokens).endswith("<|im_start|>assistant\nWell,")
-    assert continued.read([(0, b" yes")], final=True).text == " yes"
+    assert (await continued.read([(0, b" yes")], final=True)).text == " yes"
     empty = await prompt_of(tokenizer, *HELLO, Message("assistant"))
     assert empty.tokens == (await prompt_of(tokenizer)).tokens
 
@@ -145,10 +145,14 @@ FORMATS = {
 }
 
 
-async def read_in(tokenizer, chunks):
-    prompt = await prompt_of(tokenizer, tools=(WRITE,))
-    deltas = [prompt.read([(0, chunk.encode())], final=False) for chunk in chunks]
-    deltas.append(prompt.read([], final=True))
+async def read_in(tokenizer, chunks, moving=False):
+    prompt, deltas = await prompt_of(tokenizer, tools=(WRITE,)), []
+    for chunk in chunks:
+        deltas.append(await prompt.read([(0, chunk.encode())], final=False))
+        if moving:  # another clerk has to make its parser again
+            tokenizer.clerks.forget(prompt._parser)
+    deltas.append(await prompt.read([], final=True))
+    prompt.close()
     calls = [call for delta in deltas for call in delta.calls]
     named = [call for call in calls if call.name]
     assert [(call.index, call.name) for call in named] == [(i, "write") for i in range(len(named))]
@@ -172,6 +176,7 @@ async def test_calls_parse_the_same_however_the_stream_is_chunked(smol, template
         cuts = sorted(draw.sample(range(len(text)), draw.randint(1, 20)))
         chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
         assert await read_in(tokenizer, chunks) == whole
+    assert await read_in(tokenizer, chunks, moving=True) == whole
 
 
 async def test_an_answer_that_leaves_its_format_is_not_lost(smol):
@@ -184,9 +189,9 @@ async def test_an_answer_that_leaves_its_format_is_not_lost(smol):
 async def test_reading_costs_a_bounded_amount_for_each_token(smol, monkeypatch, template, most):
     prompt = await prompt_of(loaded(smol, template))
     parsed, text = [], ""
-    monkeypatch.setattr(module, "Read", lambda *given: parsed.append(len(text)) or Read(*given))
+    monkeypatch.setattr(clerks, "Read", lambda *given: parsed.append(len(text)) or Read(*given))
     for count in range(1, 5001):
-        text += prompt.read([(0, b"a")], final=count == 5000).text
+        text += (await prompt.read([(0, b"a")], final=count == 5000)).text
     assert text == "a" * 5000
     assert sum(parsed) <= most * 5000
 
@@ -195,6 +200,6 @@ async def test_a_template_with_no_tools_is_told_of_a_forced_call(smol):
     prompt = await prompt_of(loaded(smol), tools=(WRITE,), tool_choice="required")
     assert "Write a file." in spelt(loaded(smol), prompt.tokens)
     said = f'[{{"name": "write", "arguments": {JSON_A}}}]'
-    (call,) = prompt.read([(0, said.encode())], final=True).calls
+    (call,) = (await prompt.read([(0, said.encode())], final=True)).calls
     assert json.loads(call.arguments) == A
     assert re.fullmatch("[A-Za-z0-9]{9}", call.id)
