@@ -13,6 +13,7 @@
 #include "rotation.h"
 #include "shortcuts.h"
 #include "slot.h"
+#include "watched_files.h"
 #include "weights.h"
 #include "window.h"
 
@@ -27,6 +28,7 @@ using namespace stagemesh;
 struct sm_stage : llama_stage_i {
     const json         settings;
     const bool         exact = settings.at("options").at("exact");
+    WatchedFiles       files{ settings.at("files").get<std::set<std::string>>() };
     bool               making_caches = true;  // until the first graph, whose nodes need real devices
     Cut                cut;
     Rotation           rotation;
@@ -76,6 +78,7 @@ struct sm_stage : llama_stage_i {
         }
         // A GPU takes a prompt's weights from RAM as the file has them, so a packed copy would be a second one.
         weights.read(settings.at("gpus").empty(), params.n_threads);
+        files.check();
     }
 
     void open(const llama_context_params & params) {
@@ -254,6 +257,7 @@ struct sm_stage : llama_stage_i {
         }
         return {
             { "graphs_reused", llama_perf_context(context.get()).n_reused },
+            { "looks_at_files", files.looks },
             { "pooled", context->get_cparams().kv_unified },
             { "weight_bytes", weight_bytes },
             { "cache_bytes", cache_bytes },
@@ -277,15 +281,17 @@ const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t wi
         for (const Window & window : frame) {
             width += window.size();
         }
+        stage->files.check();  // or a file that was cut short would crash the process
         stage->cut.in.rows = stage->arriving->unpack(activations, width);
         stage->forward(frame, { activations, activation_bytes });
         if (frame.size() == 1 && frame[0].is_move()) {
             stage->output = { reply_json(stage->make(frame[0])), "", 0 };
-            return &stage->output;
+        } else {
+            const auto onward = [&](const std::vector<Window> & steps) { stage->forward(steps); };
+            stage->output     = { reply_json(stage->outcomes ? stage->outcomes->of(frame, onward) : json::array()),
+                                  stage->leaving->pack(stage->rows.data(), width), width * stage->leaving->bytes() };
         }
-        const auto onward = [&](const std::vector<Window> & steps) { stage->forward(steps); };
-        stage->output     = { reply_json(stage->outcomes ? stage->outcomes->of(frame, onward) : json::array()),
-                              stage->leaving->pack(stage->rows.data(), width), width * stage->leaving->bytes() };
+        stage->files.check();
         return &stage->output;
     });
 }

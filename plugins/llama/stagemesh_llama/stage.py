@@ -16,6 +16,7 @@ decode_outcomes = msgspec.json.Decoder(list[Outcome]).decode
 
 class Report(Struct, frozen=True):
     graphs_reused: int
+    looks_at_files: int
     pooled: bool
     weight_bytes: dict[str, int]
     cache_bytes: dict[str, int]
@@ -39,6 +40,7 @@ class NativeStage:
             settings = {
                 "header": str(header),
                 "extents": extents,
+                "files": sorted({path for path, _, _ in extents.values()}),
                 "drafter": {"header": str(drafter), "extents": own} if drafter and own else None,
                 "taps": found.taps if drafter else (),
                 "options": options,

@@ -18,15 +18,15 @@ void       sm_stage_close(sm_stage * stage);
 
 // Computes one frame: forward, and at the last stage sample and verify. `windows` is a msgpack list
 // of stagemesh.Window, and `activations` has a row for each of their tokens. The first stage
-// takes rows only for a tile of an image.
+// takes rows only for a tile of an image. It fails if a file of its weights has been written to.
 const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t window_bytes, const char * activations,
                                size_t activation_bytes);
 
-// Answers the frames that arrive on a socket, until it ends. See stagemesh_llama/child.py.
+// Answers the frames that arrive on a socket, until it ends. See stagemesh_llama/channel.py.
 void sm_stage_serve(sm_stage * stage, int socket);
 
 // The logits after the last frame's token number `index`, which must have been an output.
 const float * sm_stage_logits(sm_stage * stage, int index);
 
-// JSON: how many graphs were reused, and the bytes of weights and cache in each kind of memory.
+// JSON: how often graphs were reused and files looked at, and the bytes of weights and cache in each kind of memory.
 const char * sm_stage_report(sm_stage * stage);
