@@ -4,6 +4,10 @@
 
 #include <algorithm>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 extern "C" {
 #include "include/projector.h"
 }
@@ -132,6 +136,14 @@ const char * sm_projector_lay_out(sm_projector * projector, const char * pixels,
         const mtmd::bitmap image(width, height, reinterpret_cast<const unsigned char *>(pixels));
         return reply_json(projector->lay_out({ image.ptr.get() }));
     });
+}
+
+void sm_projector_forget(sm_projector * projector) {
+    projector->tiles.clear();
+    projector->chunks.reset();
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
 }
 
 const char * sm_projector_encode(sm_projector * projector, size_t tile, size_t * size) {

@@ -7,10 +7,12 @@ frame is what `sm_stage_run` takes and gives.
 
 import os
 import resource
+import signal
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
@@ -25,6 +27,8 @@ from stagemesh_llama.projector import NativeProjector
 from stagemesh_llama.stage import NativeStage
 from stagemesh_llama.survey import assess
 
+ABANDON = signal.SIGUSR1
+"""Has a child that has opened a projector stop decoding an image."""
 _PROGRESS_SECONDS = 0.2
 _MOST_FILES = 10240
 """A stage keeps its files open, and a worker has one for each tensor. macOS allows no more."""
@@ -70,6 +74,8 @@ class TryProjector(_Call, frozen=True):
 
 
 class OpenProjector(_Call, frozen=True):
+    """Answered by the version of the file that was read."""
+
     model: Model
     path: str
     gpu: str
@@ -83,8 +89,8 @@ class LayOut(_Call, frozen=True):
 
 
 class EncodeTile(_Call, frozen=True):
-    """Of the image that was laid out last."""
-
+    image: bytes | None
+    """None for the image of the call before, unless that was its last tile."""
     number: int
 
 
@@ -121,6 +127,11 @@ def _reporting(node: socket.socket) -> Iterator[None]:
         thread.join()
 
 
+def _version(path: str) -> str:
+    found = Path(path).stat()
+    return f"{found.st_ino} {found.st_size} {found.st_ctime_ns}"
+
+
 def _answer(call: Call, node: socket.socket, held: list[NativeProjector]) -> None:
     def reply(answer: object) -> None:
         send(node, ANSWER, msgspec.msgpack.encode(answer))
@@ -139,11 +150,12 @@ def _answer(call: Call, node: socket.socket, held: list[NativeProjector]) -> Non
             reply(NativeProjector(model, path, "", 1).needs())
         case OpenProjector(model, path, gpu, threads):
             held.append(NativeProjector(model, path, gpu, threads))
-            reply(None)
+            signal.signal(ABANDON, lambda *_: held[0].abandoned.set())
+            reply(_version(path))
         case LayOut(image):
             reply(held[0].lay_out(image))
-        case EncodeTile(number):
-            reply(held[0].encode(number))
+        case EncodeTile(image, number):
+            reply(held[0].encode(image, number))
         case Probe(hardware):
             reply(probe(hardware))
         case ReadIndex(paths, header, whole):

@@ -1,52 +1,156 @@
 """An image's file as the pixels that a viewer would show. Only a child process imports it."""
 
+import math
+import time
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from io import BytesIO
 
-import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from stagemesh import RequestError
 
+KEPT_PIXELS = 4096 * 3072
+"""A larger image is scaled down by a whole factor. Projectors go on to make it smaller still."""
 MAX_PIXELS = 64_000_000
+"""Pillow holds a PNG or a GIF whole, at up to 4 bytes a pixel. The other limits are its equal."""
+MAX_WEBP_PIXELS = MAX_PIXELS // 4
+"""Its decoder holds four copies."""
+MAX_JPEG_PIXELS = 800_000_000
+"""Its decoder scales down as it goes, by up to 8 each way."""
 MAX_ASPECT = 200
+MAX_SCANS = 100
+SECONDS = 20.0
+"""Of processor time."""
+
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_TOO_MANY = f"the limit is {MAX_PIXELS:,} pixels"
+_STRIP_PIXELS = 1 << 18
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By EXIF's orientation. Pillow's own function would turn the image at its full size."""
 
 
-def decode(data: bytes) -> Image.Image:
-    """Upright, in RGB, and over white. Of an animation, the first frame."""
+class _Source(BytesIO):
+    """Decoders come back for more every few milliseconds, and so can be stopped here."""
+
+    def __init__(self, data: bytes, abandoned: Callable[[], bool]) -> None:
+        super().__init__(data)
+        self._abandoned = abandoned
+        self._deadline = time.process_time() + SECONDS
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if self._abandoned():
+            raise RequestError("it is no longer wanted")
+        if time.process_time() > self._deadline:
+            raise _past_limit(f"decoding it takes over {SECONDS:.0f} s of processor time")
+        return super().read(size)
+
+
+def measure(data: bytes, abandoned: Callable[[], bool] = lambda: False) -> tuple[int, int]:
+    """The size that `decode` gives. It refuses the same files."""
+    with _loaded(data, abandoned) as (image, orientation):
+        width, height = _kept_size(image)
+    return (height, width) if orientation in (5, 6, 7, 8) else (width, height)
+
+
+def decode(data: bytes, abandoned: Callable[[], bool] = lambda: False) -> Image.Image:
+    """Upright, in RGB, over white and within `KEPT_PIXELS`. Of an animation, the first frame."""
+    with _loaded(data, abandoned) as (image, orientation):
+        kept, factor = Image.new("RGB", _kept_size(image)), _factor(image)
+        rows = factor * max(_STRIP_PIXELS // (factor * image.width), 1)
+        for top in range(0, image.height, rows):
+            strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+            kept.paste(_flat(strip).reduce(factor), (0, top // factor))
+    del image  # a WebP's decoder outlives its closing
+    return kept.transpose(_TURNS[orientation]) if orientation in _TURNS else kept
+
+
+@contextmanager
+def _loaded(data: bytes, abandoned: Callable[[], bool]) -> Iterator[tuple[Image.Image, object]]:
+    source, most = _Source(data, abandoned), MAX_PIXELS
+    if data.startswith(b"\xff\xd8"):
+        most = MAX_JPEG_PIXELS
+    elif data.startswith(b"RIFF"):
+        most = MAX_WEBP_PIXELS
+    Image.MAX_IMAGE_PIXELS = most  # some decoders allocate as they open, and ask only this
     try:
-        with warnings.catch_warnings(action="ignore"):  # of large images, and of odd EXIF
-            image = Image.open(BytesIO(data), formats=_FORMATS)
-            _check_size(*image.size)
-            return _flat(ImageOps.exif_transpose(image))
+        with (
+            warnings.catch_warnings(action="ignore"),  # of large images, and of odd EXIF
+            closing(Image.open(source, formats=_FORMATS)) as image,
+        ):
+            _check_size(image, most)
+            if isinstance(image, JpegImageFile):
+                _draft(image, data, source.tell())
+            assert isinstance(image, ImageFile.ImageFile)
+            image.decodermaxblock = 4096
+            image.load()
+            yield image, image.getexif().get(ExifTags.Base.Orientation)
     except UnidentifiedImageError:
-        cause = "it is not a PNG, JPEG, WebP or GIF file"
+        raise RequestError(
+            "it is not a PNG, JPEG, WebP or GIF file", code="invalid_image"
+        ) from None
     except Image.DecompressionBombError:
-        raise RequestError(f"it is too large: {_TOO_MANY}", code="limit_exceeded") from None
-    except RequestError:
+        raise _past_limit(f"it is too large: the limit is {most:,} pixels for its format") from None
+    except (RequestError, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise a dozen kinds
-        cause = f"it is damaged ({error})"
-    raise RequestError(cause, code="invalid_image")
+        raise RequestError(f"it is damaged ({error})", code="invalid_image") from None
 
 
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise RequestError(f"it is {width} by {height}, and {_TOO_MANY}", code="limit_exceeded")
+def _check_size(image: Image.Image, most: int, kind: str = "its format") -> None:
+    width, height = image.size
+    if width * height > most:
+        raise _past_limit(f"it is {width} by {height}, and the limit is {most:,} pixels for {kind}")
     if max(width, height) > MAX_ASPECT * min(width, height):
-        cause = (
+        raise _past_limit(
             f"it is {width} by {height}, and one side may be {MAX_ASPECT} times the other at most"
         )
-        raise RequestError(cause, code="limit_exceeded")
+
+
+def _draft(image: JpegImageFile, data: bytes, start: int) -> None:
+    """Has the decoder scale it down. `start` is where the header of its first scan ends."""
+    scale = next((s for s in (1, 2, 4) if image.width * image.height <= KEPT_PIXELS * s * s), 8)
+    channels = len(image.layer)
+    all_at_once = data.startswith(b"\xff\xda\0%c" % (6 + 2 * channels), start - 8 - 2 * channels)
+    if image.info.get("progressive") or not all_at_once:
+        if data.count(b"\xff\xda", start, data.find(b"\xff\xd9", start)) >= MAX_SCANS:
+            raise _past_limit(f"it is a JPEG of over {MAX_SCANS} scans")
+        # Until the last scan, the decoder keeps two bytes for each sample, at the full size.
+        across, down = zip(*(layer[1:3] for layer in image.layer), strict=True)
+        samples = sum(a * d for a, d in zip(across, down, strict=True)) / (max(across) * max(down))
+        millions = int(4 * MAX_PIXELS / (2 * samples + 4 / max(scale, 2) ** 2) / 1e6)
+        _check_size(image, millions * 1_000_000, "a progressive JPEG of its kind")
+    image.draft(None, (image.width // scale, image.height // scale))
+
+
+def _factor(image: Image.Image) -> int:
+    return math.ceil(math.sqrt(image.width * image.height / KEPT_PIXELS))
+
+
+def _kept_size(image: Image.Image) -> tuple[int, int]:
+    factor = _factor(image)
+    return math.ceil(image.width / factor), math.ceil(image.height / factor)
 
 
 def _flat(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip and not scale
-        grey = np.asarray(image)
-        clear = grey == image.info.get("transparency", -1)
-        image = Image.fromarray(np.where(clear, 255, grey >> 8).astype(np.uint8))
+        shades = bytearray(b"".join(bytes([shade]) * 256 for shade in range(256)))
+        if (clear := image.info.pop("transparency", None)) is not None:
+            shades[clear] = 255
+        image = image.convert("I").point(shades, "L")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _past_limit(cause: str) -> RequestError:
+    return RequestError(cause, code="limit_exceeded")

@@ -1,18 +1,16 @@
 """The `Projector` contract, over a child process of its own, so that frames go on meanwhile."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import anyio
 
-from stagemesh import RequestError, Tile
+from stagemesh import RequestError, StageError, Tile
 from stagemesh_llama.binding import NativeError
-from stagemesh_llama.child import Call, EncodeTile, LayOut, OpenProjector
+from stagemesh_llama.child import ABANDON, Call, EncodeTile, LayOut, OpenProjector
 from stagemesh_llama.process import Child, open_child
-from stagemesh_llama.projector import Unusable
-
-_Layout = list[int | Tile] | Unusable
+from stagemesh_llama.projector import Encoded, Unusable
 
 PATIENCE = 600.0
 """Seconds for one call. On a small CPU, a large projector takes minutes for a large image."""
@@ -26,37 +24,49 @@ class ChildProjector:
         self._stack = stack
         self._child: Child | None = None
         self._held: bytes | None = None
+        """The image that the child has ready for more of its tiles."""
+        self._version = ""
 
     async def start(self) -> Child:
         if not (self._child and self._child.process.poll() is None):
             await self._stop()
             child = await self._stack.enter_async_context(open_child())
-            await child.call(self._opening, type(None))
+            version = await child.call(self._opening, str)
+            if self._version not in ("", version):  # the core checks it before the next stage
+                raise StageError(f"{self._opening.path} has changed since it was loaded")
+            self._version = version
             self._child = child
         return self._child
 
     async def lay_out(self, image: bytes) -> Sequence[int | Tile]:
-        self._held = None
-        layout: _Layout = await self._call(LayOut(image), _Layout)
-        if isinstance(layout, Unusable):
-            raise RequestError(layout.cause, code=layout.code)
-        self._held = image
+        layout: list[int | Tile] = await self._call(lambda _: LayOut(image), list[int | Tile])
         return layout
 
     async def encode(self, image: bytes, tile: int) -> bytes:
-        if image != self._held or not self._child or self._child.process.poll() is not None:
-            await self.lay_out(image)
-        rows: bytes = await self._call(EncodeTile(tile), bytes)
-        return rows
+        encoded: Encoded = await self._call(
+            lambda held: EncodeTile(None if image == held else image, tile), Encoded
+        )
+        self._held = None if encoded.last else image
+        return encoded.rows
 
-    async def _call(self, call: Call, returns: Any) -> Any:
+    async def _call(self, call: Callable[[bytes | None], Call], returns: Any) -> Any:
+        """`call` is given the image that the child holds."""
         try:
             with anyio.fail_after(PATIENCE):
-                return await (await self.start()).call(call, returns)
+                child = await self.start()
+                held, self._held = self._held, None
+                try:
+                    answer = await child.call(call(held), returns | Unusable)
+                except anyio.get_cancelled_exc_class():
+                    child.process.send_signal(ABANDON)
+                    raise
         except (NativeError, TimeoutError) as error:
             await self._stop()
             cause = str(error) or f"the projector took over {PATIENCE:.0f} s"
             raise RequestError(cause, status=500, code="projector_failed") from None
+        if isinstance(answer, Unusable):
+            raise RequestError(answer.cause, code=answer.code)
+        return answer
 
     async def _stop(self) -> None:
         self._child = self._held = None

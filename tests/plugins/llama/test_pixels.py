@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 from stagemesh import RequestError
-from stagemesh_llama.pixels import decode
+from stagemesh_llama import pixels
+from stagemesh_llama.pixels import decode, measure
 from tiny_projectors import file_of, noise
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
@@ -23,6 +24,7 @@ def halves(mode, left, right):
 def sides(file):
     image = decode(file)
     assert (image.mode, image.size) == ("RGB", (64, 32))
+    assert measure(file) == image.size
     return [*image.getpixel((8, 16)), *image.getpixel((56, 16))]
 
 
@@ -33,6 +35,49 @@ def png(width, height, depth=8, colour=2, rows=b""):
     header = b"IHDR" + struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0)
     parts = header, b"IDAT" + zlib.compress(rows), b"IEND"
     return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts))
+
+
+def claiming(width, height, **options):
+    """A small JPEG whose header gives this size."""
+    file = file_of(Image.new("RGB", (64, 32)), "JPEG", **options)
+    return file.replace(struct.pack(">BHH", 8, 32, 64), struct.pack(">BHH", 8, height, width), 1)
+
+
+def by_channel(file):
+    """A JPEG whose first scan has one channel of its three."""
+    start = file.index(b"\xff\xda")
+    return file[:start] + b"\xff\xda\0\x08\x01\x01\0\0\x3f\0" + file[start + 14 :]
+
+
+def with_scans(count):
+    file = claiming(64, 32, progressive=True)[:-2]
+    return file + file[file.rindex(b"\xff\xda") :] * count + b"\xff\xd9"
+
+
+def wide_webp(side):
+    file = file_of(Image.new("RGB", (8, 8)), "WEBP", lossless=True)
+    return file[:21] + struct.pack("<I", (side - 1) << 14 | side - 1) + file[25:]
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [("RGBA", "PNG"), ("P", "PNG"), ("P", "GIF"), ("RGB", "JPEG"), ("RGB", "WEBP")],
+)
+def test_a_large_image_is_scaled_down_by_a_whole_factor(monkeypatch, mode, kind):
+    monkeypatch.setattr(pixels, "KEPT_PIXELS", 64 * 32)
+    monkeypatch.setattr(pixels, "_STRIP_PIXELS", 3000)
+    large = halves("RGB", RED, BLUE).resize((256, 127), Image.Resampling.NEAREST).convert(mode)
+    assert sides(file_of(large, kind)) == pytest.approx([*RED, *BLUE], abs=4)
+
+
+def test_a_jpeg_of_640_million_pixels_is_scaled_down_as_it_is_decoded():
+    assert measure(claiming(25_296, 25_296)) == (3162, 3162)
+
+
+def test_decoding_has_a_limit_on_time(monkeypatch):
+    monkeypatch.setattr(pixels, "SECONDS", -1)
+    with pytest.raises(RequestError, match="of processor time"):
+        measure(noise())
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
@@ -86,9 +131,16 @@ def test_of_several_frames_the_first_counts(kind):
         (png(10_000, 10_000), "10000 by 10000, and the limit is 64,000,000 pixels"),
         (png(100_000, 100_000), "the limit is 64,000,000 pixels"),
         (png(1, 201), "200 times the other"),
+        (wide_webp(4001), "4001 by 4001, and the limit is 16,000,000 pixels"),
+        (claiming(30_000, 30_000), "the limit is 800,000,000 pixels"),
+        (claiming(9000, 9000, progressive=True), "pixels for a progressive JPEG"),
+        (claiming(7000, 7000, progressive=True, subsampling=0), "pixels for a progressive JPEG"),
+        (by_channel(claiming(9000, 9000)), "pixels for a progressive JPEG"),
+        (with_scans(100), "over 100 scans"),
     ],
-    ids=range(7),
+    ids=range(13),
 )
-def test_a_bad_file_is_refused_with_its_cause(file, cause):
+@pytest.mark.parametrize("read", [measure, decode])
+def test_a_bad_file_is_refused_with_its_cause(file, cause, read):
     with pytest.raises(RequestError, match=cause):
-        decode(file)
+        read(file)
