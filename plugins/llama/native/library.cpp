@@ -1,5 +1,6 @@
 #include "support.h"
 
+#include "common.h"
 #include "kernels/kernels.h"
 #include "llama.h"
 #include "log.h"
@@ -9,6 +10,7 @@
 
 #include <map>
 #include <memory>
+#include <system_error>
 
 extern "C" {
 #include "include/library.h"
@@ -47,19 +49,34 @@ static std::string activity(const std::string & function) {
     return found == known.end() ? "in " + function : "while " + found->second;
 }
 
+// llama.cpp tells of a failed allocation only in its log. A line that names the buffer comes last.
+static std::string failed_allocation() {
+    std::string found;
+    for (const std::string & line : string_split<std::string>(logged_errors, '\n')) {
+        for (const char * sign : { "failed to allocate", "bad_alloc", "out of memory", "Cannot allocate memory" }) {
+            found = line.find(sign) == std::string::npos ? found : line.substr(line.find(": ") + 1);
+        }
+    }
+    return found;
+}
+
 std::string explain_exception(const char * function) {
     const char *                                  mangled = abi::__cxa_current_exception_type()->name();
     const std::unique_ptr<char, decltype(&free)> readable(abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr), free);
     const std::string                             type = readable ? readable.get() : mangled;
+    const std::string                             no_memory = "llama.cpp ran out of memory " + activity(function);
     std::string                                   detail;
     try {
         throw;
+    } catch (const std::system_error & error) {
+        return error.code() == std::errc::not_enough_memory ? no_memory + ": " + error.what() : error.what();
     } catch (const std::runtime_error & error) {
-        return error.what();
+        const std::string allocation = failed_allocation();
+        return allocation.empty() ? error.what() : no_memory + ":" + allocation;
     } catch (const std::invalid_argument & error) {
         return error.what();
     } catch (const std::bad_alloc &) {
-        return "llama.cpp ran out of memory " + activity(function);
+        return no_memory;
     } catch (const std::exception & error) {
         if (type == "jinja::raised_exception" || type == "jinja::rethrown_exception") {
             return error.what();  // a template's own words

@@ -63,7 +63,7 @@ static std::shared_ptr<char> mapped(const ggml_tensor * tensor, const json & ext
     const size_t length = lead + ggml_nbytes(tensor);
     void *       base   = mmap(nullptr, length, PROT_READ, MAP_SHARED, file.file_id(), offset - lead);
     if (base == MAP_FAILED) {
-        throw std::system_error(errno, std::generic_category(), "cannot map " + path);
+        throw std::system_error(errno, std::generic_category(), "cannot map " + std::string(tensor->name) + " from " + path);
     }
     return { static_cast<char *>(base) + lead, [=](char *) { munmap(base, length); } };
 }
@@ -143,7 +143,11 @@ void Weights::read(bool pack, int threads) {
     for (const ggml_tensor * tensor : to_pack) {
         advise(tensor, (char *) tensor->data, POSIX_MADV_SEQUENTIAL);
     }
-    panels = kernels::Panels(to_pack, threads, let_go);
+    try {
+        panels = kernels::Panels(to_pack, threads, let_go);
+    } catch (const std::system_error & error) {
+        throw std::system_error(error.code(), "the caches leave no room for a packed copy of the weights");
+    }
     for (const ggml_tensor * tensor : to_pack) {
         advise(tensor, (char *) tensor->data, POSIX_MADV_RANDOM);  // as an embedding's rows are
     }

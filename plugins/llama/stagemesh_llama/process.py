@@ -1,6 +1,7 @@
 """Starts `child.py`, and calls it."""
 
 import os
+import resource
 import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -63,10 +64,21 @@ class Child:
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             if code == -signal.SIGBUS:
                 cause = f"{cause}: a file of its weights was cut short, or cannot be read"
-            raise NativeError(f"llama.cpp crashed ({cause})") from None
+            raise NativeError(f"llama.cpp crashed ({cause}){_limit_on_memory()}") from None
         if reply.kind == ERROR:
-            raise NativeError(str(reply.body, "utf-8", "replace"))
+            cause = str(reply.body, "utf-8", "replace")
+            raise NativeError(cause + _limit_on_memory() * ("ran out of memory" in cause))
         return reply
+
+
+def _limit_on_memory() -> str:
+    """Under one, an allocation can fail although the machine has memory to spare."""
+    limits = {"-v": resource.RLIMIT_AS, "-d": resource.RLIMIT_DATA}
+    return "".join(
+        f". `ulimit {flag}` holds each process to {most >> 20:,} MiB"
+        for flag, limit in limits.items()
+        if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY
+    )
 
 
 class _Idle:
