@@ -2,11 +2,14 @@
 
 import platform
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
+from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
 
+import anyio
 import msgspec
 import structlog
 from anyio import from_thread, to_thread
@@ -55,6 +58,8 @@ from stagemesh_llama.tokenizer import load_tokenizer
 
 T = TypeVar("T")
 log = structlog.get_logger()
+_OUTLINE = "stagemesh_llama.outline"
+"""It is imported late, since the hub's client is slow to import."""
 
 
 class LlamaBackend:
@@ -63,7 +68,7 @@ class LlamaBackend:
     def __init__(self) -> None:
         self._machines: dict[Hardware, Machine] = {}
 
-    @property
+    @cached_property
     def version(self) -> str:
         gpu = gpu_backend()
         return f"llama.cpp {text(library().sm_commit())}" + (f" with {gpu}" if gpu else "")
@@ -84,12 +89,12 @@ class LlamaBackend:
         found = await _fetch(ref, store, progress)
         paths = [str(path.absolute()) for path in found]
         if not (model := await _in_thread(recall_model, paths, store)):
-            before = versions(paths)
-            with scratch_file() as header:
+            before = await _in_thread(versions, paths)
+            async with _entered(scratch_file) as header:
                 index = await _once(
                     ReadIndex(paths, str(header)), Index, f"Cannot use {label(ref)}"
                 )
-                written = header.read_bytes()
+                written = await _in_thread(header.read_bytes)
             model = await _in_thread(keep_model, paths, before, index, written, store)
         return replace(model, side_files=await _in_thread(refs.side_files, ref, found, store))
 
@@ -97,11 +102,11 @@ class LlamaBackend:
         self, model: Model, ref: str, store: Store, progress: Progress
     ) -> Model | None:
         paths = [str(path.absolute()) for path in await _fetch(ref, store, progress)]
-        with scratch_file() as header:
+        async with _entered(scratch_file) as header:
             side = await _once(
                 ReadSideFile(paths, str(header)), SideFile, f"Cannot use {label(ref)}"
             )
-            written = header.read_bytes()
+            written = await _in_thread(header.read_bytes)
         if not side.kind:
             return None
         model = await _in_thread(attach, model, side, written, store)
@@ -116,23 +121,22 @@ class LlamaBackend:
 
     @asynccontextmanager
     async def outline(self, ref: str, store: Store, progress: Progress) -> AsyncIterator[Model]:
-        from stagemesh_llama.outline import fetch_starts  # the hub's client is slow to import
-
-        with TemporaryDirectory() as folder:
+        fetch_starts = (await _in_thread(import_module, _OUTLINE)).fetch_starts
+        async with _entered(TemporaryDirectory) as folder:
             paths, side_files = await _in_thread(fetch_starts, ref, store, Path(folder))
             if paths:
                 call = ReadIndex(paths, f"{folder}/header", whole=False)
                 index = await _once(call, Index, f"Cannot use {label(ref)}")
-                yield replace(describe(index, Path(call.header)), side_files=side_files)
+                model = await _in_thread(describe, index, Path(call.header))
+                yield replace(model, side_files=side_files)
             else:
                 yield await self.resolve(ref, store, progress)
 
     async def outline_projector(
         self, model: Model, ref: str, store: Store, progress: Progress
     ) -> Model:
-        from stagemesh_llama.outline import fetch_hollow
-
-        with TemporaryDirectory() as folder:
+        fetch_hollow = (await _in_thread(import_module, _OUTLINE)).fetch_hollow
+        async with _entered(TemporaryDirectory) as folder:
             if await _in_thread(fetch_hollow, ref, store, path := Path(folder, "projector")):
                 return await _with_projector(model, ref, path)
         return await self.attach_projector(model, ref, store, progress)
@@ -143,11 +147,12 @@ class LlamaBackend:
         if hardware not in self._machines:
             found = await _once(Probe(hardware), Machine, "Cannot use this machine")
             self._machines[hardware] = found
-            wanted = hardware.devices is None and hardware.gpu_layers != 0 and gpu_library()
-            if wanted and not any(device.gpu for device in found.devices):
+            asked = hardware.devices is None and hardware.gpu_layers != 0
+            built = await _in_thread(gpu_library)
+            if asked and built and not any(device.gpu for device in found.devices):
                 log.warning(
                     f"This build is for {gpu_backend()}, but found no GPU, so it computes on the "
-                    f"CPU. {await _in_thread(why_no_gpu, wanted)}"
+                    f"CPU. {await _in_thread(why_no_gpu, built)}"
                 )
         return self._machines[hardware]
 
@@ -161,9 +166,12 @@ class LlamaBackend:
         return msgspec.json.encode([platform.machine(), instructions])
 
     async def tokenizer(self, model: Model, chat_template: str | None = None) -> Tokenizer:
-        start_ahead()  # a survey and a stage come next
-        with header_file(model) as header:
-            return await to_thread.run_sync(load_tokenizer, header, chat_template)
+        def load() -> Tokenizer:
+            start_ahead()  # a survey and a stage come next
+            with header_file(model) as header:
+                return load_tokenizer(header, chat_template)
+
+        return await _in_thread(load)
 
     @asynccontextmanager
     async def stage(
@@ -192,6 +200,7 @@ class LlamaBackend:
                     projector = await stack.enter_async_context(open_projector(opening))
             except NativeError as error:
                 raise StageError(str(error)) from None
+            await _in_thread(lambda: self.version)  # the core reads it next, on its event loop
             progress(what, total, total)
             log.info(
                 "stage loaded",
@@ -205,7 +214,7 @@ class LlamaBackend:
 async def _with_projector(model: Model, ref: str, path: Path) -> Model:
     failure = f"Cannot use {label(ref)} as a projector"
     needs = await _once(TryProjector(model, str(path)), ProjectorNeeds, failure)
-    return attach_projector(model, path, needs)
+    return await _in_thread(attach_projector, model, path, needs)
 
 
 def _projector_of(
@@ -243,6 +252,17 @@ async def _fetch(ref: str, store: Store, progress: Progress) -> list[Path]:
         progress(what, done, total)
 
     return await _in_thread(refs.fetch, ref, store, watched)
+
+
+@asynccontextmanager
+async def _entered(making: Callable[[], AbstractContextManager[T]]) -> AsyncIterator[T]:
+    """For a temporary file or folder, which is made and deleted in a thread."""
+    stack = ExitStack()
+    try:
+        yield await to_thread.run_sync(lambda: stack.enter_context(making()))
+    finally:
+        with anyio.CancelScope(shield=True):
+            await to_thread.run_sync(stack.close)
 
 
 async def _in_thread(work: Callable[..., T], *arguments: object) -> T:
