@@ -23,6 +23,8 @@ DECODING_BYTES = 288 << 20
 in the same room."""
 _FILE_BYTES = 20 << 20
 """An image's file, as it arrives."""
+_THIN = 32
+"""Past this ratio a side may scale to nothing, and mtmd finds that only when it has pixels."""
 
 
 class Unusable(Struct, frozen=True, tag=True):
@@ -56,7 +58,10 @@ class NativeProjector:
         from stagemesh_llama.pixels import measure  # the node itself never loads Pillow
 
         try:
-            return self._lay_out(ffi.NULL, self._decoded(measure, image))
+            size = self._decoded(measure, image)
+            if max(size) > _THIN * min(size):
+                self._scale(image)
+            return self._lay_out(ffi.NULL, size)
         except RequestError as error:
             return Unusable(str(error), error.code)
         finally:
