@@ -76,9 +76,11 @@ class _Question(Struct):
 
 
 def routes(mesh: Mesh, timeline: Timeline, files: Mapping[str, str]) -> list[Route]:
+    started = time.time()
+
     async def view(exchange: Exchange) -> None:
-        seen = {"now": time.time(), "status": mesh.status(), "frames": timeline.frames}
-        await exchange.reply(seen | {"operator": _is_operator(exchange)})
+        seen = {"started": started, "status": mesh.status(), "frames": timeline.frames}
+        await exchange.reply(seen | {"caller": exchange.caller, "operator": _is_operator(exchange)})
 
     async def chat(exchange: Exchange) -> None:
         question = exchange.parse(_Question)
@@ -97,7 +99,7 @@ def routes(mesh: Mesh, timeline: Timeline, files: Mapping[str, str]) -> list[Rou
         async with mesh.call(request) as events:
             async for event in events:
                 if isinstance(event, Started):
-                    await exchange.stream(lambda error: sse({"error": {"message": str(error)}}))
+                    await exchange.stream(_last_event)
                 await exchange.send(sse(event))
 
     return [
@@ -105,6 +107,10 @@ def routes(mesh: Mesh, timeline: Timeline, files: Mapping[str, str]) -> list[Rou
         Route("/console/view", Endpoint(view), methods=["GET"]),
         Route("/console/chat", Endpoint(chat), methods=["POST"]),
     ]
+
+
+def _last_event(error: RequestError) -> bytes:
+    return sse({"error": {"message": str(error), "status": error.status}})
 
 
 def _is_operator(exchange: Exchange) -> bool:

@@ -1,5 +1,6 @@
 """The console in a real browser. Set STAGEMESH_SCREENSHOTS to a folder to keep pictures."""
 
+import json
 import os
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from lab import Lab, install_plugin
 from programs import find, require
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+PICTURES = os.environ.get("STAGEMESH_SCREENSHOTS")
 PATIENCE_MS = 180_000
 
 expect.set_options(timeout=PATIENCE_MS)
@@ -25,33 +27,66 @@ def browser():
 
 
 @pytest.fixture
-def page(browser):
-    """A page that must raise no error, and load nothing from another site."""
+def profile(browser):
+    """Tabs that share their storage. None may raise an error, or load from another site."""
     problems = []
-    page = browser.new_page(viewport={"width": 1280, "height": 820}, device_scale_factor=1.5)
-    page.set_default_timeout(PATIENCE_MS)
-    page.on("pageerror", problems.append)
-    page.on("dialog", problems.append)
-    page.on("console", lambda line: "Security Policy" in line.text and problems.append(line.text))
-    page.on("request", lambda sent: "//127.0.0.1:" in sent.url or problems.append(sent.url))
-    yield page
-    page.unroute_all(behavior="ignoreErrors")
-    page.close()
+    size = {"width": 1280, "height": 820}
+    profile = browser.new_context(viewport=size, device_scale_factor=1.5 if PICTURES else 1)
+    profile.set_default_timeout(PATIENCE_MS)
+    profile.on("weberror", lambda raised: problems.append(raised.error))
+    profile.on("dialog", problems.append)
+    profile.on("console", lambda line: "Security Policy" in line.text and problems.append(line))
+    profile.on("request", lambda sent: "//127.0.0.1:" in sent.url or problems.append(sent.url))
+    yield profile
+    for routed in (*profile.pages, profile):
+        routed.unroute_all(behavior="ignoreErrors")
+    profile.close()
     assert problems == []
+
+
+@pytest.fixture
+def page(profile):
+    return profile.new_page()
+
+
+@pytest.fixture
+def sent(profile):
+    """The messages of each request for an answer."""
+    sent = []
+
+    def note(request):
+        if request.url.endswith("/console/chat"):
+            sent.append(request.post_data_json["messages"])
+
+    profile.on("request", note)
+    return sent
+
+
+@pytest.fixture
+def script(profile):
+    def script(*deltas):
+        """Has every message answered with these texts, each with its number of drafted letters."""
+        timings = {"predicted_n": 9, "predicted_per_second": 1, "draft_n_accepted": 1}
+        events = [{"type": "Delta", "text": text, "drafted": drafted} for text, drafted in deltas]
+        events.append({"type": "Finished", "reason": "stop", "timings": timings})
+        body = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+        profile.route("**/console/chat", lambda route: route.fulfill(body=body))
+
+    return script
 
 
 @pytest.fixture
 def photograph(page):
     def photograph(name):
-        if folder := os.environ.get("STAGEMESH_SCREENSHOTS"):
-            page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
+        if PICTURES:
+            page.screenshot(path=Path(PICTURES, f"{name}.png"), full_page=True)
 
     return photograph
 
 
 @pytest.fixture
 def say(page):
-    def say(text):
+    def say(text, page=page):
         expect(page.locator("#send")).to_have_text("Send")
         expect(page.locator("#send")).to_be_enabled()
         page.fill("#question", text)

@@ -1,6 +1,5 @@
 """The console's chat."""
 
-import json
 import re
 
 import pytest
@@ -34,26 +33,9 @@ AT_THE_END = """() => {
 }"""
 
 
-def script(page, *deltas):
-    """Has every message answered with these texts, each with its number of drafted characters."""
-    timings = {"predicted_n": 9, "predicted_per_second": 1, "draft_n_accepted": 1}
-    events = [{"type": "Delta", "text": text, "drafted": drafted} for text, drafted in deltas]
-    events.append({"type": "Finished", "reason": "stop", "timings": timings})
-    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
-    page.route("**/console/chat", lambda route: route.fulfill(body=body))
-
-
-@pytest.fixture
-def sent(page):
-    """The messages of each request for an answer."""
-    sent = []
-    page.on("request", lambda r: r.post_data and sent.append(r.post_data_json["messages"]))
-    return sent
-
-
-def test_markdown_is_rendered_with_its_drafts_marked_and_its_code_copied(page, say, twins):
+def test_markdown_is_rendered_with_its_drafts_marked_and_its_code_copied(page, script, say, twins):
     before, drafted, after = ANSWER.partition('b:\n    print("🙂 &amp;')
-    script(page, (before, 0), (drafted + after, len(drafted)))
+    script((before, 0), (drafted + after, len(drafted)))
     page.goto(twins.url)
     say("**mine**")
     expect(page.locator(".assistant h2 strong")).to_have_text("this")
@@ -62,28 +44,28 @@ def test_markdown_is_rendered_with_its_drafts_marked_and_its_code_copied(page, s
     assert page.locator(".assistant mark").all_text_contents() == drafted.split("\n")
     expect(page.locator(".assistant ol[start='3'] code")).to_have_text("one")
     expect(page.locator(".assistant td[align=right]")).to_have_text("2")
-    page.get_by_role("button", name="Copy").click()
+    page.click(".code .copy")
     page.press("#question", "ControlOrMeta+v")
     expect(page.locator("#question")).to_have_value(CODE)
 
 
-def test_code_with_no_fences_keeps_its_indentation(page, say, twins):
-    script(page, (f"Like *so*:\n\n{CODE}", 0))
+def test_code_with_no_fences_keeps_its_indentation(page, script, say, twins):
+    script((f"Like *so*:\n\n{CODE}", 0))
     page.goto(twins.url)
     say("Code")
     expect(page.locator(".assistant p em")).to_have_text("so")
     assert page.text_content(".assistant pre") == CODE + "\n"
 
 
-def test_an_answer_never_runs_as_code_or_fetches_anything(page, say, twins):
-    script(page, ("\n\n".join(HOSTILE), 0))
+def test_an_answer_never_runs_as_code_or_fetches_anything(page, script, say, twins):
+    script(("\n\n".join(HOSTILE), 0))
     page.goto(twins.url)
     say(HOSTILE[0])
-    expect(page.locator(".assistant p")).to_have_text([*HOSTILE[:3], "click here", "picture"])
+    expect(page.locator(".assistant p")).to_have_text([*HOSTILE[:4], "picture"])
     tags = page.locator(".turn *").evaluate_all("all => all.map((each) => each.localName)")
-    assert set(tags) == {"p", "a", "div", "small", "details", "summary"}
+    assert set(tags) == {"p", "a", "div", "small", "details", "summary", "button"}
     links = page.locator(".assistant a").evaluate_all("all => all.map((each) => each.href)")
-    assert links == ["", "", "https://example.org/a.png"]
+    assert links == ["https://example.org/a.png"]
 
 
 def test_a_long_prompt_shows_its_progress_and_stays_if_it_is_stopped(
@@ -106,7 +88,7 @@ def test_a_long_prompt_shows_its_progress_and_stays_if_it_is_stopped(
     assert [each["content"] for each in sent[-1]] == [message, "And?"]
 
 
-def test_an_endless_answer_pauses_and_a_full_context_is_not_the_end(page, say, sent, twins):
+def test_an_endless_answer_pauses_and_a_full_context_is_not_the_end(page, script, say, sent, twins):
     page.goto(twins.url)
     say("Hello")
     expect(page.locator(".summary")).to_have_text(re.compile("1,024 tokens.*paused"))
@@ -125,7 +107,9 @@ def test_an_endless_answer_pauses_and_a_full_context_is_not_the_end(page, say, s
 
     say("too long " * 400)
     expect(page.locator(".turn .error")).to_contain_text("too long")
-    script(page, ("Fine.", 0))
+    expect(page.locator(".turn .error")).to_contain_text("Later messages go without this one.")
+    expect(page.locator("#question")).to_have_value("too long " * 400)
+    script(("Fine.", 0))
     say("Shorter")
     expect(page.locator(".assistant").last).to_have_text("Fine.")
     assert [each["content"] for each in sent[-1][::2]] == ["Something else", "Shorter"]
@@ -142,8 +126,8 @@ def test_a_model_with_no_sampling_of_its_own_is_not_greedy(page, say, lab, held_
     assert len(answers) == 2
 
 
-def test_the_chat_is_kept_until_it_is_cleared(page, say, sent, twins):
-    script(page, ("Hi there.", 2))
+def test_the_chat_is_kept_until_it_is_cleared(page, script, say, sent, twins):
+    script(("Hi there.", 2))
     page.goto(twins.url)
     say("Hello")
     expect(page.locator(".summary")).to_be_visible()
@@ -158,7 +142,11 @@ def test_the_chat_is_kept_until_it_is_cleared(page, say, sent, twins):
 
     page.evaluate("localStorage.setItem('other', 'x'.repeat(5 * 2 ** 20 - 100))")
     say("No room for this")
-    expect(page.locator("#mishap")).to_contain_text("a reload will lose")
+    expect(page.locator("#unkept")).to_contain_text("a reload will lose")
+    expect(page.locator(".assistant")).to_have_text("Hi there.")
+    page.click("#clear")
+    page.click("#undo")
+    expect(page.locator(".user")).to_have_text("No room for this")
 
 
 def test_the_view_follows_the_answer_unless_the_user_has_scrolled_up(page, say, twins, hold):
@@ -176,7 +164,7 @@ def test_the_view_follows_the_answer_unless_the_user_has_scrolled_up(page, say, 
 
 
 @pytest.mark.parametrize(("width", "theme"), [(1280, "light"), (320, "dark")])
-def test_it_meets_wcag_aa_and_needs_no_mouse(page, photograph, twins, width, theme):
+def test_it_meets_wcag_aa_and_needs_no_mouse(page, script, photograph, twins, width, theme):
     name = "bartowski/Qwen2.5-Coder-7B-Instruct"
 
     def with_trouble(route):
@@ -185,7 +173,7 @@ def test_it_meets_wcag_aa_and_needs_no_mouse(page, photograph, twins, width, the
         route.fulfill(json=view)
 
     def tab_to(target):
-        for _ in range(12):
+        for _ in range(20):
             page.keyboard.press("Tab")
             if page.evaluate("(target) => document.activeElement.matches(target)", target):
                 return
@@ -198,10 +186,10 @@ def test_it_meets_wcag_aa_and_needs_no_mouse(page, photograph, twins, width, the
 
     page.set_viewport_size({"width": width, "height": 740})
     page.emulate_media(color_scheme=theme)
-    script(page, (ANSWER, len(ANSWER)))
+    script((ANSWER, len(ANSWER)))
     page.goto(twins.url)
     expect(page.locator("#state")).to_have_text("ready")
-    for button in ("#example", "#clear", "#example"):
+    for button in ("#example", "#clear", "#undo", "#clear", "#example"):
         tab_to(button)
         page.keyboard.press("Enter")
         expect(page.locator("#question")).to_be_focused()

@@ -55,6 +55,10 @@ def test_a_split_model_is_shown_through_its_workers_death(
     expect(page.locator("#shape")).to_contain_text(re.compile("1 node.*1 failover"))
     expect(page.locator("#ring path")).to_have_count(1)
     photograph("failed-over")
+    page.reload()
+    expect(page.locator("#notice")).to_contain_text("attic left the mesh.")
+    page.click("#dismiss")
+    expect(page.locator("#banner")).to_be_hidden()
 
     head.kill()
     expect(page.locator("#state")).to_have_text("offline")
@@ -159,6 +163,8 @@ def test_the_operator_loads_and_unloads_a_stored_model(
 
     say("Hello")
     expect(row).to_contain_text("unloads after 30 min unused")
+    expect(page.locator(".summary")).to_contain_text("paused")
+    expect(page.locator("#active")).to_have_text("0")
     page.route("**/api/models/**", lambda route: route.continue_(headers={}))
     button.click()
     expect(page.locator("#trouble")).to_contain_text("org/kept was not unloaded. Only the operator")
@@ -191,3 +197,64 @@ def test_names_stay_text(page, twins):
     for place in ("#nodes b", "#shelf b", "#notice", "#models"):
         expect(page.locator(place).first).to_contain_text(MARKUP)
     assert page.locator("img").count() == 1  # the page's own
+
+
+def test_one_unload_with_a_warning_and_a_row_that_says_what_is_missing(
+    page, photograph, say, lab, held_env, hold
+):
+    node = lab.serve("fake", "--ctx-size", 300, env=held_env)
+    asked = []
+    page.on("request", lambda sent: "api/models" in sent.url and asked.append(sent.method))
+    page.goto(node.url)
+    hold.write_text("0")
+    say("Hello")
+    expect(page.locator("#active")).to_have_text("1")
+    page.dblclick("#shelf button")
+    expect(page.locator("#shelf .error")).to_contain_text("1 request under way")
+    photograph("warned")
+    assert asked == []
+    page.dblclick("#shelf button", delay=300)
+    expect(page.locator(".turn .error")).to_be_visible()
+    expect(page.locator("#state")).not_to_have_text("ready")
+    assert (asked, node.status()["models"], page.text_content("#trouble")) == (["DELETE"], [], "")
+
+    small = lab.node("small", "--model", "fake", "--max-memory", "1K", env=held_env)
+    page.goto(small.url)
+    expect(page.locator("#shelf li")).to_contain_text(re.compile(r"needs [\d.]+ ?\w+ more memory"))
+
+
+def test_a_loss_is_told_in_a_hidden_tab_of_any_model_and_a_restart_is_no_loss(page, twins):
+    view = twins.http("GET", "/console/view").json()
+    status, (model,) = view["status"], view["status"]["models"]
+    status["models"].append(model | {"id": "other", "stages": model["stages"][:1]})
+    peers, notice = status["peers"], page.locator("#notice")
+
+    def see(started, peers, **fields):
+        view["started"], status["peers"] = started, peers
+        model.update(fields)
+        status["node"]["name"] += "!"
+        expect(page.locator("#here")).to_have_text(f"on {status['node']['name']}")
+
+    page.route("**/console/view", lambda route: route.fulfill(json=view))
+    page.clock.install()
+    page.goto(twins.url)
+    see(1, peers)
+    see(2, [], state="waiting")
+    expect(notice).not_to_contain_text("left")
+    see(2, peers, state="ready")
+    expect(notice).to_be_hidden()
+
+    page.select_option("#models", "other")
+    page.evaluate("Object.defineProperty(document, 'hidden', { value: true, configurable: true })")
+    view["status"]["peers"] = []
+    model.update(state="loading", reason="link closed: errno 104")
+    model["counters"]["failovers"] = 1
+    page.clock.run_for(5000)
+    expect(notice).to_have_text("twin left the mesh.")
+    page.evaluate("delete document.hidden")
+    page.select_option("#models", "fake")
+    expect(notice).to_contain_text("fake is loading again.")
+    expect(notice).not_to_contain_text("errno")
+    page.clock.fast_forward("01:00:00")
+    see(2, peers, state="ready")
+    expect(notice).to_contain_text("twin left the mesh, and came back.")

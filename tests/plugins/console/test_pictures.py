@@ -14,6 +14,10 @@ HAND_OVER = """(target, [kind, name, bytes]) => {
   const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
   return target.dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
 }"""
+READ_SLOWLY = """() => {
+  const [read, freed] = [createImageBitmap, new Promise((resolve) => (window.goOn = resolve))];
+  window.createImageBitmap = (file) => freed.then(() => read(file));
+}"""
 
 
 def hand_over(page, kind, name, file):
@@ -50,6 +54,15 @@ def test_pasted_dropped_and_picked_images_reach_a_model_that_sees(
     assert node.status()["models"][0]["counters"]["tiles_encoded"] >= 2
     page.reload()
     expect(page.locator(".user img")).to_have_count(2)
+
+    page.evaluate(READ_SLOWLY)
+    hand_over(page, "paste", "slow.png", tiny_projectors.noise(3))
+    say("w2")
+    page.press("#question", "Enter")
+    expect(page.locator("#question")).to_have_value("w2")
+    page.evaluate("window.goOn()")
+    expect(page.locator(".user img")).to_have_count(3)
+    expect(page.locator(".user")).to_have_text(["w1", "w2"])
 
 
 def test_a_model_that_reads_only_text_is_offered_no_image(page, twins):

@@ -4,12 +4,13 @@ import { chatWith } from "./chat.js";
 import { chosenOf, modelsOf } from "./choice.js";
 import { showFigures } from "./figures.js";
 import { showLibrary } from "./library.js";
-import { noticeOf } from "./notice.js";
+import { dismissNews, hasNews, noticeOf, noteLosses } from "./notice.js";
 import { byId, call, write } from "./page.js";
 import { showRing } from "./ring.js";
 import { showTimeline } from "./timeline.js";
 
 const POLL_MS = 500;
+const HIDDEN_POLLS = 10; // A hidden tab looks less often, but must not miss a loss.
 const main = document.querySelector("main");
 let latest;
 
@@ -17,21 +18,23 @@ function showState(state, notice = "") {
   write("state", state);
   byId("state").dataset.state = state;
   write("notice", notice);
-  byId("notice").hidden = !notice;
+  byId("banner").hidden = !notice;
+  byId("dismiss").hidden = !hasNews() || ["offline", "stopping"].includes(state);
 }
 
 function show() {
-  const { now, status, frames, operator } = latest;
+  const { started, status, frames, caller, operator } = latest;
   const models = modelsOf(status);
   const model = chosenOf(models);
   const headed = model?.head_id === status.node.id;
+  noteLosses(started, status);
   write("here", `on ${status.node.name}`);
-  showState(status.draining ? "stopping" : (model?.state ?? "no model"), noticeOf(now, status, model));
+  showState(status.draining ? "stopping" : (model?.state ?? "no model"), noticeOf(status, models, model));
   showFigures(model);
   showRing(status, model);
   showTimeline(model, (headed && Object.hasOwn(frames, model.id) && frames[model.id]) || [], headed);
-  showLibrary(status, models, model, operator);
-  chatWith(model);
+  showLibrary(status, models, model, operator || sessionStorage.getItem("operator") !== null);
+  chatWith(model, caller);
 }
 
 const look = async (options) =>
@@ -64,15 +67,15 @@ function askForKey(title) {
 }
 
 function lock() {
-  sessionStorage.removeItem("key");
+  for (const name of ["key", "operator"]) sessionStorage.removeItem(name);
   showState("locked");
   main.hidden = true;
   askForKey("This node needs an API key");
   return false;
 }
 
-async function poll() {
-  if (document.hidden || (await refresh())) setTimeout(poll, POLL_MS);
+async function poll(count = 0) {
+  if ((document.hidden && count % HIDDEN_POLLS) || (await refresh())) setTimeout(poll, POLL_MS, count + 1);
 }
 
 function closeGate() {
@@ -80,7 +83,8 @@ function closeGate() {
   byId("question").focus();
 }
 
-// A key replaces the one that is kept only if it does what it was asked for.
+// A key is kept only if it does what it was asked for. The operator's is kept beside the tab's own,
+// so the chat stays whose it was.
 byId("gate").addEventListener("submit", async (event) => {
   event.preventDefault();
   const [key, locked] = [byId("key").value.trim(), main.hidden];
@@ -90,13 +94,18 @@ byId("gate").addEventListener("submit", async (event) => {
   } catch (error) {
     return write("refusal", error.status === 401 ? "That key was refused. Try another." : error.message);
   }
-  sessionStorage.setItem("key", key);
+  sessionStorage.setItem(locked ? "key" : "operator", key);
   if (locked) await poll();
   closeGate();
 });
 
 byId("operate").addEventListener("click", () => askForKey("Loading models needs the operator's key"));
 byId("cancel").addEventListener("click", closeGate);
+byId("dismiss").addEventListener("click", () => {
+  dismissNews();
+  byId("question").focus();
+  show();
+});
 byId("models").addEventListener("change", () => main.matches(".stale") || show());
 
 poll();

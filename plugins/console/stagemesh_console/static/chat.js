@@ -1,10 +1,11 @@
 // The chat's controls.
 
 import { choose } from "./choice.js";
-import { answer, begin, conversation, forget, keep, restore } from "./conversation.js";
-import { attached, attachFor, detach } from "./images.js";
-import { byId, write } from "./page.js";
-import { clearTurns, follow, showTurns } from "./transcript.js";
+import { answer, isLeftOut } from "./conversation.js";
+import { allRead, attached, attachFor, detach, putInTray } from "./images.js";
+import { byId, counted, write } from "./page.js";
+import { Chat, isUnderWay, RENEW_MS } from "./storage.js";
+import { follow, showTurns } from "./transcript.js";
 
 const EXAMPLE = `Fix the typo in this function. Reply with only the code.
 
@@ -17,24 +18,37 @@ def checkout(basket, discount):
     return total + DELIVERY`;
 
 const question = byId("question");
+let chat;
 let model;
-let running;
+let running; // the turn that this tab is answering, and how to stop it
 let frame;
 
-export function chatWith(chosen) {
+// `caller` stands for the tab's key.
+export function chatWith(chosen, caller) {
   model = chosen;
+  if (chat?.caller !== caller) {
+    running?.stop();
+    chat = new Chat(caller);
+  }
   attachFor(model);
-  byId("send").disabled = !model && !running;
-  if (running) showSoon();
+  show();
 }
 
 function show() {
-  const last = conversation.turns.at(-1);
-  showTurns(conversation, Boolean(running), model);
+  const { turns, unreadable } = chat;
+  const last = turns.at(-1);
+  showTurns(turns, running?.turn, model);
   write("send", running ? "Stop" : "Send");
+  byId("send").disabled = !model && !running;
   write("resume", last?.text || last?.reasoning ? "Continue" : "Try again");
-  byId("resume").hidden = Boolean(running) || !last?.unfinished;
-  byId("clear").hidden = Boolean(running) || !last;
+  byId("resume").hidden = Boolean(running) || !last?.unfinished || isUnderWay(last);
+  byId("clear").hidden = Boolean(running) || !(last || unreadable);
+  byId("cleared").hidden = !chat.canUndo;
+  const troubles = [
+    chat.isFull && "The browser has no room for more of this chat, so a reload will lose its end.",
+    unreadable && `This page cannot read ${counted(unreadable, "stored item")} of this chat, damaged or from a newer version.`,
+  ];
+  write("unkept", troubles.filter(Boolean).join(" "));
 }
 
 function showSoon() {
@@ -42,66 +56,70 @@ function showSoon() {
   frame = requestAnimationFrame(show);
 }
 
-function save() {
-  write("mishap", keep() ? "" : "The browser has no room for more of this chat, so a reload will lose its end.");
-}
-
+// Answers the last turn.
 async function run() {
   choose(model.id);
-  running = new AbortController();
-  const answered = answer(model, running.signal, showSoon);
-  save();
+  const [owner, turn, stopping] = [chat, chat.turns.at(-1), new AbortController()];
+  const keep = (underWay) => owner.keep(turn, underWay) || stopping.abort(); // another tab has taken it
+  const answered = answer([...chat.turns], model, stopping.signal, showSoon);
+  const renewing = setInterval(keep, RENEW_MS, true);
+  running = { turn, keep, stop: () => stopping.abort() };
+  keep(true);
   show();
   follow();
   await answered;
+  clearInterval(renewing);
   running = undefined;
-  save();
+  keep(false);
   show();
 }
 
-function ask(content) {
-  begin(content, attached());
+async function ask(content) {
+  const turn = chat.begin(content, attached());
   detach();
-  run();
+  await run();
+  if (!isLeftOut(turn) || question.value || attached().length) return;
+  question.value = turn.question;
+  for (const [index, url] of turn.images.entries()) putInTray(url, `image ${index + 1}`);
 }
 
 // These buttons hide when they are pressed, and would take the focus with them.
 function onPress(id, act) {
   byId(id).addEventListener("click", () => {
     question.focus();
+    write("mishap", "");
     act();
+    show();
   });
 }
 
 onPress("example", () => model && ask(EXAMPLE));
 onPress("resume", () => model && run());
-onPress("clear", () => {
-  forget();
-  write("mishap", "");
-  showAfresh();
-});
+onPress("clear", () => chat.clear());
+onPress("undo", () => chat.undo());
 
-byId("ask").addEventListener("submit", (event) => {
+byId("ask").addEventListener("submit", async (event) => {
   event.preventDefault();
-  if (running) running.abort();
-  else if (model && (question.value.trim() || attached().length)) {
-    ask(question.value);
-    question.value = "";
-  }
+  if (running) return running.stop();
+  if (!(await allRead()) || running || !model || !(question.value.trim() || attached().length)) return;
+  write("mishap", "");
+  ask(question.value);
+  question.value = "";
 });
 
 question.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!running) byId("ask").requestSubmit();
+  if (!running && !event.repeat) byId("ask").requestSubmit();
 });
 
-function showAfresh() {
-  restore();
-  clearTurns();
-  show();
+function catchUp() {
+  if (!chat) return;
+  chat.load();
+  if (running && !chat.turns.includes(running.turn)) running.stop();
+  showSoon();
 }
 
-addEventListener("pagehide", () => running && keep());
-addEventListener("storage", ({ key }) => key === "conversation" && !running && showAfresh()); // another tab
-showAfresh();
+addEventListener("pagehide", () => running?.keep(false));
+addEventListener("pageshow", catchUp);
+addEventListener("storage", catchUp);

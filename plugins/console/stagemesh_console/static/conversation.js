@@ -1,4 +1,4 @@
-// The conversation: its turns, their place in the browser's storage, and asking for an answer.
+// Asking for an answer: which turns are sent, and what the node's events make of the turn.
 
 import { call, counted, unanswered } from "./page.js";
 
@@ -7,42 +7,24 @@ const TOKENS = { plain: 1024, reasoning: 8192 };
 
 const TOO_MUCH = ["context_length_exceeded", "limit_exceeded", "request_too_large"];
 
-// `first` is the oldest turn that still fits the context of `model`.
-const empty = () => ({ turns: [], first: 0, model: "" });
+// A message that met one of these would meet it again. The other failures are not the message's.
+const REFUSALS = [400, 413, 500];
 
-export const conversation = empty();
+export const isLeftOut = (turn) => turn.refused && !turn.text;
 
-export function restore() {
-  Object.assign(conversation, empty(), JSON.parse(localStorage.getItem("conversation")));
-}
-
-// Returns whether there was room.
-export function keep() {
-  try {
-    localStorage.setItem("conversation", JSON.stringify(conversation));
-    return true;
-  } catch {
-    return false;
-  }
-}
-
-export function forget() {
-  localStorage.removeItem("conversation");
-  restore();
-}
-
-export function begin(question, images) {
-  conversation.turns.push({ question, images, text: "", reasoning: "", drafts: [] });
+// The index of the oldest turn that fitted when a model last answered. Another model starts anew.
+export function firstSeen(turns, model) {
+  const last = turns.findLast((turn) => turn.model);
+  return model && last?.model !== model ? 0 : Math.max(turns.findIndex((turn) => turn.id === last?.since), 0);
 }
 
 function parts(text, images) {
   return [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
 }
 
-function messages() {
-  const turns = conversation.turns.slice(conversation.first);
+function messages(turns) {
   return turns
-    .filter((turn) => turn.text || !turn.failed) // what was refused once would be refused again
+    .filter((turn) => !isLeftOut(turn))
     .flatMap(({ question, images, text, reasoning }) => [
       { role: "user", content: images.length ? parts(question, images) : question },
       ...(text || reasoning ? [{ role: "assistant", content: text, reasoning }] : []),
@@ -50,16 +32,15 @@ function messages() {
 }
 
 // Leaves out the oldest turns, for as long as the conversation is too long.
-async function open(model, limit, signal) {
-  if (conversation.model !== model) Object.assign(conversation, { model, first: 0 });
-  for (const { first } = conversation; ; conversation.first++) {
-    const body = JSON.stringify({ model, messages: messages(), max_tokens: limit });
+async function open(turns, model, limit, signal) {
+  for (let first = firstSeen(turns, model); ; first++) {
+    const body = JSON.stringify({ model, messages: messages(turns.slice(first)), max_tokens: limit });
     try {
-      return await call("console/chat", { method: "POST", body, signal });
+      const response = await call("console/chat", { method: "POST", body, signal });
+      Object.assign(turns.at(-1), { model, since: turns[first].id });
+      return response;
     } catch (error) {
-      if (TOO_MUCH.includes(error.code) && conversation.first < conversation.turns.length - 1) continue;
-      conversation.first = first;
-      throw error;
+      if (!TOO_MUCH.includes(error.code) || first === turns.length - 1) throw error;
     }
   }
 }
@@ -93,15 +74,14 @@ function ending({ reason, timings }, limit) {
   return { note: facts.filter(Boolean).join(" · "), unfinished: cut };
 }
 
-// Answers the last turn, or goes on with its answer. Until it ends, the turn reads as stopped.
-export async function answer(model, signal, changed) {
-  const turn = conversation.turns.at(-1);
+// Answers the last of `turns`, or goes on with its answer. Until it ends, it reads as stopped.
+export async function answer(turns, model, signal, changed) {
+  const turn = turns.at(-1);
   const limit = TOKENS[model.abilities?.includes("reasoning") ? "reasoning" : "plain"];
-  Object.assign(turn, { note: "stopped", unfinished: true, failed: false, reading: null });
-  changed();
+  Object.assign(turn, { note: "stopped", unfinished: true, failed: false, refused: false, cutOff: "", reading: null });
   try {
-    for await (const event of events(await open(model.id, limit, signal))) {
-      if (event.error) throw new Error(event.error.message);
+    for await (const event of events(await open(turns, model.id, limit, signal))) {
+      if (event.error) throw Object.assign(new Error(), event.error);
       if (event.type === "Finished") return Object.assign(turn, ending(event, limit));
       if (event.type === "Reading") turn.reading = event;
       if (event.type === "Delta") extend(turn, event);
@@ -110,8 +90,10 @@ export async function answer(model, signal, changed) {
     unanswered();
   } catch (error) {
     if (signal.aborted) return;
+    // Leaving the page breaks the connection too, so this is said but not stored.
+    if (!error.status) return Object.assign(turn, { cutOff: error.message });
     const full = error.code === "context_length_exceeded" && turn.text;
     const note = full ? "This answer fills the context. Send a new message to go on." : error.message;
-    Object.assign(turn, { note, failed: true, unfinished: !full });
+    Object.assign(turn, { note, failed: true, refused: REFUSALS.includes(error.status), unfinished: !full });
   }
 }

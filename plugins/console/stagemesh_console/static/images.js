@@ -7,6 +7,7 @@ const LONGEST_SIDE = 1536;
 
 const tray = byId("tray");
 let model;
+let reading;
 
 export function attachFor(chosen) {
   model = chosen;
@@ -19,6 +20,21 @@ export const attached = () => [...tray.querySelectorAll("img")].map((image) => i
 
 export const detach = () => tray.replaceChildren();
 
+// Waits for the images that are still being read, and returns whether they all could be.
+export async function allRead() {
+  while (reading) if (!(await reading)) return false;
+  return true;
+}
+
+export function putInTray(url, name) {
+  const button = html("button", "secondary", picture(url, `Remove ${name}`), "×");
+  button.addEventListener("click", () => {
+    byId("question").focus();
+    button.remove();
+  });
+  tray.append(button);
+}
+
 async function asJpeg(file) {
   const bitmap = await createImageBitmap(file);
   const scale = Math.min(1, LONGEST_SIDE / Math.max(bitmap.width, bitmap.height));
@@ -30,22 +46,25 @@ async function asJpeg(file) {
   return canvas.toDataURL("image/jpeg", 0.92);
 }
 
-async function attach(files) {
+async function read(files, earlier = true) {
+  let whole = await earlier;
+  for (const file of files) {
+    try {
+      putInTray(await asJpeg(file), file.name);
+    } catch {
+      write("mishap", `${file.name} is not an image that this browser can read.`);
+      whole = false;
+    }
+  }
+  return whole;
+}
+
+function attach(files) {
   const why = model?.state === "ready" ? "reads only text" : "must be loaded before it can take an image";
   if (byId("attach").hidden) return write("mishap", `${model?.id ?? "A model"} ${why}.`);
   write("mishap", "");
-  for (const file of files) {
-    try {
-      const button = html("button", "secondary", picture(await asJpeg(file), `Remove ${file.name}`), "×");
-      button.addEventListener("click", () => {
-        byId("question").focus();
-        button.remove();
-      });
-      tray.append(button);
-    } catch {
-      write("mishap", `${file.name} is not an image that this browser can read.`);
-    }
-  }
+  const these = read(files, reading).finally(() => reading === these && (reading = undefined));
+  reading = these;
 }
 
 byId("question").addEventListener("paste", (event) => {

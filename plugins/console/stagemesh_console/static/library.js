@@ -1,39 +1,71 @@
 // The list of models, where the operator loads and unloads them.
 
 import { choose } from "./choice.js";
-import { byId, call, fill, html, listed, progressBar, size, write } from "./page.js";
+import { sentence } from "./notice.js";
+import { byId, call, counted, fill, html, listed, progressBar, size, write } from "./page.js";
 
 const loads = new Map(); // by model: how to stop waiting for its load
+const unloading = new Set();
 const rows = new Map(); // kept from poll to poll, so that a button keeps the focus
 let chosen;
+let warned; // the model whose requests the user has been told of
+
+async function operate(path, options) {
+  try {
+    await call(path, { key: sessionStorage.getItem("operator") ?? undefined, ...options });
+  } catch (error) {
+    if ([401, 403].includes(error.status)) sessionStorage.removeItem("operator");
+    throw error;
+  }
+}
 
 async function load(id) {
   if (loads.has(id)) return;
   loads.set(id, new AbortController());
   if (!chosen.replicas.length) choose(id);
   const { signal } = loads.get(id);
-  await call("api/models", { method: "POST", body: JSON.stringify({ model: id }), signal }).finally(() =>
+  await operate("api/models", { method: "POST", body: JSON.stringify({ model: id }), signal }).finally(() =>
     loads.delete(id),
   );
 }
 
-async function unload(id) {
+async function unload(id, row) {
+  if (unloading.has(id)) return;
+  if (row.requests && warned !== id) {
+    warned = id;
+    return drawWarning(id, row);
+  }
+  warned = undefined;
+  unloading.add(id);
   loads.get(id)?.abort();
-  await call(`api/models/${encodeURIComponent(id)}`, { method: "DELETE" });
+  try {
+    await operate(`api/models/${encodeURIComponent(id)}`, { method: "DELETE" });
+  } catch (error) {
+    if (error.status !== 404) throw error; // It has gone since the page last looked.
+  } finally {
+    unloading.delete(id);
+  }
+}
+
+function drawWarning(id, { warning, requests }) {
+  if (warned === id && !requests) warned = undefined;
+  write(warning, warned === id ? `Unloading ends ${counted(requests, "request")} under way. Press again to unload.` : "");
 }
 
 function newRow(id) {
-  const button = html("button", "secondary");
-  button.addEventListener("click", async () => {
-    const verb = button.textContent;
+  const row = { about: html("div", ""), warning: html("p", "error"), button: html("button", "secondary") };
+  row.warning.role = "alert";
+  row.element = byId("shelf").appendChild(html("li", "", html("div", "", row.about, row.warning), row.button));
+  row.button.addEventListener("click", async () => {
+    const verb = row.button.textContent;
     write("trouble", "");
     try {
-      await (verb === "Load" ? load(id) : unload(id));
+      await (verb === "Load" ? load(id) : unload(id, row));
     } catch (error) {
       if (error.name !== "AbortError") write("trouble", `${id} was not ${verb.toLowerCase()}ed. ${error.message}`);
     }
   });
-  return html("li", "", html("div", ""), button);
+  return row;
 }
 
 function facts(model, { node, peers, lost }) {
@@ -60,18 +92,24 @@ function verbFor(model, node) {
 
 export function showLibrary(status, models, model, operator) {
   chosen = model;
-  for (const [id, row] of rows) {
+  for (const [id, { element }] of rows) {
     if (models.some((each) => each.id === id)) continue;
-    if (row.contains(document.activeElement)) byId("library").focus();
-    row.remove();
+    if (element.contains(document.activeElement)) byId("library").focus();
+    element.remove();
     rows.delete(id);
   }
   for (const each of models) {
-    if (!rows.has(each.id)) rows.set(each.id, byId("shelf").appendChild(newRow(each.id)));
-    const [about, button] = rows.get(each.id).children;
+    if (!rows.has(each.id)) rows.set(each.id, newRow(each.id));
+    const row = rows.get(each.id);
+    const { about, button } = row;
+    const own = each.replicas.find((replica) => replica.head_id === status.node.id);
+    row.requests = own ? own.active_requests + own.queued_requests : 0;
+    drawWarning(each.id, row);
+    const why = ["waiting", "failed"].includes(each.state) && sentence(each.reason);
     const transfers = [each, ...each.stages].map(({ progress }) => progress).filter(Boolean);
     if (each.state === "loading" && !transfers.length) transfers.push({ what: "Starting" });
-    fill(about, [html("b", "", each.id), html("small", "", facts(each, status)), ...transfers.map(progressBar)]);
+    const lines = [facts(each, status), why].filter(Boolean).map((line) => html("small", "", line));
+    fill(about, [html("b", "", each.id), ...lines, ...transfers.map(progressBar)]);
     const verb = operator ? verbFor(each, status.node) : "";
     write(button, verb);
     button.ariaLabel = `${verb} ${each.id}`;

@@ -1,29 +1,34 @@
 // A model's text as elements. HTML in it stays text, and an image is only a link.
 
-import { html } from "./page.js";
+import { keepLiteral, LINKED } from "./literal.js";
+import { copy, html } from "./page.js";
 import "./vendor/dompurify.js";
 import { Marked } from "./vendor/marked.js";
 
+const escaped = (text) => text.replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`);
+
 const marked = new Marked({
   breaks: true,
-  tokenizer: { html() {}, tag() {} },
+  tokenizer: { html() {}, tag() {}, def() {} },
   renderer: {
-    // Small models leave the fences out, and a paragraph would lose the code's indentation.
-    paragraph({ raw }) {
-      return /\n( {4}|\t)/.test(raw) && this.code({ text: raw });
-    },
-    image(token) {
-      return this.link({ ...token, tokens: [{ type: "text", text: token.text || token.href }] });
+    text: ({ tokens, raw }) => !tokens && escaped(raw), // `&amp;` is five characters
+    code: ({ text, lang }) =>
+      `<div class="code">${lang ? `<div class="language">${escaped(lang)}</div>` : ""}` +
+      `<pre><code>${escaped(text.replace(/\n?$/, "\n"))}</code></pre></div>`,
+    // A browser would count from the first number by itself, and 1945 may be followed by 1969.
+    listitem({ raw, tokens }) {
+      const marker = raw.match(/\S+/)[0].replace("*", "");
+      return `<li><span class="marker">${escaped(marker && `${marker} `)}</span><div>${this.parser.parse(tokens)}</div></li>`;
     },
     checkbox: ({ checked }) => (checked ? "☑ " : "☐ "),
   },
 });
 
 const SAFE = {
-  ALLOWED_TAGS: "a blockquote br code del em h1 h2 h3 h4 h5 h6 hr li ol p pre strong table tbody td th thead tr ul".split(" "),
-  ALLOWED_ATTR: ["align", "href", "start"],
+  ALLOWED_TAGS: "a blockquote br code del div em h1 h2 h3 h4 h5 h6 hr li ol p pre span strong table tbody td th thead tr ul".split(" "),
+  ALLOWED_ATTR: ["align", "class", "href", "start", "title"],
   ADD_URI_SAFE_ATTR: ["align", "start"],
-  ALLOWED_URI_REGEXP: /^(https?|mailto):/i,
+  ALLOWED_URI_REGEXP: LINKED,
   RETURN_DOM_FRAGMENT: true,
 };
 
@@ -53,32 +58,32 @@ function markDrafts(fragment, source, drafts) {
 }
 
 // `drafts` are the ranges of `source` to colour.
+export function verbatim(source, drafts) {
+  const element = html("pre", "raw", source);
+  markDrafts(element, source, drafts);
+  return [element];
+}
+
 export function markdown(source, drafts) {
-  const fragment = DOMPurify.sanitize(marked.parse(source), SAFE);
+  let fragment;
+  try {
+    fragment = DOMPurify.sanitize(marked.parser(keepLiteral(marked.lexer(source))), SAFE);
+  } catch {
+    return verbatim(source, drafts); // A model that loops can nest deeper than the stack.
+  }
   markDrafts(fragment, source, drafts);
   for (const link of fragment.querySelectorAll("a")) Object.assign(link, { target: "_blank", rel: "noreferrer" });
-  for (const code of fragment.querySelectorAll("pre")) {
-    const block = html("div", "code", html("button", "secondary copy", "Copy"));
-    code.replaceWith(block);
-    block.append(code);
+  for (const block of fragment.querySelectorAll(".code")) block.prepend(html("button", "secondary small copy", "Copy"));
+  for (const table of fragment.querySelectorAll("table")) {
+    const scroller = Object.assign(html("div", "wide"), { tabIndex: 0, role: "group", ariaLabel: "Table" });
+    table.replaceWith(scroller);
+    scroller.append(table);
   }
   return [...fragment.children];
 }
 
-// `navigator.clipboard` is missing from a page that another machine serves over plain HTTP.
 document.addEventListener("click", ({ target: button }) => {
   if (!button.matches(".copy")) return;
-  const code = button.nextElementSibling;
-  const asText = (event) => {
-    event.clipboardData.setData("text/plain", code.textContent.replace(/\n$/, ""));
-    event.preventDefault();
-  };
-  getSelection().selectAllChildren(code);
-  document.addEventListener("copy", asText);
-  const copied = document.execCommand("copy");
-  document.removeEventListener("copy", asText);
-  if (!copied) return; // it stays selected, for the user's own copy
-  getSelection().empty();
-  button.textContent = "Copied";
-  setTimeout(() => (button.textContent = "Copy"), 2000);
+  const code = button.parentElement.lastElementChild;
+  copy(button, code.textContent.replace(/\n$/, ""), code);
 });

@@ -22,16 +22,49 @@ export function write(target, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
-// Replacing what has not changed would drop the user's selection.
+// Changes only what differs. Replacing more would drop the user's selection, focus or click.
 export function fill(target, children) {
   const element = typeof target === "string" ? byId(target) : target;
-  const old = [...element.children];
+  const old = [...element.childNodes];
   for (const [index, child] of children.entries()) {
-    if (!old[index]) element.append(child);
-    else if (!child.isEqualNode(old[index])) old[index].replaceWith(child);
+    if (old[index]) update(old[index], child);
+    else element.append(child);
   }
   for (const child of old.slice(children.length)) child.remove();
 }
+
+function update(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (old instanceof Text && fresh instanceof Text && fresh.data.startsWith(old.data)) {
+    old.appendData(fresh.data.slice(old.length));
+  } else if (!old.cloneNode().isEqualNode(fresh.cloneNode())) old.replaceWith(fresh);
+  else if (!old.matches("button")) fill(old, [...fresh.childNodes]); // a button sets its own label
+}
+
+// Copies `text` when the button is pressed. If the browser refuses, `shown` is left selected.
+// `navigator.clipboard` is missing from a page that another machine serves over plain HTTP.
+export function copy(button, text, shown) {
+  const asText = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  getSelection().selectAllChildren(shown);
+  document.addEventListener("copy", asText);
+  const copied = document.execCommand("copy");
+  document.removeEventListener("copy", asText);
+  if (!copied) return;
+  getSelection().empty();
+  button.textContent = "Copied";
+  setTimeout(() => (button.textContent = "Copy"), 2000);
+}
+
+// A press often turns a button into its opposite, so a double click or a held key is one press.
+function ignoreRepeats(event) {
+  if (!event.target.closest?.("button") || !(event.detail > 1 || (event.repeat && event.key === "Enter"))) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+for (const type of ["click", "keydown"]) addEventListener(type, ignoreRepeats, { capture: true });
 
 export const nodesOf = (status) => new Map([status.node, ...status.peers].map((node) => [node.id, node]));
 

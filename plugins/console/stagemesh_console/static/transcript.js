@@ -1,12 +1,16 @@
 // Draws the conversation, and follows its end unless the user has scrolled up to read.
 
+import { firstSeen, isLeftOut } from "./conversation.js";
 import { picture } from "./images.js";
-import { markdown } from "./markdown.js";
-import { byId, counted, fill, html, percent, progressBar } from "./page.js";
+import { markdown, verbatim } from "./markdown.js";
+import { byId, copy, counted, fill, html, percent, progressBar } from "./page.js";
+import { isUnderWay } from "./storage.js";
 
 const transcript = byId("transcript");
 const list = byId("turns");
+const views = new Map(); // by the turn's id
 let following = true;
+let pressing = false; // the text must not move from under a click
 let position = 0;
 
 export function follow() {
@@ -23,9 +27,13 @@ function noteScrolling() {
 }
 
 transcript.addEventListener("scroll", noteScrolling);
-const sizes = new ResizeObserver(() => following && follow());
+const sizes = new ResizeObserver(() => following && !pressing && follow());
 sizes.observe(transcript);
 sizes.observe(list);
+transcript.addEventListener("pointerdown", () => (pressing = true));
+for (const type of ["pointerup", "pointercancel", "pointermove"]) {
+  addEventListener(type, ({ buttons }) => (pressing &&= buttons > 0));
+}
 
 // What stands under an answer that is under way.
 function pending({ reading }, model) {
@@ -36,31 +44,63 @@ function pending({ reading }, model) {
   return progressBar({ what: "Reading the prompt", done, total, amount });
 }
 
-function draw(element, turn, footer) {
-  if (!element.children.length) {
-    const thoughts = html("details", "quiet", html("summary", "", "Reasoning"), html("p", ""));
-    const asked = html("p", "user", ...turn.images.map((url) => picture(url, "Your image")), turn.question);
-    element.append(asked, thoughts, html("div", "assistant"), html("div", ""));
-  }
-  const [, thoughts, reply, foot] = element.children;
-  thoughts.hidden = !turn.reasoning;
-  if (thoughts.lastChild.textContent !== turn.reasoning) thoughts.lastChild.textContent = turn.reasoning;
-  fill(reply, markdown(turn.text, turn.drafts));
-  fill(foot, [footer ?? html("small", turn.failed ? "error" : "summary", turn.note)]);
+// What stands under any other.
+function outcome(turn) {
+  if (isUnderWay(turn)) return html("small", "pending", "Another tab is getting this answer…");
+  const note = turn.cutOff || (isLeftOut(turn) ? `${turn.note} Later messages go without this one.` : turn.note);
+  return html("small", turn.failed || turn.cutOff ? "error" : "summary", note);
 }
 
-// Earlier turns do not change, so they are drawn once.
-export function showTurns({ turns, first }, running, model) {
+function newView({ question, images }) {
+  const button = (label) => html("button", "secondary small", label);
+  const view = {
+    thoughts: html("details", "quiet", html("summary", "", "Reasoning"), html("p", "")),
+    reply: html("div", "assistant"),
+    status: html("div", ""),
+    raw: Object.assign(button("Raw"), { ariaPressed: "false", title: "Show the answer as the model wrote it" }),
+    copier: Object.assign(button("Copy"), { title: "Copy the answer as the model wrote it" }),
+  };
+  view.raw.addEventListener("click", () => {
+    view.raw.ariaPressed = view.raw.ariaPressed === "false";
+    drawReply(view);
+  });
+  view.copier.addEventListener("click", () => copy(view.copier, view.turn.text, view.reply));
+  const asked = html("p", "user", ...images.map((url) => picture(url, "Your image")), question);
+  const foot = html("div", "foot", view.status, view.raw, view.copier);
+  view.element = html("div", "turn", asked, view.thoughts, view.reply, foot);
+  return view;
+}
+
+function drawReply(view) {
+  const { text, drafts } = view.turn;
+  fill(view.reply, (view.raw.ariaPressed === "true" ? verbatim : markdown)(text, drafts));
+  view.drawn = text;
+}
+
+function draw(view, turn, status) {
+  view.turn = turn;
+  view.thoughts.hidden = !turn.reasoning;
+  fill(view.thoughts.lastChild, [new Text(turn.reasoning)]);
+  if (view.drawn !== turn.text) drawReply(view);
+  view.raw.hidden = view.copier.hidden = !turn.text;
+  fill(view.status, [status]);
+}
+
+// `running` is the turn that this tab is answering, if any.
+export function showTurns(turns, running, model) {
   noteScrolling();
-  for (let index = Math.max(list.children.length - 1, 0); index < turns.length; index++) {
-    const element = list.children[index] ?? list.appendChild(html("div", "turn"));
-    draw(element, turns[index], running && index === turns.length - 1 ? pending(turns[index], model) : null);
+  const ids = new Set(turns.map(({ id }) => id));
+  for (const [id, { element }] of views) if (!ids.has(id) && views.delete(id)) element.remove();
+  const first = firstSeen(turns);
+  for (const [index, turn] of turns.entries()) {
+    if (!views.has(turn.id)) {
+      views.set(turn.id, newView(turn));
+      list.insertBefore(views.get(turn.id).element, list.children[index] ?? null);
+    }
+    const view = views.get(turn.id);
+    draw(view, turn, turn === running ? pending(turn, model) : outcome(turn));
+    view.element.classList.toggle("edge", index > 0 && index === first);
   }
-  const edge = list.querySelector(".edge");
-  if (edge !== list.children[first]) edge?.classList.remove("edge");
-  if (first) list.children[first].classList.add("edge");
   byId("hint").hidden = turns.length > 0;
-  transcript.ariaBusy = running;
+  transcript.ariaBusy = Boolean(running);
 }
-
-export const clearTurns = () => list.replaceChildren();
