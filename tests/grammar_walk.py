@@ -1,16 +1,44 @@
 """Follows a constraint as the last stage does, with no model."""
 
+import re
+
+import gguf
 import numpy as np
 
+import upstream
 from stagemesh_llama.binding import checked, ffi, library, text
+from stagemesh_llama.text import NativeText
 
+END = 258
 _OFTEN = b'"}],'
 
 
+def in_bytes(folder, name):
+    """A template, with a token for each byte and one for each of its markers."""
+    source = upstream.template(name).read_text("utf-8")
+    markers = sorted({*re.findall(r'<\|[a-z_"]+\|?>|<\w+\|>|</?think>|</?tool_call>', source)})
+    spare = iter(range(256, 512))  # GPT-2 spells a byte that cannot be seen with one of these
+    letters = [
+        c if c.isprintable() and c != " " else chr(next(spare)) for c in map(chr, range(256))
+    ]
+    writer = gguf.GGUFWriter(path := folder / f"{name}.gguf", "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([*letters, "ab", "<s>", "<END>", *markers])
+    writer.add_token_types([1] * 257 + [3, 3] + [4] * len(markers))
+    writer.add_token_merges(["a b"])
+    writer.add_bos_token_id(END - 1)
+    writer.add_eos_token_id(END)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return NativeText(path, source)
+
+
 class Walk:
-    def __init__(self, native_text, constraint):
+    def __init__(self, native_text, constraint, budget=-1):
         self._text = native_text
-        self._handle = native_text.constraint(constraint.encode())
+        self._handle = native_text.constraint(constraint.encode(), budget)
 
     def take(self, token):
         """Accepts the token if it is allowed."""
@@ -22,7 +50,7 @@ class Walk:
         logits = np.zeros(self._text.facts.size, np.float32)
         logits[list(banned)] = -np.inf
         checked(library().sm_constraint_mask(self._handle, ffi.from_buffer("float[]", logits)))
-        return logits == 0
+        return logits > -np.inf
 
     def forced(self):
         listed = text(checked(library().sm_constraint_forced(self._handle)))

@@ -3,6 +3,7 @@
 #include "format.h"
 #include "sampling.h"
 #include "support.h"
+#include "thinking.h"
 #include "tokenizer.h"
 
 #include <optional>
@@ -23,7 +24,8 @@ struct sm_chat {
     common_chat_input         answer;
     common_chat_msg           reported;
 
-    std::optional<common_chat_parser_params> calls;  // if the answer may be calls instead of JSON
+    std::optional<common_chat_parser_params> calls;  // if the answer may be calls that `parser` cannot read
+    bool offered = false;                            // `calls` passes over reasoning, which `parser` reads
 };
 
 // llama.cpp compiles every schema that it is given, so it gets none of the user's.
@@ -98,16 +100,36 @@ static void impose(common_chat_params & params, const std::string & continued,
     params.grammar_lazy = false;
 }
 
+// [{"name": ..., "arguments": {...}}, ...]
+static common_peg_parser imposed_calls(common_chat_peg_builder & p, const common_chat_templates_inputs & inputs, bool parallel) {
+    return p.standard_json_tools("", "", common_chat_tools_to_json_oaicompat(inputs.tools), parallel, true, "name", "arguments", true);
+}
+
+// The answer is free, unless it begins as those calls do, after any reasoning.
+static void offer_calls(common_chat_params & params, const common_chat_templates_inputs & inputs, bool parallel, const Json & thinking) {
+    const std::string end = thinking.is_null() ? "" : thinking.at("ends").at(0).get<std::string>();
+    impose(params, inputs.add_generation_prompt ? "" : inputs.messages.back().content, [&](common_chat_peg_builder & p) {
+        auto reasoning = p.eps();
+        if (!end.empty()) {
+            reasoning = p.until(end) + p.literal(end);
+            if (!thinking.at("open")) {
+                reasoning = p.optional(p.space() + p.literal(thinking.at("start").get<std::string>()) + reasoning);
+            }
+        }
+        return reasoning + imposed_calls(p, inputs, parallel);
+    });
+    const std::string after = end.empty() ? "^" : "(?:^|" + regex_escape(end) + ")";
+    const std::string begun = R"re(\s*(\[\s*\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"arguments"))re";
+    params.grammar_lazy     = true;
+    params.grammar_triggers = { { COMMON_GRAMMAR_TRIGGER_TYPE_PATTERN, after + begun } };
+}
+
 static common_chat_params apply_template(const sm_tokenizer & tokenizer, const common_chat_templates_inputs & inputs, bool parallel) {
     auto              params    = common_chat_templates_apply(tokenizer.templates.get(), inputs);
     const std::string continued = inputs.add_generation_prompt ? "" : inputs.messages.back().content;
     if (inputs.tool_choice == COMMON_CHAT_TOOL_CHOICE_REQUIRED &&
         (params.grammar.empty() || !tokenizer.abilities.at("supports_tool_calls").get<bool>())) {
-        // [{"name": ..., "arguments": {...}}, ...]
-        impose(params, continued, [&](common_chat_peg_builder & p) {
-            return p.standard_json_tools("", "", common_chat_tools_to_json_oaicompat(inputs.tools), parallel, true, "name",
-                                         "arguments", true);
-        });
+        impose(params, continued, [&](common_chat_peg_builder & p) { return imposed_calls(p, inputs, parallel); });
     }
     if (!inputs.json_schema.empty() && !stagemesh::holds_an_answer(params.parser)) {
         impose(params, continued, [&](common_chat_peg_builder & p) {
@@ -196,27 +218,36 @@ static sm_chat * open_chat(const sm_tokenizer & tokenizer, const std::string & t
     }
     chat->parser = parser_of(tokenizer, params);
 
-    if (!inputs.json_schema.empty() && !inputs.tools.empty() && inputs.tool_choice == COMMON_CHAT_TOOL_CHOICE_AUTO &&
-        tokenizer.abilities.at("supports_tool_calls").get<bool>()) {
+    const Json thinking = stagemesh::describe_thinking(tokenizer.vocab, tokenizer.templates.get(), params, chat->parser);
+    const bool may_call = !inputs.tools.empty() && inputs.tool_choice == COMMON_CHAT_TOOL_CHOICE_AUTO;
+    if (may_call && !inputs.json_schema.empty()) {
         inputs.json_schema.clear();
         inputs.tool_choice = COMMON_CHAT_TOOL_CHOICE_REQUIRED;
         auto calling       = apply_template(tokenizer, inputs, parallel);
         stagemesh::drop_content(calling.parser);  // or JSON that misses the schema could pass as such
         formats.push_back(stagemesh::describe_format(calling.parser, false));
         chat->calls = parser_of(tokenizer, calling);
+    } else if (may_call && given.at("imposed_calls")) {
+        offer_calls(params, inputs, parallel, thinking);
+        formats       = Json::array({ stagemesh::describe_format(params.parser, true) });
+        chat->calls   = parser_of(tokenizer, params);
+        chat->offered = true;
     }
     if (inputs.continue_final_message != COMMON_CHAT_CONTINUATION_NONE) {
         chat->reported = common_chat_parse({}, true, chat->parser);
     }
 
+    Json constraint        = formats.empty() ? Json::object() : constraint_of(tokenizer, params, chat->parser.generation_prompt);
+    constraint["thinking"] = thinking;
+
     common_params_sampling sampling;
     common_sampling_add_preserved_tokens(sampling, tokenizer.vocab, params.preserved_tokens);
     chat->prompt = {
         { "formats", formats },
-        { "constraint", formats.empty() ? Json::object() : constraint_of(tokenizer, params, chat->parser.generation_prompt) },
+        { "constraint", constraint },
         { "stops", params.additional_stops },
         { "preserved", sampling.preserved_tokens },
-        { "plain", answers_in_plain_text(params, *chat) },
+        { "plain", !chat->calls && answers_in_plain_text(params, *chat) },
     };
     return chat.release();
 }
@@ -245,7 +276,12 @@ static const common_chat_parser_params & parser_for(const sm_chat & chat, bool f
 
 static common_chat_msg parse_answer(const sm_chat & chat, bool final) {
     try {
-        return common_chat_parse(chat.answer, !final, parser_for(chat, final));
+        const auto & parser  = parser_for(chat, final);
+        auto         message = common_chat_parse(chat.answer, !final, parser);
+        if (chat.offered && &parser != &chat.parser) {
+            message.reasoning_content = common_chat_parse(chat.answer, true, chat.parser).reasoning_content;
+        }
+        return message;
     } catch (const std::exception &) {
         if (!final) {
             return {};

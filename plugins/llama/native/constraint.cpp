@@ -10,7 +10,10 @@ static constexpr size_t NONE = std::string::npos;
 // Longer than any trigger. Searching the whole answer at each token would be quadratic.
 static constexpr size_t RECENT_BYTES = 256;
 
-Constraint::Constraint(const Alphabet & alphabet, const json & given) :
+// A logit that loses to any real one.
+static constexpr float BANNED = -1e4f;
+
+Constraint::Constraint(const Alphabet & alphabet, const json & given, int reasoning_budget) :
     alphabet(alphabet), grammars(given.at("grammars").get<std::vector<std::string>>()) {
     given.at("words").get_to(words);
     given.at("thinking_start").get_to(thinking_start);
@@ -22,19 +25,36 @@ Constraint::Constraint(const Alphabet & alphabet, const json & given) :
         visible = given.at("visible").get<std::set<llama_token>>();
     }
     const std::vector<llama_token> opening = given.at("opening");
-    if (words.empty() && patterns.empty()) {
+    if (!words.empty() || !patterns.empty()) {
+        for (const llama_token token : opening) {
+            recent += alphabet.pieces.at(token);
+        }
+        follow_thinking();
+        recent.clear();
+        from_start = true;
+    } else if (!grammars.empty()) {
         compile();
         if (!advance(opening)) {
             throw std::runtime_error("its text does not fit");
         }
+    }
+    if (reasoning_budget >= 0 && !given.at("thinking").is_null()) {
+        budget.emplace(alphabet, given.at("thinking"), reasoning_budget);
+        close_if_due();
+    }
+}
+
+void Constraint::close_if_due() {
+    if (!closing.empty() || !budget->spent() || budget->overruns()) {
         return;
     }
-    for (const llama_token token : opening) {
-        recent += alphabet.pieces.at(token);
+    for (const llama_tokens & tokens : budget->closings()) {
+        const auto fits = [&](const Matcher & matcher) { return matcher.allows(tokens); };
+        if (matchers.empty() || std::any_of(matchers.begin(), matchers.end(), fits)) {
+            closing = tokens;
+            return;
+        }
     }
-    follow_thinking();
-    recent.clear();
-    from_start = true;
 }
 
 void Constraint::compile() {
@@ -53,6 +73,13 @@ bool Constraint::advance(const std::vector<llama_token> & tokens) {
 }
 
 bool Constraint::allows(llama_token token) const {
+    if (!closing.empty()) {
+        return token == closing[0];
+    }
+    return (!budget || !budget->overruns() || budget->continues_character(token)) && fits_grammar(token);
+}
+
+bool Constraint::fits_grammar(llama_token token) const {
     const bool unusual = std::binary_search(alphabet.unusual.begin(), alphabet.unusual.end(), token);
     const bool hidden  = unusual && (alphabet.pieces[token].empty() || (visible && !visible->count(token)));
     return matchers.empty() || std::any_of(matchers.begin(), matchers.end(), [&](const Matcher & matcher) {
@@ -65,6 +92,17 @@ bool Constraint::allows(llama_token token) const {
 }
 
 void Constraint::mask(float * logits) {
+    !closing.empty() || (budget && budget->overruns()) ? mask_for_budget(logits) : mask_for_grammar(logits);
+}
+
+// The budget comes before a ban, which would otherwise leave no way to end the reasoning.
+void Constraint::mask_for_budget(float * logits) const {
+    for (llama_token token = 0; token < alphabet.size; token++) {
+        logits[token] = allows(token) ? std::max(logits[token], BANNED) : -INFINITY;
+    }
+}
+
+void Constraint::mask_for_grammar(float * logits) {
     std::vector<uint32_t> bits((alphabet.size + 31) / 32);
     for (Matcher & matcher : matchers) {
         std::transform(bits.begin(), bits.end(), matcher.mask(), bits.begin(), std::bit_or<>());
@@ -103,9 +141,18 @@ void Constraint::accept(llama_token token) {
     } else if (!llama_vocab_is_eog(alphabet.vocab, token) && !advance({ token })) {
         throw std::runtime_error("the answer so far does not fit its grammar");
     }
+    if (budget) {
+        const bool as_told = !closing.empty() && closing[0] == token;
+        closing.erase(closing.begin(), as_told ? closing.begin() + 1 : closing.end());
+        budget->accept(token);
+        close_if_due();
+    }
 }
 
 std::vector<llama_token> Constraint::forced() {
+    if (!closing.empty()) {
+        return closing;
+    }
     auto tokens = matchers.size() == 1 ? matchers[0].forced() : std::vector<llama_token>();
     tokens.erase(std::find_if(tokens.begin(), tokens.end(), [&](llama_token token) {
         return token >= alphabet.size || llama_vocab_is_eog(alphabet.vocab, token);

@@ -1,8 +1,9 @@
-// Holds one answer to its grammar. See Constraint in stagemesh_llama/grammar/constraint.py.
+// Holds one answer to its grammar and its budget for reasoning. See Constraint in stagemesh_llama/grammar/constraint.py.
 #pragma once
 
 #include "llguidance.h"
 #include "support.h"
+#include "thinking.h"
 
 #include <optional>
 #include <regex>
@@ -12,7 +13,8 @@ namespace stagemesh {
 
 class Constraint {
   public:
-    Constraint(const Alphabet & alphabet, const json & given);
+    // A `reasoning_budget` of -1 is no limit.
+    Constraint(const Alphabet & alphabet, const json & given, int reasoning_budget);
 
     // A few microseconds, where a mask can take a millisecond. So draw first, and then ask.
     bool allows(llama_token token) const;
@@ -22,7 +24,7 @@ class Constraint {
 
     void accept(llama_token token);
 
-    // Tokens that the grammar leaves no choice about, from here on.
+    // Tokens that it leaves no choice about, from here on.
     std::vector<llama_token> forced();
 
     // Does the most work that the grammar can ask for before its first token.
@@ -31,6 +33,10 @@ class Constraint {
   private:
     // Keeps the matchers that allow these tokens, which they take. False if there is none.
     bool advance(const std::vector<llama_token> & tokens);
+    bool fits_grammar(llama_token token) const;
+    void mask_for_grammar(float * logits);
+    void mask_for_budget(float * logits) const;
+    void close_if_due();
     void compile();
     void watch(const std::string & piece);
     void follow_thinking();
@@ -43,6 +49,9 @@ class Constraint {
     std::vector<std::string>             words, thinking_ends;
     std::vector<std::regex>              patterns;
     std::string                          thinking_start;
+
+    std::optional<Budget> budget;
+    llama_tokens          closing;  // what is still to come of the tokens that end the reasoning
 
     std::string recent;  // the end of the text in which a trigger is looked for
     bool        from_start = true, thinking = false;

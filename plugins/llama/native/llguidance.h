@@ -27,6 +27,9 @@ class Alphabet {
 
     llama_token end() const { return size + 256; }
 
+    // Tokens that spell exactly this text, and as far as possible those that the model would use.
+    std::vector<llama_token> spell(std::string_view text) const;
+
     const llama_vocab *      vocab;
     const llama_token        size;
     std::vector<std::string> pieces;
@@ -34,9 +37,6 @@ class Alphabet {
 
   private:
     friend class Matcher;
-
-    // Tokens that spell exactly this text, and as far as possible those that the model would use.
-    std::vector<llama_token> spell(std::string_view text) const;
 
     std::shared_ptr<void> compile(const std::string & lark) const;
 

@@ -6,6 +6,9 @@
 
 namespace stagemesh {
 
+// llama.cpp's infill sampler compares each candidate with every other.
+static constexpr int INFILL_TOKENS = 256;
+
 llama_sampler * Sampler::LastStep::link() {
     static llama_sampler_i interface = [] {
         llama_sampler_i own = {};
@@ -30,8 +33,11 @@ Sampler::Sampler(llama_context * context, const json & opening, const Alphabet *
     const float  temperature = settings.at("temperature");
     skipped                  = opening.at("skipped");
     n_logprobs               = settings.at("logprobs").is_null() ? -1 : settings.at("logprobs").get<int>();
+    const bool   infill      = settings.value("infill", false);
+    const int    top_k       = settings.at("top_k");
+    const float  top_p = settings.at("top_p"), min_p = settings.at("min_p");
     last = std::make_unique<LastStep>(LastStep{
-        Draw(temperature, settings.at("top_k"), settings.at("top_p"), settings.at("min_p"), settings.at("seed")),
+        infill ? Draw(temperature, 0, 1, 0, settings.at("seed")) : Draw(temperature, top_k, top_p, min_p, settings.at("seed")),
         std::vector<float>(llama_vocab_n_tokens(vocab)), 0, {} });
 
     common_params_sampling params;
@@ -49,7 +55,7 @@ Sampler::Sampler(llama_context * context, const json & opening, const Alphabet *
         if (!alphabet) {
             throw std::runtime_error("a model with no vocabulary cannot follow a grammar");
         }
-        constraint.emplace(*alphabet, json::parse(given.begin(), given.end()));
+        constraint.emplace(*alphabet, json::parse(given.begin(), given.end()), settings.at("reasoning_budget"));
     }
 
     int32_t n_suppressed = 0;
@@ -57,7 +63,7 @@ Sampler::Sampler(llama_context * context, const json & opening, const Alphabet *
     const float repeat = settings.at("repeat_penalty"), frequency = settings.at("frequency_penalty"),
                 presence  = settings.at("presence_penalty");
     const bool  penalties = repeat != 1 || frequency != 0 || presence != 0;
-    unedited = !penalties && params.logit_bias.empty() && !n_suppressed;
+    unedited = !penalties && !infill && params.logit_bias.empty() && !n_suppressed;
 
     chain.reset(common_sampler_init(llama_get_model(context), params));
     llama_sampler * steps = common_sampler_get(chain.get());
@@ -70,6 +76,12 @@ Sampler::Sampler(llama_context * context, const json & opening, const Alphabet *
         llama_sampler_accept(steps, token);
     }
     llama_sampler_chain_add(steps, llama_sampler_init_penalties(size, all, 1, frequency, presence));
+    if (infill) {  // it comes between the filters and the draw, so the filters are llama.cpp's too
+        llama_sampler_chain_add(steps, llama_sampler_init_top_k(top_k ? std::min(top_k, INFILL_TOKENS) : INFILL_TOKENS));
+        llama_sampler_chain_add(steps, llama_sampler_init_top_p(top_p, 0));
+        llama_sampler_chain_add(steps, llama_sampler_init_min_p(min_p, 0));
+        llama_sampler_chain_add(steps, llama_sampler_init_infill(vocab));
+    }
     llama_sampler_chain_add(steps, last->link());
     for (const llama_token token : opening.at("answer")) {
         accept(token);

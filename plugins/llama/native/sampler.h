@@ -10,7 +10,7 @@ namespace stagemesh {
 
 class Sampler {
   public:
-    // `opening` is a stagemesh.Opening. Only one with a grammar needs an alphabet.
+    // `opening` is a stagemesh.Opening. Only one with a constraint needs an alphabet.
     Sampler(llama_context * context, const json & opening, const Alphabet * alphabet = nullptr);
 
     // The token after batch entry `index`, which is at `position`. The sampler takes it as given.
@@ -19,7 +19,7 @@ class Sampler {
     // How sure a drafter may be of the token that it has just picked.
     float chance() const { return last->picked.chance; }
 
-    // The tokens that its grammar forces after the last one that it picked.
+    // The tokens that its constraint forces after the last one that it picked.
     std::vector<llama_token> forced() { return constraint ? constraint->forced() : std::vector<llama_token>(); }
 
     bool ends(llama_token token) const;

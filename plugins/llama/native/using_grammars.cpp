@@ -16,8 +16,8 @@ void sm_locate_llguidance(const char * path) {
     locate_llguidance(path);
 }
 
-sm_constraint * sm_constraint_open(const sm_tokenizer * tokenizer, const char * constraint) {
-    return guarded([&] { return new sm_constraint(tokenizer->alphabet(), json::parse(constraint)); });
+sm_constraint * sm_constraint_open(const sm_tokenizer * tokenizer, const char * constraint, int32_t reasoning_budget) {
+    return guarded([&] { return new sm_constraint(tokenizer->alphabet(), json::parse(constraint), reasoning_budget); });
 }
 
 void sm_constraint_free(sm_constraint * constraint) {

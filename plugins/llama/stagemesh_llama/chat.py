@@ -3,13 +3,15 @@
 from itertools import count
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from stagemesh import Chat, Image, Message, RequestError, ToolCall
 
-_CALL_INSTRUCTION = (
-    'Answer only with calls to these functions, as [{"name": ..., "arguments": {...}}]:\n'
-)
+_CALLS = 'calls to these functions, as [{"name": ..., "arguments": {...}}]:\n'
+_INSTRUCTIONS = {
+    "required": f"Answer only with {_CALLS}",
+    "auto": f"Answer as usual or, if you need to, only with {_CALLS}",
+}
 
 
 def without_files(chat: Chat) -> Chat:
@@ -32,7 +34,7 @@ def with_marks(chat: Chat, mark: str) -> Chat:
     return replace(chat, messages=tuple(marked(m) if m.images else m for m in chat.messages))
 
 
-def for_template(chat: Chat, *, knows_tools: bool) -> Chat:
+def for_template(chat: Chat, *, describe_tools: bool) -> Chat:
     if not isinstance(chat.template_kwargs.get("enable_thinking", True), bool):
         param = "chat_template_kwargs.enable_thinking"
         raise RequestError(f"{param} must be true or false.", param=param)
@@ -45,9 +47,8 @@ def for_template(chat: Chat, *, knows_tools: bool) -> Chat:
     if len(messages) > 1 and messages[-1] == Message("assistant"):
         messages = messages[:-1]  # there is nothing to continue
     chat = replace(chat, messages=messages)
-    if chat.tool_choice == "required":
-        return replace(chat if knows_tools else _describe_tools(chat), schema=None)
-    return chat
+    chat = _describe_tools(chat) if describe_tools else chat
+    return replace(chat, schema=None) if chat.tool_choice == "required" else chat
 
 
 def _unescaped(call: ToolCall) -> ToolCall:
@@ -59,7 +60,8 @@ def _unescaped(call: ToolCall) -> ToolCall:
 
 def _describe_tools(chat: Chat) -> Chat:
     """Tells the model of its tools, as its template would not."""
-    described = _CALL_INSTRUCTION + "\n".join(map(spaced, chat.tools))
+    shown = ({k: v for k, v in asdict(tool).items() if k != "strict"} for tool in chat.tools)
+    described = _INSTRUCTIONS[chat.tool_choice] + "\n".join(map(spaced, shown))
     first, *rest = chat.messages
     if first.role != "system":
         return replace(chat, messages=(Message("system", described), first, *rest))

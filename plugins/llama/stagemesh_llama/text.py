@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from stagemesh import Chat, Delta, Message, RequestError, UsageError
+from stagemesh import Chat, Delta, Message, RequestError, Tool, UsageError
 from stagemesh_llama.binding import NativeError, ffi, library
 from stagemesh_llama.binding import checked as _checked
 from stagemesh_llama.chat import for_template, spaced, with_marks
@@ -58,6 +59,7 @@ class Rendered(Struct, frozen=True):
     """The answer is all text, and needs no parser."""
     warnings: Sequence[str] = ()
     """For the node's log."""
+    has_grammar: bool = False
 
 
 class _Opened(Struct, frozen=True):
@@ -128,27 +130,33 @@ class NativeText:
         return self._template.apply(with_marks(chat, self._image_mark), opening)
 
     def _open(self, chat: Chat, *, constrained: bool) -> NativeChat:
-        chat = for_template(chat, knows_tools=self.facts.knows_tools)
-        calls = chat.tool_choice == "required" or (
-            chat.tool_choice == "auto" and self.facts.knows_tools
-        )
-        outlines = [Outline(tool.parameters) for tool in chat.tools if calls]
+        outlines = [Outline(tool.parameters) for tool in chat.tools if chat.tool_choice != "none"]
+        optional = chat.tool_choice == "auto" and chat.schema is None
+        imposed = bool(outlines) and not (self.facts.knows_tools or (optional and self._may_call))
+        chat = for_template(chat, describe_tools=imposed)
         # llama.cpp's cost is cubic in an object's properties, which only formats of tags need.
         wide = {n for n, each in enumerate(outlines) if len(each.parts) > _WIDE}
         brief = [
             {"type": "object"} if n in wide else each.schema for n, each in enumerate(outlines)
         ]
-        handle, opened = self._apply(chat, brief)
+        handle, opened = self._apply(chat, brief, imposed)
         if wide - {n for each in opened.formats for n, path in each.holes.values() if not path}:
-            handle, opened = self._apply(chat, [each.schema for each in outlines])
-        compiles = constrained and opened.formats
-        constraint, warnings = self._compile(chat, outlines, opened) if compiles else ("", [])
+            handle, opened = self._apply(chat, [each.schema for each in outlines], imposed)
+        constraint, warnings = self._compile(chat, outlines, opened) if constrained else ("", [])
         rendered = Rendered(constraint, opened.stops, opened.preserved, opened.plain, warnings)
-        return NativeChat(handle, rendered)
+        return NativeChat(handle, replace(rendered, has_grammar=bool(opened.formats)))
 
-    def _apply(self, chat: Chat, outlines: Sequence[Schema]) -> tuple[Any, _Opened]:
+    @cached_property
+    def _may_call(self) -> bool:
+        """Some templates show tools and have a format for calls, but cannot write one."""
+        chat = Chat(messages=(Message("user", "Hello"),), tools=(Tool("zq0qz", "", {}),))
+        with suppress(NativeError, RequestError):
+            return "zq0qz" in self.render(chat) and bool(self._apply(chat, [{}], False)[1].formats)
+        return False
+
+    def _apply(self, chat: Chat, outlines: Sequence[Schema], imposed: bool) -> tuple[Any, _Opened]:
         given = asdict(chat) | {"outlines": outlines, "schema_text": spaced(chat.schema)}
-        given["image_mark"] = self._image_mark
+        given |= {"image_mark": self._image_mark, "imposed_calls": imposed}
         try:
             handle = checked(library().sm_chat_open(self._handle, msgspec.json.encode(given)))
         except NativeError as error:
@@ -164,6 +172,9 @@ class NativeText:
         self, chat: Chat, outlines: Sequence[Outline], opened: _Opened
     ) -> tuple[str, list[str]]:
         """An agent sends the same tools in every turn, so the latest results are kept."""
+        if not opened.formats:
+            thinks = opened.constraint.thinking
+            return msgspec.json.encode(opened.constraint).decode() if thinks else "", []
         key = msgspec.json.encode([replace(chat, messages=()), opened])
         if not (known := self._compiled.pop(key, None)):
             visible = None if chat.schema is None else [*opened.preserved]
@@ -173,9 +184,9 @@ class NativeText:
         self._compiled = dict([*self._compiled.items(), (key, known)][-_KEPT:])
         return known
 
-    def constraint(self, constraint: bytes) -> Any:
+    def constraint(self, constraint: bytes, reasoning_budget: int = -1) -> Any:
         """An `sm_constraint`, as the last stage would have it."""
-        opened = checked(library().sm_constraint_open(self._handle, constraint))
+        opened = checked(library().sm_constraint_open(self._handle, constraint, reasoning_budget))
         return ffi.gc(opened, library().sm_constraint_free)
 
     def warm_up(self) -> None:

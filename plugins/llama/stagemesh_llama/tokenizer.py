@@ -80,10 +80,6 @@ class _Tokenizer:
             prompt = await self.encode(prompt, add_special=True, parse_special=True)
         if not isinstance(prompt, Chat):
             return _PlainPrompt(self.clerks, prompt, Rendered())
-        if prompt.tools and not self.clerks.facts.knows_tools:
-            self._warn_once(
-                "this model's chat template has no tools, so it makes only forced calls"
-            )
         parser = self.clerks.parser(without_files(prompt))
         with ExitStack() as unless_needed:
             unless_needed.callback(self.clerks.forget, parser)
@@ -99,7 +95,7 @@ class _Tokenizer:
         for warning in rendered.warnings:
             self._warn_once(warning)
         banned = {token for token, bias in sampling.logit_bias if bias == float("-inf")}
-        if rendered.constraint and (sampling.ignore_eos or banned & self.ends):
+        if rendered.has_grammar and (sampling.ignore_eos or banned & self.ends):
             raise RequestError(
                 "An answer with tools or a schema must be able to end. "
                 "Leave out ignore_eos, and ban no end token.",

@@ -2,22 +2,18 @@
 
 import codecs
 import json
-import re
-from functools import cache
+from functools import cache, partial
 
-import gguf
 import pytest
+from msgspec.structs import replace
 
-import upstream
-from grammar_walk import Walk
-from stagemesh import Chat, Message, Tool, ToolCall
+from grammar_walk import END, Walk, in_bytes
+from stagemesh import Chat, Message, RequestError, Tool, ToolCall
 from stagemesh_llama.grammar import constraint
-from stagemesh_llama.text import NativeText
 from work import lines_run
 
 HELLO = Message("user", "Hello")
 RESULT = Message("tool", "Done.", tool_call_id="123456789", name="write")
-END = 258
 WRITE = Tool(
     "write",
     "Write a file.",
@@ -58,30 +54,7 @@ FORMATS = [
 
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
-    """A template, with a token for each byte and one for each of its markers."""
-
-    @cache
-    def loaded(name):
-        source = upstream.template(name).read_text("utf-8")
-        markers = sorted({*re.findall(r'<\|[a-z_"]+\|?>|<\w+\|>|</?think>|</?tool_call>', source)})
-        spare = iter(range(256, 512))  # GPT-2 spells a byte that cannot be seen with one of these
-        letters = [
-            c if c.isprintable() and c != " " else chr(next(spare)) for c in map(chr, range(256))
-        ]
-        writer = gguf.GGUFWriter(path := tmp_path_factory.mktemp("text") / "only.gguf", "llama")
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre("gpt-2")
-        writer.add_token_list([*letters, "ab", "<s>", "<END>", *markers])
-        writer.add_token_types([1] * 257 + [3, 3] + [4] * len(markers))
-        writer.add_token_merges(["a b"])
-        writer.add_bos_token_id(END - 1)
-        writer.add_eos_token_id(END)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.close()
-        return NativeText(path, source)
-
-    return loaded
+    return cache(partial(in_bytes, tmp_path_factory.mktemp("text")))
 
 
 @pytest.fixture(autouse=True)
@@ -229,3 +202,119 @@ def test_tools_that_take_too_long_together_are_still_offered(load, monkeypatch):
     assert read(text, written(text, WRITE, {"lines": 21}), tools=tools) == ("", {"lines": 21})
     (warning,) = text.prepare(Chat(messages=(HELLO,), tools=tools)).rendered.warnings
     assert "limit" in warning
+
+
+def strict(**properties):
+    parameters = {"type": "object", "properties": properties, "required": [*properties]}
+    return Tool("write", "", parameters | {"additionalProperties": False}, strict=True)
+
+
+MODES = strict(
+    path={"type": "string", "description": "Any text."},
+    mode={"type": "string", "enum": ["new", "add to"]},
+    owner={"anyOf": [{"const": "me"}, {"type": "null"}]},
+    lines={"type": "array", "items": {"type": "integer", "maximum": 20}},
+)
+FITS = {"path": "a.py", "mode": "add to", "owner": "me", "lines": [12]}
+MISFITS = [
+    FITS | {"mode": "old"},
+    FITS | {"owner": "you"},
+    FITS | {"lines": [21]},
+    FITS | {"more": "a"},
+    {name: value for name, value in FITS.items() if name != "mode"},
+]
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "MiniMax-M3"])
+def test_a_strict_tool_is_held_to_all_of_its_schema(load, name):
+    text = load(name)
+    assert read(text, written(text, MODES, FITS), tools=(MODES,)) == ("", FITS)
+    for misfit in MISFITS:
+        assert read(text, written(text, MODES, misfit), tools=(MODES,)) is None
+    # A null is read as one, or else cannot be written.
+    null = written(text, MODES, FITS | {"owner": None}).replace("None", "null")
+    may = [("", FITS | {"owner": None}), *[None] * (name in ("GLM-4.6", "deepseek-ai-DeepSeek-V4"))]
+    assert read(text, null, tools=(MODES,)) in may
+    bare = strict()
+    assert read(text, written(text, bare, {}), tools=(bare,)) == ("", {})
+    assert read(text, written(text, bare, {"a": 1}), tools=(bare,)) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "tool", "cause"),
+    [
+        ("Qwen-Qwen3-0.6B", strict(a={"type": "array", "uniqueItems": True}), "uniqueItems"),
+        ("Qwen-Qwen3-0.6B", strict(a={"type": "string", "pattern": "^(?!a)"}), "look-around"),
+        ("Qwen-Qwen3-0.6B", strict(a={"type": "object", "minProperties": 2}), "minProperties"),
+        ("Qwen-Qwen3-0.6B", strict(a={"type": "text"}), "Invalid type"),
+        ("Qwen3.5-4B", strict(a={"type": "string", "pattern": "^a"}), "'a' as JSON, so pattern"),
+        ("Qwen3.5-4B", strict(a={"type": "string", "format": "date"}), "format"),
+        ("Qwen3.5-4B", strict(a={"type": ["string", "integer"], "maximum": 1}), "types"),
+        ("Qwen3.5-4B", Tool("write", "", {"not": {"required": ["a"]}}, strict=True), "enforce not"),
+        ("google-gemma-4-31B-it", MODES, "format of calls"),
+        ("LFM2.5-8B-A1B", strict(), "format of calls"),
+        ("MiniMax-M3", MODES, "'lines' as JSON"),
+        ("meetkai-functionary-medium-v3.2", MODES, "only forced calls"),
+    ],
+)
+def test_a_strict_tool_that_is_not_enforced_is_refused_by_name(load, name, tool, cause):
+    other = Tool("other", "", {})
+    with pytest.raises(RequestError, match=f"strict tool 'write'.*{cause}") as refused:
+        load(name).prepare(Chat(messages=(HELLO,), tools=(other, tool)))
+    assert (refused.value.code, refused.value.param) == ("invalid_schema", "tools")
+    load(name).prepare(Chat(messages=(HELLO,), tools=(other, replace(tool, strict=False))))
+    load(name).prepare(Chat(messages=(HELLO,), tools=(other, tool), tool_choice="none"))
+
+
+def test_when_time_is_short_only_tools_that_are_not_strict_go_unchecked(load, monkeypatch):
+    text, held = load("Qwen-Qwen3-0.6B"), strict(n={"const": 1})
+    loose = tuple(Tool(f"tool{n}", "", {"properties": {"n": {"const": n}}}) for n in range(3))
+    monkeypatch.setattr(text, "_rehearse", lambda made: 25 * made.grammars[0].count("%json"))
+    monkeypatch.setattr(constraint, "SCHEMAS_AT_ONCE", 1)
+    assert read(text, written(text, loose[0], {"n": 2}), tools=(held, *loose)) == ("", {"n": 2})
+    assert read(text, written(text, held, {"n": 2}), tools=(held, *loose)) is None
+
+    def refusal(*tools):
+        with pytest.raises(RequestError, match="limit of") as refused:
+            text.prepare(Chat(messages=(HELLO,), tools=tools))
+        assert refused.value.code == "limit_exceeded"
+        return str(refused.value)
+
+    assert "'tool0', 'tool1', 'tool2'" in refusal(*(replace(each, strict=True) for each in loose))
+    monkeypatch.setattr(constraint, "COMPILE_SECONDS", 1)
+    assert "'write'" in refusal(held)
+
+
+@pytest.mark.parametrize("fields", [{}, {"schema": SCHEMA}], ids=str)
+def test_a_template_with_no_tools_may_still_call_them(load, fields):
+    text, fields = load("google-gemma-2-2b-it"), fields | {"tools": (WRITE,)}
+    tokens = text.prepare(Chat(messages=(HELLO,), **fields)).tokens
+    assert WRITE.description in b"".join(text.pieces()[token] for token in tokens).decode()
+    call = {"name": "write", "arguments": GOOD}
+    assert read(text, json.dumps([call], ensure_ascii=False), **fields) == ("", GOOD)
+    assert read(text, json.dumps([call | {"arguments": {"lines": 21}}]), **fields) is None
+    plain = ["Hello.", '[{"name": "Bob"}]', f"As in {json.dumps([call])}"]
+    for said in ['{"name": "Bob"}'] if "schema" in fields else plain:
+        assert read(text, said, **fields) == (said, "")
+
+
+def test_a_template_that_cannot_write_calls_keeps_its_own_format_of_them(load):
+    said = '<|tool_call_start|>[write(path="a", lines=1)]<|tool_call_end|>'
+    assert read(load("LFM2.5-Instruct"), said, tools=(WRITE,)) == ("", {"path": "a", "lines": 1})
+
+
+@pytest.mark.parametrize(
+    ("name", "thought"),
+    [
+        ("HuggingFaceTB-SmolLM3-3B", "<think>\nHm.\n</think>\n"),
+        ("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "Hm.\n</think>\n\n"),
+    ],
+)
+def test_a_template_with_no_tools_reasons_before_it_calls_or_answers(load, name, thought):
+    text, call = load(name), {"name": "write", "arguments": GOOD}
+    said = thought + json.dumps([call], ensure_ascii=False)
+    assert read(text, said, tools=(WRITE,)) == ("", GOOD)
+    assert read(text, said.replace("12", "21"), tools=(WRITE,)) is None
+    assert read(text, thought + "[1]", tools=(WRITE,)) == ("[1]", "")
+    chat = text.prepare(Chat(messages=(HELLO,), tools=(WRITE,)))
+    assert chat.read([(0, said)], final=True).reasoning.strip() == "Hm."

@@ -7,7 +7,7 @@ typedef struct sm_constraint sm_constraint;
 void sm_locate_llguidance(const char * path);
 
 // Takes a Constraint of stagemesh_llama/grammar/constraint.py. The tokenizer must outlive the result.
-sm_constraint * sm_constraint_open(const sm_tokenizer * tokenizer, const char * constraint);
+sm_constraint * sm_constraint_open(const sm_tokenizer * tokenizer, const char * constraint, int32_t reasoning_budget);
 void            sm_constraint_free(sm_constraint * constraint);
 
 // See constraint.h. What is allowed is 1, what is not 2, and a failure 0.

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import msgspec
 from msgspec import Struct
@@ -13,12 +14,15 @@ from stagemesh_llama.grammar.custom import UnreadableError, as_arguments, as_tex
 from stagemesh_llama.grammar.gbnf import Gbnf, named_tokens
 from stagemesh_llama.grammar.outline import Outline, Path
 from stagemesh_llama.grammar.rules import Node, Writer
-from stagemesh_llama.grammar.schemas import Rigour, Schema, compilable, part_of
+from stagemesh_llama.grammar.schemas import Rigour, Schema, compilable, counts_keys, part_of
+from stagemesh_llama.grammar.strict import Calls, UnenforcedError, argument_rules
 
 COMPILE_SECONDS = 0.15
 """For one schema. The last stage compiles inside a frame, while the other sequences wait."""
 SCHEMAS_AT_ONCE = 4
 """A request's tools may take as long as this many schemas."""
+_BLIND_TRIGGER = ">>>(?!all)"
+"""Functionary 3.2's. It is in the prompt and not in the grammar, so no call ever starts that."""
 
 
 class Format(Struct, frozen=True):
@@ -26,6 +30,19 @@ class Format(Struct, frozen=True):
     """GBNF, by name."""
     holes: dict[str, tuple[int | None, Path]]
     """The rules that are left out: a tool's number and a part of its outline, or the answer."""
+
+
+class Thinking(Struct, frozen=True):
+    """Where the answer's parser reads reasoning: see `native/thinking.cpp`."""
+
+    start: str
+    ends: Sequence[str]
+    open: bool
+    """The answer begins inside it."""
+    repeats: bool
+    """It may start again later. If not, it can start only where the answer does."""
+    answer: str
+    """If it repeats: the text that ends it and also begins an answer in words."""
 
 
 class Constraint(Struct, frozen=True, kw_only=True):
@@ -43,6 +60,8 @@ class Constraint(Struct, frozen=True, kw_only=True):
     thinking_ends: Sequence[str] = ()
     visible: Sequence[int] | None = None
     """The only control tokens that it may have. Others would be missing from its text."""
+    thinking: Thinking | None = None
+    """For `Sampling.reasoning_budget`, which needs no grammar."""
 
 
 Rehearse = Callable[[Constraint], float]
@@ -58,6 +77,8 @@ class Compiler:
         """Tools that are held only to their outlines."""
         self._shallow = False
         """Each hole has only its type, so that all share a few schemas."""
+        self._narrow: dict[int, bool] = {}
+        """For each strict tool: whether its objects get only the properties that they list."""
         self.warnings: list[str] = []
 
     def compile(self, formats: Sequence[Format], rest: Constraint) -> Constraint:
@@ -66,6 +87,14 @@ class Compiler:
             named = (named_tokens(each.rules) for each in formats)
             rest = replace(rest, visible=sorted(set(rest.visible).union(*named)))
         answer = self._answer()
+        for number, tool in enumerate(self._chat.tools[: len(self._outlines)]):
+            if tool.strict and _BLIND_TRIGGER in rest.patterns:
+                raise self._refused(number, "in this model's format only forced calls are checked")
+            if tool.strict:
+                whole = {"type": "object"} | self._outlines[number].parts[()]
+                self._narrow[number] = self._narrows(
+                    whole, "strict", partial(self._refused, number)
+                )
         for ease in (self._outline_faulty_tools, self._outline_all_tools, None):
             constraint = replace(rest, grammars=[self._grammar(each, answer) for each in formats])
             if not (fault := self._fault(constraint, SCHEMAS_AT_ONCE if self._outlines else 1)):
@@ -77,20 +106,33 @@ class Compiler:
         if fault != _TOO_SLOW and not self._fault(replace(constraint, opening=()), SCHEMAS_AT_ONCE):
             message = f"The last message cannot be continued in the format asked for: {fault}."
             raise RequestError(message, param=param)
+        if self._narrow:
+            names = ", ".join(repr(self._chat.tools[number].name) for number in self._narrow)
+            raise _refusal("tools", fault, f"the strict tools {names} together")
         raise _refusal(param, fault)
 
     def _answer(self) -> Schema | None:
         if (given := self._chat.schema) is None:
             return None
         rigour: Rigour = "strict" if self._chat.strict else "loose"
+        narrow = self._narrows(given, rigour, partial(_refusal, "response_format"))
+        return compilable(given, rigour, narrow=narrow)
+
+    def _narrows(self, given: Schema, rigour: Rigour, refusal: Callable[[str], Exception]) -> bool:
+        """Whether it compiles when it is narrowed. It must do so one way or the other."""
+        if rigour == "strict" and counts_keys(given):
+            raise refusal("minProperties cannot be enforced. List the properties in required")
         narrow, wide = (compilable(given, rigour, narrow=each) for each in (True, False))
         # Only the true branches of a oneOf can show that they exclude each other.
-        doubtful = self._chat.strict and '"oneOf"' in _json(given)
+        doubtful = rigour == "strict" and '"oneOf"' in _json(given)
         if not doubtful and not self._fault_of(narrow):
-            return narrow
+            return True
         if fault := self._fault_of(wide):
-            raise _refusal("response_format", fault)
-        return narrow if doubtful and not self._fault_of(narrow) else wide
+            raise refusal(fault)
+        return doubtful and not self._fault_of(narrow)
+
+    def _refused(self, tool: int, fault: str) -> RequestError:
+        return _refusal("tools", fault, f"the strict tool {self._chat.tools[tool].name!r}")
 
     def _grammar(self, form: Format, answer: Schema | None) -> str:
         writer, holes = Writer(), dict[str, Node]()
@@ -104,9 +146,11 @@ class Compiler:
             else:
                 schema = answer if tool is None else self._part(tool, path)
                 holes[name] = writer.define(f"%json {_json(schema)}")
+        plain = Gbnf(form.rules, dict(holes), writer).rule
+        if self._narrow and not is_answer:
+            holes |= self._strict_texts(Calls(plain, form.rules, form.holes), plain, writer)
         for tool in sorted(unplaced):
-            plain = Gbnf(form.rules, dict(holes), writer).rule
-            for name in form.rules.keys() & {f"tool-{tool}-arg-0", f"ling3-arg-{tool}-0"}:
+            for name in form.rules.keys() & argument_rules(tool, 0):
                 holes[name] = with_text(plain(name), plain, as_text(custom[tool], writer))
                 if holes[name] != plain(name):
                     break
@@ -114,6 +158,21 @@ class Compiler:
                 self._outline(tool, "this model's format of calls has no place for its grammar")
         writer.add("start", writer.write("root", Gbnf(form.rules, holes, writer).rule))
         return "\n".join(writer.lines)
+
+    def _strict_texts(
+        self, calls: Calls, plain: Callable[[str], Node], writer: Writer
+    ) -> dict[str, Node]:
+        """The rules of arguments that would otherwise be any text."""
+        rules = {}
+        for tool in self._narrow:
+            try:
+                for name, lark in calls.texts(tool, self._outlines[tool]).items():
+                    rules[name] = with_text(plain(name), plain, as_text(lark, writer))
+                    if rules[name] == plain(name):
+                        raise UnenforcedError("this model's format of calls has no place for enum")
+            except (UnenforcedError, UnreadableError) as error:
+                raise self._refused(tool, str(error)) from None
+        return rules
 
     def _custom(self) -> dict[int, str]:
         """The grammars of custom tools, by the tools' numbers."""
@@ -132,16 +191,22 @@ class Compiler:
 
     def _part(self, tool: int, path: Path) -> Schema:
         outline = self._outlines[tool]
+        strict = tool in self._narrow
         if tool in self._outlined:
             outline = Outline(outline.schema)
-        if self._shallow:
+        if self._shallow and not strict:
             kind = outline.parts.get(path, {}).get("type") if path else "object"
             return compilable({"type": kind} if kind else {}, "advice")
         part = part_of(outline.parts[()], outline.parts.get(path, {}))
-        return compilable(part if path else {"type": "object"} | part, "advice")
+        part = part if path else {"type": "object"} | part
+        return compilable(
+            part, "strict" if strict else "advice", narrow=self._narrow.get(tool, True)
+        )
 
     def _outline_faulty_tools(self, _: str) -> None:
         for number in range(len(self._outlines)):
+            if number in self._narrow:
+                continue
             if fault := self._fault_of(self._part(number, ())):
                 self._outline(number, fault)
         for number, lark in self._custom().items():
@@ -151,8 +216,8 @@ class Compiler:
                 self._outline(number, fault)
 
     def _outline_all_tools(self, fault: str) -> None:
-        self._shallow, self._outlined = True, set(range(len(self._outlines)))
-        self.warnings = [f"the arguments of calls are held to no schema or grammar: {fault}"]
+        self._shallow, self._outlined = True, set(range(len(self._outlines))) - self._narrow.keys()
+        self.warnings = [f"tools that are not strict are held to no schema or grammar: {fault}"]
 
     def _outline(self, number: int, fault: str) -> None:
         if number not in self._outlined:
@@ -192,9 +257,9 @@ def _reworded(error: str) -> str:
     return error[:300]
 
 
-def _refusal(param: str, fault: str) -> RequestError:
+def _refusal(param: str, fault: str, what: str = "") -> RequestError:
     code = "limit_exceeded" if fault == _TOO_SLOW else "invalid_schema"
-    message = f"The schema of {param} cannot be compiled: {fault}."
+    message = f"The schema of {what or param} cannot be compiled: {fault}."
     return RequestError(message, code=code, param=param)
 
 

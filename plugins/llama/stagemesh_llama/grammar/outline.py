@@ -67,14 +67,14 @@ class Outline:
             if not isinstance(node, dict):
                 break
             if isinstance(ref := node.get("$ref"), str):
-                node = self._target(ref)
+                node = self.target(ref)
             elif isinstance(every := node.get("allOf"), list) and every and not _kinds(node):
                 node = every[0]
             else:
                 return node
         return {}
 
-    def _target(self, ref: str) -> Any:
+    def target(self, ref: str) -> Any:
         node: Any = self._whole if ref.startswith("#") else None
         for step in unquote(ref).split("/")[1:]:
             if isinstance(node, list):

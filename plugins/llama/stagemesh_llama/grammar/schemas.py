@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 Schema = dict[str, Any]
 Rigour = Literal["strict", "loose", "advice"]
-"""`loose` leaves `uniqueItems` unchecked and reads `oneOf` as `anyOf`. `advice` is for tools, and
-skips all that cannot be enforced: agents send schemas that they did not write."""
+"""`loose` leaves `uniqueItems` unchecked and reads `oneOf` as `anyOf`. `advice` is for tools that
+are not strict, and skips what cannot be enforced: agents send schemas that they did not write."""
 
 _BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
 _BRANCHES = {"anyOf", "oneOf", "allOf", "$ref"}
@@ -65,6 +65,25 @@ def part_of(whole: Schema, part: Schema) -> Schema:
 
     alone = part if part is whole else _rewritten(part, move)
     return alone | {"$defs": {"whole": _rewritten(whole, move)}} if moved else alone
+
+
+def is_checked_format(name: object) -> bool:
+    return name in _FORMATS or bool(re.fullmatch("uuid[1-8]", str(name)))
+
+
+def counts_keys(schema: Schema) -> bool:
+    """Whether it needs several keys of a map. A grammar would count one that is repeated."""
+    found = False
+
+    def look(node: Schema) -> Schema:
+        nonlocal found
+        least, required = node.get("minProperties"), node.get("required")
+        named = len(required) if isinstance(required, list) else 0
+        found |= isinstance(least, int | float) and least > named + 1
+        return node
+
+    _rewritten(schema, look)
+    return found
 
 
 def _rewritten(given: Any, edit: Callable[[Schema], Schema]) -> Any:
