@@ -31,3 +31,8 @@ def test_a_replaced_file_and_a_damaged_blob_change_no_answer(lab, smol, tmp_path
     )
     assert answer() == right
     assert "damaged, and will be fetched again" in worker.log()
+
+    with blob.open("r+b") as file:  # and now under the running stage
+        file.write(bytes(blob.stat().st_size))
+    assert answer() == right
+    assert "was written to while it was in use" in worker.log()
