@@ -142,7 +142,9 @@ def parent() -> socket.socket:
     # These reach the whole process group, and it is for the node to decide when this one ends.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would hold users' prompts
+    # A dump would hold users' prompts. Linux pipes one to a handler under any limit but 1.
+    most = 1 if resource.getrlimit(resource.RLIMIT_CORE)[1] else 0
+    resource.setrlimit(resource.RLIMIT_CORE, (most, most))
     return socket.socket(fileno=0)
 
 

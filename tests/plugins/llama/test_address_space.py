@@ -34,6 +34,7 @@ async def test_a_stage_that_runs_out_of_memory_says_what_it_was_for(model, monke
     monkeypatch.setattr(process, "IDLE_SECONDS", 600)
     await backend.probe(ONE_THREAD)
     async with process.open_child() as child:
+        assert max(resource.prlimit(child.process.pid, resource.RLIMIT_CORE)) in (0, 1)
         resource.prlimit(child.process.pid, resource.RLIMIT_AS, (1 << 30, 1 << 30))
     with pytest.raises(StageError, match=r"ran out of memory while loading the stage: .*kv cache"):
         async with backend.stage(model, range(model.manifest.layers), options, ONE_THREAD):
