@@ -37,7 +37,7 @@ def resident(process, field):
 
 
 def stop_at(process, size):
-    while resident(process, "VmRSS") < size:
+    while resident(process, "VmHWM") < size:
         pass
     psutil.Process(process.pid).suspend()
 
@@ -78,7 +78,7 @@ async def test_a_layout_that_is_cancelled_stops_decoding(opening, large):
     async with open_projector(opening) as projector:
         rows = await projector.encode(noise(), 0)
         process = (await projector.start()).process
-        idle = resident(process, "VmRSS")
+        idle = resident(process, "VmHWM")
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(projector.lay_out, large)
             await anyio.to_thread.run_sync(stop_at, process, idle + (8 << 20))
