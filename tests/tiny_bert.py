@@ -80,12 +80,12 @@ def _norm(x, name):
     return x * WEIGHTS[f"{name}.LayerNorm.weight"] + WEIGHTS[f"{name}.LayerNorm.bias"]
 
 
-def states(tokens):
+def states(tokens, types=0):
     word, position, kind = (
         WEIGHTS[f"embeddings.{table}_embeddings.weight"].astype("f8")
         for table in ("word", "position", "token_type")
     )
-    x = _norm(word[list(tokens)] + position[: len(tokens)] + kind[0], "embeddings")
+    x = _norm(word[list(tokens)] + position[: len(tokens)] + kind[types], "embeddings")
     for at in (f"encoder.layer.{layer}" for layer in range(LAYERS)):
         q, k, v = (
             _linear(x, f"{at}.attention.self.{part}").reshape(len(x), HEADS, -1).swapaxes(0, 1)
@@ -100,5 +100,7 @@ def states(tokens):
     return x
 
 
-def score(tokens):
-    return _linear(np.tanh(_linear(states(tokens)[0], "pooler.dense")), "classifier")[0]
+def score(tokens, types=None):
+    if types is None:
+        types = [int(SEP in tokens[:n]) for n in range(len(tokens))]
+    return _linear(np.tanh(_linear(states(tokens, types)[0], "pooler.dense")), "classifier")[0]

@@ -104,6 +104,15 @@ def test_the_document_that_answers_the_query_comes_first(node):
     assert cut["usage"]["total_tokens"] == 512
 
 
+def test_scores_and_vectors_are_those_of_transformers(node):
+    documents = ["The bakery opens at seven every morning.", "Parking is free on Sundays. " * 2]
+    results = rerank(node, query="When does the bakery open?", documents=documents)["results"]
+    scores = [result["relevance_score"] for result in results]
+    assert scores == pytest.approx([8.35, -11.12], abs=0.02)
+    apple, towel = embed(node, ["사과", "수건"])
+    assert apple @ towel == pytest.approx(0.78, abs=0.01)
+
+
 def test_a_request_with_no_model_means_the_first_that_can_answer_it(node):
     assert rerank(node, model=None, query="a", documents=["b"])["model"] == "ranker"
 

@@ -19,6 +19,26 @@ enum llama_pooling_type pooling_of(const llama_model & model) {
     return std::max(shape.pooling_type, LLAMA_POOLING_TYPE_MEAN);
 }
 
+void check_reranker(const llama_model & model) {
+    if (pooling_of(model) != LLAMA_POOLING_TYPE_RANK) {
+        return;
+    }
+    const bool bert = model.arch == LLM_ARCH_BERT, word_pieces = bert && model.vocab.get_type() == LLAMA_VOCAB_TYPE_WPM;
+    if (!model.hparams.causal_attn && model.hparams.n_cls_out > 1) {
+        throw std::runtime_error("it sorts texts into " + std::to_string(model.hparams.n_cls_out) + " classes, where a reranker has one score");
+    }
+    const char * lacks = !model.cls_out && (bert || !model.cls)                                    ? "its classifier" :
+                         bert && !model.cls                                                        ? "its pooler layer" :
+                         word_pieces && !model.type_embd                                           ? "its token types" :
+                         model.hparams.causal_attn && !llama_model_chat_template(&model, "rerank") ? "its rerank template" :
+                                                                                                     nullptr;
+    if (lacks) {
+        throw std::runtime_error(std::string("this reranker's file lacks ") + lacks + ", so its scores would be wrong. " +
+                                 (word_pieces ? "Name its safetensors repository or folder instead, which is imported whole" :
+                                                "Convert it again with llama.cpp's convert_hf_to_gguf.py"));
+    }
+}
+
 enum llama_pooling_type pooling_in_graph(const llama_model & model) {
     const auto how = pooling_of(model);
     if (how == LLAMA_POOLING_TYPE_LAST || how == LLAMA_POOLING_TYPE_RANK) {

@@ -9,6 +9,9 @@ namespace stagemesh {
 // What an encoder was trained to pool. NONE for a model that is no encoder.
 enum llama_pooling_type pooling_of(const llama_model & model);
 
+// Throws if it is a reranker whose file lacks something without which its scores mean nothing.
+void check_reranker(const llama_model & model);
+
 // The part of that which llama.cpp's graph does. Its mean is no part where that can be helped: it
 // would be of one window alone, and summed in an order that depends on the rest of the frame.
 enum llama_pooling_type pooling_in_graph(const llama_model & model);

@@ -172,6 +172,7 @@ json survey(const std::string & header, const json & options) {
         (!shape.causal_attn && (shape.n_layer_decision > 0 || model->arch == LLM_ARCH_WAVTOKENIZER_DEC))) {
         throw std::runtime_error("the " + model->arch_name() + " architecture does not generate a token at a time, embed or rerank");
     }
+    check_reranker(*model);
     const auto pooling = pooling_of(*model);
     const bool encoder = pooling != LLAMA_POOLING_TYPE_NONE;
     // A graph for one sequence can only be built over the cache of one.

@@ -33,12 +33,21 @@ sm_tokenizer::sm_tokenizer(const char * path, const char * chat_template) {
     for (llama_token token = 0; token < llama_vocab_n_tokens(vocab); token++) {
         if (llama_vocab_get_attr(vocab, token) & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN)) {
             controls.push_back(token);
-            if (const std::string_view text = llama_vocab_get_text(vocab, token); !text.empty()) {
-                spellings.insert(text);
-                lengths_by_first_byte[uint8_t(text[0])].insert(text.size());
-            }
+            spellings.add(llama_vocab_get_text(vocab, token), token);
         }
     }
+    if (llama_vocab_type(vocab) == LLAMA_VOCAB_TYPE_WPM) {
+        word_pieces.emplace(*model);
+        // Whatever the file's flags say: early converters wrote none.
+        opening = { llama_vocab_bos(vocab) };
+        closing = { llama_vocab_sep(vocab) };
+    } else {
+        opening.assign(llama_vocab_get_add_bos(vocab), llama_vocab_bos(vocab));
+        closing.assign(llama_vocab_get_add_eos(vocab), llama_vocab_eos(vocab) == LLAMA_TOKEN_NULL ? llama_vocab_sep(vocab) : llama_vocab_eos(vocab));
+    }
+    char scheme[8] = "";
+    llama_model_meta_val_str(model.get(), "tokenizer.ggml.metaspace.prepend_scheme", scheme, sizeof scheme);
+    spaces_only_the_start = scheme == std::string("first");
     // Digits, which no filter of a template changes. llama.cpp's own `is_input` flag is lost in
     // `tojson`, `replace` and a continued message, and is set on the role in "<|" + role + "|>".
     std::random_device random;
@@ -47,19 +56,22 @@ sm_tokenizer::sm_tokenizer(const char * path, const char * chat_template) {
     }
 }
 
-size_t sm_tokenizer::control_at(std::string_view text) const {
-    for (const size_t length : lengths_by_first_byte[uint8_t(text[0])]) {
-        if (length <= text.size() && spellings.count(text.substr(0, length))) {
-            return length;
-        }
+llama_tokens sm_tokenizer::tokenize_text(const std::string & text, bool framed) const {
+    if (!word_pieces) {
+        return common_tokenize(vocab, text, framed, false);
     }
-    return 0;
+    llama_tokens tokens = word_pieces->tokenize(text);
+    if (framed) {
+        tokens.insert(tokens.begin(), opening.begin(), opening.end());
+        tokens.insert(tokens.end(), closing.begin(), closing.end());
+    }
+    return tokens;
 }
 
 std::string sm_tokenizer::disguise(std::string_view text) const {
     std::string disguised;
     for (size_t at = 0; at < text.size();) {
-        const bool control = control_at(text.substr(at));
+        const bool control = spellings.at(text.substr(at)).size;
         do {
             disguised += text[at++];
         } while (at < text.size() && (text[at] & 0xC0) == 0x80);  // the rest of that character
@@ -72,32 +84,30 @@ std::string sm_tokenizer::disguise(std::string_view text) const {
 
 // One stretch between control tokens at a time: llama.cpp takes time quadratic in their number.
 llama_tokens sm_tokenizer::tokenize_prompt(std::string_view prompt, bool starts, bool ends) const {
-    llama_tokens tokens;
-    if (starts && llama_vocab_get_add_bos(vocab)) {
-        tokens.push_back(llama_vocab_bos(vocab));
-    }
-    const auto append = [&](std::string_view text, bool parse_special, size_t skip) {
-        const auto more = common_tokenize(vocab, std::string(text), false, parse_special);
+    llama_tokens tokens = starts ? opening : llama_tokens();
+    const auto   append = [&](const llama_tokens & more, size_t skip = 0) {
         tokens.insert(tokens.end(), more.begin() + std::min(skip, more.size()), more.end());
     };
     for (size_t start = 0, before = 0; start < prompt.size();) {
         size_t end = start, after = 0;
-        while (end < prompt.size() && !(after = control_at(prompt.substr(end)))) {
+        while (end < prompt.size() && !(after = spellings.at(prompt.substr(end)).size)) {
             end++;
         }
-        if (std::string text(prompt.substr(start, end - start)); text.find(mark) == std::string::npos) {
+        if (std::string text(prompt.substr(start, end - start)); !word_pieces && text.find(mark) == std::string::npos) {
             // With both its neighbours, which may strip its spaces.
-            append(prompt.substr(start - before, before + text.size() + after), true, before ? 1 : 0);
+            append(common_tokenize(vocab, std::string(prompt.substr(start - before, before + text.size() + after)), false, true), before ? 1 : 0);
         } else {
             string_replace_all(text, mark, "");
-            append(text, false, 0);
-            append(prompt.substr(end, after), true, 0);
+            // A character that no vocabulary has takes the space that only a prompt's start gets.
+            const std::string lead = before && spaces_only_the_start ? "\xF4\x8F\xBF\xBF" : "";
+            append(tokenize_text(lead + text, false), tokenize_text(lead, false).size());
+            append(common_tokenize(vocab, std::string(prompt.substr(end, after)), false, true));
         }
         start  = end + after;
         before = after;
     }
-    if (ends && llama_vocab_get_add_eos(vocab)) {
-        tokens.push_back(llama_vocab_eos(vocab));
+    if (ends) {
+        append(closing);
     }
     return tokens;
 }
@@ -160,11 +170,11 @@ const char * sm_tokenizer_facts(const sm_tokenizer * tokenizer) {
 const char * sm_tokenize(const sm_tokenizer * tokenizer, const char * text, size_t size, bool add_special, bool parse_special) {
     return guarded([&] {
         return reply_json(parse_special ? tokenizer->tokenize_prompt({ text, size }, add_special, add_special) :
-                                          common_tokenize(tokenizer->vocab, { text, size }, add_special, false));
+                                          tokenizer->tokenize_text({ text, size }, add_special));
     });
 }
 
-// The tokens that llama-server gives a reranker, except that no text is read as a control token.
+// What a reranker reads. Neither text is read as a control token.
 static llama_tokens paired(const sm_tokenizer & tokenizer, const std::string & query, const std::string & document) {
     const llama_vocab * vocab = tokenizer.vocab;
     if (const char * form = llama_model_chat_template(tokenizer.model.get(), "rerank")) {
@@ -177,17 +187,13 @@ static llama_tokens paired(const sm_tokenizer & tokenizer, const std::string & q
         }
         return tokenizer.tokenize_prompt(prompt, false, false);
     }
-    llama_tokens tokens;
-    const auto   mark = [&](bool wanted, llama_token token) { tokens.insert(tokens.end(), wanted, token); };
-    const auto   add  = [&](const std::string & text) {
-        const llama_tokens more = common_tokenize(vocab, text, false, false);
-        tokens.insert(tokens.end(), more.begin(), more.end());
-        mark(llama_vocab_get_add_eos(vocab), llama_vocab_eos(vocab) == LLAMA_TOKEN_NULL ? llama_vocab_sep(vocab) : llama_vocab_eos(vocab));
-    };
-    mark(llama_vocab_get_add_bos(vocab), llama_vocab_bos(vocab));
-    add(query);
-    mark(llama_vocab_get_add_sep(vocab), llama_vocab_sep(vocab));
-    add(document);
+    // RoBERTa has two separators between the texts. BERT has one, at which the token type changes.
+    const llama_tokens second(llama_vocab_get_add_sep(vocab) && llama_vocab_type(vocab) != LLAMA_VOCAB_TYPE_WPM, llama_vocab_sep(vocab));
+    llama_tokens       tokens = tokenizer.opening;
+    for (const llama_tokens & part :
+         { tokenizer.tokenize_text(query, false), tokenizer.closing, second, tokenizer.tokenize_text(document, false), tokenizer.closing }) {
+        tokens.insert(tokens.end(), part.begin(), part.end());
+    }
     return tokens;
 }
 
@@ -196,7 +202,7 @@ const char * sm_tokenize_inputs(const sm_tokenizer * tokenizer, const char * tex
         const json asked  = json::parse(query);
         json       inputs = json::array();
         for (const std::string text : json::parse(texts)) {
-            inputs.push_back(asked.is_null() ? common_tokenize(tokenizer->vocab, text, true, false) : paired(*tokenizer, asked, text));
+            inputs.push_back(asked.is_null() ? tokenizer->tokenize_text(text, true) : paired(*tokenizer, asked, text));
         }
         return reply_json(inputs);
     });

@@ -4,18 +4,19 @@
 #include "chat.h"
 #include "llama-cpp.h"
 #include "llguidance.h"
+#include "wordpiece.h"
 
-#include <array>
 #include <optional>
-#include <set>
 #include <string_view>
-#include <unordered_set>
 
 struct sm_tokenizer {
     sm_tokenizer(const char * path, const char * chat_template);
 
     // Puts a mark inside whatever spells a control token. The mark survives any template.
     std::string disguise(std::string_view text) const;
+
+    // Reads no control token. A `framed` text gets the special tokens that the model wants around it.
+    llama_tokens tokenize_text(const std::string & text, bool framed) const;
 
     // Reads control tokens as such, except those that were disguised.
     // A text that `starts` or `ends` a prompt gets the special token that the model wants there.
@@ -30,13 +31,12 @@ struct sm_tokenizer {
     common_json               abilities;
     bool                      thinks = false;
     llama_tokens              controls;
+    llama_tokens              opening, closing;  // what goes before and after a text, if anything
 
   private:
-    // The length of the longest control token that `text` starts with, or 0.
-    size_t control_at(std::string_view text) const;
-
-    std::unordered_set<std::string_view>              spellings;
-    std::array<std::set<size_t, std::greater<>>, 256> lengths_by_first_byte;
-    std::string                                       mark;
-    mutable std::optional<stagemesh::Alphabet>        letters;
+    stagemesh::Spellings                       spellings;  // of the controls
+    std::optional<stagemesh::WordPiece>        word_pieces;
+    bool                                       spaces_only_the_start;
+    std::string                                mark;
+    mutable std::optional<stagemesh::Alphabet> letters;
 };

@@ -8,11 +8,14 @@ import tiny_bert
 import tiny_models
 from plugins.llama.chains import TOKENS, Chain, resolve
 from stagemesh import StageOptions, UsageError, Window
+from stagemesh.runtime.weights.store import ModelStore
+from stagemesh_llama import refs
 from stagemesh_llama.survey import assess, header_file
 from stagemesh_llama.text import NativeText
 from tiny_bert import CLS, SEP
 
 INPUTS = [[CLS, *(token % 50 + 6 for token in TOKENS[n : 2 * n]), SEP] for n in (9, 1, 17, 4)]
+INPUTS[0][3] = INPUTS[2][9] = SEP  # a reranker takes what follows for the document
 EXPECTED = {
     "mean_tokens": lambda tokens: tiny_bert.states(tokens).sum(0),
     "cls_token": lambda tokens: tiny_bert.states(tokens)[0],
@@ -111,6 +114,68 @@ def test_a_bert_reads_a_text_and_a_pair_between_its_marks(tmp_path):
         [CLS, 1, 1, 1, SEP],
     ]
     assert text.encode_inputs(["w1"], "w0") == [[CLS, 6, SEP, 7, SEP]]
+    assert text.encode_inputs([""], "[SEP]w0") == [[CLS, 1, 1, 1, 6, SEP, SEP]]
+
+
+def rewritten(folder, tensors=(), **keys):
+    """The tiny reranker's file, with other tensors (None for none) and keys."""
+    source = tiny_bert.write(folder / "rerank", "rerank")
+    (path,) = refs.fetch(str(source), ModelStore(folder / "s"), lambda *_: None)
+    reader, writer = gguf.GGUFReader(path), gguf.GGUFWriter(folder / "other.gguf", "bert")
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.")):
+            value = keys.pop(name.rpartition(".")[2], field.contents())
+            kind = field.types[0]
+            writer.add_array(name, value) if len(field.types) > 1 else writer.add_key_value(
+                name, value, kind
+            )
+    for name, value in keys.items():
+        writer.add_array(f"bert.classifier.{name}", value)
+    for name, values in ({t.name: t.data for t in reader.tensors} | dict(tensors)).items():
+        if values is not None:
+            writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return resolve(folder / "other.gguf", folder / "s")
+
+
+FIRST_TYPE = tiny_bert.WEIGHTS["embeddings.token_type_embeddings.weight"][:1]
+
+
+@pytest.mark.parametrize(
+    ("tensors", "keys"),
+    [({"token_types.weight": FIRST_TYPE}, {"token_type_count": 1}), ({}, {"model": "llama"})],
+    ids=["it has one", "its tokenizer gives one"],
+)
+def test_a_reranker_like_roberta_keeps_to_one_token_type(tmp_path, tensors, keys):
+    found = vectors(Chain(rewritten(tmp_path, tensors, **keys)), packed(INPUTS[:1]))
+    assert found == pytest.approx(tiny_bert.score(INPUTS[0], types=0), abs=2e-3)
+    assert found != pytest.approx(tiny_bert.score(INPUTS[0]), abs=2e-2)
+
+
+TWO_CLASSES = {"cls.output.weight": np.ones((2, tiny_bert.WIDTH), "f4"), "cls.output.bias": None}
+
+
+@pytest.mark.parametrize(
+    ("tensors", "keys", "cause"),
+    [
+        (dict.fromkeys(["cls.weight", "cls.bias"]), {}, "lacks its pooler.*safetensors"),
+        (dict.fromkeys(["cls.output.weight", "cls.output.bias"]), {}, "lacks its classifier"),
+        ({"token_types.weight": None}, {}, "lacks its token types"),
+        (TWO_CLASSES, {"output_labels": ["no", "yes"]}, "into 2 classes"),
+    ],
+)
+def test_a_file_that_would_rank_wrongly_is_refused(tmp_path, tensors, keys, cause):
+    with pytest.raises(UsageError, match=cause):
+        rewritten(tmp_path, tensors, **keys)
+
+
+def test_so_is_a_decoder_with_no_template_to_ask_by(tmp_path):
+    keys, own = {"pooling_type": int(gguf.PoolingType.RANK)}, {"cls.output.weight": (1, 64)}
+    with pytest.raises(UsageError, match=r"lacks its rerank template.*convert_hf_to_gguf"):
+        resolve(tiny_models.dense(tmp_path / "bare.gguf", keys, own=own), tmp_path)
 
 
 def test_a_context_past_the_table_of_positions_is_refused(tmp_path):
@@ -126,6 +191,7 @@ def test_a_context_past_the_table_of_positions_is_refused(tmp_path):
         ("cls_token", {"tokenizer.json": {"model": {"vocab": []}}}, {}, "not BERT's WordPiece"),
         ("cls_token", {}, {"hidden_act": "relu"}, "relu"),
         ("cls_token", {}, {"position_embedding_type": "relative_key"}, "relative_key"),
+        ("cls_token", {}, {"is_decoder": True}, "a decoder"),
         ("cls_token", {}, {"vocab_size": 9}, "vocab_size is 9"),
         ("cls_token", {}, {"num_hidden_layers": 2}, "BERT has no place for.*layer.2"),
         ("rerank", {}, {"id2label": {"0": "sad", "1": "glad"}}, "into classes"),

@@ -4,16 +4,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stagemesh import Progress, Store, UsageError
-from stagemesh_llama.importer.checkpoint import SEEING, Checkpoint, Folder, read_architecture
+from stagemesh_llama.importer.checkpoint import BERTS, SEEING, Checkpoint, Folder, read_architecture
 
 __all__ = ["PROJECTOR", "Folder", "has_projector", "import_checkpoint"]
 
 DIRECT = ("Q8_0", "F16")
-"""The first is the default."""
 THROUGH_F16 = ("Q4_K_M",)
 PROJECTOR = "MMPROJ"
 """In place of a quant, it names the checkpoint's projector."""
-REVISION = 1
+REVISION = 2
 """Raise it when files that were imported earlier are wrong. Each is then imported again."""
 
 
@@ -24,7 +23,8 @@ def has_projector(checkpoint: Checkpoint) -> bool:
 def import_checkpoint(
     checkpoint: Checkpoint, quant: str | None, store: Store, progress: Progress
 ) -> Path:
-    quant = quant or DIRECT[0]
+    # Encoders are small, and eight bits change the order of documents.
+    quant = quant or ("F16" if read_architecture(checkpoint, progress) in BERTS else "Q8_0")
     projector = quant == PROJECTOR and has_projector(checkpoint)
     if quant not in (known := DIRECT + THROUGH_F16) and not projector:
         raise UsageError(

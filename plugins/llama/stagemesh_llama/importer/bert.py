@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 import gguf
-from gguf import PoolingType, TokenType
+from gguf import PoolingType
 from msgspec import Struct
 
-from stagemesh import Progress, UsageError
+from stagemesh import Progress
 from stagemesh_llama.importer.checkpoint import (
     Checkpoint,
     Count,
@@ -16,8 +16,7 @@ from stagemesh_llama.importer.checkpoint import (
     unsupported,
 )
 from stagemesh_llama.importer.weights import Weight, pair
-
-ARCHITECTURES = ("BertModel", "BertForMaskedLM", "BertForSequenceClassification")
+from stagemesh_llama.importer.wordpiece import write_word_pieces
 
 _POOLINGS = {
     "mean": PoolingType.MEAN,
@@ -42,6 +41,7 @@ class _Config(Struct, frozen=True):
     layer_norm_eps: float = 1e-12
     hidden_act: str = "gelu"
     position_embedding_type: str = "absolute"
+    is_decoder: bool = False
     id2label: dict[str, str] = {}
 
     @property
@@ -56,29 +56,6 @@ class _Module(Struct):
     path: str = ""
 
 
-class _Added(Struct):
-    id: int
-    content: str
-    special: bool = False
-
-
-class _Normalizer(Struct):
-    type: str
-    lowercase: bool = True
-    strip_accents: bool | None = None
-
-
-class _Model(Struct):
-    vocab: dict[str, int] | list[object]
-    continuing_subword_prefix: str | None = None
-
-
-class _Tokenizer(Struct):
-    model: _Model
-    normalizer: _Normalizer | None = None
-    added_tokens: list[_Added] = []
-
-
 def describe(
     writer: gguf.GGUFWriter, checkpoint: Checkpoint, progress: Progress
 ) -> list[tuple[Weight, Tensor]]:
@@ -88,6 +65,8 @@ def describe(
         raise unsupported(checkpoint, f"its activation is {config.hidden_act}, not gelu")
     if (positions := config.position_embedding_type) != "absolute":
         raise unsupported(checkpoint, f"its positions are {positions}, not absolute")
+    if config.is_decoder:
+        raise unsupported(checkpoint, "it is a decoder, where BERT attends both ways")
     if config.ranks and len(config.id2label) != 1:
         raise unsupported(checkpoint, "it sorts texts into classes, where a reranker has one score")
     writer.add_block_count(config.num_hidden_layers)
@@ -99,7 +78,7 @@ def describe(
     writer.add_causal_attention(False)
     writer.add_pooling_type(PoolingType.RANK if config.ranks else _pooling(checkpoint, progress))
     writer.add_token_type_count(config.type_vocab_size)
-    _write_vocabulary(writer, checkpoint, config, progress)
+    write_word_pieces(writer, checkpoint, config.vocab_size, config.ranks, progress)
 
     tensors = {}
     for name, tensor in read_tensors(checkpoint, progress).items():
@@ -123,46 +102,6 @@ def _pooling(checkpoint: Checkpoint, progress: Progress) -> PoolingType:
     if len(chosen) != 1 or chosen[0] not in _POOLINGS:
         raise unsupported(checkpoint, f"it pools by {' and '.join(chosen) or 'nothing'}")
     return _POOLINGS[chosen[0]]
-
-
-def _write_vocabulary(
-    writer: gguf.GGUFWriter, checkpoint: Checkpoint, config: _Config, progress: Progress
-) -> None:
-    tokenizer = read_json(checkpoint, "tokenizer.json", _Tokenizer, progress)
-    model, normalizer = tokenizer.model, tokenizer.normalizer
-    pieces = model.vocab if model.continuing_subword_prefix == "##" else None
-    if not (isinstance(pieces, dict) and normalizer and normalizer.type == "BertNormalizer"):
-        raise unsupported(checkpoint, "its tokenizer is not BERT's WordPiece")
-    # llama.cpp marks a word's start, where BERT marks its continuation.
-    table = {
-        number: (text[2:] if text.startswith("##") else f"\u2581{text}", TokenType.NORMAL)
-        for text, number in pieces.items()
-    }
-    for added in tokenizer.added_tokens:
-        kind = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
-        table[added.id] = added.content, kind
-    marks = [pieces.get(mark) for mark in ("[CLS]", "[SEP]", "[UNK]", "[PAD]", "[MASK]")]
-    if None in marks or max(table) >= config.vocab_size:
-        raise UsageError(
-            f"The tokenizer of {checkpoint.label} lacks one of BERT's special tokens, or does not "
-            f"fit its config.json, whose vocab_size is {config.vocab_size}."
-        )
-    rows = [table.get(n, (f"[PAD{n}]", TokenType.UNUSED)) for n in range(config.vocab_size)]
-    writer.add_tokenizer_model("bert")
-    writer.add_token_list([text for text, _ in rows])
-    writer.add_token_types([kind for _, kind in rows])
-    writer.add_bos_token_id(pieces["[CLS]"])
-    writer.add_eos_token_id(pieces["[SEP]"])
-    writer.add_sep_token_id(pieces["[SEP]"])
-    writer.add_unk_token_id(pieces["[UNK]"])
-    writer.add_pad_token_id(pieces["[PAD]"])
-    writer.add_mask_token_id(pieces["[MASK]"])
-    # A pair is then [CLS] query [SEP] document [SEP].
-    for mark, wanted in (("bos", True), ("eos", True), ("sep", False)):
-        writer.add_bool(f"tokenizer.ggml.add_{mark}_token", wanted)
-    writer.add_bool("tokenizer.ggml.normalizer.lowercase", normalizer.lowercase)
-    if normalizer.strip_accents is not None:
-        writer.add_bool("tokenizer.ggml.normalizer.strip_accents", normalizer.strip_accents)
 
 
 def _expected(config: _Config) -> Iterator[tuple[str, Weight]]:

@@ -8,12 +8,13 @@ import msgspec
 from msgspec import Struct
 
 from stagemesh import Progress, UsageError
-from stagemesh_llama.files import diagnose
+from stagemesh_llama.files import diagnose, visible
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 ARCHITECTURES = ("LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM")
+BERTS = ("BertModel", "BertForMaskedLM", "BertForSequenceClassification")
 SEEING = "Idefics3ForConditionalGeneration"
 """SmolVLM's. It holds a Llama and its projector."""
 ELEMENTS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -37,7 +38,7 @@ class Folder:
         self._path = path
         self.label = str(path)
         files = (*path.iterdir(), *path.glob("*_Pooling/config.json"))
-        self.names = sorted(file.relative_to(path).as_posix() for file in files if file.is_file())
+        self.names = visible(file.relative_to(path).as_posix() for file in files if file.is_file())
 
     @property
     def version(self) -> str:
@@ -59,6 +60,9 @@ class Rope(Struct, frozen=True):
     attention_factor: float | None = None
     beta_fast: float | None = None
     beta_slow: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
 
 
 class Config(Struct, frozen=True):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from stagemesh import Progress
 from stagemesh_llama.importer import bert, vision
 from stagemesh_llama.importer.checkpoint import (
+    BERTS,
     ELEMENTS,
     SEEING,
     Checkpoint,
@@ -35,7 +36,7 @@ def convert(
 ) -> None:
     # Whatever can be refused from the small files is refused before the weights are downloaded.
     architecture = read_architecture(checkpoint, progress)
-    is_bert = architecture in bert.ARCHITECTURES
+    is_bert = architecture in BERTS
     writer = gguf.GGUFWriter(path, "clip" if projector else "bert" if is_bert else "llama")
     # Nothing here names the checkpoint's place, so every machine makes the same bytes.
     writer.add_type(gguf.GGUFType.MMPROJ if projector else gguf.GGUFType.MODEL)
@@ -125,13 +126,21 @@ def _write_rope(
         case "linear":
             writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
             writer.add_rope_scaling_factor(rope.factor)
-        case "yarn":
+        case "yarn" if rope.truncate:
             writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
             writer.add_rope_scaling_factor(rope.factor)
             writer.add_rope_scaling_orig_ctx_len(trained)
-            for key in ("attention_factor", "beta_fast", "beta_slow"):
-                if (value := getattr(rope, key)) is not None:
-                    name = key.replace("attention", "attn")
+            sharpening = rope.attention_factor
+            if sharpening is None and rope.mscale and rope.mscale_all_dim:
+                growth = 0.1 * math.log(max(rope.factor, 1))
+                sharpening = (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
+            given = {
+                "attn_factor": sharpening,
+                "beta_fast": rope.beta_fast,
+                "beta_slow": rope.beta_slow,
+            }
+            for name, value in given.items():
+                if value:
                     writer.add_float32(f"llama.rope.scaling.yarn_{name}", value)
         case "llama3" if rope.high_freq_factor > rope.low_freq_factor:
             # Fast frequencies stay, slow ones are divided by the factor, and the rest are blended.

@@ -1,11 +1,14 @@
 """A checkpoint's tokenizer as GGUF metadata: byte-level BPE, or SentencePiece."""
 
 import re
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import gguf
 from gguf import TokenType
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from stagemesh import Progress, UsageError
 from stagemesh_llama.importer.checkpoint import Checkpoint, Config, read_json, unsupported
@@ -17,25 +20,32 @@ _LLAMA3 = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 PRE_TOKENIZERS = {
-    (_WORDS,): "gpt-2",
-    (r"\p{N}", _WORDS): "smollm",
-    (_LLAMA3,): "llama-bpe",
+    (False, _WORDS): "gpt-2",
+    (False, r"\p{N}", _WORDS): "smollm",
+    (True, _LLAMA3): "llama-bpe",
+    (False, _LLAMA3): "smaug-bpe",
 }
-"""llama.cpp knows pre-tokenizers by name. These are the patterns that each name splits by."""
+"""llama.cpp knows pre-tokenizers by name. For each, whether a word that is a token is taken
+without merging, and the patterns that it splits by."""
 
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>")
 
 
-class _Added(Struct):
+class Added(Struct):
     content: str
     id: int = -1
     special: bool = False
+    normalized: bool = True
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
 
 
 class _Step(Struct):
     """A normalizer, a pre-tokenizer or a post-processor."""
 
     type: str
+    normalizers: list["_Step"] = []
     pretokenizers: list["_Step"] = []
     processors: list["_Step"] = []
     pattern: dict[str, str] = {}
@@ -45,19 +55,27 @@ class _Step(Struct):
     add_prefix_space: bool = False
     individual_digits: bool = False
     single: list[dict[str, Any]] = []
+    prepend_scheme: str = "always"
+    split: bool = False
+
+    @property
+    def parts(self) -> list["_Step"]:
+        held = self.normalizers + self.pretokenizers + self.processors
+        return held if self.type == "Sequence" else [self]
 
 
 class _Model(Struct):
     type: str = "BPE"
     vocab: dict[str, int] | list[Any] = {}
     merges: list[str | tuple[str, str]] = []
+    ignore_merges: bool = False
 
 
 class _Tokenizer(Struct):
     """tokenizer.json"""
 
     model: _Model = field(default_factory=_Model)
-    added_tokens: list[_Added] = []
+    added_tokens: list[Added] = []
     normalizer: _Step | None = None
     pre_tokenizer: _Step | None = None
     post_processor: _Step | None = None
@@ -66,14 +84,15 @@ class _Tokenizer(Struct):
 class _Settings(Struct):
     """tokenizer_config.json"""
 
-    added_tokens_decoder: dict[int, _Added] = {}
-    bos_token: str | _Added | None = None
-    eos_token: str | _Added | None = None
-    unk_token: str | _Added | None = None
-    pad_token: str | _Added | None = None
+    added_tokens_decoder: dict[int, Added] = {}
+    bos_token: str | Added | None = None
+    eos_token: str | Added | None = None
+    unk_token: str | Added | None = None
+    pad_token: str | Added | None = None
     add_bos_token: bool | None = None
     add_eos_token: bool | None = None
     add_prefix_space: bool | None = None
+    legacy: bool = True
     clean_up_tokenization_spaces: bool | None = None
     chat_template: str | list[dict[str, str]] | None = None
 
@@ -89,10 +108,17 @@ def write_vocabulary(
         writer.add_tokenizer_pre("default")
     if "tokenizer.json" in checkpoint.names or not is_sentencepiece:
         tokenizer = read_json(checkpoint, "tokenizer.json", _Tokenizer, progress)
-    if not is_sentencepiece:
+    if is_sentencepiece:
+        _write_spacing(writer, checkpoint, tokenizer, settings, pieces)
+        pieces = _scored_by_merges(pieces, tokenizer.model)
+    else:
         pieces = _write_byte_pairs(writer, checkpoint, tokenizer)
 
     added = {token.id: token for token in tokenizer.added_tokens} | settings.added_tokens_decoder
+    check_added(checkpoint, added.values())
+    for side in ("lstrip", "rstrip"):
+        if stripping := [number for number, token in added.items() if getattr(token, side)]:
+            writer.add_array(f"tokenizer.ggml.{side}_tokens", stripping)
     for number, token in added.items():
         if token.special or _LOOKS_SPECIAL.fullmatch(token.content):
             pieces[number] = Piece(token.content, -1000.0, TokenType.CONTROL)
@@ -118,7 +144,7 @@ def write_vocabulary(
     writer.add_add_bos_token(adds_bos)
     if adds_eos is not None:
         writer.add_add_eos_token(adds_eos)
-    if settings.add_prefix_space is not None:
+    if settings.add_prefix_space is not None and not is_sentencepiece:
         writer.add_add_space_prefix(settings.add_prefix_space)
     if settings.clean_up_tokenization_spaces is not None:
         writer.add_bool("tokenizer.ggml.clean_spaces", settings.clean_up_tokenization_spaces)
@@ -131,15 +157,57 @@ def write_vocabulary(
             raise UsageError(f"{name} of {checkpoint.label} is not UTF-8 text.") from error
 
 
+def check_added(checkpoint: Checkpoint, added: Iterable[Added]) -> None:
+    for token in added:
+        if token.single_word and not token.special:
+            raise unsupported(checkpoint, f"its token {token.content} is read only as a whole word")
+
+
+def _write_spacing(
+    writer: gguf.GGUFWriter,
+    checkpoint: Checkpoint,
+    tokenizer: _Tokenizer,
+    settings: _Settings,
+    pieces: dict[int, Piece],
+) -> None:
+    """Where SentencePiece puts a space of its own: before each stretch of text, or the first."""
+    given = (tokenizer.normalizer, tokenizer.pre_tokenizer)
+    spans_words = any("\u2581" in piece.text[1:] for piece in pieces.values())
+    match [part for step in given if step for part in step.parts]:
+        case []:
+            prefixed = settings.add_prefix_space is not False
+            scheme = "first" if prefixed and not settings.legacy else "never"
+        case [_Step(type="Prepend"), _Step(type="Replace", pattern={"String": " "})]:
+            prefixed, scheme = True, "never"
+        case [_Step(type="Replace", pattern={"String": " "})]:
+            prefixed, scheme = False, "never"
+        case [_Step(type="Metaspace") as step] if not (step.split and spans_words):
+            prefixed, scheme = step.prepend_scheme != "never", step.prepend_scheme
+        case steps:
+            kinds = ", ".join(step.type for step in steps)
+            raise unsupported(checkpoint, f"its tokenizer prepares text unlike Llama's ({kinds})")
+    writer.add_add_space_prefix(prefixed)
+    writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", scheme)
+
+
+def _scored_by_merges(pieces: dict[int, Piece], model: _Model) -> dict[int, Piece]:
+    """Some versions of transformers list the merges by id, and then merge runs of spaces first."""
+    merged = (m.replace(" ", "") if isinstance(m, str) else "".join(m) for m in model.merges)
+    ranks = {text: rank for rank, text in enumerate(dict.fromkeys(merged))}
+    scores = {piece.text: piece.score for piece in pieces.values()}
+    if all(a >= b for a, b in pairwise(scores[text] for text in ranks if text in scores)):
+        return pieces
+    return {n: replace(p, score=-float(ranks.get(p.text, 0))) for n, p in pieces.items()}
+
+
 def _write_byte_pairs(
     writer: gguf.GGUFWriter, checkpoint: Checkpoint, tokenizer: _Tokenizer
 ) -> dict[int, Piece]:
     model = tokenizer.model
     if model.type != "BPE" or not isinstance(model.vocab, dict) or not model.merges:
         raise unsupported(checkpoint, f"its tokenizer is {model.type}, without merges")
-    step = tokenizer.pre_tokenizer
-    steps = (step.pretokenizers or [step]) if step else []
-    name = PRE_TOKENIZERS.get(tuple(filter(None, map(_pattern, steps))))
+    steps = tokenizer.pre_tokenizer.parts if tokenizer.pre_tokenizer else []
+    name = PRE_TOKENIZERS.get((model.ignore_merges, *filter(None, map(_pattern, steps))))
     if not name or tokenizer.normalizer or steps[-1].type != "ByteLevel":
         known = ", ".join(PRE_TOKENIZERS.values())
         raise unsupported(checkpoint, f"its tokenizer splits text unlike those known ({known})")
@@ -171,7 +239,7 @@ def _write_special_tokens(
         (writer.add_unk_token_id, settings.unk_token, None),
         (writer.add_pad_token_id, settings.pad_token, config.pad_token_id),
     ):
-        text = token.content if isinstance(token, _Added) else token
+        text = token.content if isinstance(token, Added) else token
         number = numbers.get(text or "", fallback)
         if isinstance(number, int) and 0 <= number < len(table):
             add(number)
@@ -183,7 +251,7 @@ def _framing(
     """Whether a text is given a first and a last special token."""
     first, last = by_default, None
     if processor := tokenizer.post_processor:
-        for step in processor.processors or [processor]:
+        for step in processor.parts:
             if step.single:
                 first = "SpecialToken" in step.single[0]
                 last = "SpecialToken" in step.single[-1] or None
