@@ -43,12 +43,14 @@ exhaustive = true
 layers = [
   "serve",
   "http | node",
+  "replay",
   "answering",
   "models",
   "serving",
   "weights",
   "peers",
-  "faults | logs | plugins | progress | resources | sinks | wakeup",
+  "mailbox",
+  "disk | faults | logs | plugins | progress | resources | sinks | wakeup",
 ]
 
 [[tool.importlinter.contracts]]
@@ -57,7 +59,8 @@ type = "forbidden"
 source_modules = [
   "stagemesh.decoding",
   "stagemesh.placement",
-  "stagemesh.runtime.models.election",
+  "stagemesh.runtime.answering.directory",
+  "stagemesh.runtime.models.duties",
   "stagemesh.runtime.models.lifecycle",
 ]
 forbidden_modules = ["anyio", "httpx", "socket", "subprocess", "threading", "time"]

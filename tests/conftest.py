@@ -13,7 +13,7 @@ import structlog
 from trio.testing import MockClock
 
 from lab import Lab, install_plugin
-from seeding import seed_tasks
+from seeding import instant_disks, seed_tasks
 from stagemesh.cli.main import main
 from stagemesh.runtime.plugins import load_plugins
 from stagemesh.runtime.weights.store import ModelStore, paths_of
@@ -26,8 +26,10 @@ def anyio_backend(request):
     """asyncio, or trio on a clock that jumps whenever every task waits (`virtual_clock`)."""
     if request.node.get_closest_marker("virtual_clock"):
         seed_tasks(0)
-        return "trio", {"clock": MockClock(autojump_threshold=0)}
-    return "asyncio"
+        with instant_disks():
+            yield "trio", {"clock": MockClock(autojump_threshold=0)}
+    else:
+        yield "asyncio"
 
 
 @pytest.fixture(scope="session")

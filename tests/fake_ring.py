@@ -196,11 +196,9 @@ async def fake_ring(
         for layers in (range(*ends) for ends in pairwise(cuts)):
             opening = backend.stage(model, layers, options, Hardware(threads=1))
             stage = await stack.enter_async_context(opening)
-            store = stores[len(chain)] if stores else PrefixStore(lambda: 0)
+            store = stores[len(chain)] if stores else PrefixStore(lambda _: 0)
             mover = Mover(stage, store, str(layers.start), "")
-            chain.append(
-                LocalStage(stage, model.manifest, layers, options, Watchdog(), None, mover)
-            )
+            chain.append(LocalStage(stage, model.manifest, layers, options, Watchdog(), mover))
         back, returned = map(stack.enter_context, anyio.create_memory_object_stream(math.inf))
         tasks = await stack.enter_async_context(anyio.create_task_group())
         inlets = [*(local.put for local in chain[1:]), back.send_nowait]

@@ -67,6 +67,9 @@ class Parrot:
         self.load_settings = settings
         return ModelStatus(id=ref, state="loading", head="a")
 
+    async def refresh(self):
+        pass
+
     async def unload(self, model):
         self.loaded.remove(model)
 

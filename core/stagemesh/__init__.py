@@ -16,6 +16,7 @@ from stagemesh.backend import (
     Stage,
     StageOptions,
     StageOutput,
+    StandIn,
     Store,
     Traits,
 )
@@ -166,6 +167,7 @@ __all__ = [
     "StageOutput",
     "StageSpan",
     "StageStatus",
+    "StandIn",
     "Started",
     "Status",
     "Store",

@@ -1,14 +1,15 @@
 """A backend knows a model format and computes its layers. The core sees only hashed blobs."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from pathlib import Path
 from typing import ClassVar, Literal, Protocol
 
 import msgspec
 from msgspec import Struct
 
+from stagemesh.errors import UsageError
 from stagemesh.tokenizer import Tokenizer
 from stagemesh.windows import Outcome, Tile, Window
 
@@ -25,6 +26,12 @@ class Blob(Struct, frozen=True):
     size: int
     layers: tuple[int, ...]
     """A stage needs this blob if it holds any of these layers. Empty: every stage needs it."""
+
+
+class StandIn(Struct, frozen=True):
+    """Names weights that have not been hashed, by their files' places and stamps on one machine."""
+
+    digest: str
 
 
 class ProjectorNeeds(Struct, frozen=True):
@@ -65,17 +72,20 @@ class Manifest(Struct, frozen=True, kw_only=True):
     then serves the model at once, and hashes it only when a peer or a lock needs that."""
 
     @property
-    def sha256(self) -> str:
-        """Names the weights: it depends on the blobs' names and contents alone."""
-        contents = sorted((blob.name, blob.sha256) for blob in self.blobs)
-        return hashlib.sha256(msgspec.json.encode(contents)).hexdigest()
+    def sha256(self) -> str | StandIn:
+        """Names the weights: once hashed, it depends on the blobs' names and contents alone."""
+        return self.sha256_without()
+
+    def sha256_without(self, *sides: str) -> str | StandIn:
+        """The same, less the blobs whose names start so, such as `ATTACHED`."""
+        contents = sorted((b.name, b.sha256) for b in self.blobs if not b.name.startswith(sides))
+        digest = hashlib.sha256(msgspec.json.encode(contents)).hexdigest()
+        return digest if self.hashed else StandIn(digest)
 
     @property
-    def bare_sha256(self) -> str:
-        """The same, less any drafter or projector, which cannot change an answer to text."""
-        side = self.ATTACHED, self.PROJECTOR
-        own = tuple(blob for blob in self.blobs if not blob.name.startswith(side))
-        return msgspec.structs.replace(self, blobs=own).sha256
+    def bare_sha256(self) -> str | StandIn:
+        """Less any drafter or projector, which cannot change an answer to text."""
+        return self.sha256_without(self.ATTACHED, self.PROJECTOR)
 
     @property
     def size(self) -> int:
@@ -106,7 +116,7 @@ class Model(Struct, frozen=True):
 class Store(Protocol):
     """The node's model store, as a backend sees it. Other processes may share it.
 
-    Removing a model deletes the files that hold its blobs, and the one whose key is its REF.
+    Removing a model deletes those of its files that the store made: see `Backend.files`.
     """
 
     def find(self, key: str) -> Path | None:
@@ -244,27 +254,26 @@ class Projector(Protocol):
 
 
 class Stage(Protocol):
-    """With `StageOptions.images`, the first also has a `projector`."""
-
     @property
     def row_bytes(self) -> int:
         """The length of each row of activations that it takes. 0 for the first stage."""
 
+    @property
+    def projector(self) -> Projector | None:
+        """With `StageOptions.images`, the first stage has one."""
+        return None
+
     async def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
-        """Compute windows of different slots, or raise `StageError`. Calls never overlap."""
+        """Compute windows of different slots, or raise `StageError`. Calls never overlap.
+
+        It raises that too sooner than return what it has computed from a file that was written to.
+        """
 
 
 class Backend(Protocol):
-    """Its methods raise `UsageError` for a bad model or option, and never block the event loop.
+    """Inherit from it to get the members that have a body.
 
-    It may also have `outline(ref, store, progress)`, an async context manager for a `Model` with
-    only the tokenizer's blobs. A plan for described machines then needs no download.
-
-    And `attach(model, ref, store, progress)`, which is async and gives that resolved model with the
-    drafter's side file at REF as more blobs, or None if REF is a whole model.
-
-    And `attach_projector`, likewise, which gives the model with its `Manifest.projector`. With
-    `outline_projector` it does that for a plan, which needs no download of the projector either.
+    Its methods raise `UsageError` for a bad model or option. Those that are async never block.
     """
 
     @property
@@ -276,8 +285,39 @@ class Backend(Protocol):
     def identify(self, ref: str) -> str | None:
         """The model id for a REF, without a download. None if it is not this backend's kind."""
 
+    def locate(self, ref: str) -> str:
+        """The one spelling of a REF that means the same in every working folder."""
+        return ref
+
+    def files(self, ref: str, store: Store) -> Sequence[Path]:
+        """Beside those that hold its blobs, all that it keeps for a REF. It blocks."""
+        return [path] if (path := store.find(ref)) else []
+
     async def resolve(self, ref: str, store: Store, progress: Progress) -> Model:
         """Download and import as needed, so that every blob is on this machine."""
+
+    @asynccontextmanager
+    async def outline(self, ref: str, store: Store, progress: Progress) -> AsyncIterator[Model]:
+        """For a plan for described machines, which needs only the tokenizer's blobs."""
+        yield await self.resolve(ref, store, progress)
+
+    async def attach(
+        self, model: Model, ref: str, store: Store, progress: Progress
+    ) -> Model | None:
+        """The model with the drafter's side file at REF as more blobs. None: REF is a model."""
+        return None
+
+    async def attach_projector(
+        self, model: Model, ref: str, store: Store, progress: Progress
+    ) -> Model:
+        """The model with its `Manifest.projector`."""
+        raise UsageError(f"The {self.name} backend takes no images. Leave out --mmproj.")
+
+    async def outline_projector(
+        self, model: Model, ref: str, store: Store, progress: Progress
+    ) -> Model:
+        """The same for an outline, which needs no blob of the projector."""
+        return await self.attach_projector(model, ref, store, progress)
 
     async def probe(self, hardware: Hardware) -> Machine: ...
 
@@ -287,10 +327,14 @@ class Backend(Protocol):
     async def tokenizer(self, model: Model, chat_template: str | None = None) -> Tokenizer: ...
 
     def stage(
-        self, model: Model, layers: range, options: StageOptions, hardware: Hardware
+        self,
+        model: Model,
+        layers: range,
+        options: StageOptions,
+        hardware: Hardware,
+        progress: Progress = ...,
     ) -> AbstractAsyncContextManager[Stage]:
         """Load these layers' weights, and allocate their caches, until the block ends.
 
-        If it also has a parameter named `progress`, it is given a `Progress` for the weights that
-        it reads, and may take as long as that goes on.
+        It may take as long as it reports `progress`, at least every two minutes.
         """

@@ -21,9 +21,9 @@ from pathlib import Path
 import pytest
 
 from stagemesh.cli.trial.node import free_port
-from stagemesh.runtime.answering.traces import read_trace
 from stagemesh.runtime.peers.state import open_state
 from stagemesh.runtime.peers.token import parse_token
+from stagemesh.runtime.replay.traces import read_trace
 
 RELEASE = Path(__file__).with_name("a92cca6")
 TINY = RELEASE.with_name("5a278b5") / "tiny.gguf"
@@ -113,9 +113,11 @@ def test_a_store_lists_every_model_with_its_files_and_finds_none_damaged(mesh, f
 
 
 def test_a_load_comes_back_with_its_settings_and_every_stored_model_answers(
-    start, files, monkeypatch
+    start, files, monkeypatch, tmp_path
 ):
-    monkeypatch.chdir(files)
+    (tmp_path / "models").mkdir()
+    (tmp_path / OWN_FILES["relative"]).write_text("another folder's file of that name")
+    monkeypatch.chdir(tmp_path)
     head = start("head", "--no-default-model").wait()
     (loaded,) = head.status()["models"]
     assert (loaded["id"], loaded["aliases"]) == ("absolute", ["small"])
@@ -134,6 +136,20 @@ def test_a_load_comes_back_with_its_settings_and_every_stored_model_answers(
     assert now["embedding"] == pytest.approx(then["embedding"], abs=0.01)
     assert "damaged" not in head.log()
     assert "have changed" not in head.log()
+
+
+def test_a_relative_path_whose_file_has_gone_is_not_taken_for_another(
+    start, files, monkeypatch, tmp_path
+):
+    (tmp_path / "models").mkdir()
+    (files / OWN_FILES["relative"]).rename(tmp_path / OWN_FILES["relative"])
+    monkeypatch.chdir(tmp_path)
+    (files / "head-state/models.json").unlink()
+    head = start("head", "--no-default-model")
+    refused = head.http("POST", "/v1/completions", json={"model": "relative", "prompt": " w1"})
+    assert (refused.status_code, "moved or deleted" in refused.text) == (404, True)
+    loaded = head.http("POST", "/api/models", json={"model": "relative"})
+    assert f"{files / OWN_FILES['relative']} does not exist" in loaded.text
 
 
 def test_its_config_lock_states_and_stores_give_the_answer_in_its_trace(start, files):

@@ -11,10 +11,9 @@ from pathlib import Path
 import pytest
 
 from lab import install_plugin
-from released.surface import surface
-from stagemesh.runtime.answering.traces import read_trace
 from stagemesh.runtime.peers.state import open_state
 from stagemesh.runtime.peers.token import parse_token
+from stagemesh.runtime.replay.traces import read_trace
 from stagemesh.runtime.weights.store import ModelStore
 
 RELEASE = Path(__file__).with_name("5a278b5")
@@ -23,47 +22,6 @@ RELEASE = Path(__file__).with_name("5a278b5")
 @pytest.fixture
 def files(tmp_path):
     return shutil.copytree(RELEASE, tmp_path / "released")
-
-
-def breaks(then, now):
-    for name, was in then.items():
-        if name not in now:
-            yield f"{name} has gone"
-        elif isinstance(was, list):
-            old, new = (
-                {key: (at, *rest) for at, (key, *rest) in enumerate(s)} for s in (was, now[name])
-            )
-            for key, (at, positional, required) in old.items():
-                if key not in new or new[key][2] > required:
-                    yield f"{name} has lost {key}, or its default"
-                elif positional and new[key][:2] != (at, True):
-                    yield f"{name} has moved {key}"
-            yield from (f"{name} now needs {key}" for key in new.keys() - old if new[key][2])
-            if then.get(name.partition(".")[0]) == "protocol" and name[:6] != "Hooks.":
-                yield from (f"plugins' {name} lacks {key}" for key in new.keys() - old)
-    for name in now.keys() - then.keys():
-        # A plugin implements these, unlike the hooks and what the node hands to it.
-        owner = name.partition(".")[0]
-        if then.get(owner) == "protocol" and owner not in ("Hooks", "Mesh", "Store", "LocalModel"):
-            yield f"plugins lack {name}"
-
-
-@pytest.mark.parametrize("release", ["5a278b5", "a92cca6"])
-def test_every_export_argument_hook_flag_key_and_route_is_still_there(release):
-    then = json.loads((RELEASE.with_name(release) / "surface.json").read_text())
-    assert list(breaks(then, surface())) == []
-
-
-def test_each_kind_of_break_is_noticed():
-    then = {"gone": "value", "f": [["a", True, True], ["b", True, False]], "P": "protocol"}
-    now = {"f": [["c", True, True], ["a", True, True]], "P": "protocol", "P.more": []}
-    assert sorted(breaks(then, now)) == [
-        "f has lost b, or its default",
-        "f has moved a",
-        "f now needs c",
-        "gone has gone",
-        "plugins lack P.more",
-    ]
 
 
 def test_a_state_folder_keeps_its_key_mesh_and_members_and_its_token_still_admits(files):

@@ -148,3 +148,8 @@ def _annotation(setting: Setting) -> Any:
         allow_leading_hyphen=setting.name == "join",
     )
     return Annotated[kind | None, parameter]
+
+
+def whole_ref(ref: str) -> str:
+    """A path that exists is made absolute, and so wins over a stored model's id."""
+    return str(convert(SETTINGS["model"], ref, "REF"))

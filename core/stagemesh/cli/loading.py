@@ -3,18 +3,15 @@
 import threading
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from urllib.parse import quote
 
 import httpx
 
 from stagemesh import MeshError, ModelStatus, UsageError
-from stagemesh.cli.flags import with_model_flags
+from stagemesh.cli.flags import whole_ref, with_model_flags
 from stagemesh.cli.output import out, printable, spinner
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect, read_status
 from stagemesh.cli.status import doing, print_model
-from stagemesh.config.settings import SETTINGS
-from stagemesh.config.values import convert
 
 POLL_SECONDS = 0.2
 
@@ -54,11 +51,6 @@ def unload(model_id: str, /, *, url: Url = DEFAULT_URL) -> None:
     with connect(url) as client:
         client.delete(f"/api/models/{quote(model_id, safe='')}")
     out.print(f"Unloaded {model_id}.")
-
-
-def whole_ref(ref: str) -> str:
-    """A path is made absolute, since the node has a working folder of its own."""
-    return str(convert(SETTINGS["model"], ref, "REF", Path.cwd()))
 
 
 def load_and_wait(client: httpx.Client, body: Mapping[str, object]) -> ModelStatus:

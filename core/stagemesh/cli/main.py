@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -64,7 +65,8 @@ def application(arguments: Sequence[str]) -> App:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit 2 for a user's mistake, 1 for any other deliberate error and 130 for Ctrl-C."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        _hide_token(arguments := sys.argv[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # for a terminal that cannot show every character
     try:
@@ -87,6 +89,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
         cause = next((cause for cause in causes if isinstance(cause, UsageError)), causes[0])
         print(f"error: {cause}", file=sys.stderr)
         sys.exit(2 if isinstance(cause, UsageError) else 1)
+
+
+def _hide_token(arguments: Sequence[str]) -> None:
+    """Every user of a machine sees a command line. So a node starts again with a variable."""
+    words = [part for word in arguments for part in re.split("(?<=^--join)=", word)]
+    alone = sum(word.startswith("--join") for word in words) == 1
+    if words[:1] in (["serve"], ["client"]) and alone and "--join" in words[:-1]:
+        at = words.index("--join")
+        variables = {k: v for k, v in os.environ.items() if k != "MESH_JOIN_FILE"}
+        command = [
+            sys.executable,
+            *sys.orig_argv[1 : -len(arguments)],
+            *words[:at],
+            *words[at + 2 :],
+        ]
+        if words[at + 1].strip():
+            os.execve(sys.executable, command, variables | {"MESH_JOIN": words[at + 1]})
 
 
 def _leaves(error: BaseException) -> Iterator[BaseException]:

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import Annotated
 
-from cyclopts import App
+from cyclopts import App, Parameter
 from msgspec import Struct
 from msgspec.structs import asdict
 from rich.table import Table
 
-from stagemesh.backend import Backend, StageOptions
-from stagemesh.cli.flags import configured
+from stagemesh.backend import StageOptions
+from stagemesh.cli.flags import configured, whole_ref
 from stagemesh.cli.output import Json, out, print_json, printable, table
 from stagemesh.config.settings import NodeSettings
-from stagemesh.config.spelling import suggest
+from stagemesh.config.spelling import match, suggest
 from stagemesh.config.values import format_size
 from stagemesh.errors import UsageError
 from stagemesh.placement.costs import Sizes
@@ -21,7 +22,8 @@ from stagemesh.placement.fit import choices
 from stagemesh.runtime.models.fitting import CPU_WIDTH, with_projector
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
-from stagemesh.runtime.weights import resolving, verifying
+from stagemesh.runtime.weights import naming, resolving, verifying
+from stagemesh.runtime.weights.naming import Named
 from stagemesh.runtime.weights.records import Record, paths_of
 from stagemesh.runtime.weights.store import ModelStore
 
@@ -57,7 +59,13 @@ class Details(Summary, frozen=True):
 @models.command(sort_key=0)
 @configured("cache_dir")
 async def pull(
-    settings: NodeSettings, plugins: Plugins, ref: str, /, *, json: Json = False
+    settings: NodeSettings,
+    plugins: Plugins,
+    ref: str,
+    /,
+    *,
+    name: Annotated[str | None, Parameter(metavar="NAME")] = None,
+    json: Json = False,
 ) -> None:
     """Download a model, and import it if need be, so that it starts without the network.
 
@@ -65,10 +73,15 @@ async def pull(
     ----------
     ref
         A GGUF file, a safetensors folder, `org/repo[:QUANT][@rev]`, `org/repo/file.gguf` or a URL.
+    name
+        The id to store it under, if not the REF's own.
     """
-    summary = _summary(
-        await _resolve(plugins.backend_for(ref), ref, ModelStore(settings.cache_dir))
-    )
+    if name is not None and not (name.strip() == name != "" and name.isprintable() and name != "*"):
+        raise UsageError(
+            f"--name is {name!r}, but must be text with no space around it, and not *."
+        )
+    store = ModelStore(settings.cache_dir)
+    summary = _summary(await _pull(naming.named(whole_ref(ref), plugins, store, name or ""), store))
     if json:
         print_json(summary)
     else:
@@ -105,12 +118,13 @@ async def show(
         An id from `mesh models list`, or a REF, which is pulled first.
     """
     store, asked = ModelStore(settings.cache_dir), settings.defaults
-    record = store.records.get(ref)
-    if record and record.present and record.model.manifest.hashed and not record.changed():
-        backend = plugins.backend_for(record.ref)
-    else:
-        ref = record.ref if record else ref
-        record = await _resolve(backend := plugins.backend_for(ref), ref, store)
+    named = naming.named(whole_ref(ref), plugins, store)
+    record, backend = store.records.get(named.id), named.backend
+    if not (record and record.ref == named.ref and record.present and not record.changed()):
+        with show_progress() as progress:
+            record = await resolving.resolve(named, store, progress)
+    with show_progress() as progress:
+        naming.remember(record := record.hashed(progress), store)
     manifest = record.model.manifest
     context, slots, _ = choices(manifest, asked.ctx_size, asked.parallel or 1)[0]
     options = StageOptions(
@@ -124,7 +138,7 @@ async def show(
     traits = await backend.assess(record.model, options)
     details = Details(
         **asdict(_summary(record)),
-        manifest_sha256=manifest.sha256,
+        manifest_sha256=str(manifest.sha256),
         trained_context=manifest.context,
         cuts=manifest.cuts,
         rewind=traits.rewind,
@@ -153,16 +167,20 @@ def remove(settings: NodeSettings, plugins: Plugins, model: str, /) -> None:
     """
     store = ModelStore(settings.cache_dir)
     records = {record.id: record for record in store.records}
-    names = [model, *(backend.identify(model) for backend in plugins.backends)]
-    record = next((records[name] for name in names if name in records), None)
-    if record is None and (learnt := [e for e in store.learnt if {e.id, e.ref} & {*names}]):
+    refs = {backend.locate(whole_ref(model)) for backend in plugins.backends} | {model}
+    by_ref = (each for each in records.values() if each.ref in refs)
+    record = records.get(match(model, records) or "") or next(by_ref, None)
+    names = {*refs, *(backend.identify(model) for backend in plugins.backends)}
+    if record is None and (learnt := [e for e in store.learnt if {e.id, e.ref} & names]):
         for each in learnt:
             store.learnt.remove(each.key)
         out.print(f"Forgot which weights peers served as {learnt[0].id}.", soft_wrap=True)
         return
     if record is None:
         raise UsageError(f"{store.folder} has no model {model}. {suggest(model, list(records))}")
-    left = store.forget(record)
+    left = store.forget(
+        record, lambda ref: [p for b in plugins.backends for p in b.files(ref, store)]
+    )
     out.print(f"Removed {record.id}.", soft_wrap=True)
     for path in filter(Path.exists, left):
         out.print(f"Left {path}, which is outside the store.", soft_wrap=True)
@@ -170,10 +188,10 @@ def remove(settings: NodeSettings, plugins: Plugins, model: str, /) -> None:
 
 @models.command(sort_key=4)
 @configured("cache_dir")
-async def verify(settings: NodeSettings, plugins: Plugins, *, json: Json = False) -> int:
+def verify(settings: NodeSettings, plugins: Plugins, *, json: Json = False) -> int:
     """Check the store, and its models' files, against their hashes. Exit 1 if any is damaged."""
     with show_progress() as progress:
-        verdict = await verifying.verify(ModelStore(settings.cache_dir), progress)
+        verdict = verifying.verify(ModelStore(settings.cache_dir), progress)
     if json:
         print_json(verdict)
         return int(bool(verdict.damaged))
@@ -188,10 +206,10 @@ async def verify(settings: NodeSettings, plugins: Plugins, *, json: Json = False
     return int(bool(verdict.damaged))
 
 
-async def _resolve(backend: Backend, ref: str, store: ModelStore) -> Record:
+async def _pull(named: Named, store: ModelStore) -> Record:
     with show_progress() as progress:
-        record = await resolving.resolve(backend, ref, store, progress)
-        return await resolving.hashed(record, store, progress)
+        record = await resolving.pull(named, store, progress)
+        return store.records.put(record.hashed(progress))
 
 
 def _summary(record: Record) -> Summary:

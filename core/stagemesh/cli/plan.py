@@ -9,11 +9,11 @@ import msgspec
 from cyclopts import Parameter
 from msgspec.structs import asdict, replace
 
-from stagemesh.cli.flags import configured
+from stagemesh.cli.flags import configured, whole_ref
 from stagemesh.cli.output import Json, err, out, print_json, printable, table
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect
-from stagemesh.config.settings import SETTINGS, NodeSettings
-from stagemesh.config.values import convert, format_size, read_text
+from stagemesh.config.settings import NodeSettings
+from stagemesh.config.values import format_size, read_text
 from stagemesh.errors import UsageError
 from stagemesh.placement.described import Described, parse_machines
 from stagemesh.placement.offload import Offload
@@ -22,6 +22,7 @@ from stagemesh.runtime.node import open_node
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
+from stagemesh.runtime.weights import naming
 from stagemesh.runtime.weights.store import ModelStore
 
 
@@ -59,7 +60,7 @@ def plan(
     lock
         Plan a split, and print it as a file for `--split-topology-lock`.
     """
-    ref = convert(SETTINGS["model"], ref, "REF", Path.cwd())
+    ref = whole_ref(ref)
     wanted = next((model for model in settings.models if model.model == ref), settings.defaults)
     question = Question(ref, wanted.split or lock, wanted.ctx_size, wanted.parallel)
     if machines and lock:
@@ -67,7 +68,8 @@ def plan(
     if machines:
         described, store = _read_machines(machines), ModelStore(settings.cache_dir)
         with show_progress() as progress:
-            arguments = replace(wanted, model=ref), described, plugins, store, progress
+            named = naming.named(ref, plugins, store)
+            arguments = named, replace(wanted, model=named.id), described, store, progress
             preview = anyio.run(preview_described, *arguments)
     else:
         preview = _ask(url, replace(settings, defaults=wanted), plugins, question)

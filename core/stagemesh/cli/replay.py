@@ -10,25 +10,23 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stagemesh.backend import StageOptions
+from stagemesh.cli.fetching import fetch
 from stagemesh.cli.flags import configured
 from stagemesh.cli.output import Json, out, print_json, table
 from stagemesh.config.settings import DEFAULT_MODEL, NodeSettings, Strategy
 from stagemesh.config.strategy import resolve_strategy
-from stagemesh.config.values import read_text
+from stagemesh.config.values import read_template
 from stagemesh.errors import UsageError
 from stagemesh.proposer import ProposerSpec
-from stagemesh.runtime.answering.scoring import Ring, Score, score, turns_of
-from stagemesh.runtime.answering.traces import read_trace
 from stagemesh.runtime.models.draft_model import DraftModel
 from stagemesh.runtime.models.fitting import CPU_WIDTH
 from stagemesh.runtime.models.speculation import bounds_for, create, lookups_for
 from stagemesh.runtime.plugins import Plugins
-from stagemesh.runtime.progress import show_progress
+from stagemesh.runtime.replay.scoring import Ring, Score, score, turns_of
+from stagemesh.runtime.replay.traces import read_trace
 from stagemesh.runtime.resources import hardware_of
 from stagemesh.runtime.serving.ring import LocalStage
 from stagemesh.runtime.serving.watchdog import Watchdog
-from stagemesh.runtime.weights import resolving
-from stagemesh.runtime.weights.store import ModelStore
 
 MEMORY_SPEED = 12e9
 """Bytes a second that a small machine reads. A plain token reads every weight once."""
@@ -80,11 +78,9 @@ async def replay(
     strategies = _strategies(proposer, chosen.strategy, plugins)
     conversations = list(read_trace(trace))  # A broken line is reported before any download.
 
-    backend, store = plugins.backend_for(chosen.model), ModelStore(settings.cache_dir)
-    with show_progress() as progress:
-        model = (await resolving.resolve(backend, chosen.model, store, progress)).model
-    file = chosen.chat_template_file
-    tokenizer = await backend.tokenizer(model, read_text(file, "chat template") if file else None)
+    backend, record = await fetch(chosen.model, settings, plugins)
+    model = record.model
+    tokenizer = await backend.tokenizer(model, read_template(chosen.chat_template_file))
     turns = await turns_of(conversations, tokenizer)
     if not turns:
         raise UsageError(f"The trace {trace} is empty. Record one with mesh serve --record FILE.")
@@ -170,9 +166,7 @@ async def _start(
     ref: str, longest: int, settings: NodeSettings, plugins: Plugins, stack: AsyncExitStack
 ) -> DraftModel:
     """The draft model runs for real, for texts of up to so many tokens."""
-    backend = plugins.backend_for(ref)
-    with show_progress() as progress:
-        record = await resolving.resolve(backend, ref, ModelStore(settings.cache_dir), progress)
+    backend, record = await fetch(ref, settings, plugins)
     model, layers = record.model, range(record.model.manifest.layers)
     small = DraftModel(record.id, backend, model, await backend.tokenizer(model))
     fit = await small.fit(StageOptions(context=longest + 2 * CPU_WIDTH, slots=1, width=CPU_WIDTH))

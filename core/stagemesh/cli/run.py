@@ -11,16 +11,14 @@ import anyio
 import httpx
 
 from stagemesh.cli.chat import Images, talk
-from stagemesh.cli.flags import configure, with_model_flags
-from stagemesh.cli.loading import load_and_wait, whole_ref
+from stagemesh.cli.fetching import fetch
+from stagemesh.cli.flags import configure, whole_ref, with_model_flags
+from stagemesh.cli.loading import load_and_wait
 from stagemesh.cli.output import err
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect, is_this_machine, read_status
 from stagemesh.cli.trial.node import MESH, LocalNode
 from stagemesh.config.spelling import match
 from stagemesh.errors import UsageError
-from stagemesh.runtime.progress import show_progress
-from stagemesh.runtime.weights import resolving
-from stagemesh.runtime.weights.store import ModelStore
 
 
 @with_model_flags
@@ -58,7 +56,8 @@ def run(
     ref = whole_ref(ref)
     with ExitStack() as stack:
         if _is_vacant(url):
-            ref = _pull(ref, cache_dir)
+            settings, plugins = configure({"cache_dir": cache_dir and str(cache_dir)}, None)
+            anyio.run(fetch, ref, settings, plugins)
             stack.enter_context(_own_node(url, cache_dir))
         client = stack.enter_context(connect(url))
         talk(client, _have(client, ref, fields), prompt, system, image, max_tokens=max_tokens)
@@ -76,17 +75,6 @@ def _is_vacant(url: str) -> bool:
             raise
         return True
     return False
-
-
-def _pull(ref: str, cache_dir: Path | None) -> str:
-    """Returns the REF that the store has it under."""
-    settings, plugins = configure({"cache_dir": cache_dir and str(cache_dir)}, None)
-    store = ModelStore(settings.cache_dir)
-    stored = {record.id: record.ref for record in store.records}
-    ref = stored[key] if (key := match(ref, stored)) else ref
-    with show_progress() as progress:
-        anyio.run(resolving.resolve, plugins.backend_for(ref), ref, store, progress)
-    return ref
 
 
 def _have(client: httpx.Client, ref: str, fields: Mapping[str, object]) -> str:

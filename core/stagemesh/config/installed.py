@@ -44,9 +44,6 @@ class Plugins(Struct, frozen=True, kw_only=True):
         advice = " ".join(self.skipped) or "Name a model's file, folder, repository or URL."
         raise UsageError(f"No installed backend can read the model {ref!r}. {advice}")
 
-    def model_id(self, ref: str) -> str:
-        return self.backend_for(ref).identify(ref) or ref
-
     def backend_named(self, name: str) -> Backend:
         for backend in self.backends:
             if backend.name == name:

@@ -85,6 +85,14 @@ def read_text(path: Path, what: str) -> str:
     return text
 
 
+def read_template(path: Path | None) -> str | None:
+    """Any other file would become the prompt, and the model would read it out."""
+    text = read_text(path, "chat template") if path else None
+    if text is not None and not re.search(r"\{[{%]", text):
+        raise UsageError(f"The chat template {path} has no Jinja in it. Is it the right file?")
+    return text
+
+
 def convert(setting: Setting, raw: object, origin: str, folder: Path = Path()) -> Any:
     """Check a flag's text or a file's value. Relative paths start at `folder`."""
     if setting.many:
@@ -145,6 +153,6 @@ def _parse_path(text: str, folder: Path, *, must_be_local: bool) -> Path | str:
         path = folder / Path(text).expanduser()
         if must_be_local:
             return path.absolute()
-        return str(path) if text.startswith((".", "~")) or path.exists() else text
+        return str(path.absolute()) if text.startswith((".", "~")) or path.exists() else text
     except (RuntimeError, OSError) as error:
         raise ValueError(f"a usable path ({error})") from error

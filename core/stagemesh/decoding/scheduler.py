@@ -44,6 +44,8 @@ class Flight(Struct, frozen=True):
     sent: float
     width: int
     windows: list[tuple[Sequence, Window]]
+    patience: float
+    """For each stage."""
     moves: bool = False
 
 
@@ -201,11 +203,12 @@ class Scheduler:
                 self.active.remove(sequence)
                 self.active.append(sequence)
         moves = bool(self._slots and self._slots.moves)
-        self.flights.append(flight := Flight(next(self._numbers), now, width, windows, moves))
         closing = [self._closing.pop(slot) for slot in list(self._closing)]
         # Attention makes a token dearer further on, by more than the widths measured may show.
         depth = max((window.position for _, window in windows), default=0)
         patience = max(LEAST_PATIENCE, 10 * (due - now) * (1 + depth / 4096))
+        flight = Flight(next(self._numbers), now, width, windows, patience, moves)
+        self.flights.append(flight)
         sent = [window for _, window in windows]
         if not attached_pays(self._attached.overall.chance, flight.number):
             sent = [replace(window, undrafted=True) for window in sent]
@@ -303,7 +306,7 @@ class Scheduler:
         outcomes = {outcome.slot: outcome for outcome in frame.outcomes}
         results: list[tuple[Sequence, Step | RequestError]] = []
         for sequence, window in flight.windows:
-            if window.epoch != sequence.slot.epoch:
+            if (window.slot, window.epoch) != (sequence.slot.number, sequence.slot.epoch):
                 self.counters.windows_wasted += 1
                 continue
             outcome = outcomes.get(window.slot)

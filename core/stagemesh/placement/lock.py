@@ -88,9 +88,9 @@ def lock_for(model_id: str, manifest: Manifest, plan: Plan) -> Lock:
         LockedStage(s.name if names[s.name.casefold()] == 1 else s.node, s.start, s.end)
         for s in plan.stages
     )
-    return Lock(
-        version=VERSION, model=model_id, manifest_sha256=manifest.bare_sha256, stages=stages
-    )
+    sha256 = manifest.bare_sha256
+    assert isinstance(sha256, str)
+    return Lock(version=VERSION, model=model_id, manifest_sha256=sha256, stages=stages)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

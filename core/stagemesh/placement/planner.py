@@ -1,7 +1,7 @@
 """Which nodes hold which layers. Values in, a value out: no clocks, links or files."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from msgspec import Struct
@@ -24,6 +24,12 @@ __all__ = ["Candidate", "NoPlanError", "Placement", "Plan", "lay_out", "plan"]
 SLACK = 0.10
 """How much of a token's time may be given up for a faster slowest stage."""
 
+LOYALTY = 1.5
+"""Speeds that are measured on a busy machine differ by this much from one start to the next."""
+
+Layout = Sequence[tuple[str, int]]
+"""Each stage's node and first layer."""
+
 
 class Placement(Struct, frozen=True):
     node: str
@@ -42,6 +48,10 @@ class Plan(Struct, frozen=True):
     seconds: float
     """For one token: every stage, and one trip around the ring."""
     reasons: tuple[str, ...]
+
+    @property
+    def layout(self) -> tuple[tuple[str, int], ...]:
+        return tuple((stage.node, stage.start) for stage in self.stages)
 
     @property
     def on_gpus(self) -> bool:
@@ -66,13 +76,15 @@ def plan(
     *,
     split: bool,
     max_rtt: float,
-    previous: Sequence[str] = (),
+    previous: Layout = (),
+    loyal: bool = True,
 ) -> Plan:
     """Of the plans within `SLACK` of the least time a token, that with the fastest slowest stage.
 
     The head holds the first stage. Unless `split` is set, it keeps a model that it can hold,
     except where a peer's GPU would be quicker than the head's RAM. Ties keep nodes in their places
-    in `previous`, the last topology, where they have the weights.
+    in `previous`, the last topology, where they have the weights. If `loyal`, its cuts stay too
+    unless they are clearly worse, since saved prefixes fit no others.
     """
     sizes = Sizes(manifest, traits)
     whole = sizes.memory(0, sizes.layers)
@@ -112,7 +124,9 @@ def plan(
         raise NoPlanError(" ".join([problem, *left_out]), missing)
 
     def moved(ring: Sequence[Candidate]) -> int:
-        return len({*enumerate(previous)} - {*enumerate(node.id for node in ring)})
+        return len(
+            {*enumerate(node for node, _ in previous)} - {*enumerate(node.id for node in ring)}
+        )
 
     slowest, limit = math.inf, least * (1 + SLACK)
     near = [(moved(ring), seconds, ring) for seconds, ring in timed if seconds <= limit]
@@ -132,9 +146,33 @@ def plan(
         " pace when windows are pipelined.",
         f"Links take {ring_seconds(route) * 1000:.1f} ms of each token.",
     ]
+    known = {node.id: node for node in (head, *peers)}
+    if (
+        loyal
+        and (kept := _again(sizes, previous, known, max_rtt))
+        and kept.stages[0].node == head.id
+    ):
+        paces = kept.seconds / least, max(stage.seconds for stage in kept.stages) / slowest
+        if max(paces) <= LOYALTY and [s.start for s in kept.stages] != bounds[:-1]:
+            route = tuple(known[stage.node] for stage in kept.stages)
+            bounds = [*(stage.start for stage in kept.stages), sizes.layers]
+            reasons[1:] = ["It keeps its last cuts, since no others are clearly better."]
     used = {node.id for node in route}
     spares = [f"{node.name} is a spare." for node in peers if node.id not in used]
     return lay_out(sizes, route, bounds, [*reasons, *_at_most(3, spares), *left_out])
+
+
+def _again(
+    sizes: Sizes, layout: Layout, nodes: Mapping[str, Candidate], max_rtt: float
+) -> Plan | None:
+    """That layout's plan, if it is a split that can still be had."""
+    bounds = [*(start for _, start in layout), sizes.layers]
+    if len(layout) < 2 or not all(n in nodes and at in sizes.bounds[:-1] for n, at in layout):
+        return None
+    route = [nodes[node] for node, _ in layout]
+    again = lay_out(sizes, route, bounds, ())
+    fits = all(stage.ram <= node.ram for stage, node in zip(again.stages, route, strict=True))
+    return again if fits and ring_seconds(route, max_rtt) < math.inf else None
 
 
 def lay_out(

@@ -1,11 +1,17 @@
 """Logs go to standard error, one event a line."""
 
 import logging
+import queue
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from logging.handlers import QueueHandler, QueueListener
 from typing import Literal
 
 import structlog
 from structlog.typing import EventDict, Processor
+
+BACKLOG = 10_000
 
 
 class _CurrentStderr(logging.Handler):
@@ -51,6 +57,27 @@ def configure_logs(log_format: Literal["console", "json"], level: str = "info") 
         wrapper_class=structlog.make_filtering_bound_logger(ours.level),
         logger_factory=lambda *_: ours,
     )
+
+
+class _Backlog(QueueHandler):
+    def enqueue(self, record: logging.LogRecord) -> None:
+        with suppress(queue.Full):
+            super().enqueue(record)
+
+
+@contextmanager
+def logging_on_a_thread() -> Iterator[None]:
+    """A full pipe or a stalled journal then costs the lines past `BACKLOG`, and not the node."""
+    handlers, lines = logging.root.handlers, queue.Queue[logging.LogRecord](BACKLOG)
+    logging.root.handlers = [backlog := _Backlog(lines)]
+    backlog.setFormatter(handlers[0].formatter if handlers else None)
+    (writer := QueueListener(lines, _CurrentStderr())).start()
+    try:
+        yield
+    finally:
+        logging.root.handlers = handlers
+        with suppress(queue.Full):
+            writer.stop()
 
 
 def _escape_controls(_logger: object, _method: str, event: EventDict) -> EventDict:

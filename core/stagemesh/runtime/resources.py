@@ -2,6 +2,7 @@
 
 import math
 import platform
+import resource
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,9 @@ from stagemesh.config.settings import NodeSettings
 from stagemesh.config.values import format_size
 from stagemesh.errors import MeshError
 from stagemesh.placement.offload import Gpus, lendable
+
+PROCESS_BYTES, THREAD_BYTES = 256 << 20, 8 << 20
+"""The address space of a stage's libraries and headers, and of each thread's stack."""
 
 
 class Ledger:
@@ -37,6 +41,7 @@ class Ledger:
             free = [size * settings.max_vram // total for size in free]
         shared = any(card.shared for card in cards)
         ram = lendable(free_memory()) if settings.max_memory is None else settings.max_memory
+        ram = min([ram, *_addressable(settings.threads or cores())])
         return cls(ram, Gpus(tuple(free), shared, settings.gpu_layers, settings.cpu_moe), changed)
 
     @contextmanager
@@ -81,19 +86,36 @@ def cores() -> int:
         limits.append(int(subprocess.check_output(count)))
     if hasattr(psutil.Process, "cpu_affinity"):
         limits.append(len(psutil.Process().cpu_affinity()))
-    limits += [math.ceil(quota / period) for quota, period in _cgroup_limits("cpu.max")]
+    for group in _cgroups():
+        with suppress(OSError, ValueError):
+            quota, period = map(int, (group / "cpu.max").read_text().split())
+            limits.append(math.ceil(quota / period))
     return min(limits)
 
 
 def free_memory() -> int:
-    # A cgroup's own usage is mostly page cache, which it gives up when a stage needs the room.
-    return min([psutil.virtual_memory().available, *(n for (n,) in _cgroup_limits("memory.max"))])
+    limits = [psutil.virtual_memory().available]
+    for group in _cgroups():
+        with suppress(OSError, ValueError):
+            # The rest of its usage is page cache, which it gives up when a stage needs the room.
+            usage = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+            taken = int(usage["anon"]) + int(usage["shmem"])
+            limits.append(max(int((group / "memory.max").read_text()) - taken, 0))
+    return min(limits)
 
 
-def _cgroup_limits(name: str) -> Iterator[list[int]]:
-    """The numbers in this file, for each cgroup around this process that sets a limit."""
+def _addressable(threads: int) -> list[int]:
+    """What `ulimit -v` and `ulimit -d` leave for the weights and caches of a stage's process."""
+    own = PROCESS_BYTES + threads * THREAD_BYTES
+    # Weights take addresses twice: their file stays mapped beside the copy that the kernels pack.
+    kinds = (resource.RLIMIT_AS, 2), (resource.RLIMIT_DATA, 1)
+    limits = ((resource.getrlimit(kind)[0], times) for kind, times in kinds)
+    return [max(n - own, 0) // times for n, times in limits if n != resource.RLIM_INFINITY]
+
+
+def _cgroups() -> list[Path]:
+    """The folders of those around this process."""
     with suppress(OSError):
         own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip("/\n"))
-        for group in (own, *own.parents):
-            with suppress(OSError, ValueError):
-                yield [int(n) for n in Path("/sys/fs/cgroup", group, name).read_text().split()]
+        return [Path("/sys/fs/cgroup", group) for group in (own, *own.parents)]
+    return []

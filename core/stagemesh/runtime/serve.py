@@ -12,6 +12,7 @@ from stagemesh.config.settings import NodeSettings
 from stagemesh.frontend import ServiceSpec
 from stagemesh.runtime.faults import contained
 from stagemesh.runtime.http import listen, serve_http
+from stagemesh.runtime.logs import logging_on_a_thread
 from stagemesh.runtime.node import Node, open_node
 from stagemesh.runtime.peers.state import open_state
 from stagemesh.runtime.plugins import Plugins
@@ -28,7 +29,8 @@ class Loop(uvloop.Loop):
 
 
 def serve(settings: NodeSettings, plugins: Plugins) -> None:
-    anyio.run(_serve, settings, plugins, backend_options={"loop_factory": Loop})
+    with logging_on_a_thread():
+        anyio.run(_serve, settings, plugins, backend_options={"loop_factory": Loop})
 
 
 async def _serve(settings: NodeSettings, plugins: Plugins) -> None:

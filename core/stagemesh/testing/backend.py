@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import KW_ONLY, dataclass, field
+from io import FileIO
 from pathlib import Path
 
 import anyio
@@ -30,7 +31,7 @@ from stagemesh.testing.stage import FakeStage
 
 
 @dataclass(eq=False)
-class FakeBackend:
+class FakeBackend(Backend):
     """Serves the REFs `fake` and `fake:ID`, and is its own plugin. Give each node one.
 
     Each token depends on the weights and on every stage's cache of the whole history, so a gap, a
@@ -152,14 +153,20 @@ class FakeBackend:
 
     @asynccontextmanager
     async def stage(
-        self, model: Model, layers: range, options: StageOptions, hardware: Hardware
+        self,
+        model: Model,
+        layers: range,
+        options: StageOptions,
+        hardware: Hardware,
+        progress: Progress = lambda what, done, total: None,
     ) -> AsyncIterator[FakeStage]:
-        stage = FakeStage(self, layers, _weights(_read(model, layers), layers), options)
-        self.stages.append(stage)
-        try:
+        weights = _weights(_read(model, layers), layers)
+        with ExitStack() as stack:
+            paths = {model.extents[blob.sha256].path for blob in model.manifest.needed(layers)}
+            files = [stack.enter_context(FileIO(path)).fileno() for path in paths]
+            self.stages.append(stage := FakeStage(self, layers, weights, options, files))
+            stack.callback(self.stages.remove, stage)
             yield stage
-        finally:
-            self.stages.remove(stage)
 
     def plain(
         self, prompt: Chat | str | Sequence[int], sampling: Sampling, n: int, ref: str = "fake"

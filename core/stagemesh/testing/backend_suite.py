@@ -44,7 +44,7 @@ class BackendSuite:
         assert model.manifest.backend == backend.name
         if not model.manifest.hashed:
             assert len({blob.sha256 for blob in model.manifest.blobs}) == len(model.manifest.blobs)
-            model = with_hashes(model, await true_hashes(model, lambda *_: None))
+            model = with_hashes(model, true_hashes(model, lambda *_: None))
         for blob in model.manifest.blobs:
             extent = model.extents[blob.sha256]
             async with await anyio.open_file(extent.path, "rb") as file:

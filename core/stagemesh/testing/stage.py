@@ -1,5 +1,6 @@
 """The fake backend's stage, which refuses all that a real one would get wrong."""
 
+import os
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
-from stagemesh.backend import StageOptions, StageOutput
+from stagemesh.backend import Stage, StageOptions, StageOutput
 from stagemesh.errors import StageError
 from stagemesh.requests import Sampling
 from stagemesh.testing import language
@@ -34,10 +35,19 @@ class _Slot:
     answered: int = 0
 
 
-class FakeStage:
+class FakeStage(Stage):
+    row_bytes = 0
+
     def __init__(
-        self, backend: "FakeBackend", layers: range, weights: Sequence[int], options: StageOptions
+        self,
+        backend: "FakeBackend",
+        layers: range,
+        weights: Sequence[int],
+        options: StageOptions,
+        files: Sequence[int],
     ) -> None:
+        """`files` are the descriptors of those that hold its weights."""
+        self._written = {file: os.fstat(file).st_mtime_ns for file in files}
         self.layers = layers
         self.row_bytes = _ROW.size if layers.start else 0
         self._backend = backend
@@ -73,6 +83,8 @@ class FakeStage:
             backend.crashes += 1
         if self._crashed or backend.broken:
             raise StageError("The fake stage has crashed.")
+        if any(os.fstat(file).st_mtime_ns != then for file, then in self._written.items()):
+            raise StageError("its weights were written to while they were in use")
         backend.computed += len(tokens)
 
         inputs = iter([row for (row,) in _ROW.iter_unpack(activations)] or tokens)

@@ -76,7 +76,7 @@ class Witness(FakeBackend):
         return model
 
     @asynccontextmanager
-    async def stage(self, model, layers, options, hardware):
+    async def stage(self, model, layers, options, hardware, progress):
         self.seen.options, self.seen.hardware = options, hardware
         async with super().stage(model, layers, options, hardware) as stage:
             compute = stage.run

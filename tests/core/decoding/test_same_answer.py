@@ -100,7 +100,7 @@ async def test_the_answer_is_that_of_plain_decoding(seed, tmp_path):
         slots=parallel + rng.randint(0, 2),
         width=rng.choice([8, 64]),
         context=200,
-        stores=[PrefixStore(lambda: rng.choice([0, 4000, *[1 << 20] * 6])) for _ in range(4)],
+        stores=[PrefixStore(lambda _: rng.choice([0, 4000, *[1 << 20] * 6])) for _ in range(4)],
     ) as ring:
         async with anyio.create_task_group() as tasks:
             for each in jobs:

@@ -8,10 +8,13 @@ import pytest
 from msgspec.structs import replace
 
 from fake_ring import Oracle, fake_ring, job
-from stagemesh import RequestError
+from stagemesh import LinkError, RequestError, StageOptions, Traits
 from stagemesh.decoding.controller import Bounds
+from stagemesh.decoding.costs import Costs
+from stagemesh.decoding.frames import Visit
 from stagemesh.decoding.onward import SECONDS as ONWARD_SECONDS
-from stagemesh.decoding.scheduler import MAX_QUEUE
+from stagemesh.decoding.scheduler import MAX_QUEUE, Scheduler
+from stagemesh.runtime.serving.pipeline import Pipeline
 from stagemesh.testing import FakeBackend
 from work import lines_run
 
@@ -216,3 +219,40 @@ async def test_an_attached_drafter_that_is_always_wrong_is_seldom_run(backend, m
         monkeypatch.setattr(backend.stages[0], "run", wrong)
         await ring.ask(STORY)
     assert 0 < sum(asked[100:]) < 15
+
+
+def connected(slots=2):
+    options = StageOptions(context=4096, slots=slots, width=16)
+    traits = Traits(cache_bytes=(), work_bytes=(), scratch_bytes=0, rewind=4096, copies=True)
+    scheduler = Scheduler(options, traits, Bounds(), slots, reuse=True)
+    trips = [([Visit(n, 0, n)] * 2, 3.0 * n) for n in (1, 16)]
+    scheduler.connect(Costs.measured(trips), {})
+    return scheduler
+
+
+async def test_stale_windows_are_dropped_when_a_sequence_restarts_in_another_slot():
+    scheduler = connected()
+    sequence = scheduler.add(job("a" * 100, 5))
+    first, second = scheduler.next_frame(0), scheduler.next_frame(0)
+    old, other = sequence.slot, scheduler._slots.all[1 - sequence.slot.number]
+    scheduler._slots.all.reverse()  # of two equal slots, the first is taken
+    first.missed = [(old.number, old.epoch)]
+    for frame in (first, second):
+        frame.visits = [Visit(0, 0, 0)] * 2
+        assert scheduler.settle(frame, 1) == []
+    assert (sequence.slot, other.epoch) == (other, second.windows[0].epoch)
+    assert scheduler.counters.windows_wasted == 2
+
+
+async def test_each_frame_in_flight_is_judged_by_its_own_patience():
+    scheduler = connected()
+    scheduler.add(job("a" * 16, 5))
+    slow = scheduler.next_frame(0)
+    scheduler.add(job("b", 5, caller="other"))
+    cheap = scheduler.next_frame(0)
+    assert slow.patience > 2 * cheap.patience
+    pipeline = Pipeline("fake", scheduler, None, print)
+    pipeline.busy_seconds = [0, 0]
+    with pytest.raises(LinkError):
+        await pipeline._watch()
+    assert anyio.current_time() > 2 * slow.patience

@@ -33,7 +33,7 @@ def backend(request, tmp_path):
 
 
 def stores(*sizes):
-    return [PrefixStore(lambda size=size: size) for size in sizes or [1 << 20] * STAGES]
+    return [PrefixStore(lambda _, size=size: size) for size in sizes or [1 << 20] * STAGES]
 
 
 async def computed(ring, backend, *jobs):

@@ -11,7 +11,7 @@ import trio
 from msgspec.structs import replace
 from trio.testing import MockClock
 
-from seeding import seed_tasks
+from seeding import instant_disks, seed_tasks
 from stagemesh import Delta, Draft, Finished, Generate, ProposerSpec, RequestError, Sampling
 from stagemesh.config.settings import ModelSettings, NodeSettings, Strategy
 from stagemesh.runtime.node import open_node
@@ -252,7 +252,8 @@ class Cluster:
 
         seed_tasks(seed)
         random.seed(seed)
-        trio.run(main, clock=MockClock(autojump_threshold=0))
+        with instant_disks():
+            trio.run(main, clock=MockClock(autojump_threshold=0))
 
     def __getitem__(self, name):
         return self.members[name]

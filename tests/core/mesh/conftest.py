@@ -1,11 +1,17 @@
 """An async test here runs on trio's virtual clock, inside the `cluster` that it asks for."""
 
+import hashlib
 import inspect
 import os
 
 import pytest
+from msgspec.structs import replace
 
 from core.mesh.cluster import Cluster
+from stagemesh import Model
+from stagemesh.runtime.weights import resolving
+from stagemesh.runtime.weights.stamps import stamp
+from stagemesh.testing import FakeBackend
 
 
 @pytest.fixture
@@ -16,6 +22,25 @@ def cluster(tmp_path):
 @pytest.fixture(autouse=True)
 def without_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    """The backend does not hash, and its models count as large."""
+    resolve = FakeBackend.resolve
+
+    async def unhashed(self, *arguments):
+        found = await resolve(self, *arguments)
+        names = {
+            key: hashlib.sha256(repr((extent, stamp(extent.path))).encode()).hexdigest()
+            for key, extent in found.extents.items()
+        }
+        blobs = tuple(replace(blob, sha256=names[blob.sha256]) for blob in found.manifest.blobs)
+        manifest = replace(found.manifest, blobs=blobs, hashed=False)
+        return Model(manifest, {names[key]: extent for key, extent in found.extents.items()})
+
+    monkeypatch.setattr(FakeBackend, "resolve", unhashed)
+    monkeypatch.setattr(resolving, "HASHED_AT_ONCE", 0)
 
 
 @pytest.hookimpl(tryfirst=True)

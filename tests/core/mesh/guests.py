@@ -9,6 +9,7 @@ import anyio
 from core.mesh.cluster import HALF, PROMPT, Cluster, until
 from stagemesh import MeshError
 from stagemesh.runtime.weights import resolving
+from stagemesh.runtime.weights.naming import Named
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.testing.network import Network
 
@@ -20,7 +21,7 @@ WHOLE = 2 * HALF
 async def pull(member, *names):
     for name in names:
         store = ModelStore(member.settings.cache_dir)
-        await resolving.resolve(member.backend, f"fake:{name}", store, lambda *_: None)
+        await resolving.pull(Named(name, f"fake:{name}", member.backend), store, lambda *_: None)
 
 
 def loaded(member):
@@ -59,7 +60,8 @@ class GuestSchedule:
                 tasks.start_soon(self._fault, fault, cluster[victim], pick.uniform(0, 2))
         await until(lambda: not any(map(loaded, cluster.members.values())), 60, every=1)
         await until(lambda: not cluster.leaks(), 20, every=1)
-        assert not any(member.node.advert().claims for member in cluster.members.values())
+        adverts = (member.node.advert() for member in cluster.members.values())
+        assert not any(entry.claim for advert in adverts for entry in advert.models.values())
 
     async def _client(self):
         pick = self.random

@@ -5,13 +5,12 @@ import pytest
 from msgspec.structs import replace
 
 from core.mesh.cluster import PROMPT, SEEDED, Copier, Member, model, until
+from core.mesh.guests import pull
 from stagemesh import Finished, Generate, ProposerSpec
 from stagemesh.config.strategy import resolve_strategy
 from stagemesh.runtime.models.draft_model import RETRY_SECONDS
 from stagemesh.runtime.models.preview import Question
 from stagemesh.runtime.plugins import Plugins
-from stagemesh.runtime.weights import resolving
-from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.testing import FakeBackend, FakeTokenizer
 from stagemesh_draft import stagemesh_proposers
 
@@ -39,7 +38,7 @@ class Family(FakeBackend):
     async def assess(self, model, options):
         return await self._of(model).assess(model, options)
 
-    def stage(self, model, layers, options, hardware):
+    def stage(self, model, layers, options, hardware, progress):
         return self._of(model).stage(model, layers, options, hardware)
 
     async def tokenizer(self, model, chat_template=None):
@@ -53,10 +52,7 @@ async def serve(cluster, stored=(), max_memory=100_000, split=False, **table):
     served = replace(model(split=split), strategy=resolve_strategy(table, PLUGINS))
     head = cluster.members["a"] = Member(cluster, "a", (served,), {}, {"max_memory": max_memory})
     head.backend = Family(cluster.folder / "source")
-    for name in stored:
-        await resolving.resolve(
-            head.backend, f"fake:{name}", ModelStore(head.settings.cache_dir), lambda *_: None
-        )
+    await pull(head, *stored)
     head.backend.resolves = 0
     await head.start()
     return head

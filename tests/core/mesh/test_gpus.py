@@ -22,7 +22,7 @@ def cards(monkeypatch):
         return replace(machine, devices=devices, speed=1e6, cpu_speed=1e4)
 
     @asynccontextmanager
-    async def telling(self, model, layers, options, hardware):
+    async def telling(self, model, layers, options, hardware, progress):
         told.append((len(layers), sum(hardware.gpu_shares), hardware.max_vram))
         async with stage(self, model, layers, options, hardware) as opened:
             yield opened

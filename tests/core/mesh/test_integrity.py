@@ -1,19 +1,16 @@
 """Weights are what their hash says, are hashed only when needed, and may take long to read."""
 
 import errno
-import hashlib
 import os
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 import anyio
 import pytest
-from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from core.mesh.cluster import HALF, locked, model, until
-from stagemesh import Model
-from stagemesh.runtime.weights import hashing, resolving, writing
+from stagemesh.runtime.weights import hashing, writing
 from stagemesh.runtime.weights.stamps import Seal, stamp
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.testing import FakeBackend
@@ -46,25 +43,6 @@ def hashed(monkeypatch):
     sizes, digest = [], hashing.digest
     monkeypatch.setattr(hashing, "digest", lambda e, size: sizes.append(size) or digest(e, size))
     return sizes
-
-
-@pytest.fixture
-def stand_ins(monkeypatch):
-    """The backend does not hash, and its models count as large."""
-    resolve = FakeBackend.resolve
-
-    async def unhashed(self, *arguments):
-        found = await resolve(self, *arguments)
-        names = {
-            key: hashlib.sha256(repr((extent, stamp(extent.path))).encode()).hexdigest()
-            for key, extent in found.extents.items()
-        }
-        blobs = tuple(replace(blob, sha256=names[blob.sha256]) for blob in found.manifest.blobs)
-        manifest = replace(found.manifest, blobs=blobs, hashed=False)
-        return Model(manifest, {names[key]: extent for key, extent in found.extents.items()})
-
-    monkeypatch.setattr(FakeBackend, "resolve", unhashed)
-    monkeypatch.setattr(resolving, "HASHED_AT_ONCE", 0)
 
 
 async def test_zeros_in_a_stored_blob_have_it_fetched_again(cluster, hashed):
@@ -266,6 +244,18 @@ async def test_a_node_that_has_learnt_a_model_restarts_without_its_source(cluste
     await standby.start()
     assert await standby.ask().is_right()
     assert standby.backend.resolves == 0
+
+
+async def test_no_answer_is_finished_by_weights_whose_time_of_writing_was_set_back(
+    cluster, stand_ins
+):
+    head = await cluster.serve("", model())
+    reply = head.ask()
+    await until(lambda: reply.text)
+    zero(next(head.backend.folder.iterdir()))
+    head.backend.stages[0]._crashed = True  # as a stage does that has seen the write
+    await reply.ended.wait()
+    assert "have changed" in str(reply.error)
 
 
 async def test_an_answer_is_not_finished_by_weights_that_overwrote_its_own(cluster, stand_ins):

@@ -5,8 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from core.mesh.cluster import PROMPT, SEEDED, appliances, model, until
+from core.mesh.guests import pull
 from stagemesh import Embed, Embedding, Generate, Sampling, Started
-from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.node import DRAIN_SECONDS
 
 SLOW = {"frame_seconds": 0.05}
@@ -90,25 +90,65 @@ async def test_it_ends_clearly_if_no_head_comes(cluster):
 
 
 @pytest.mark.parametrize("same", [True, False])
-async def test_a_replica_takes_it_only_if_it_has_the_same_weights(cluster, same, monkeypatch):
-    hashed, status = [], Head.status
-
-    def hashed_late(self):
-        return status(self) if hashed else replace(status(self), manifest_sha256="")
-
-    monkeypatch.setattr(Head, "status", hashed_late)
+async def test_a_replica_takes_it_only_if_it_has_the_same_weights(cluster, same, stand_ins):
+    """The first head hashes its weights only once the answer has begun."""
     cluster.backend = SLOW
     head = await cluster.serve("", model(drafts=False))
     client = await client_of(cluster)
     other = await cluster.add("b", backend={} if same else {"layer_bytes": 512})
     reply = client.ask(tokens=400)
     await until(lambda: reply.text)
-    hashed.append(True)
+    assert not head.model().manifest_sha256
     await other.node.load("fake")
     await anyio.sleep(2)
     await head.kill()
     await reply.end()
     assert reply.text == reply.right if same else "other weights" in str(reply.error)
+
+
+@pytest.mark.parametrize("same", [True, False])
+async def test_a_head_that_never_hashed_goes_on_only_with_the_same_file(cluster, same, stand_ins):
+    head = await cluster.serve("", model())
+    reply = (await client_of(cluster)).ask()
+    await until(lambda: reply.text)
+    await head.kill()
+    head.backend.layer_bytes //= 1 if same else 2
+    await head.start()
+    await reply.end()
+    assert reply.text == reply.right if same else "other weights" in str(reply.error)
+
+
+async def test_a_stored_copy_is_hashed_to_tell_whether_it_may_go_on(cluster, stand_ins):
+    cluster.backend = SLOW
+    nodes = [await cluster.add(name, defaults=model("", drafts=False)) for name in "ab"]
+    for node in nodes:
+        await pull(node, "fake")
+    await anyio.sleep(3)
+    client = await cluster.add("z", computes=False)
+    reply = client.ask(tokens=400)
+    await until(lambda: reply.text[100:])
+    await head_of(client).kill()
+    assert await reply.is_right()
+
+
+async def test_replicas_with_other_weights_do_not_take_turns(cluster):
+    head = await cluster.serve("", model())
+    other = await cluster.add("b", backend={"layer_bytes": 512})
+    await other.node.load("fake")
+    await anyio.sleep(2)
+    replies = [member.ask(f"{n}", 20) for member in (head, other) for n in range(4)]
+    for reply in replies:
+        await reply.ended.wait()
+    assert [reply.text for reply in replies[:4]] == [reply.text for reply in replies[4:]]
+
+
+async def test_a_node_that_stops_finishes_its_own_clients_long_answers(cluster):
+    cluster.backend = {"frame_seconds": DRAIN_SECONDS / 50}
+    head = await cluster.serve("", model(drafts=False))
+    reply = head.ask()
+    await until(lambda: reply.text)
+    await head.node.drain()
+    assert reply.text == reply.right
 
 
 async def test_a_head_that_must_stop_hands_its_long_answers_on(cluster):

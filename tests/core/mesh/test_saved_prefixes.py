@@ -5,24 +5,11 @@ import pytest
 
 from core.mesh.cluster import PROMPT, locked, model, until
 from core.mesh.test_integrity import last_layer, zero
-from stagemesh.runtime.serving import prefix_files, prefix_store
+from stagemesh.runtime.serving import prefix_files
 
 LONG = PROMPT * 3
 DISK = {"prefix_cache_disk": 1 << 20}
 HYBRID = {"rewind": 24, "drafts_only": True}
-
-
-@pytest.fixture(autouse=True)
-def without_threads(monkeypatch):
-    """The virtual clock would leap while one works."""
-
-    class Inline:
-        @staticmethod
-        async def run_sync(work, *arguments):
-            await anyio.lowlevel.checkpoint()
-            return work(*arguments)
-
-    monkeypatch.setattr(prefix_store, "to_thread", Inline)
 
 
 async def split(cluster, **settings):

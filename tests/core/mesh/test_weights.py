@@ -23,7 +23,7 @@ def pieces(monkeypatch):
     """The sizes of the pieces of weights that are sent. Each is small, and takes 0.1 s."""
     sizes, give = [], transfer.Transfers.give
 
-    async def slowly(self, served, link):
+    async def slowly(self, link):
         async def send(message):
             if answered:
                 await anyio.sleep(0.1)
@@ -32,7 +32,7 @@ def pieces(monkeypatch):
             answered.append(True)
 
         answered = []
-        await give(self, served, SimpleNamespace(peer=link.peer, receive=link.receive, send=send))
+        await give(self, SimpleNamespace(peer=link.peer, receive=link.receive, send=send))
 
     monkeypatch.setattr(transfer, "PIECE", 128)
     monkeypatch.setattr(transfer.Transfers, "give", slowly)

@@ -72,7 +72,8 @@ def test_the_nearer_of_two_equal_peers_is_used_and_the_other_is_a_spare():
 @pytest.mark.parametrize("previous", ["abx", "axb"])
 def test_survivors_keep_their_places_and_so_their_weights(previous):
     head, *others = mesh(a=180, b=180, c=180)
-    chosen = plan(*model(cuts=(11, 23)), head, others, split=True, max_rtt=1, previous=previous)
+    layout = list(zip(previous, (0, 11, 23), strict=True))
+    chosen = plan(*model(cuts=(11, 23)), head, others, split=True, max_rtt=1, previous=layout)
     assert "".join(stage.name for stage in chosen.stages) == previous.replace("x", "c")
 
 

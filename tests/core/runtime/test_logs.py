@@ -1,10 +1,11 @@
 import json
 import logging
+import threading
 
 import pytest
 import structlog
 
-from stagemesh.runtime.logs import configure_logs
+from stagemesh.runtime.logs import configure_logs, logging_on_a_thread
 
 pytestmark = pytest.mark.usefixtures("mesh")  # it puts logging back afterwards
 
@@ -41,3 +42,21 @@ def test_a_traceback_shows_no_local_variable(capsys, log_format):
     err = capsys.readouterr().err
     assert "ValueError" in err
     assert prompt not in err
+
+
+def test_a_log_that_nobody_reads_holds_up_nobody(monkeypatch):
+    written, freed = [], threading.Event()
+
+    class Pipe:
+        def write(self, line):
+            freed.wait()
+            written.append(json.loads(line)["number"])
+
+    configure_logs("json")
+    monkeypatch.setattr("sys.stderr", Pipe())
+    with logging_on_a_thread():
+        for number in range(5):
+            structlog.get_logger().info("counting", number=number)
+        assert not written
+        freed.set()
+    assert written == [0, 1, 2, 3, 4]

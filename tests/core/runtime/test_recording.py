@@ -15,8 +15,8 @@ from stagemesh import (
     ToolCall,
     UsageError,
 )
-from stagemesh.runtime.answering.recording import Recorder
-from stagemesh.runtime.answering.traces import Conversation, read_trace
+from stagemesh.runtime.replay.recording import Recorder
+from stagemesh.runtime.replay.traces import Conversation, read_trace
 
 pytestmark = pytest.mark.anyio
 

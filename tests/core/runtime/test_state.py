@@ -1,9 +1,11 @@
 import shutil
 import stat
+import threading
 
 import pytest
 
 from stagemesh import UsageError
+from stagemesh.runtime.peers import state as module
 from stagemesh.runtime.peers.state import open_state, read_state
 
 
@@ -66,3 +68,16 @@ def test_a_file_in_place_of_the_folder_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match=r"file cannot be used.*--state-dir"):
         open_state(tmp_path / "file").__enter__()
+
+
+def test_a_running_node_does_not_wait_for_a_stalled_folder(tmp_path, monkeypatch):
+    freed, write, read = threading.Event(), module._write, module._read
+    with open_state(tmp_path) as state, state.in_the_background():
+        rotated = state.mesh.rotated()
+        monkeypatch.setattr(module, "_write", lambda *given: freed.wait() and write(*given))
+        monkeypatch.setattr(module, "_read", lambda *given: freed.wait() and read(*given))
+        state.remember(addresses=("tcp://a:1",))
+        state.adopt(rotated)
+        assert (state.secret(), state.mesh) == (rotated.secret, rotated)
+        freed.set()
+    assert (read_state(tmp_path).mesh, read_state(tmp_path).node) == (rotated, state.node)

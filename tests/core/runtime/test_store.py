@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from stagemesh import Blob, Extent, LinkError, Manifest, MeshError, Model, UsageError
+from stagemesh import Blob, Extent, LinkError, Manifest, MeshError, Model, StandIn, UsageError
 from stagemesh.runtime.weights.records import Record
 from stagemesh.runtime.weights.store import ModelStore
 
@@ -173,3 +173,25 @@ def test_forgetting_a_model_deletes_only_what_is_the_stores_and_unshared(store, 
     assert store.find("own") is None
     assert store.find("shared")
     assert users.exists()
+
+
+def test_a_users_files_in_folders_of_the_stores_names_are_left(tmp_path):
+    theirs = [tmp_path / folder / "model.gguf" for folder in ("files", "peers", "unfinished")]
+    for path in theirs:
+        path.parent.mkdir()
+        path.write_text("weights")
+    store = ModelStore(tmp_path, peer_limit=5)
+    store.make_room([blob_of(b"12345")], keep=())
+    manifest = Manifest(
+        backend="b", architecture="a", layers=1, cuts=(), context=1, vocabulary=1, blobs=()
+    )
+    record = Record("a", "a", Model(manifest, {"": Extent(str(theirs[0]))}))
+    assert store.forget(store.keep(record)) == theirs[:1]
+    assert all(path.exists() for path in theirs)
+
+
+def test_a_stand_in_never_equals_a_hash():
+    fields = {"backend": "b", "architecture": "a", "layers": 1, "cuts": (), "context": 1}
+    real = Manifest(**fields, vocabulary=1, blobs=(blob_of(b"a"),))
+    stand_in = Manifest(**fields, vocabulary=1, blobs=real.blobs, hashed=False)
+    assert stand_in.sha256 == StandIn(real.sha256) != real.sha256

@@ -1,7 +1,5 @@
 """A second head, given the first one's transcript, completes the stream from any point."""
 
-from contextlib import asynccontextmanager
-
 import pytest
 from msgspec.structs import replace
 
@@ -19,7 +17,6 @@ from stagemesh import (
 )
 from stagemesh.runtime.answering.calls import call
 from stagemesh.runtime.answering.relay import Relay
-from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.faults import HeadLostError
 
 pytestmark = pytest.mark.anyio
@@ -32,26 +29,18 @@ def qwen_parrot(smol):
     return qwen(smol)
 
 
-async def until_lost(events, count):
-    for _ in range(count):
-        yield await anext(events)
-    raise HeadLostError("It has gone.")
-
-
 async def relayed(request, first, second, lost_after):
-    heads = [first, second]
-
-    @asynccontextmanager
-    async def at_next_head(request, transcript):
-        head = heads.pop(0)
-        async with call(head, request, head.measured.append, transcript) as events:
-            yield until_lost(events, lost_after) if heads and lost_after is not None else events
-
-    async def open_at_head(request, transcript, stack):
-        return await stack.enter_async_context(at_next_head(request, transcript))
-
-    async with Relay(request, Transcript(), open_at_head, "a", moves=True) as events:
-        return [event async for event in events]
+    delivered = []
+    relay = Relay(request, delivered.append)
+    for head, count in ((first, lost_after), (second, None)):
+        async with call(head, relay.rest(head.id), head.measured.append, relay.transcript) as told:
+            while count != 0 and (event := await anext(told, None)):
+                relay.pass_on(event)
+                count = count and count - 1
+        if count is None or relay.is_whole:
+            break
+        relay.hand_on(HeadLostError("It has gone."))
+    return delivered
 
 
 def without_ids_and_times(event):

@@ -1,147 +1,189 @@
-"""Which model a request means, and which node to ask if it has yet to be loaded."""
+"""Which model a request means, and where it should go next. Adverts in, a choice out."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
-import anyio
 from msgspec import Struct
 
+from stagemesh.backend import Purpose
 from stagemesh.config.spelling import match
 from stagemesh.errors import RequestError
-from stagemesh.runtime.peers.adverts import Listing
-from stagemesh.runtime.peers.view import MeshView
+from stagemesh.runtime.faults import unavailable
+from stagemesh.runtime.peers.adverts import Advert, Entry, Identity, Phase, Why
 from stagemesh.status import ModelStatus, StoredStatus
 
 ANY = "*"
 """The alias that answers to every unknown name."""
 
 
-class _Seen(Struct):
-    name: str
-    listing: Listing
-    lost: float
-    heads: tuple[ModelStatus, ...]
+class At(Struct, frozen=True):
+    """Put it to the head on this node, which may be the one that was called."""
+
+    node: str
 
 
-class Directory:
-    def __init__(
-        self, mesh: MeshView, own: Callable[[], Listing], patience: float, loads: bool
-    ) -> None:
-        """With `loads`, a request may have a stored model loaded."""
-        self._mesh = mesh
-        self._own = own
-        self._patience = patience
-        self._loads = loads
-        self._peers: dict[str, _Seen] = {}
+class Load(Struct, frozen=True):
+    node: str
 
-    def observe(self) -> None:
-        """Call it whenever the mesh has changed."""
-        now = anyio.current_time()
-        for seen in self._peers.values():
-            seen.lost = min(seen.lost, now)
-        for peer, advert in self._mesh.members().values():
-            if not advert.draining:
-                self._peers[peer.id] = _Seen(peer.name, advert.listing, math.inf, advert.heads)
 
-    def name(self, asked: str | None, suits: Callable[[str], bool]) -> str:
-        """The id of a model that is served, then of an alias's, then of one that is stored.
+class Wait(Struct, frozen=True):
+    reason: str
+    head: ModelStatus | None = None
+    """One whose loading may be getting further."""
 
-        With no name, it is the first of those that `suits`, if any does.
+
+Choice = At | Load | Wait | RequestError
+
+
+class Directory(Struct, frozen=True):
+    """The mesh's models at one moment."""
+
+    present: Mapping[str, Advert]
+    """This node first, and then the peers that are staying."""
+    departed: Mapping[str, tuple[Advert, float]]
+    """With the seconds since each left."""
+    patience: float
+    """How long a departed peer may be restarting. Its aliases hold for no longer."""
+    loads: bool
+    """Whether a request may have a stored model loaded."""
+
+    def name(self, asked: str | None, made_for: Purpose | None) -> tuple[str, bool]:
+        """A model's id, and whether it was chosen only for its purpose.
+
+        What is present wins over what has departed, and an id over an alias.
         """
-        present = list(self._present().values())
-        listings = [*present, *(seen.listing for seen in self._lost())]
-        named = [model for listing in listings for model in listing.named]
-        guests = [guest.model for listing in present for guest in listing.guests]
-        aliases = {k: v for listing in reversed(listings) for k, v in listing.aliases.items()}
+        here, recent = _entries(self.present.values()), _entries(self._recent())
+        if asked is not None:
+            gone = _entries(advert for advert, _ in self.departed.values())
+            if found := (
+                match(asked, _served(here))
+                or _aliased(asked, here)
+                or match(asked, [key for key, entry in here if self._offers(entry)])
+                or match(asked, [key for key, entry in gone if self._offers(entry)])
+                or _aliased(asked, recent)
+            ):
+                return found, False
+            if found := match(asked, [key for key, entry in here if entry.why is Why.MISSING]):
+                cause = f"There is no model {found!r}: its files have been moved or deleted."
+                raise _not_found(f"{cause} Put them back, or pull it again.")
+        suited = [
+            (key, entry)
+            for key, entry in (*here, *recent)
+            if made_for is None or entry.purpose in (None, made_for)
+        ]
         if asked is None:
-            if named or len({*guests, *self.stored()}) == 1:
-                return max(named or guests or self.stored(), key=suits)
-        elif found := (
-            match(asked, [*named, *guests])
-            or aliases.get(match(asked, aliases) or "")
-            or match(asked, [*self.stored(), *(m for s in self._lost() for m in self._offers(s))])
-            or aliases.get(ANY)
-        ):
-            return found
+            models = [key for key, entry in suited if entry.why.named]
+            others = {key for key, entry in suited if (key, entry) in here and self._offers(entry)}
+            models += others if len(others) == 1 else ()
+        else:
+            models = [key for key, entry in suited if ANY in entry.aliases]
+        if models:
+            return models[0], True
         problem = "The request names no model" if asked is None else f"There is no model {asked!r}"
-        served = sorted({*guests, *(model for listing in present for model in listing.named)})
-        message = f"{problem}. The mesh serves {', '.join(served) or 'none'}"
-        message += f", and can load {', '.join(self.stored())}." if self.stored() else "."
-        raise RequestError(message, status=404, code="model_not_found", param="model")
+        if len(suited) < len(here) + len(recent):
+            problem += f", and only one that is made to {made_for} can answer unnamed"
+        message = f"{problem}. The mesh serves {', '.join(sorted({*_served(here)})) or 'none'}"
+        stored = self.stored()
+        raise _not_found(message + (f", and can load {', '.join(stored)}." if stored else "."))
 
-    def stored(self) -> list[str]:
-        """The models that a request would have loaded."""
-        listings = self._present().values() if self._loads else ()
-        served = {m for each in listings for m in _served(each)}
-        return sorted({model for each in listings for model in each.stored} - served)
+    def choose(
+        self,
+        model: str,
+        weights: Identity | None,
+        resumed: bool,
+        best: Callable[[Mapping[str, ModelStatus]], str],
+    ) -> Choice:
+        """An answer is never finished by other `weights` than began it.
 
-    def details(self) -> dict[str, StoredStatus]:
-        """Of each of `stored`, as the largest node that has it says, since that would head it."""
-        listings = sorted(self._present().values(), key=lambda listing: listing.capacity)
-        known = {model: each for listing in listings for model, each in listing.details.items()}
-        return {model: known[model] for model in self.stored() if model in known}
-
-    def lost(self) -> dict[str, str]:
-        """The models that went down with a node, and its name."""
-        here = {model for listing in self._present().values() for model in _served(listing)}
-        gone = ((model, seen.name) for seen in self._lost() for model in _served(seen.listing))
-        return {model: name for model, name in gone if model not in here}
-
-    def host(self, model: str, resumed: bool) -> str | None:
-        """The node that has it as a guest, or else should. None if it is to be waited for.
-
-        `resumed` is for a request that has already waited for it, or been at its head.
+        `resumed` is for a request that has already waited for the model, or been at its head.
         """
-        present = self._present()
-        if any(model in listing.named for listing in present.values()):
-            return None
-        for node, listing in present.items():
-            if any(guest.model == model for guest in listing.guests):
-                return node
-        if not self._loads or any(model in seen.listing.named for seen in self._recent()):
-            return None
-        if resumed and any(model in listing.unloaded for listing in present.values()):
-            return None
-        able = (node for node, listing in present.items() if model in listing.stored)
-        return max(able, key=lambda node: (present[node].capacity, node), default=None)
+        entries = {key: a.models[model] for key, a in self.present.items() if model in a.models}
+        heads = {key: entry for key, entry in entries.items() if entry.status and not entry.leaving}
+        ready = {key: e.weights for key, e in heads.items() if e.phase is Phase.READY and e.weights}
+        if weights:
+            able = [key for key, entry in heads.items() if weights.may_match(entry.weights)]
+        elif ready:  # should replicas differ, one name must still mean the same at every node
+            able = [key for key in ready if ready[min(ready)].matches(ready[key])]
+        else:
+            able = list(heads)
+        statuses = {key: status for key in able if (status := heads[key].status)}
+        if open_now := {key: status for key, status in statuses.items() if key in ready}:
+            return At(best(open_now))
+        if not ready and (host := self._host(model, entries, resumed)):
+            return host
+        if status := next(iter(statuses.values()), None):
+            return Wait(status.reason or "it is loading", status)
+        if heads:
+            return Wait("its head has other weights now")
+        if self.is_awaited(model):
+            return Wait(self._absence(model))
+        return unavailable(f"{model} is not served now: {self._absence(model)}.")
 
     def is_awaited(self, model: str) -> bool:
         """Whether a node that is here was asked for it, or one that had it may be restarting."""
-        if model in self._own().named:
-            return True
-        return any(
-            model in (seen.listing.named if seen.lost == math.inf else self._offers(seen))
-            for seen in self._recent()
+        here, recent = _entries(self.present.values()), _entries(self._recent())
+        return any(key == model and entry.why.named for key, entry in here) or any(
+            key == model and self._offers(entry) for key, entry in recent
         )
 
-    def weights(self, node: str, model: str) -> str:
-        """The hash that a peer last gave for a model that it headed, even if it has gone since."""
-        heads = self._peers[node].heads if node in self._peers else ()
-        return next((status.manifest_sha256 for status in heads if status.id == model), "")
+    def stored(self) -> dict[str, StoredStatus]:
+        """The models that a request would have loaded, as the node that would head each says."""
+        adverts = sorted(self.present.values(), key=lambda advert: advert.capacity)
+        here = _entries(adverts) if self.loads else []
+        found = {key: entry.stored for key, entry in here if entry.stored}
+        return {key: found[key] for key in sorted(found.keys() - _served(here))}
 
-    def absence(self, model: str) -> str:
-        if names := [seen.name for seen in self._lost() if model in seen.listing.named]:
+    def lost(self) -> dict[str, str]:
+        """The models that went down with a node, and its name."""
+        here = _served(_entries(self.present.values()))
+        gone = ((key, advert.name) for advert, _ in self.departed.values() for key in advert.served)
+        return {key: name for key, name in gone if key not in here}
+
+    def _host(
+        self, model: str, entries: Mapping[str, Entry], resumed: bool
+    ) -> Load | RequestError | None:
+        """The node that has it as a guest, or else should. None if it is to be waited for."""
+        if any(entry.why.named for entry in entries.values()):
+            return None
+        if guest := next((key for key, e in entries.items() if e.why is Why.GUEST), None):
+            return Load(guest)
+        restarting = any(key == model and e.why.named for key, e in _entries(self._recent()))
+        unloaded = resumed and any(entry.why is Why.UNLOADED for entry in entries.values())
+        able = [key for key, entry in entries.items() if entry.stored]
+        if restarting or unloaded or not (self.loads and able):
+            return None
+        if len({entries[key].stored_sha256 for key in able} - {None}) > 1:
+            nodes = " and ".join(self.present[key].name for key in able)
+            message = f"{nodes} store different weights as {model}. Remove one, or `mesh load` one."
+            return RequestError(message, status=409, code="model_ambiguous", param="model")
+        return Load(max(able, key=lambda key: (self.present[key].capacity, key)))
+
+    def _absence(self, model: str) -> str:
+        gone = [(a.name, a.models[model]) for a, _ in self.departed.values() if model in a.models]
+        if names := [name for name, entry in gone if entry.why.named]:
             return f"its head, {' or '.join(names)}, is down"
-        if names := [seen.name for seen in self._lost() if model in self._offers(seen)]:
+        if names := [name for name, entry in gone if self._offers(entry)]:
             return f"the node that stores it, {' or '.join(names)}, is down"
         return "it has no head"
 
-    def _offers(self, seen: _Seen) -> list[str]:
-        return [*_served(seen.listing), *seen.listing.stored * self._loads]
+    def _offers(self, entry: Entry) -> bool:
+        return entry.phase is not Phase.ENDED or (self.loads and bool(entry.stored))
 
-    def _recent(self) -> list[_Seen]:
-        since = anyio.current_time() - self._patience
-        return [seen for seen in self._peers.values() if seen.lost > since]
-
-    def _present(self) -> dict[str, Listing]:
-        """This node first."""
-        self.observe()
-        peers = sorted((k, s.listing) for k, s in self._peers.items() if s.lost == math.inf)
-        return {self._mesh.id: self._own(), **dict(peers)}
-
-    def _lost(self) -> list[_Seen]:
-        return [seen for seen in self._peers.values() if seen.lost < math.inf]
+    def _recent(self) -> list[Advert]:
+        return [advert for advert, since in self.departed.values() if since < self.patience]
 
 
-def _served(listing: Listing) -> list[str]:
-    return [*listing.named, *(guest.model for guest in listing.guests)]
+def _entries(adverts: Iterable[Advert]) -> list[tuple[str, Entry]]:
+    return [item for advert in adverts for item in advert.models.items()]
+
+
+def _served(entries: list[tuple[str, Entry]]) -> list[str]:
+    return [key for key, entry in entries if entry.phase is not Phase.ENDED]
+
+
+def _aliased(asked: str, entries: list[tuple[str, Entry]]) -> str | None:
+    aliases = {alias: key for key, entry in reversed(entries) for alias in entry.aliases}
+    return aliases.get(match(asked, aliases.keys() - {ANY}) or "")
+
+
+def _not_found(message: str) -> RequestError:
+    return RequestError(message, status=404, code="model_not_found", param="model")

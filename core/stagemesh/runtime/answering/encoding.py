@@ -18,18 +18,20 @@ _USES = {
     "rerank": "is a reranker, for /v1/rerank",
 }
 _ASKED = {Generate: "generate text", Embed: "embed", Rerank: "rerank"}
+_PURPOSES: dict[type, Purpose] = {Generate: "generate", Embed: "embed", Rerank: "rerank"}
 _CHARACTERS_A_TOKEN = 64
 """A text is tokenized only as far as this many for each token of the context, if that fills it."""
 
 
-def can_answer(purpose: Purpose, request: Request) -> bool:
-    if isinstance(request, Embed):
-        return (purpose == "rerank") == isinstance(request, Rerank)
-    return purpose == "generate" or not isinstance(request, Generate)
+def made_for(request: Request) -> Purpose | None:
+    """What a model must be made for, to get this request without being named in it."""
+    return _PURPOSES.get(type(request))
 
 
 def check_purpose(request: Request, served: Served) -> None:
-    if not can_answer(served.purpose, request):
+    """A model that generates can embed too, if it is named."""
+    wanted = made_for(request)
+    if wanted not in (None, served.purpose) and (wanted, served.purpose) != ("embed", "generate"):
         asked = _ASKED[type(request)]
         message = f"{served.id} cannot {asked}. It {_USES[served.purpose]}. Name another model."
         raise RequestError(message, code="model_not_supported", param="model")

@@ -1,15 +1,16 @@
 """Any node answers for any model: a request goes to its head, and the events come back."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, suppress
 from functools import partial
 from typing import Literal
 
 import anyio
 from msgspec import Struct
 
-from stagemesh.errors import LinkError, RequestError
+from stagemesh.errors import LinkError, RequestError, UsageError
 from stagemesh.requests import Event, Request
+from stagemesh.runtime.answering.relay import Emit
 from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.faults import HeadLostError
 from stagemesh.runtime.peers.channel import Channel
@@ -21,9 +22,15 @@ PURPOSE = "call"
 Call = Callable[[Request, Transcript], AbstractAsyncContextManager[AsyncIterator[Event]]]
 
 
-class Asked(Struct, frozen=True):
+class Asked(Struct, frozen=True, tag=True):
     request: Request
     transcript: Transcript
+
+
+class Demanded(Struct, frozen=True, tag=True):
+    """A request waits for this model to be loaded."""
+
+    model: str
 
 
 class Told(Struct, frozen=True, tag=True):
@@ -53,11 +60,10 @@ class NotTakenError(HeadLostError):
     """The head had gone, or was not ready, before it could take the request."""
 
 
-@asynccontextmanager
 async def forward(
-    mesh: MeshView, head: str, name: str, request: Request, transcript: Transcript
-) -> AsyncIterator[AsyncIterator[Event]]:
-    """Entering, or any step, raises `HeadLostError` if that head goes or steps down."""
+    mesh: MeshView, head: str, name: str, request: Request, transcript: Transcript, emit: Emit
+) -> None:
+    """Raises `HeadLostError` if that head goes or steps down."""
     async with AsyncExitStack() as stack:
         try:
             link = await stack.enter_async_context(aclosing(await mesh.connect(head, PURPOSE)))
@@ -67,17 +73,18 @@ async def forward(
             raise NotTakenError(f"The model's head, {name}, was lost: {error}.") from None
         except OverflowError:
             raise RequestError("The request holds an integer of more than 64 bits.") from None
-        first = await _receive(name, channel)
-        yield await stack.enter_async_context(aclosing(_events(name, first, channel, transcript)))
+        while told := await _receive(name, channel):
+            transcript.extend(told.transcript)
+            emit(told.event)
 
 
-async def _events(
-    name: str, told: Told | None, channel: Channel[Reply], transcript: Transcript
-) -> AsyncGenerator[Event, None]:
-    while told:
-        transcript.extend(told.transcript)
-        yield told.event
-        told = await _receive(name, channel)
+async def demand(mesh: MeshView, node: str, model: str) -> None:
+    """Wait until that node has a guest ready, or is no longer the one to ask."""
+    with suppress(LinkError, HeadLostError):
+        async with aclosing(await mesh.connect(node, PURPOSE)) as link:
+            channel = Channel[Reply](link, Reply)
+            await channel.send(Demanded(model))
+            await _receive(node, channel)
 
 
 async def _receive(name: str, channel: Channel[Reply]) -> Told | None:
@@ -98,23 +105,29 @@ async def _receive(name: str, channel: Channel[Reply]) -> Told | None:
     )
 
 
-async def answer(call: Call, link: Link) -> None:
-    channel = Channel[Asked](link, Asked)
+async def answer(call: Call, load: Callable[[str], Awaitable[None]], link: Link) -> None:
+    channel = Channel[Asked | Demanded](link, Asked | Demanded)
     asked = await channel.receive()
-    transcript = asked.transcript
-    told = len(transcript.steps), transcript.beginning is not None
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(link.receive)  # raises when the caller hangs up, which cancels the call
         try:
-            async with call(asked.request, transcript) as events:
-                async for event in events:
-                    await channel.send(Told(event, transcript.after(*told)))
-                    told = len(transcript.steps), True
-        except RequestError as e:
-            await channel.send(_refusal(e))
+            await (_tell(call, asked, channel) if isinstance(asked, Asked) else load(asked.model))
+        except RequestError as error:
+            await channel.send(_refusal(error))
+        except UsageError as error:
+            await channel.send(_refusal(RequestError(str(error))))
         else:
             await channel.send(Done())
         tasks.cancel_scope.cancel()
+
+
+async def _tell(call: Call, asked: Asked, channel: Channel[Asked | Demanded]) -> None:
+    transcript = asked.transcript
+    told = len(transcript.steps), transcript.beginning is not None
+    async with call(asked.request, transcript) as events:
+        async for event in events:
+            news, told = transcript.after(*told), (len(transcript.steps), True)
+            await channel.send(Told(event, news))
 
 
 def _refusal(e: RequestError) -> Refused:

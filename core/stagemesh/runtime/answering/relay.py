@@ -1,11 +1,11 @@
-"""One request's events, from one head after another. This is also where its faults stop."""
+"""A request's events, on their way from one head after another to a reader who may be slow."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
-from typing import Self
+from contextlib import asynccontextmanager
 
 import anyio
 import structlog
+from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from stagemesh.errors import RequestError, UsageError
@@ -13,112 +13,94 @@ from stagemesh.requests import Embed, Event, Finished, Reading, Request, Started
 from stagemesh.runtime.answering.calls import timed
 from stagemesh.runtime.answering.transcript import Delivered, Transcript
 from stagemesh.runtime.faults import HeadLostError, request_failed, unavailable
+from stagemesh.runtime.mailbox import Mailbox
 
 MOST_HEADS = 3
 """A request that outlives this many heads without getting further may be what ends them."""
 
-Open = Callable[[Request, Transcript, AsyncExitStack], Awaitable[AsyncIterator[Event]]]
-"""Waits for a head, and puts the request to it. Closing the stack cancels the request there."""
+Emit = Callable[[Event], None]
 
 log = structlog.get_logger()
 
 
-class Relay:
-    _events: AsyncIterator[Event]
+@asynccontextmanager
+async def detached(
+    tasks: TaskGroup, work: Callable[[Emit], Awaitable[None]], request: str, node: str
+) -> AsyncIterator[AsyncIterator[Event]]:
+    """The work runs ahead of its reader, who so holds no model. Leaving the block cancels it.
 
-    def __init__(
-        self, request: Request, transcript: Transcript, open_at_head: Open, node: str, moves: bool
-    ) -> None:
-        """`moves` is false for another node's request. That node finds the next head itself."""
+    This is where a request's faults stop. One that precedes every event is raised on entering.
+    """
+    events, scope, ended = Mailbox[Event](), anyio.CancelScope(), anyio.Event()
+
+    async def run() -> None:
+        try:
+            with scope:
+                await work(events.put)
+            events.close()
+        except (RequestError, UsageError) as error:
+            events.close(error)
+        except Exception as error:
+            events.close(request_failed(error, request, node))
+        finally:
+            events.close(unavailable(f"{node} is stopping."))
+            ended.set()
+
+    tasks.start_soon(run)
+    try:
+        await events.wait()
+        yield events
+    finally:
+        scope.cancel()
+        with anyio.CancelScope(shield=True):
+            await ended.wait()
+        events.clear()
+
+
+class Relay:
+    """Makes one answer of what several heads tell."""
+
+    def __init__(self, request: Request, emit: Emit) -> None:
+        self.transcript = Transcript()
+        self.is_whole = False
         self._request = request
-        self._transcript = transcript
-        self._open_at_head = open_at_head
-        self._node = node
-        self._moves = moves
-        self._stack = AsyncExitStack()
+        self._emit = emit
         self._delivered = Delivered()
-        self._whole = False
         self._moved = False
         self._losses = 0
         self._started = anyio.current_time()
         self._first_token: float | None = None
 
-    async def __aenter__(self) -> Self:
-        await self._open()
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await self._leave(error)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Event:
-        while True:
-            try:
-                event = await anext(self._events)
-                news = self._delivered.news(event) if self._moves else event
-            except StopAsyncIteration:
-                raise
-            except Exception as error:
-                if self._whole and isinstance(error, HeadLostError):
-                    raise StopAsyncIteration from None
-                await self._survive(error)
-                await self._open()
-            else:
-                if news:
-                    return self._noted(news)
-
-    async def _open(self) -> None:
-        request = self._request
+    def rest(self, model: str) -> Request:
+        """What to ask of the next head."""
+        request = replace(self._request, model=model)
         if isinstance(request, Embed):
-            request = replace(request, inputs=request.inputs[self._delivered.embeddings :])
-        while True:
-            try:
-                self._events = await self._open_at_head(request, self._transcript, self._stack)
-            except Exception as error:
-                await self._survive(error)
-            except BaseException as error:
-                await self._leave(error)
-                raise
-            else:
-                return
+            return replace(request, inputs=request.inputs[self._delivered.embeddings :])
+        return request
 
-    async def _survive(self, error: Exception) -> None:
+    def pass_on(self, told: Event) -> None:
+        if not (event := self._delivered.news(told)):
+            return
+        now = anyio.current_time()
+        if isinstance(event, Started):
+            self._started = now
+        elif not isinstance(event, Reading):
+            self._losses, self._first_token = 0, self._first_token or now
+            inputs = len(self._request.inputs) if isinstance(self._request, Embed) else None
+            self.is_whole = isinstance(event, Finished) or self._delivered.embeddings == inputs
+            if isinstance(event, Finished) and self._moved:  # the last head timed only its part
+                seconds = self._first_token - self._started, now - self._first_token
+                event = replace(event, timings=timed(event.timings, *seconds))
+        self._emit(event)
+
+    def hand_on(self, error: HeadLostError) -> None:
         """Returns if the request can go to another head."""
-        await self._leave(error)
-        if not isinstance(error, RequestError | UsageError):
-            raise request_failed(error, self._request.id, self._node) from None
-        if not (self._moves and isinstance(error, HeadLostError)):
-            raise error
         self._losses += 1
         if self._losses >= MOST_HEADS:
             raise unavailable(f"{error} This request has now lost {MOST_HEADS} heads in a row.")
         self._delivered.start_over()
-        self._moved, transcript = True, self._transcript
+        self._moved, transcript = True, self.transcript
         if not (transcript.beginning or self._delivered.embeddings or self._delivered.tokens):
-            transcript.weights = ""
+            transcript.weights = None
         tokens = sum(len(step.tokens) for step in transcript.steps)
         log.info("request handed on", request=self._request.id, tokens=tokens, reason=str(error))
-
-    async def _leave(self, error: BaseException | None) -> None:
-        """End the request at its head, which is told how it ended."""
-        if error is None:
-            await self._stack.aclose()
-            return
-        with suppress(type(error)):
-            await self._stack.__aexit__(type(error), error, error.__traceback__)
-
-    def _noted(self, event: Event) -> Event:
-        now = anyio.current_time()
-        if isinstance(event, Started):
-            self._started = now
-        if isinstance(event, Started | Reading):
-            return event
-        self._losses, self._first_token = 0, self._first_token or now
-        inputs = len(self._request.inputs) if isinstance(self._request, Embed) else None
-        self._whole = isinstance(event, Finished) or self._delivered.embeddings == inputs
-        if isinstance(event, Finished) and self._moved:  # the last head timed only its own part
-            seconds = self._first_token - self._started, now - self._first_token
-            return replace(event, timings=timed(event.timings, *seconds))
-        return event

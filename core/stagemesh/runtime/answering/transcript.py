@@ -17,6 +17,7 @@ from stagemesh.requests import (
     Tokens,
 )
 from stagemesh.runtime.faults import unavailable
+from stagemesh.runtime.peers.adverts import Identity
 
 
 class Beginning(Struct, frozen=True):
@@ -32,8 +33,8 @@ class Beginning(Struct, frozen=True):
 class Transcript(Struct):
     """A head adds to it as it answers. One that is given some takes up the answer from there."""
 
-    weights: str = ""
-    """The hash of the manifest, once a head has taken the request. No other will do after that."""
+    weights: Identity | None = None
+    """Set once a head has taken the request. No others will do after that."""
     beginning: Beginning | None = None
     steps: list[Step] = []
 

@@ -1,7 +1,7 @@
 """What every HTTP request passes through before its route: access, limits and errors."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -22,7 +22,13 @@ ErrorShape = Callable[[RequestError], object]
 class Gate:
     """The ASGI application."""
 
-    def __init__(self, access: Access, routes: Sequence[tuple[BaseRoute, FrontendSpec]]) -> None:
+    def __init__(
+        self,
+        access: Access,
+        routes: Sequence[tuple[BaseRoute, FrontendSpec]],
+        refresh: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._refresh = refresh
         self._access = access
         self._routes = routes
         self._bodies = Bodies()
@@ -72,6 +78,8 @@ class Gate:
                 raise busy(f"is answering its limit of {self._most_requests} requests")
             self._requests += 1
             try:
+                if request.method == "GET" and not public:
+                    await self._refresh()
                 await route.handle(request.scope, receive, send)
             finally:
                 self._requests -= 1

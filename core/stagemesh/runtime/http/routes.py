@@ -21,6 +21,9 @@ class NodeApi(Mesh, Protocol):
 
     async def unload(self, model: str) -> None: ...
 
+    async def refresh(self) -> None:
+        """Have the status show what other processes have put into the store."""
+
     async def plan(self, question: Question) -> Struct: ...
 
 

@@ -57,7 +57,9 @@ def application(
     node: NodeApi, settings: NodeSettings, frontends: Sequence[FrontendSpec], mesh_id: bytes = b""
 ) -> ASGIApp:
     access, specs = Access(settings, mesh_id), (own_routes(node), *frontends)
-    gate = Gate(access, [(route, spec) for spec in specs for route in spec.routes(node)])
+    gate = Gate(
+        access, [(route, spec) for spec in specs for route in spec.routes(node)], node.refresh
+    )
     return CORSMiddleware(
         gate,
         allow_origin_regex=access.origins.pattern,

@@ -1,24 +1,33 @@
-"""The models that this node was asked to serve. Each enters and leaves here, with its own task."""
+"""The one owner of this node's models. Each enters and leaves here, with its own task."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 
 import anyio
 import structlog
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
-from stagemesh.config.settings import ModelSettings
+from stagemesh.backend import Progress
+from stagemesh.config.installed import Plugins
+from stagemesh.config.loading import settings_for
+from stagemesh.config.settings import NO_PROJECTOR, NodeSettings
+from stagemesh.config.spelling import match
 from stagemesh.errors import UsageError
-from stagemesh.runtime.faults import explained
-from stagemesh.runtime.models.lifecycle import Phase
-from stagemesh.runtime.models.stay import Stay
-from stagemesh.runtime.models.wanted import NewHead, WantedModel
-from stagemesh.runtime.peers.adverts import Guest, Listing
+from stagemesh.placement.lock import Lock
+from stagemesh.runtime import disk
+from stagemesh.runtime.faults import explained, unavailable
+from stagemesh.runtime.models.lifecycle import Lifecycle
+from stagemesh.runtime.models.wanted import NewHead, WantedModel, Wish
+from stagemesh.runtime.peers.adverts import Entry, Phase, Why
+from stagemesh.runtime.peers.state import Order, State
 from stagemesh.runtime.peers.view import MeshView
+from stagemesh.runtime.weights import naming
+from stagemesh.runtime.weights.naming import Named
+from stagemesh.runtime.weights.sourcing import Sources
+from stagemesh.runtime.weights.stored import StoredModels
 
 UNLOADED_SECONDS = 10.0
-
-Keeper = Callable[[WantedModel], Awaitable[None]]
-"""Runs beside a model, which is unloaded when it returns."""
 
 log = structlog.get_logger()
 
@@ -28,103 +37,211 @@ class Catalog:
 
     def __init__(
         self,
+        settings: NodeSettings,
+        plugins: Plugins,
+        state: State,
         mesh: MeshView,
-        want: Callable[[ModelSettings, bool], WantedModel],
+        sources: Sources,
+        lock: Lock | None,
         new_head: NewHead,
+        progress: Progress,
     ) -> None:
         self.models: dict[str, WantedModel] = {}
-        self._mesh = mesh
-        self._want = want
-        self._new_head = new_head
-        self._expects_peers = False
+        self.stored = StoredModels(sources.store, settings.defaults.mmproj != NO_PROJECTOR)
+        self.loads = settings.load_on_request and not lock
+        """Whether a request may have a stored model loaded, here or by a peer."""
+        self._settings, self._plugins, self._state = settings, plugins, state
+        self._mesh, self._sources, self._lock = mesh, sources, lock
+        self._new_head, self._progress = new_head, progress
+        self._locked_ids = [b.identify(lock.model) or "" for b in plugins.backends] if lock else []
+        self._orders = {order.id: order for order in state.orders}
+        """The operator's loads, which stand across restarts until they are undone."""
+        self._saving = anyio.Lock()
         self._unloaded: dict[str, float] = {}
+        self._expects_peers = False
 
-    def start(
-        self, tasks: TaskGroup, configured: Sequence[ModelSettings], expects_peers: bool
-    ) -> None:
+    def start(self, tasks: TaskGroup, expects_peers: bool) -> None:
+        """It blocks, but the node has not begun to answer."""
         self._tasks, self._expects_peers = tasks, expects_peers
-        for settings in configured:
-            self.add(settings, configured=True)
+        for settings in self._settings.models:
+            named = naming.named(settings.model, self._plugins, self._sources.store)
+            self._add(Wish(named, replace(settings, model=named.ref), Why.CONFIGURED))
+        for order in self._state.orders if self._settings.computes else ():
+            try:
+                named = naming.ordered(order.id, order.model, self._plugins, self._sources.store)
+                settings = settings_for(named.ref, order.settings, self._settings, self._plugins)
+                if order.id not in self.models:  # its disk may only be unplugged, so it is retried
+                    self._add(Wish(named, settings, Why.LOADED, order.settings)).life.proven = True
+            except UsageError as error:
+                log.error("model not loaded", model=order.id, reason=str(error))
 
-    def add(
-        self,
-        settings: ModelSettings,
-        *,
-        configured: bool = False,
-        stay: Stay | None = None,
-        keeper: Keeper | None = None,
-        on_failure: Callable[[], None] = lambda: None,
-    ) -> WantedModel:
-        """A configured model that cannot be served stops the node. One added later does not."""
-        model = self._checked(settings, configured)
-        if model.id in self.models:
-            raise UsageError(f"Two models have the id {model.id}. Rename one, or name it once.")
-        self.models[model.id], model.stay = model, stay
-        self._unloaded.pop(model.id, None)
-        self._mesh.announce()
-        self._tasks.start_soon(self._serve, model, configured, keeper, on_failure)
+    def entries(self) -> dict[str, Entry]:
+        now = anyio.current_time()
+        self._unloaded = {key: end for key, end in self._unloaded.items() if now < end}
+        stored = self.stored.entries if self.loads and self._settings.computes else {}
+        entries = {key: model.entry() for key, model in self.models.items()}
+        for key in (*self._unloaded, *stored):
+            own = stored.get(key, Entry(Why.UNLOADED))
+            if key in entries:
+                own = replace(entries[key], stored=own.stored, stored_sha256=own.stored_sha256)
+            entries[key] = own
+        for key in self._unloaded.keys() - self.models.keys():
+            entries[key] = replace(entries[key], why=Why.UNLOADED)
+        return entries
+
+    async def name(self, typed: str) -> Named:
+        """A served model's id, a stored one's, or else a REF."""
+        if key := match(typed, [*self.models, *self.stored.entries]):
+            typed = key
+        named = (
+            self.models[typed].named if typed in self.models else await self._sources.name(typed)
+        )
+        self._check_lock(named.id)
+        return named
+
+    async def load(self, typed: str, fields: Mapping[str, object], keep: bool) -> WantedModel:
+        """A model that is here with other settings is loaded anew. With none given, it stays.
+
+        Without `keep` it is a guest, as if a request had named it.
+        """
+        named, before = await self.name(typed), None
+        settings = await disk.run(settings_for, named.ref, fields, self._settings, self._plugins)
+        wish = Wish(named, settings, Why.LOADED if keep else Why.GUEST, fields)
+        self._check_aliases(wish)
+        while model := self.models.get(named.id):
+            if not model.scope.cancel_called:
+                if self._will_do(model, wish):
+                    break
+                if model.life.why is Why.LOADED:
+                    before = Wish(named, model.settings, Why.LOADED, model.fields)
+            await self._remove(model)
+        if not model:
+            model = self._add(wish, before)
+        elif keep and model.life.why is Why.GUEST:
+            model.life.why, model.life.ticket = Why.LOADED, 0
+            self._orders[model.id] = Order(model.id, named.ref, dict(model.fields))
+            self._mesh.announce()
+        await self._save_orders()
         return model
 
-    def check(self, settings: ModelSettings) -> None:
-        """Raise `UsageError` if it could not take the place of the model with its id."""
-        self._checked(settings, configured=False)
+    async def unload(self, name: str) -> bool:
+        """False if this node was not asked to serve it."""
+        key = match(name, [*self.models, *self._orders]) or name
+        known, model = self._orders.pop(key, None), self.models.get(key)
+        if model:
+            self._unloaded[key] = anyio.current_time() + UNLOADED_SECONDS
+            model.scope.cancel()
+            self._mesh.announce()
+        await self._save_orders()
+        if model:
+            await self._remove(model)
+        return bool(known or model)
 
-    def settle(self, guest: WantedModel) -> None:
-        """From now on it stays until it is unloaded."""
-        guest.stay = None
+    async def demand(self, key: str) -> None:
+        """Wait until a guest is ready, or this node is no longer the one to ask for it."""
+        while not self._mesh.draining:
+            if key not in self.models and self.entries().get(key, Entry(Why.MISSING)).stored:
+                named = await self._sources.name(key)
+                if key not in self.models:
+                    log.info("loading on request", model=key)
+                    settings = replace(self._settings.defaults, model=named.ref)
+                    self._add(Wish(named, settings, Why.GUEST))
+            if not ((model := self.models.get(key)) and (life := model.life).why is Why.GUEST):
+                break
+            life.stay.waiters += 1
+            try:
+                while life.why is Why.GUEST and life.phase is not Phase.ENDED and not model.is_open:
+                    await self._mesh.changed()
+            finally:
+                life.stay.waiters -= 1
+            if life.phase is not Phase.ENDED:
+                life.stay.admitted(anyio.current_time())
+                break
+            if life.reason:
+                raise unavailable(f"{key} cannot be loaded: {life.reason}")
+            if anyio.current_time() < self._unloaded.get(key, 0):
+                raise unavailable(f"{key} was unloaded while the request waited for it.")
+
+    def _will_do(self, model: WantedModel, wish: Wish) -> bool:
+        """False if it is to be replaced."""
+        if model.named.ref != wish.named.ref:
+            raise UsageError(
+                f"Another model is served as {model.id}. Unload it first, or store this one "
+                "with `mesh pull REF --name NAME` and load that."
+            )
+        if not wish.fields or model.settings == wish.settings:
+            return True
+        if model.life.why is Why.CONFIGURED and wish.why is Why.LOADED:
+            raise UsageError(
+                f"{model.id} is one of this node's configured models, with other settings. "
+                "Change them there, or unload it first."
+            )
+        if model.life.why is not Why.GUEST and wish.why is Why.GUEST:
+            raise UsageError(f"{model.id} is loaded with other settings. Unload it first.")
+        return False
+
+    def _add(self, wish: Wish, before: Wish | None = None) -> WantedModel:
+        """If it cannot be served, `before` is served again."""
+        key, settings = wish.named.id, self._settings
+        self._check_lock(key)
+        self._check_aliases(wish)
+        if key in self.models:
+            raise UsageError(f"Two models have the id {key}. Rename one, or name it once.")
+        life = Lifecycle(settings.failover_seconds, wish.why, settings.keep_alive)
+        model = WantedModel(wish, life, self._mesh, self._sources, self._lock)
+        self.models[key] = model
+        if wish.why is Why.LOADED:
+            self._orders[key] = Order(key, wish.named.ref, dict(wish.fields))
+        self._unloaded.pop(key, None)
         self._mesh.announce()
+        self._tasks.start_soon(self._serve, model, before)
+        return model
 
-    def listing(self) -> Listing:
-        now, models = anyio.current_time(), self.models.values()
-        return Listing(
-            named=tuple(model.id for model in models if not model.stay),
-            guests=tuple(Guest(m.id, m.stay.idle(now), m.stay.leaving) for m in models if m.stay),
-            unloaded=tuple(key for key, end in self._unloaded.items() if now < end),
-            aliases={alias: model.id for model in models for alias in model.settings.alias},
-        )
+    async def _serve(self, model: WantedModel, before: Wish | None) -> None:
+        """A configured model that cannot be served stops the node. One added later does not."""
+        reason = ""
+        try:
+            with model.scope:
+                await model.run(self._new_head, self._expects_peers, self._progress)
+        except* Exception as errors:
+            if model.life.why is Why.CONFIGURED:
+                raise
+            reason = explained(errors, "model failed", model=model.id)
+            log.error("model not loaded", model=model.id, reason=reason)
+        finally:
+            del self.models[model.id]
+            model.life.ended(reason)
+            self._mesh.announce()
+        if reason and model.life.why is Why.LOADED and model.id in self._orders:
+            del self._orders[model.id]
+            if before:
+                with suppress(UsageError):  # another model has taken its alias meanwhile
+                    self._add(before).life.proven = True
+            await self._save_orders()
 
-    async def remove(self, model: WantedModel) -> None:
+    async def _remove(self, model: WantedModel) -> None:
         """Returns once all that it held on this node is free."""
         model.scope.cancel()
         while model.life.phase is not Phase.ENDED:
             await self._mesh.changed()
 
-    async def unload(self, model: WantedModel) -> None:
-        self._unloaded[model.id] = anyio.current_time() + UNLOADED_SECONDS
-        self._mesh.announce()
-        await self.remove(model)
+    async def _save_orders(self) -> None:
+        orders, self._state.orders = self._state.orders, tuple(self._orders.values())
+        if self._state.orders != orders:
+            with anyio.CancelScope(shield=True):
+                async with self._saving:
+                    await disk.run(self._state.keep_orders)
 
-    def _checked(self, settings: ModelSettings, configured: bool) -> WantedModel:
-        model = self._want(settings, not configured)
+    def _check_aliases(self, wish: Wish) -> None:
         for other in self.models.values():
             taken = {name.casefold() for name in (other.id, *other.settings.alias)}
-            for alias in settings.alias:
-                if other.id != model.id and alias.casefold() in taken:
-                    raise UsageError(f"The alias {alias} of {model.id} already means {other.id}.")
-        return model
+            for alias in wish.settings.alias:
+                if other.id != wish.named.id and alias.casefold() in taken:
+                    message = f"The alias {alias} of {wish.named.id} already means {other.id}."
+                    raise UsageError(message)
 
-    async def _serve(
-        self,
-        model: WantedModel,
-        configured: bool,
-        keeper: Keeper | None,
-        on_failure: Callable[[], None],
-    ) -> None:
-        reason = ""
-        try:
-            with model.scope:
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(model.run, self._new_head, self._expects_peers)
-                    if keeper:
-                        await keeper(model)
-                        model.scope.cancel()
-        except* Exception as errors:
-            if configured:
-                raise
-            reason = explained(errors, "model failed", model=model.id)
-            log.error("model not loaded", model=model.id, reason=reason)
-            on_failure()
-        finally:
-            del self.models[model.id]
-            model.life.ended(reason)
-            self._mesh.announce()
+    def _check_lock(self, key: str) -> None:
+        if self._lock and not match(key, [self._lock.model, *self._locked_ids]):
+            raise UsageError(
+                f"The topology lock is for {self._lock.model!r}, so {key!r} is not served."
+            )

@@ -10,7 +10,7 @@ from stagemesh.config.settings import ModelSettings
 from stagemesh.decoding import packing
 from stagemesh.errors import UsageError
 from stagemesh.placement.fit import CONTEXT_FLOOR, choices, quickest
-from stagemesh.placement.planner import NoPlanError, Plan
+from stagemesh.placement.planner import Layout, NoPlanError, Plan
 from stagemesh.runtime.models.draft_model import DraftFit, DraftModel
 from stagemesh.runtime.models.placing import Held, Placer
 from stagemesh.runtime.models.reach import reach_of
@@ -40,11 +40,14 @@ class Fitter:
         model: Model,
         settings: ModelSettings,
         speculation: Speculation,
+        layout: Layout = (),
     ) -> None:
         self.fit: Fit | None = None
         """Once it is set, it holds for every later topology: clients rely on the context size."""
-        self.served: tuple[str, ...] = ()
-        """The nodes of the last topology that was ready."""
+        self.served = False
+        """Whether a topology has been ready."""
+        self.layout = layout
+        """That of the last one, which may have been before a restart."""
         self.speculation = speculation
         self._placer = placer
         self._backend = backend
@@ -156,7 +159,8 @@ class Fitter:
             split=split,
             shunned=shunned,
             freed=freed,
-            previous=self.served,
+            previous=self.layout,
+            loyal=not (self.served and freed),
         )
 
     async def _assess(self, context: int, parallel: int, slots: int) -> Fit:

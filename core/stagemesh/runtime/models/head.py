@@ -1,8 +1,8 @@
 """Serves one model from this node: the work of each phase of its life cycle."""
 
 import random
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from functools import partial
 
 import anyio
@@ -12,25 +12,27 @@ from msgspec.structs import replace
 
 from stagemesh.backend import Progress, Purpose
 from stagemesh.config.settings import ModelSettings
-from stagemesh.config.values import read_text
+from stagemesh.config.values import read_template
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import MeshError, UsageError, first_error
 from stagemesh.placement.planner import NoPlanError, Plan
 from stagemesh.proposer import Proposer, ProposerSpec
+from stagemesh.runtime import disk
 from stagemesh.runtime.faults import HeadLostError, unavailable
 from stagemesh.runtime.models import report
 from stagemesh.runtime.models.fitting import Fit, Fitter
 from stagemesh.runtime.models.lifecycle import Lifecycle, Loss
 from stagemesh.runtime.models.placing import Placer, held_by
-from stagemesh.runtime.models.room import Room
+from stagemesh.runtime.models.room import find_room
 from stagemesh.runtime.models.speculation import (
     bounds_for,
     find_drafters,
     lookups_for,
     strategy_name,
 )
-from stagemesh.runtime.models.upkeep import Upkeep
+from stagemesh.runtime.peers.adverts import Claim, Identity
+from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.runtime.serving.host import StageHost
@@ -40,15 +42,21 @@ from stagemesh.runtime.serving.projecting import Projecting
 from stagemesh.runtime.serving.topology import Topology, WorkerError
 from stagemesh.runtime.serving.warm_up import warm_up
 from stagemesh.runtime.weights.library import Weights
+from stagemesh.runtime.weights.naming import Named
 from stagemesh.runtime.weights.sourcing import Sources
 from stagemesh.status import ModelStatus, Transfer
 from stagemesh.telemetry import Measurement, StageLost
 from stagemesh.tokenizer import Tokenizer
 
+RETRY_SECONDS = 2.0
 WORTH_MOVING = 0.75
 """A model that is ready moves to a new GPU only if a token would take this share of its time."""
 
 log = structlog.get_logger()
+
+
+class CannotLoadError(MeshError):
+    """One topology after another has failed before it was ready. It may be no fault of the user."""
 
 
 class Head:
@@ -56,6 +64,7 @@ class Head:
 
     def __init__(
         self,
+        named: Named,
         settings: ModelSettings,
         life: Lifecycle,
         weights: Weights | None,
@@ -64,29 +73,26 @@ class Head:
         host: StageHost,
         sources: Sources,
         placer: Placer,
+        state: State,
         record: Callable[[Measurement], None],
         progress: Progress,
-        room: Room,
     ) -> None:
         """`weights` are those of the head that it takes over from."""
-        self.id = sources.model_id(settings.model)
+        self.id = named.id
         self.settings = settings
         self.life = life
+        self.weights = weights
+        self.hash_soon = anyio.Event()
         self.strategy = "disabled"
         self.purpose: Purpose = "generate"
         self.causal = True
         self.fit: Fit | None = None
         self.pipeline: Pipeline | None = None
         self.topology: Topology | None = None
-        self._mesh = mesh
-        self._host = host
-        self._sources = sources
-        self._upkeep = Upkeep(settings, weights, life, sources, mesh)
-        self._placer = placer
-        self._record = record
-        self._progress = progress
-        self._room = room
-        self._tokenizers: list[Tokenizer] = []
+        self._named, self._mesh, self._host, self._sources = named, mesh, host, sources
+        self._placer, self._state, self._record, self._progress = placer, state, record, progress
+        self._held = AsyncExitStack()
+        """Its tokenizers, and its files, so that one that is replaced stays within reach."""
         self._lookups: list[tuple[ProposerSpec, Proposer]] = []
         self._log = log.bind(model=self.id)
         self._reported = life.state, life.reason
@@ -103,10 +109,6 @@ class Head:
         return self.pipeline.projecting
 
     @property
-    def weights(self) -> Weights | None:
-        return self._upkeep.weights
-
-    @property
     def context(self) -> int:
         return self.fit.options.context if self.fit else 0
 
@@ -118,18 +120,26 @@ class Head:
     def requests(self) -> int:
         return self.pipeline.requests if self.pipeline else 0
 
+    async def has(self, wanted: Identity) -> bool:
+        """Whether those are its weights. It hashes them if nothing else can tell."""
+        assert self.weights
+        if wanted.sha256 and not wanted.matches(self.weights.identity):
+            await self._sources.hash(self.weights, self._progress)
+        return wanted.matches(self.weights.identity)
+
     async def serve(self) -> None:
         """Raises `UsageError` if it can never be served. Returns only if the weights change."""
         try:
-            async with anyio.create_task_group() as tasks:
+            async with self._held, anyio.create_task_group() as tasks:
                 tasks.start_soon(self._expire_requests)
-                weights, fitter = await self._prepare(tasks)
+                weights, fitter = await self._prepare()
+                tasks.start_soon(self._hash_for_peers, weights)
                 while self.weights is weights:
                     self.life.prepared()
                     fit, plan = await self._plan(fitter)
                     if len(plan.stages) > 1 and not weights.sha256:
-                        self._room.withdraw(self.id)
-                        if not await self._upkeep.hash(self._note):
+                        self.life.claim = None
+                        if not await self._sources.hash(weights, self._note):
                             break
                         fit, plan = await self._plan(fitter)  # minutes may have passed
                     if not (pipeline := self.pipeline):
@@ -139,16 +149,11 @@ class Head:
                     topology = Topology(self.id, weights.manifest, fit.options, plan)
                     loss = await self._serve_on(topology, pipeline, fitter)
                     await self._recover(topology, pipeline, loss)
-                    await self._upkeep.obtain_again(self._note)
-                if self.pipeline:  # with no hash to tell by, another head would finish its answers
+                    await self._obtain_again()
+                if self.pipeline:
                     self.pipeline.fail_all(unavailable(f"The weights of {self.id} have changed."))
                 tasks.cancel_scope.cancel()
         finally:
-            self._upkeep.close()
-            for tokenizer in self._tokenizers:  # each may have processes of its own
-                tokenizer.close()
-            self._room.withdraw(self.id, for_good=True)
-            self.life.stepped_down()
             if self.pipeline:
                 self.pipeline.fail_all(self._gone())
             self.pipeline = None
@@ -156,28 +161,69 @@ class Head:
     def _gone(self) -> HeadLostError:
         return HeadLostError(f"{self._mesh.name} no longer heads {self.id}.")
 
-    async def _prepare(self, tasks: TaskGroup) -> tuple[Weights, Fitter]:
-        settings, template = self.settings, self.settings.chat_template_file
-        source = read_text(template, "chat template") if template else None
-        weights = await self._upkeep.obtain(self._note, hashed=settings.split)
-        tasks.start_soon(self._upkeep.hash_for_peers, self._progress)
-        backend, model = self._sources.without_layers(weights)
-        self.tokenizer = await backend.tokenizer(model, source)
-        self._tokenizers.append(self.tokenizer)
+    async def _prepare(self) -> tuple[Weights, Fitter]:
+        settings, sources = self.settings, self._sources
+        template = await disk.run(read_template, settings.chat_template_file, abandon=True)
+        weights = await self._obtain()
+        while settings.split and not await sources.hash(weights, self._note):
+            weights = await self._obtain()
+        backend, model = await sources.without_layers(weights)
+        self.tokenizer = tokenizer = await backend.tokenizer(model, template)
+        self._held.callback(tokenizer.close)
         self.purpose, self.causal = model.manifest.purpose, model.manifest.causal
-        strategy, tokenizer = settings.strategy, self.tokenizer
-        found = await find_drafters(strategy, backend, model, tokenizer, self._sources, self._note)
-        self._tokenizers += [found.draft_model.tokenizer] if found.draft_model else []
+        strategy = settings.strategy
+        finding = find_drafters(strategy, backend, model, tokenizer, sources, self._note)
+        found = await self._held.enter_async_context(finding)
         self._lookups = lookups_for(strategy, tokenizer) if self.purpose == "generate" else []
-        return weights, Fitter(self._placer, backend, model, settings, found)
+        layout = self._state.node.layouts.get(self.id, ())
+        return weights, Fitter(
+            self._placer, backend, model, replace(settings, model=self.id), found, layout
+        )
 
-    async def _plan(self, fitter: Fitter) -> tuple[Fit, Plan]:
+    async def _obtain(self) -> Weights:
+        found = await self._sources.obtain(self._named, self.weights, self._note, self.settings)
+        if not (self.weights and self.weights.manifest == found.manifest):
+            self.weights = found
+        pinned = self._sources.library.pinned(found.manifest.blobs)
+        await self._held.enter_async_context(disk.within(pinned))
+        return self.weights
+
+    async def _obtain_again(self) -> Weights:
+        """A file that served once is waited for: it is most likely being copied over."""
         while True:
             try:
-                shunned = self.life.shunned(anyio.current_time())
-                return await self._room.find(self.id, fitter, shunned)
+                return await self._obtain()
+            except MeshError as error:
+                self.life.found_no_weights(str(error))
+                self._report()
+            await anyio.sleep(RETRY_SECONDS)
+
+    async def _hash_for_peers(self, weights: Weights) -> None:
+        await self.hash_soon.wait()
+        await self._sources.hash(weights, self._progress)
+
+    async def _doubt(self, workers: Sequence[str], reason: str) -> None:
+        if self.weights and self.life.doubted(anyio.current_time()):
+            self._log.warning("checking the weights", reason=reason)
+            await self._sources.doubt(self.weights, workers)
+
+    async def _doubt_on(self, pipeline: Pipeline, workers: Sequence[str]) -> None:
+        """Only the last stage sees such logits, but any stage's weights can be behind them."""
+        while True:
+            await pipeline.not_finite.wait()
+            await self._doubt(workers, "the model's output is not finite")
+
+    async def _plan(self, fitter: Fitter) -> tuple[Fit, Plan]:
+        life = self.life
+        while True:
+            claim, shunned = life.claim, life.shunned(anyio.current_time())
+            try:
+                return await find_room(self.id, life, self._mesh, fitter, shunned)
             except NoPlanError as error:
-                self.life.found_no_plan(str(error))
+                life.found_no_plan(str(error))
+            finally:
+                if life.claim != claim:
+                    self._mesh.announce()
             self._report()
             await self._mesh.changed(within=1)  # round-trip times change without notice
 
@@ -217,7 +263,9 @@ class Head:
         """Returns when the topology has failed or, with no loss, should give way to another."""
         self.topology, error = topology, None
         self.life.planned()
-        self._room.planned(self.id, topology.generation, topology.plan)
+        if self.life.claim:  # it stands until all can see what it has taken
+            nodes = tuple(stage.node for stage in topology.plan.stages)
+            self.life.claim = Claim(self.life.ticket, (), topology.generation, nodes)
         self._report()
         self._mesh.announce()
         try:
@@ -226,17 +274,17 @@ class Head:
                 costs.few_widths = any(any(stage.offload.layers) for stage in topology.plan.stages)
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(pipeline.drive, ring, costs)
-                    tasks.start_soon(self._upkeep.doubt_on, pipeline.not_finite, topology.workers)
-                    fitter.served = tuple(stage.node for stage in topology.plan.stages)
+                    tasks.start_soon(self._doubt_on, pipeline, topology.workers)
+                    fitter.served, fitter.layout = True, topology.plan.layout
+                    if topology.workers:
+                        self._state.keep_layout(self.id, topology.plan.layout)
                     self.life.loaded()
-                    self._room.withdraw(self.id)
                     self._report()
                     await self._outlived(topology.plan, fitter)
                     tasks.cancel_scope.cancel()
         except* MeshError as errors:
             error = first_error(errors)
         self.topology = None
-        self._room.withdraw(self.id)
         if isinstance(error, UsageError):
             raise error
         if isinstance(error, WorkerError):
@@ -274,10 +322,13 @@ class Head:
         if self.life.lost(loss, anyio.current_time()):
             pipeline.scheduler.counters.failovers += 1
             self._record(StageLost(model=self.id, reason=self.life.reason))
+        self._mesh.announce()
         self._report()
         pipeline.disconnect(loss.reason if loss and loss.cause in ("crash", "stuck") else None)
         if self.life.suspects_weights:
-            await self._upkeep.doubt(topology.workers, self.life.reason)
+            await self._doubt(topology.workers, self.life.reason)
+        if self.life.is_hopeless:
+            raise CannotLoadError(self.life.reason)
         await self._mesh.released(topology.generation)  # which also shows who was lost
         # At random, or two heads that want the same memory would collide again.
         await anyio.sleep(random.uniform(0.5, 1.5) * self.life.pause)
@@ -327,14 +378,15 @@ class Head:
             head_id=self._mesh.id,
             reason=self.life.reason,
             progress=self.life.transfer,
-            manifest_sha256=self.weights.sha256 if self.weights else "",
+            manifest_sha256=(self.weights and self.weights.sha256) or "",
             speculative_strategy=self.strategy,
             purpose=self.purpose,
             aliases=self.settings.alias,
         )
-        if self.fit and self.pipeline:
+        if self.fit and self.pipeline and self.weights:
+            status = report.with_model(status, self.weights.manifest, self.tokenizer)
             status = report.with_decoding(status, self.fit, self.pipeline)
             if self.topology:
-                own = self._host.offer().arithmetic
+                own = self._host.machine.arithmetic if self._host.machine else ""
                 status = report.with_topology(status, self.topology, self.pipeline, self._mesh, own)
         return status

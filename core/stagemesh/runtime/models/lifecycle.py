@@ -1,4 +1,4 @@
-"""A model's life at one node, as a state machine. Events in, a phase out: no tasks or clocks.
+"""All of a model's state at one node. Events in, a phase out: no tasks or clocks.
 
     STANDING_BY → PREPARING → PLANNING ⇢ WAITING → LOADING → READY
                       ↑                               ↓        ↓
@@ -10,11 +10,13 @@ the work of each phase.
 
 import math
 from collections.abc import Mapping
-from enum import Enum, auto
+from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
 
+from stagemesh.errors import MeshError
+from stagemesh.runtime.peers.adverts import Claim, Phase, Why
 from stagemesh.runtime.serving.messages import NOT_FINITE, Cause
 from stagemesh.status import Transfer
 
@@ -27,26 +29,17 @@ LONGEST_PAUSE = 10
 CHECK_SECONDS = 300.0
 """The least time between two checks of the weights. One is dear, and a prompt can cause it."""
 
+FALSE_STARTS = 4
+"""After so many topologies have failed in a row, a model that has never run is given up."""
+
+ARRIVAL_SECONDS = 2.0
+"""How long a guest that is ready holds its place for the requests that waited for it."""
+
+HOPELESS_SECONDS = 5.0
+"""How long a guest that cannot fit, whoever leaves, waits for the mesh to change."""
+
 LONGEST_REST = 60
 """Seconds before a model starts again, when it has failed again and again."""
-
-
-class Phase(Enum):
-    STANDING_BY = auto()
-    """Another node heads the model, or its head is being chosen."""
-    PREPARING = auto()
-    """Its weights are being found, and its tokenizer and draft model opened."""
-    PLANNING = auto()
-    WAITING = auto()
-    """It does not fit the mesh as that is now."""
-    LOADING = auto()
-    """A topology's stages are being loaded and proved."""
-    READY = auto()
-    RECOVERING = auto()
-    """A topology has ended, and what it held is being given back."""
-    FAILED = auto()
-    """A fault has ended its head. It rests, and meanwhile another node may take over."""
-    ENDED = auto()
 
 
 class Loss(Struct, frozen=True):
@@ -58,8 +51,58 @@ class Loss(Struct, frozen=True):
     """The node at which it did, unless that was the head."""
 
 
+@dataclass
+class Stay:
+    """A model's use, which decides how long it stays if it is a guest."""
+
+    keep_alive: float
+    leaving: bool = False
+    """Another model needs its memory. It takes no more requests, and ends with the last."""
+    requests: int = 0
+    waiters: int = 0
+    """Requests, anywhere in the mesh, that wait for it to be ready."""
+    hopeful: float = math.inf
+    _used: float | None = None
+    """None until it has been ready, when its time starts."""
+    _expected: int = 0
+    _expected_until: float = -math.inf
+
+    def idle(self, now: float) -> float:
+        return 0.0 if self.requests or self._used is None else now - self._used
+
+    def left(self, now: float) -> float:
+        """Seconds until it expires, if nothing asks for it."""
+        return max(self.keep_alive - self.idle(now), 0.0)
+
+    def admitted(self, now: float) -> None:
+        """A waiter has been told that it is ready."""
+        self._expected = self._expected * (now < self._expected_until) + 1
+        self._used, self._expected_until = now, now + ARRIVAL_SECONDS
+
+    def began(self, keep_alive: float | None) -> None:
+        self.keep_alive = self.keep_alive if keep_alive is None else keep_alive
+        self.requests += 1
+        self._expected = max(self._expected - 1, 0)
+
+    def ended(self, now: float) -> None:
+        self.requests -= 1
+        self._used = now
+
+    def is_over(self, now: float, *, ready: bool, proven: bool, wanted_away: bool) -> bool:
+        """Those who waited for a load are served before it gives way, so each load is progress."""
+        if proven and self._used is None:
+            self._used = now
+        owed = bool(self._expected) and now < self._expected_until
+        owed |= bool(self.waiters) and not self.leaving
+        self.leaving = wanted_away and proven and not owed
+        if self.requests or owed:
+            return False
+        return proven and (self.leaving or not ready or not self.left(now))
+
+
 class Lifecycle:
-    def __init__(self, patience: float) -> None:
+    def __init__(self, patience: float, why: Why = Why.CONFIGURED, keep_alive: float = 0) -> None:
+        self.why = why
         self.phase = Phase.STANDING_BY
         self.reason = ""
         """What it is waiting for, why its last topology ended, or why it has."""
@@ -73,6 +116,11 @@ class Lifecycle:
         """Seconds to stay in FAILED."""
         self.patience = patience
         """How long requests wait for a topology, in all, between one token and the next."""
+        self.claim: Claim | None = None
+        self.ticket = 0
+        """A guest keeps that of its first claim, so a failover does not start at the back."""
+        self.stay = Stay(keep_alive)
+        self._refusals = 0
         self._shunned: dict[str, float] = {}
         self._waited = 0.0
         self._generated = 0
@@ -110,7 +158,7 @@ class Lifecycle:
 
     def loaded(self) -> None:
         self._move(Phase.READY, Phase.LOADING, reason="")
-        self.proven, self.rest = True, 0
+        self.proven, self.rest, self.claim, self._refusals = True, 0, None, 0
 
     def lost(self, loss: Loss | None, now: float) -> bool:
         """A topology has failed or, with no loss, given way. Returns whether this is a failover."""
@@ -118,14 +166,21 @@ class Lifecycle:
         reason = loss.reason if loss else "its stages are moving"
         self._move(Phase.RECOVERING, Phase.LOADING, Phase.READY, reason=reason)
         self.pause = 0 if was_ready else min(self.pause + 1, LONGEST_PAUSE)
+        self.claim = None
         if not loss:
             return False
+        self._refusals += loss.cause != "link"
         self._crashes += loss.cause == "crash"
         # A stage that a request has crashed is best started again where its weights are.
         blameless = loss.cause == "link" or (was_ready and loss.cause == "crash")
         if loss.worker and not blameless:
             self._shunned[loss.worker] = now + SHUN_SECONDS
         return was_ready
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether to give up, so that whoever waits for the load is told why it cannot go on."""
+        return self._refusals >= FALSE_STARTS and not self.proven
 
     @property
     def suspects_weights(self) -> bool:
@@ -145,9 +200,7 @@ class Lifecycle:
         """Its head has gone, and all that it knew with it."""
         self._move(Phase.STANDING_BY, *set(Phase) - {Phase.ENDED}, reason="")
         self.pause, self._shunned, self._waited, self._generated = 0, {}, 0.0, 0
-
-    def saw_ready_elsewhere(self) -> None:
-        self.proven = True
+        self.claim, self.ticket, self._refusals = None, 0, 0
 
     def failed(self, reason: str) -> None:
         self._move(Phase.FAILED, Phase.STANDING_BY, reason=reason)
@@ -159,6 +212,20 @@ class Lifecycle:
     def ended(self, reason: str = "") -> None:
         """It was unloaded or, with a reason, can never be served."""
         self._move(Phase.ENDED, *Phase, reason=reason)
+
+    def is_over(self, now: float, wanted_away: bool) -> bool:
+        """Whether a guest's stay has ended. Raises if it is not going to be ready."""
+        if self.why is not Why.GUEST:
+            return False
+        stay, ready = self.stay, self.phase is Phase.READY
+        if self.claim or self.phase not in (Phase.WAITING, Phase.FAILED):
+            stay.hopeful = now
+        if stay.is_over(now, ready=ready, proven=self.proven, wanted_away=wanted_away):
+            return True
+        stuck = now > stay.hopeful + HOPELESS_SECONDS or self.pause >= FALSE_STARTS
+        if stuck and not (ready or stay.requests):
+            raise MeshError(self.reason)
+        return False
 
     def progressed(self, transfer: Transfer) -> None:
         self.transfer = transfer

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stagemesh.backend import Manifest, Traits
 from stagemesh.placement.described import Described
 from stagemesh.placement.lock import Lock, follow
-from stagemesh.placement.planner import Candidate, Plan, plan
+from stagemesh.placement.planner import Candidate, Layout, Plan, plan
 from stagemesh.runtime.peers.adverts import Advert
 from stagemesh.runtime.peers.view import MeshView
 
@@ -84,7 +84,8 @@ class Placer:
         exact: bool = False,
         split: bool = False,
         shunned: Collection[str] = (),
-        previous: Sequence[str] = (),
+        previous: Layout = (),
+        loyal: bool = True,
     ) -> Plan:
         """`freed` is counted as free."""
 
@@ -99,8 +100,16 @@ class Placer:
         others = [] if alone else [node for node in others if node.id not in shunned]
         if self.lock and not alone:
             return follow(self.lock, manifest, traits, head, others)
-        max_rtt = self._max_rtt
-        return plan(manifest, traits, head, others, split=split, max_rtt=max_rtt, previous=previous)
+        return plan(
+            manifest,
+            traits,
+            head,
+            others,
+            split=split,
+            max_rtt=self._max_rtt,
+            previous=previous,
+            loyal=loyal,
+        )
 
 
 def _candidate(

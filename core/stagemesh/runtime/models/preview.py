@@ -5,22 +5,25 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from stagemesh.backend import Progress, Store
-from stagemesh.config.installed import Plugins
+from stagemesh.backend import Manifest, Progress, Store
 from stagemesh.config.settings import ModelSettings
 from stagemesh.config.values import format_size
 from stagemesh.errors import UsageError
 from stagemesh.placement.described import Described
 from stagemesh.placement.lock import Lock, lock_for
 from stagemesh.placement.planner import NoPlanError, Plan
+from stagemesh.runtime import disk
 from stagemesh.runtime.models import drafters
 from stagemesh.runtime.models.fitting import Fit, Fitter
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.placing import Placer, held_by
 from stagemesh.runtime.models.speculation import Speculation, attached_drafter, find_drafters
-from stagemesh.runtime.weights.library import Weights
-from stagemesh.runtime.weights.resolving import outline
+from stagemesh.runtime.weights import naming
+from stagemesh.runtime.weights.naming import Named
+from stagemesh.runtime.weights.records import Record, own_files
+from stagemesh.runtime.weights.resolving import outline, resolve
 from stagemesh.runtime.weights.sourcing import Sources
+from stagemesh.runtime.weights.store import ModelStore
 
 
 class Question(Struct, frozen=True, forbid_unknown_fields=True):
@@ -47,38 +50,57 @@ class Preview(Struct, frozen=True):
 
 async def preview(
     question: Question,
+    named: Named,
     head: Head | None,
     defaults: ModelSettings,
     sources: Sources,
     placer: Placer,
     progress: Progress,
 ) -> Preview:
-    model_id = sources.model_id(question.model)
+    """It changes nothing, but that the store keeps hashes, and what had to be fetched."""
     changes = {name: value for name, value in asdict(question).items() if value}
-    settings = replace(head.settings if head else defaults, **changes)
-    weights = head and head.weights
-    if not weights:
-        record = await sources.resolve(question.model, progress, settings.strategy, settings.mmproj)
-        weights = sources.library.add(record)
-    if placer.lock:
-        await _hash(weights, sources, progress)
-    backend, model = sources.without_layers(weights)
+    settings = replace(head.settings if head else defaults, **changes | {"model": named.id})
+    store, weights = sources.store, head and head.weights
+    if weights:
+        _, model = await sources.without_layers(weights)
+    else:
+        record = await resolve(named, store, progress, settings.strategy, settings.mmproj)
+        await disk.run(_keep, record, named, store)
+        model = record.model
 
+    async def hashed() -> Manifest:
+        nonlocal record
+        if not weights:
+            record = await disk.run_long(record.hashed, progress)
+            await disk.run(_keep, record, named, store)
+            return record.model.manifest
+        if not await sources.hash(weights, progress):
+            raise UsageError(f"The files of {named.id} changed while they were hashed. Try again.")
+        return weights.manifest
+
+    if placer.lock and not model.manifest.hashed:
+        await hashed()
+        model = (await sources.without_layers(weights))[1] if weights else record.model
     fit, now = (head.fit, head.topology.plan) if head and head.topology else (None, None)
     resized = question.ctx_size or question.parallel
     if fit and now and not resized and len(now.stages) > question.split:
         plan = now
     else:
-        tokenizer = head.tokenizer if head and head.fit else None
-        found = await find_drafters(settings.strategy, backend, model, tokenizer, sources, progress)
-        fit, plan = await _choose(Fitter(placer, backend, model, settings, found), now)
-    pinned = None
-    if len(plan.stages) > 1:
-        await _hash(weights, sources, progress)
-        pinned = lock_for(model_id, weights.manifest, plan)
+        backend, tokenizer = named.backend, head.tokenizer if head and head.fit else None
+        finding = find_drafters(settings.strategy, backend, model, tokenizer, sources, progress)
+        async with finding as found:
+            fit, plan = await _choose(Fitter(placer, backend, model, settings, found), now)
+    pinned = lock_for(named.id, await hashed(), plan) if len(plan.stages) > 1 else None
     return Preview(
-        model_id, plan is now, fit.options.context, fit.parallel, plan, pinned, _drafts(fit)
+        named.id, plan is now, fit.options.context, fit.parallel, plan, pinned, _drafts(fit)
     )
+
+
+def _keep(record: Record, named: Named, store: ModelStore) -> None:
+    earlier = naming.record_of(named, store)
+    made = not named.is_path or any(map(store.owns, own_files(record.model)))
+    if made or (earlier and earlier.ref == named.ref):
+        naming.remember(record, store)
 
 
 def _drafts(fit: Fit) -> str:
@@ -91,15 +113,13 @@ def _drafts(fit: Fit) -> str:
 
 
 async def preview_described(
-    settings: ModelSettings, machines: Described, plugins: Plugins, store: Store, progress: Progress
+    named: Named, settings: ModelSettings, machines: Described, store: Store, progress: Progress
 ) -> Preview:
-    backend = plugins.backend_for(settings.model)
-    async with outline(backend, settings.model, store, progress, settings.mmproj) as model:
+    async with outline(named, store, progress, settings.mmproj) as model:
         own = Speculation(attached_drafter(settings.strategy, model.manifest))
-        fitter = Fitter(Placer.of_described(machines), backend, model, settings, own)
+        fitter = Fitter(Placer.of_described(machines), named.backend, model, settings, own)
         fit, plan = await _choose(fitter)
-    model_id = plugins.model_id(settings.model)
-    return Preview(model_id, False, fit.options.context, fit.parallel, plan, None, _drafts(fit))
+    return Preview(named.id, False, fit.options.context, fit.parallel, plan, None, _drafts(fit))
 
 
 async def _choose(fitter: Fitter, freed: Plan | None = None) -> tuple[Fit, Plan]:
@@ -107,8 +127,3 @@ async def _choose(fitter: Fitter, freed: Plan | None = None) -> tuple[Fit, Plan]
         return await fitter.choose(freed=held_by(freed))
     except NoPlanError as error:
         raise UsageError(str(error)) from None
-
-
-async def _hash(weights: Weights, sources: Sources, progress: Progress) -> None:
-    if not await sources.library.hash(weights, progress):
-        raise UsageError(f"The files of {weights.model} changed while they were hashed. Try again.")

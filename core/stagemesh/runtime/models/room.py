@@ -4,15 +4,14 @@ A model that needs room puts a *claim* in its node's advert, which names the gue
 Guests plan in the order of their claims' tickets, so one that has just left cannot jump the queue.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-
-from msgspec.structs import replace
 
 from stagemesh.placement.planner import NoPlanError, Plan
 from stagemesh.runtime.models.fitting import Fit, Fitter
+from stagemesh.runtime.models.lifecycle import Lifecycle
 from stagemesh.runtime.models.placing import Held
-from stagemesh.runtime.peers.adverts import Advert, Claim
+from stagemesh.runtime.peers.adverts import Advert, Claim, Why
 from stagemesh.runtime.peers.view import MeshView
 
 Tenant = tuple[str, str]
@@ -22,83 +21,45 @@ TOLERATED = 1.5
 """A model takes a plan that is this much slower sooner than have a guest leave."""
 
 
-class Room:
-    def __init__(self, mesh: MeshView, own: Callable[[], Advert]) -> None:
-        self.claims: dict[str, Claim] = {}
-        self._tickets: dict[str, int] = {}
-        """Each of this node's guests keeps its first, so a failover does not start at the back."""
-        self._mesh = mesh
-        self._own = own
+async def find_room(
+    model: str, life: Lifecycle, mesh: MeshView, fitter: Fitter, shunned: Collection[str]
+) -> tuple[Fit, Plan]:
+    """Raises `NoPlanError`, and leaves a claim if waiting will help.
 
-    def is_needed(self, model: str) -> bool:
-        """Whether any model in the mesh waits for this node's guest to leave."""
-        others = (claim for _, a in self._mesh.members().values() for claim in a.claims)
-        return any((self._mesh.id, model) in c.guests for c in (*self.claims.values(), *others))
+    Guests count as gone when the sizes are chosen, so those do not depend on who came first.
+    """
+    adverts = mesh.adverts()
+    if not (life.claim or _least_needed_first(adverts)):
+        return (await _choose(fitter, shunned, []))[:2]
+    try:
+        fit, best, shunned = await _choose(fitter, shunned, _releasable(adverts, None))
+    except NoPlanError:
+        life.claim = None
+        raise
+    adverts = mesh.adverts()
+    if life.why is Why.GUEST:  # a model that the operator has asked for goes ahead of every guest
+        life.ticket = life.ticket or max((c.ticket for *_, c in _claims(adverts)), default=0) + 1
+    life.claim = claim = Claim(life.ticket)
+    if ahead := _ahead((claim.ticket, mesh.id, model), adverts):
+        raise NoPlanError(f"{ahead} is being given memory first.")
 
-    def withdraw(self, model: str, *, for_good: bool = False) -> None:
-        if for_good:
-            self._tickets.pop(model, None)
-        if self.claims.pop(model, None):
-            self._mesh.announce()
+    def placed(freed: Sequence[Held]) -> Plan | None:
+        """An answer under way takes any plan sooner than wait."""
+        with suppress(NoPlanError):
+            plan = fitter.place(fit, shunned, freed)
+            if fitter.served or plan.seconds <= TOLERATED * best.seconds:
+                return plan
+        return None
 
-    def planned(self, model: str, generation: str, plan: Plan) -> None:
-        """Its claim stands until all can see what it has taken."""
-        if model in self.claims:
-            nodes = tuple(stage.node for stage in plan.stages)
-            self._put(replace(self.claims[model], guests=(), generation=generation, nodes=nodes))
-
-    async def find(self, model: str, fitter: Fitter, shunned: Collection[str]) -> tuple[Fit, Plan]:
-        """Raises `NoPlanError`, and leaves a claim if waiting will help.
-
-        Guests count as gone when the sizes are chosen, so those do not depend on who came first.
-        """
-        adverts = self._adverts()
-        if not (model in self.claims or any(each.listing.guests for each in adverts.values())):
-            return (await _choose(fitter, shunned, []))[:2]
-        try:
-            fit, best, shunned = await _choose(fitter, shunned, _releasable(adverts, None))
-        except NoPlanError:
-            self.withdraw(model)
-            raise
-        adverts = self._adverts()
-        claim = self.claims.get(model) or self._put(Claim(model, self._ticket(model, adverts)))
-        if ahead := _ahead(self._mesh.id, claim, adverts):
-            self._put(Claim(model, claim.ticket))
-            raise NoPlanError(f"{ahead} is being given memory first.")
-
-        def placed(freed: Sequence[Held]) -> Plan | None:
-            """An answer under way takes any plan sooner than wait."""
-            with suppress(NoPlanError):
-                plan = fitter.place(fit, shunned, freed)
-                if fitter.served or plan.seconds <= TOLERATED * best.seconds:
-                    return plan
-            return None
-
-        if plan := placed([]):
-            return fit, plan
-        guests = _least_needed_first(adverts)
-        for guest in reversed(guests.copy()):
-            if placed(_releasable(adverts, [other for other in guests if other != guest])):
-                guests.remove(guest)
-        self._put(Claim(model, claim.ticket, tuple(guests)))
-        names = " and ".join(name for _, name in guests) or "another model"
-        raise NoPlanError(f"It takes the place of {names}, once that has answered its requests.")
-
-    def _ticket(self, model: str, adverts: dict[str, Advert]) -> int:
-        """A model that the operator has asked for goes ahead of every guest."""
-        if not any(guest.model == model for guest in adverts[self._mesh.id].listing.guests):
-            return 0
-        taken = (claim.ticket for advert in adverts.values() for claim in advert.claims)
-        return self._tickets.setdefault(model, max(taken, default=0) + 1)
-
-    def _put(self, claim: Claim) -> Claim:
-        if self.claims.get(claim.model) != claim:
-            self.claims[claim.model] = claim
-            self._mesh.announce()
-        return claim
-
-    def _adverts(self) -> dict[str, Advert]:
-        return {self._mesh.id: self._own()} | {k: m.advert for k, m in self._mesh.members().items()}
+    if plan := placed([]):
+        return fit, plan
+    guests = _least_needed_first(adverts)
+    for guest in reversed(guests.copy()):
+        if placed(_releasable(adverts, [other for other in guests if other != guest])):
+            guests.remove(guest)
+    life.claim = Claim(claim.ticket, tuple(guests))
+    names = " and ".join(name for _, name in guests) or "another model"
+    raise NoPlanError(f"It takes the place of {names}, once that has answered its requests.")
 
 
 async def _choose(
@@ -111,20 +72,25 @@ async def _choose(
     return *await fitter.choose((), freed), ()
 
 
-def _ahead(node: str, own: Claim, adverts: dict[str, Advert]) -> str | None:
-    for other, advert in adverts.items():
-        for claim in advert.claims:
-            lenders = [adverts[each] for each in claim.nodes if each in adverts]
-            settled = lenders and all(claim.generation in each.leases for each in lenders)
-            if not settled and (claim.ticket, other, claim.model) < (own.ticket, node, own.model):
-                return claim.model
+def _claims(adverts: dict[str, Advert]) -> list[tuple[str, str, Claim]]:
+    entries = ((node, *item) for node, advert in adverts.items() for item in advert.models.items())
+    return [(node, model, entry.claim) for node, model, entry in entries if entry.claim]
+
+
+def _ahead(own: tuple[int, str, str], adverts: dict[str, Advert]) -> str | None:
+    for node, model, claim in _claims(adverts):
+        lenders = [adverts[each] for each in claim.nodes if each in adverts]
+        settled = lenders and all(claim.generation in each.lent for each in lenders)
+        if not settled and (claim.ticket, node, model) < own:
+            return model
     return None
 
 
 def _least_needed_first(adverts: dict[str, Advert]) -> list[Tenant]:
-    guests = [(node, guest) for node, advert in adverts.items() for guest in advert.listing.guests]
-    guests.sort(key=lambda each: (not each[1].leaving, -each[1].idle))
-    return [(node, guest.model) for node, guest in guests]
+    entries = ((node, *item) for node, advert in adverts.items() for item in advert.models.items())
+    guests = [each for each in entries if each[2].why is Why.GUEST]
+    guests.sort(key=lambda each: (not each[2].leaving, -each[2].idle))
+    return [(node, model) for node, model, _ in guests]
 
 
 def _releasable(adverts: dict[str, Advert], guests: Sequence[Tenant] | None) -> list[Held]:
@@ -133,6 +99,6 @@ def _releasable(adverts: dict[str, Advert], guests: Sequence[Tenant] | None) -> 
     Each is read from its lender's advert, and so agrees with what that says is free.
     """
     guests = _least_needed_first(adverts) if guests is None else guests
-    lent = [(node, lease) for node, advert in adverts.items() for lease in advert.lent]
-    staying = {e.generation for node, e in lent if e.first and (node, e.model) not in guests}
-    return [Held(node, e.ram, e.vram) for node, e in lent if e.generation not in staying]
+    lent = [(node, *item) for node, advert in adverts.items() for item in advert.lent.items()]
+    staying = {key for node, key, e in lent if e.first and (node, e.model) not in guests}
+    return [Held(node, e.ram, e.vram) for node, key, e in lent if key not in staying]

@@ -1,7 +1,7 @@
 """Finds what a model's strategy has to draft with, and builds its proposers and bounds."""
 
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing
 
 import structlog
 from msgspec import Struct
@@ -11,9 +11,10 @@ from stagemesh.config.settings import Strategy
 from stagemesh.decoding.controller import Bounds
 from stagemesh.errors import MeshError, UsageError
 from stagemesh.proposer import LocalModel, Proposer, ProposerContext, ProposerSpec
+from stagemesh.runtime import disk
 from stagemesh.runtime.models import drafters
 from stagemesh.runtime.models.draft_model import DraftModel
-from stagemesh.runtime.weights.library import Weights
+from stagemesh.runtime.weights.records import Record
 from stagemesh.runtime.weights.sourcing import Sources
 from stagemesh.tokenizer import Tokenizer
 
@@ -43,6 +44,7 @@ def attached_drafter(strategy: Strategy, manifest: Manifest) -> ProposerSpec | N
     return attached
 
 
+@asynccontextmanager
 async def find_drafters(
     strategy: Strategy,
     backend: Backend,
@@ -50,60 +52,63 @@ async def find_drafters(
     tokenizer: Tokenizer | None,
     sources: Sources,
     progress: Progress,
-) -> Speculation:
+) -> AsyncIterator[Speculation]:
     """The one that was named or else, for `auto`, the model's own or the best in the store.
 
     The model's tokenizer is loaded if it is needed and not given.
     """
     manifest, ref, proposer = model.manifest, strategy.draft_model, strategy.proposer
     if manifest.purpose != "generate":
-        return Speculation()
+        yield Speculation()
+        return
     attached = attached_drafter(strategy, manifest)
     spec = proposer if proposer and proposer.needs_draft_model else strategy.learned
     if ref and manifest.drafter and not attached:
         raise UsageError(
             f'{ref} is a side file of the kind {manifest.drafter}. Use strategy = "auto".'
         )
-    if ref and not manifest.drafter:
-        if not spec:
-            raise UsageError(f"{ref} is no drafter's side file, and this strategy runs no other.")
-        own = await _draft_model(
-            sources, sources.model_id(ref), await sources.obtain(ref, None, progress)
-        )
-        learned = spec, create(spec, strategy, tokenizer or await backend.tokenizer(model), own)
-        return Speculation(None if strategy.auto else attached, own, learned)
-    if attached or not spec:
-        return Speculation(attached)
-    async with aclosing(_stored(backend, model, sources)) as found:
-        async for own in found:
-            tokenizer = tokenizer or await backend.tokenizer(model)
+    whole = ref if not manifest.drafter else None
+    if whole and not spec:
+        raise UsageError(f"{ref} is no drafter's side file, and this strategy runs no other.")
+    choices: Sequence[str | Record] = [whole] if whole else []
+    if spec and not (whole or attached):
+        choices = await _stored(backend, model, sources)
+    for choice in choices:
+        assert spec
+        with ExitStack() as opened:
             try:
-                return Speculation(None, own, (spec, create(spec, strategy, tokenizer, own)))
-            except UsageError as error:
-                log.debug("a stored model cannot draft", draft_model=own.name, reason=str(error))
-    return Speculation()
+                own = await _draft_model(choice, sources, progress)
+                opened.callback(own.tokenizer.close)
+                served = tokenizer or opened.enter_context(closing(await backend.tokenizer(model)))
+                learned = spec, create(spec, strategy, served, own)
+            except MeshError as error:
+                if isinstance(choice, str):
+                    raise
+                log.info("a stored model cannot draft", draft_model=choice.id, reason=str(error))
+                continue
+            yield Speculation(None if strategy.auto else attached, own, learned)
+            return
+    yield Speculation(attached)
 
 
-async def _stored(
-    backend: Backend, model: Model, sources: Sources
-) -> AsyncGenerator[DraftModel, None]:
-    manifest, records = model.manifest, list(sources.library.store.records)
-    if not drafters.candidates(manifest, manifest.size, records):
-        return
+async def _stored(backend: Backend, model: Model, sources: Sources) -> list[Record]:
+    def suited(work: int) -> list[Record]:
+        return drafters.candidates(model.manifest, work, sources.store.records)
+
+    if not await disk.run(suited, model.manifest.size):
+        return []
     # With experts, a token reads far less than all the weights.
     traits = await backend.assess(model, StageOptions(context=256, slots=1, width=16))
-    for record in drafters.candidates(manifest, sum(traits.work_bytes), records):
-        try:
-            own = await _draft_model(sources, record.id, sources.library.add(record))
-        except MeshError as error:
-            log.warning("a stored model cannot draft", draft_model=record.id, reason=str(error))
-        else:
-            yield own
+    return await disk.run(suited, sum(traits.work_bytes))
 
 
-async def _draft_model(sources: Sources, name: str, weights: Weights) -> DraftModel:
-    backend, model = sources.without_layers(weights)
-    return DraftModel(name, backend, model, await backend.tokenizer(model))
+async def _draft_model(choice: str | Record, sources: Sources, progress: Progress) -> DraftModel:
+    if isinstance(choice, str):
+        weights = await sources.obtain(await sources.name(choice), None, progress)
+    else:
+        weights = await disk.run(sources.library.add, choice.id, choice)
+    backend, model = await sources.without_layers(weights)
+    return DraftModel(weights.model, backend, model, await backend.tokenizer(model))
 
 
 def create(

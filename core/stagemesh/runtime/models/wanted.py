@@ -1,168 +1,186 @@
-"""A model that this node was asked to serve: it stands by until elected, and then heads it."""
+"""A model that this node was asked to serve: one task, which does its duties as they change."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
 
 import anyio
 import structlog
 from msgspec.structs import replace
 
+from stagemesh.backend import Progress
 from stagemesh.config.settings import ModelSettings
 from stagemesh.errors import MeshError, first_error
 from stagemesh.placement.lock import Lock
-from stagemesh.runtime.faults import explained
-from stagemesh.runtime.models import election
-from stagemesh.runtime.models.head import Head
-from stagemesh.runtime.models.lifecycle import Lifecycle, Phase
-from stagemesh.runtime.models.report import with_model
-from stagemesh.runtime.models.stay import Stay
+from stagemesh.runtime.faults import explained, keep_running
+from stagemesh.runtime.models.duties import duties
+from stagemesh.runtime.models.head import CannotLoadError, Head
+from stagemesh.runtime.models.lifecycle import Lifecycle
+from stagemesh.runtime.peers.adverts import Entry, Phase, Why
 from stagemesh.runtime.peers.view import JOIN_SECONDS, MeshView
 from stagemesh.runtime.weights.library import Weights
+from stagemesh.runtime.weights.naming import Named
 from stagemesh.runtime.weights.sourcing import Sources
-from stagemesh.status import ModelStatus
 
 GATHER_SECONDS = 1.0
 
-NewHead = Callable[[ModelSettings, Lifecycle, Weights | None], Head]
+NewHead = Callable[[Named, ModelSettings, Lifecycle, Weights | None], Head]
 
 log = structlog.get_logger()
 
 
+class Wish(NamedTuple):
+    named: Named
+    settings: ModelSettings
+    why: Why
+    fields: Mapping[str, object] = {}
+    """Those of its settings that a load gave."""
+
+
 class WantedModel:
     def __init__(
-        self,
-        settings: ModelSettings,
-        life: Lifecycle,
-        mesh: MeshView,
-        sources: Sources,
-        lock: Lock | None,
-        replica: bool,
+        self, wish: Wish, life: Lifecycle, mesh: MeshView, sources: Sources, lock: Lock | None
     ) -> None:
-        self.id = sources.model_id(settings.model)
+        self.named, self.settings, _, self.fields = wish
+        self.id = wish.named.id
         self.life = life
-        self.replica = replica
-        """It was loaded here on purpose, so it is served whoever else serves it."""
-        self.stay: Stay | None = None
-        """Set while it is a guest: a model that a request had loaded."""
         self.head: Head | None = None
         self.scope = anyio.CancelScope()
         """Cancelled to unload it."""
-        self.settings = settings
         self._mesh = mesh
         self._sources = sources
-        self._lock = lock
+        self._locked_to = lock and lock.stages[0].node
+        own = mesh.id, mesh.name.casefold()
+        self._locked = self._locked_to.casefold() in own if self._locked_to else None
+        self._followed: Weights | None = None
+        """What it would take over with."""
 
-    async def run(self, new_head: NewHead, expects_peers: bool) -> None:
-        """This is where a model's faults stop, unless it has never run and is not likely to."""
-        mesh = self._mesh
-        if self._lock:
-            if not self._elected():
-                log.info("standing by", model=self.id, reason=self.awaited)
-        elif not self.replica and expects_peers:
-            with anyio.move_on_after(JOIN_SECONDS):
-                while not mesh.members():
-                    await mesh.changed()
-            await anyio.sleep(GATHER_SECONDS)
-        while True:
-            try:
-                await self._head(new_head, *await self._stand_by())
-            except* Exception as errors:
-                error = first_error(errors)
-                if not self.life.proven and (self.replica or isinstance(error, MeshError)):
-                    raise
-                self.life.failed(explained(error, "model failed", model=self.id))
-                log.warning("model will start again", model=self.id, reason=self.life.reason)
-            if self.life.phase is Phase.FAILED:
-                await anyio.sleep(self.life.rest)
-                self.life.rested()
-                mesh.announce()
-
-    async def _stand_by(self) -> tuple[Weights | None, str]:
-        """Until it is elected. Returns the weights and the generation of the last head."""
-        weights, generation = None, ""
-        while not self._elected():
-            for (peer, _), status in self._mesh.heads(self.id):
-                generation = status.generation
-                if status.state == "ready":
-                    self.life.saw_ready_elsewhere()
-                if status.manifest_sha256:
-                    weights = (
-                        await self._sources.learn(peer.id, status, self.settings.model) or weights
-                    )
-            if not self._elected():
-                await self._mesh.changed(within=1)
-        return weights, generation
-
-    async def _head(self, new_head: NewHead, weights: Weights | None, generation: str) -> None:
-        self.life.elected()
-        try:
-            self.head = head = new_head(self.settings, self.life, weights)
-            self._mesh.announce()
-            # Or the memory of the last head's stages would seem taken, and the context be cut.
-            await self._mesh.released(generation)
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._step_down, head, tasks.cancel_scope)
-                await head.serve()
-                tasks.cancel_scope.cancel()
-        finally:
-            self.head = None
-            self.life.stepped_down()
-            self._mesh.announce()
+    def entry(self) -> Entry:
+        life, head, now = self.life, self.head, anyio.current_time()
+        status, guest = head.status() if head else None, life.why is Why.GUEST
+        if status and guest:
+            left = life.stay.left(now)
+            status = replace(status, on_request=True, expires_in=left if left < math.inf else None)
+        return Entry(
+            life.why,
+            life.phase,
+            self.settings.alias,
+            status,
+            head.weights.identity if head and head.weights else None,
+            fetches=self._locked is None and not self.named.is_path,
+            claim=life.claim,
+            idle=life.stay.idle(now) * guest,
+            leaving=self._is_leaving,
+        )
 
     @property
     def is_open(self) -> bool:
         """Whether it takes requests."""
-        leaving = self.scope.cancel_called or bool(self.stay and self.stay.leaving)
-        return self.life.phase is Phase.READY and not leaving
+        return self.life.phase is Phase.READY and not self._is_leaving
 
-    @contextmanager
-    def answering(self, keep_alive: float | None) -> Iterator[None]:
-        if not (stay := self.stay):
-            yield
-            return
-        stay.began(keep_alive)
-        try:
-            yield
-        finally:
-            stay.ended(anyio.current_time())
-            self._mesh.notify()
-
-    def status(self) -> ModelStatus | None:
-        """None unless this node heads it."""
-        status = self.head.status() if self.head else None
-        if status and self.head and self.head.weights and self.head.fit:
-            status = with_model(status, self.head.weights.manifest, self.head.tokenizer)
-        if status and self.stay:
-            left = self.stay.left(anyio.current_time())
-            return replace(status, on_request=True, expires_in=left if left < math.inf else None)
-        return status
+    @property
+    def _is_leaving(self) -> bool:
+        return self.scope.cancel_called or (self.life.why is Why.GUEST and self.life.stay.leaving)
 
     @property
     def awaited(self) -> str:
         """Why no node heads the model yet."""
         if self.life.phase is Phase.FAILED:
             return self.life.reason
-        if self._lock and not self._elected():
-            return f"the topology lock leaves it to {self._lock.stages[0].node!r} to serve it"
+        if self._locked is False:
+            return f"the topology lock leaves it to {self._locked_to!r} to serve it"
         return "its head is being chosen"
 
-    def _elected(self) -> bool:
-        mesh = self._mesh
-        if self.replica:
-            return True
-        if self._lock:
-            return election.named_by(self._lock, mesh.id, mesh.name)
-        return not mesh.draining and election.is_next(self.id, mesh.id, mesh.members())
+    async def run(self, new_head: NewHead, expects_peers: bool, progress: Progress) -> None:
+        """Returns once a guest's stay is over. Raises if it has never run, and is not likely to."""
+        mesh, life = self._mesh, self.life
+        if self._locked is False:
+            log.info("standing by", model=self.id, reason=self.awaited)
+        elif life.why is Why.CONFIGURED and expects_peers and not self._locked:
+            with anyio.move_on_after(JOIN_SECONDS):
+                while not mesh.members():
+                    await mesh.changed()
+            await anyio.sleep(GATHER_SECONDS)
+        heading, generation = anyio.CancelScope(), ""
+        async with anyio.create_task_group() as tasks:
+            following = partial(self._follow, progress)
+            tasks.start_soon(keep_running, "following another head failed", following)
+            while True:
+                adverts, leaving = mesh.adverts(), life.stay.leaving
+                duty = duties(self.id, mesh.id, adverts, self._locked)
+                if life.is_over(anyio.current_time(), duty.make_way):
+                    why = "its place is needed" if life.stay.leaving else "it is not in use"
+                    log.info("unloading", model=self.id, reason=why)
+                    break
+                for status in (s for a in adverts.values() for s in a.heads if s.id == self.id):
+                    generation = status.generation
+                    life.proven |= status.state == "ready" and life.why is Why.CONFIGURED
+                if duty.head and life.phase is Phase.STANDING_BY:
+                    life.elected()
+                    self.head = new_head(self.named, self.settings, life, self._followed)
+                    tasks.start_soon(
+                        self._head, self.head, generation, heading := anyio.CancelScope()
+                    )
+                    mesh.announce()
+                elif self.head and not (duty.head or heading.cancel_called):
+                    log.info("another node heads this model", model=self.id)
+                    heading.cancel()
+                elif self.head and duty.hash:
+                    self.head.hash_soon.set()
+                if life.stay.leaving != leaving:
+                    mesh.announce()
+                await mesh.changed(within=1)
+            self.scope.cancel()
 
-    async def _step_down(self, head: Head, serving: anyio.CancelScope) -> None:
-        while not self._outranked(head):
+    async def _head(self, head: Head, generation: str, heading: anyio.CancelScope) -> None:
+        """This is where a model's faults stop."""
+        life, error = self.life, None
+        try:
+            with heading:
+                # Or the memory of the last head's stages would seem taken, and the context be cut.
+                await self._mesh.released(generation)
+                await head.serve()
+        except* Exception as errors:
+            error = first_error(errors)
+        finally:
+            self.head = self._followed = None
+            life.stepped_down()
+            self._mesh.announce()
+        if not error:
+            return
+        mistake = isinstance(error, MeshError) and not isinstance(error, CannotLoadError)
+        if not life.proven and (mistake or life.why is not Why.CONFIGURED):
+            raise error
+        life.failed(explained(error, "model failed", model=self.id))
+        log.warning("model will start again", model=self.id, reason=life.reason)
+        await anyio.sleep(life.rest)
+        life.rested()
+        self._mesh.announce()
+
+    async def _follow(self, progress: Progress) -> None:
+        """While another node heads it, have the weights ready to take over with."""
+        followed = ""
+        while True:
+            entries = (a.models.get(self.id) for _, a in self._mesh.members().values())
+            other = next((each for each in entries if each and each.status), None)
+            sha256 = other.status.manifest_sha256 if other and other.status else ""
+            if other and sha256 and not self.head and not (self._followed and followed == sha256):
+                followed = sha256
+                await self._get_weights(other, progress)
             await self._mesh.changed(within=1)
-        log.info("another node heads this model", model=self.id)
-        serving.cancel()
 
-    def _outranked(self, head: Head) -> bool:
-        ready = self.life.phase is Phase.READY
-        if self.replica or self._lock or (head.requests and ready):
-            return False
-        return election.outranked(self.id, self._mesh.id, ready, self._mesh.members())
+    async def _get_weights(self, other: Entry, progress: Progress) -> None:
+        assert other.status
+        try:
+            weights = await self._sources.follow(self.named, other.status, progress, self.settings)
+        except MeshError as error:
+            log.warning("this node could not take over", model=self.id, reason=str(error))
+            await anyio.sleep(60)
+            return
+        if weights and other.weights and not weights.identity.matches(other.weights):
+            log.warning(
+                f"{other.status.head} serves other weights as {self.id} than this node's file has. "
+                "Rename one, or this node will serve its own under that name when it takes over."
+            )
+        self._followed = weights

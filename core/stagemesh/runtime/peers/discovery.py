@@ -19,6 +19,8 @@ from stagemesh.transport import Link
 REMEMBERED_MEMBERS = 128
 FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 4.0
+HEARSAY_SECONDS = 3600.0
+"""How long a member is looked for if the state folder has no room for it, or never met it."""
 
 log = structlog.get_logger()
 
@@ -88,9 +90,14 @@ class Discovery:
     async def _pursue(self, peer: str | None, place: tuple[str, ...]) -> None:
         """Keep in touch with `peer`, or else with whoever answers at `place`."""
         found, pause, complaint = peer, FIRST_PAUSE, ""
+        seen = anyio.current_time()
         while found != self._id:
+            forgotten = peer not in self._state.node.members
+            if peer and forgotten and anyio.current_time() > seen + HEARSAY_SECONDS:
+                del self._members[peer]
+                return
             if found in self._in_touch:
-                pause, complaint = FIRST_PAUSE, ""
+                pause, complaint, seen = FIRST_PAUSE, "", anyio.current_time()
                 await anyio.sleep(1)
                 continue
             with contained("dialling a member failed"):

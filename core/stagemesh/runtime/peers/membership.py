@@ -1,7 +1,7 @@
 """Who is in the mesh now, and links to them. Each pair of nodes keeps one control link."""
 
 import secrets
-from collections import defaultdict
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from stagemesh import __version__
 from stagemesh.config.settings import NodeSettings
-from stagemesh.errors import LinkError, UsageError
+from stagemesh.errors import LinkError
 from stagemesh.runtime.faults import contained, keep_running
 from stagemesh.runtime.peers import gauge
 from stagemesh.runtime.peers.channel import PROTOCOL, Channel
@@ -83,7 +83,7 @@ class Membership:
         self._contacts: dict[str, Contact] = {}
         self._gauge = gauge.Gauge(self._contacts)
         self._linker = Linker(board, {**handlers, gauge.PURPOSE: self._gauge.follow})
-        self._losses: defaultdict[str, list[float]] = defaultdict(list)
+        self._losses: deque[tuple[str, float]] = deque(maxlen=256)
         self._change = Wakeup()
         self.discovery = Discovery(board, state, tasks, self._contacts, self._meet)
         for transport in board.transports:
@@ -176,7 +176,7 @@ class Membership:
         if reason and contact.measured.is_set():
             log.warning("peer lost", peer=contact.hello.name, reason=reason)
             if not contact.overslept:
-                self._losses[contact.id] = [*self._losses[contact.id][-1:], anyio.current_time()]
+                self._losses.append((contact.id, anyio.current_time()))
         del self._contacts[contact.id]
         contact.end(reason or "closed")
         contact.measured.set()
@@ -198,10 +198,7 @@ class Membership:
             mesh = self._state.mesh
             if gossip.mesh.id == mesh.id and gossip.mesh > mesh:
                 log.info("mesh secret rotated", by=contact.hello.name)
-                try:
-                    self._state.adopt(gossip.mesh)
-                except UsageError as error:
-                    log.error("the new secret will be lost at a restart", reason=str(error))
+                self._state.adopt(gossip.mesh)
                 self.announce()
             self.discovery.remember(contact.id, gossip.members.get(contact.id, ()))
             self.discovery.hear_of(gossip.members)
@@ -218,7 +215,7 @@ class Membership:
         if contact.problem:
             log.warning("peer cannot be used", reason=contact.problem)
         recent = anyio.current_time() - FLAP_SECONDS
-        contact.settled = sum(loss > recent for loss in self._losses[contact.id]) < 2
+        contact.settled = sum(peer == contact.id and at > recent for peer, at in self._losses) < 2
         if not contact.settled:
             self._tasks.start_soon(self._settle, contact)
         contact.measured.set()
@@ -275,7 +272,8 @@ async def open_membership(
             tasks = await stack.enter_async_context(anyio.create_task_group())
             membership = Membership(settings.name, board, state, tasks, advert, handlers)
             membership.joined = not membership.discovery.start(token, settings)
-            yield membership
+            with state.in_the_background():
+                yield membership
             tasks.cancel_scope.cancel()
 
 

@@ -8,9 +8,10 @@ import fcntl
 import os
 import secrets
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -27,6 +28,8 @@ NODE_FILE = "node.json"
 MESH_FILE = "mesh.json"
 MODELS_FILE = "models.json"
 TOKEN_ADDRESSES = 8
+KEPT_LAYOUTS = 32
+READ_SECONDS = 0.1
 
 log = structlog.get_logger()
 
@@ -44,6 +47,8 @@ class NodeRecord(Versioned, frozen=True, kw_only=True):
     """The addresses of each node that it has met, the most recent first."""
     invited: bool = False
     """It has been started with a token, and so does not serve the default model."""
+    layouts: dict[str, tuple[tuple[str, int], ...]] = {}
+    """For the models that it last headed in a split: each stage's node and first layer."""
 
 
 class MeshRecord(Versioned, frozen=True, kw_only=True):
@@ -73,6 +78,9 @@ class State:
         self.folder: Path | None = None
         self.orders: tuple[Order, ...] = ()
         self._mesh = mesh or MeshSecret.new()
+        self._reader: Executor | None = None
+        self._writer: Executor | None = None
+        self._reading: Future[None] | None = None
 
     @property
     def id(self) -> str:
@@ -80,36 +88,66 @@ class State:
 
     @property
     def mesh(self) -> MeshSecret:
-        """Read anew each time, so that a rotation holds from the very next link."""
-        if self.folder:
-            with suppress(UsageError):  # a running node outlives the loss of its folder
-                stored = _read(self.folder / MESH_FILE, MeshRecord).mesh
-                if stored.id == self._mesh.id:
-                    self._mesh = max(self._mesh, stored)
+        """`mesh invite --rotate` changes it in the folder, so it is read again for next time."""
+        self._refresh(0)
         return self._mesh
+
+    def secret(self) -> bytes:
+        """For a new link. A rotation holds from the very next, unless the disk has stalled."""
+        self._refresh(READ_SECONDS)
+        return self._mesh.secret
+
+    @contextmanager
+    def in_the_background(self) -> Iterator[None]:
+        """Until the block ends, threads read and write the folder, and no caller waits for them."""
+        with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+            self._reader, self._writer = (reader, writer) if self.folder else (None, None)
+            try:
+                yield
+            finally:
+                self._reader = self._writer = None
 
     def adopt(self, mesh: MeshSecret) -> None:
         self._mesh = mesh
-        if self.folder:
-            _write(self.folder / MESH_FILE, MeshRecord(mesh=mesh))
+        self._save(MESH_FILE, MeshRecord(mesh=mesh))
 
     def remember(self, **fields: Any) -> None:
         """Change fields of `node`. A full disk is no reason for a running node to stop."""
         node = msgspec.structs.replace(self.node, **fields)
         changed, self.node = node != self.node, node
-        if self.folder and changed:
-            try:
-                _write(self.folder / NODE_FILE, node)
-            except UsageError as error:
-                log.warning("state not saved", reason=str(error))
+        try:
+            if changed:
+                self._save(NODE_FILE, node)
+        except UsageError as error:
+            log.warning("state not saved", reason=str(error))
 
-    def keep_orders(self, orders: Iterable[Order]) -> None:
-        self.orders = tuple(orders)
+    def keep_layout(self, model: str, layout: tuple[tuple[str, int], ...]) -> None:
+        layouts = {model: layout} | self.node.layouts | {model: layout}
+        self.remember(layouts=dict(islice(layouts.items(), KEPT_LAYOUTS)))
+
+    def keep_orders(self) -> None:
+        """It blocks, since the operator is told only of what will outlast a crash."""
         if self.folder:
-            try:
-                _write(self.folder / MODELS_FILE, ModelsRecord(models=self.orders))
-            except UsageError as error:
-                log.warning("loaded models not saved", reason=str(error))
+            _write_or_warn(self.folder / MODELS_FILE, ModelsRecord(models=self.orders))
+
+    def _save(self, name: str, record: Versioned) -> None:
+        if self.folder and self._writer:
+            self._writer.submit(_write_or_warn, self.folder / name, record)
+        elif self.folder:
+            _write(self.folder / name, record)
+
+    def _refresh(self, patience: float) -> None:
+        if not self._reader:
+            self._read_mesh()
+        elif not self._reading or self._reading.done():  # or else the last read has stalled
+            self._reading = self._reader.submit(self._read_mesh)
+            wait([self._reading], patience)
+
+    def _read_mesh(self) -> None:
+        with suppress(UsageError):  # a running node outlives the loss of its folder
+            stored = _read(self.folder / MESH_FILE, MeshRecord).mesh if self.folder else self._mesh
+            if stored.id == self._mesh.id and stored > self._mesh:
+                self._mesh = stored
 
     def token(self, transports: tuple[str, ...] = ()) -> str:
         """Names other members too, so that it still works when this node has gone."""
@@ -182,6 +220,13 @@ def _read(path: Path, kind: type[R]) -> R:
             f"{path} is damaged: {error}. Restore it, or delete it and "
             + ("load the models again." if kind is ModelsRecord else "join the mesh again.")
         ) from None
+
+
+def _write_or_warn(path: Path, record: Versioned) -> None:
+    try:
+        _write(path, record)
+    except UsageError as error:
+        log.warning("a change will be lost at a restart", reason=str(error))
 
 
 def _write(path: Path, record: Versioned) -> None:

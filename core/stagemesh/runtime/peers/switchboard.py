@@ -121,7 +121,7 @@ async def _listen(
     for port in ports:
         context = TransportContext(
             key=state.node.key,
-            secret=lambda: state.mesh.secret,
+            secret=state.secret,
             bind_ip=settings.bind_ip,
             bind_port=port,
             advertise=settings.advertise,

@@ -1,7 +1,7 @@
 """The mesh as this node sees it: who is there, what each says of itself, and when that changes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,11 +11,13 @@ import msgspec
 from stagemesh.runtime.peers.adverts import Advert
 from stagemesh.runtime.peers.membership import Membership, Peer
 from stagemesh.runtime.wakeup import Wakeup
-from stagemesh.status import ModelStatus
 from stagemesh.transport import Link
 
 JOIN_SECONDS = 5.0
 """How long a node that has just started looks for the members that it knows of."""
+
+REMEMBERED_SECONDS = 3600.0
+"""How long a request for a departed peer's model is told that its node is down."""
 
 RELEASE_SECONDS = GAUGE_SECONDS = 3.0
 
@@ -29,13 +31,17 @@ class MeshView:
     membership: Membership
     """Set once the node listens. The parts that answer its links are built before that."""
 
-    def __init__(self, node_id: str, name: str) -> None:
+    def __init__(self, node_id: str, name: str, own: Callable[[], Advert]) -> None:
+        self.own = own
+        """This node's advert."""
         self.id = node_id
         self.name = name
         self.draining = False
         """This node is leaving, and takes no more work."""
         self._change = Wakeup()
         self._started = anyio.current_time()
+        self._last: dict[str, tuple[Advert, float]] = {}
+        """Each peer's last advert before it began to leave, and when it did, if it has."""
 
     def members(self) -> dict[str, Member]:
         """The peers that this node can work with."""
@@ -45,10 +51,31 @@ class MeshView:
             if not peer.problem and (advert := _decoded(peer.advert))
         }
 
-    def heads(self, model: str) -> Iterator[tuple[Member, ModelStatus]]:
-        """The peers that head a model, each with its status there."""
-        for member in self.members().values():
-            yield from ((member, status) for status in member.advert.heads if status.id == model)
+    def adverts(self) -> dict[str, Advert]:
+        """By node, this one first."""
+        return {self.id: self.own()} | {key: m.advert for key, m in sorted(self.members().items())}
+
+    def departed(self) -> dict[str, tuple[Advert, float]]:
+        """Of each peer that has left or is leaving: its last advert, and the seconds since."""
+        self._observe()
+        now = anyio.current_time()
+        return {key: (advert, now - at) for key, (advert, at) in self._last.items() if at <= now}
+
+    async def watch(self) -> None:
+        """Runs as long as the node."""
+        while True:
+            await self.membership.changed()
+            self._observe()
+            self._change.notify()
+
+    def _observe(self) -> None:
+        now = anyio.current_time()
+        recent = (item for item in self._last.items() if item[1][1] > now - REMEMBERED_SECONDS)
+        self._last = {key: (advert, min(at, now)) for key, (advert, at) in recent} | {
+            peer.id: (advert, math.inf)
+            for peer, advert in self.members().values()
+            if not advert.draining
+        }
 
     def joining(self, serves: bool) -> bool:
         """Whether there may be models in the mesh that this node has yet to hear of.
@@ -64,7 +91,7 @@ class MeshView:
     async def released(self, generation: str) -> None:
         """Wait a moment for adverts to show the memory that a topology held as free."""
         with anyio.move_on_after(RELEASE_SECONDS):
-            while any(generation in advert.leases for _, advert in self.members().values()):
+            while any(generation in advert.lent for _, advert in self.members().values()):
                 await self.changed()
 
     async def gauged(self) -> None:
@@ -87,7 +114,7 @@ class MeshView:
             await self._change.wait()
 
     def notify(self) -> None:
-        """Something about a peer has changed."""
+        """Something has changed that peers need not hear of at once."""
         self._change.notify()
 
 

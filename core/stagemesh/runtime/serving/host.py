@@ -1,17 +1,17 @@
 """The stages that run on this node, whether for its own models or for other heads'."""
 
-import inspect
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 
 import anyio
 from msgspec.structs import replace
 
 import stagemesh
-from stagemesh.backend import Backend, Hardware, Machine, Model, Progress, Stage
+from stagemesh.backend import Backend, Hardware, Machine, Progress
 from stagemesh.decoding.prefixes import key_of
 from stagemesh.errors import LinkError
 from stagemesh.placement.offload import Offload
+from stagemesh.runtime import disk
 from stagemesh.runtime.peers.adverts import Advert, Lease
 from stagemesh.runtime.resources import Ledger
 from stagemesh.runtime.serving.messages import Assign
@@ -22,9 +22,8 @@ from stagemesh.runtime.serving.watchdog import Watchdog
 from stagemesh.runtime.weights.guard import Guard
 from stagemesh.runtime.weights.transfer import Transfers
 
-LOAD_SECONDS, SLOWEST_DISK = 120.0, 5e6
-"""A stage that is loading may go this long without progress. If its backend reports none, it also
-gets the time to read its weights at these bytes a second."""
+LOAD_SECONDS = 120.0
+"""A stage that is loading may go this long without progress."""
 
 
 class StageHost:
@@ -35,15 +34,15 @@ class StageHost:
         ledger: Ledger,
         transfers: Transfers,
         backend_named: Callable[[str], Backend],
-        prefixes: PrefixStore | None = None,
+        prefixes: PrefixStore,
     ) -> None:
         self.machine = machine
         """None on a node that computes nothing."""
-        self.leases: dict[str, Watchdog] = {}
+        self.leases: dict[str, tuple[Lease, Watchdog]] = {}
         """Each stage that is loading or running here, by its topology's generation."""
-        self._lent: dict[str, Lease] = {}
+        self._capacity = ledger.ram + sum(ledger.gpus.free)
         self._hardware = hardware
-        self._prefixes = prefixes or PrefixStore(lambda: 0)
+        self._prefixes = prefixes
         self._ledger = ledger
         self._transfers = transfers
         self._library = transfers.library
@@ -60,57 +59,63 @@ class StageHost:
             speed=self.machine.speed,
             cpu_speed=self.machine.cpu_speed or self.machine.speed,
             arithmetic=self.machine.arithmetic,
-            holds=tuple(self._library.known),
-            leases=tuple(self.leases),
-            lent=tuple(self._lent.values()),
+            capacity=self._capacity,
+            holds=tuple(dict.fromkeys(sha256 for sha256, _ in list(self._library.known))),
+            lent={generation: lease for generation, (lease, _) in self.leases.items()},
         )
 
     @property
     def stalled(self) -> bool:
-        return any(anyio.current_time() > watchdog.deadline for watchdog in self.leases.values())
+        return any(anyio.current_time() > watchdog.deadline for _, watchdog in self.leases.values())
 
     @asynccontextmanager
     async def open(
         self, assign: Assign, progress: Progress, head: str = ""
     ) -> AsyncIterator[LocalStage]:
         """Lend a stage its memory, fetch its weights and load it, until the block ends."""
-        manifest, layers = assign.manifest, range(assign.start, assign.end)
-        backend, blobs = self._backend_named(manifest.backend), manifest.needed(layers)
         if assign.generation in self.leases:
             raise LinkError("it already holds a stage of this topology")
-        with self._ledger.grant(assign.ram, assign.offload.memory), self._library.using(blobs):
-            self.leases[assign.generation] = watchdog = Watchdog()
-            self._lent[assign.generation] = Lease(
-                assign.generation, assign.model, not assign.start, assign.ram, assign.offload.memory
-            )
+        blobs = assign.manifest.needed(range(assign.start, assign.end))
+        lease = Lease(assign.model, not assign.start, assign.ram, assign.offload.memory)
+        with self._ledger.grant(lease.ram, lease.vram):
+            self.leases[assign.generation] = lease, (watchdog := Watchdog())
             self._prefixes.trim()
             try:
-                weights = self._library.know(assign.model, manifest)
-                await self._transfers.fetch(weights, blobs, progress, head)
-                model = self._library.model(manifest, layers)
-                hardware = self._share(assign.offload)
-                guard = Guard(self._library, blobs, model)
-                opening = _load(backend, model, layers, assign, hardware, watchdog, progress)
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(watchdog.run)
-                    async with opening as stage:
-                        watchdog.disarm()
-                        guard.loaded()
-                        tasks.start_soon(guard.run)
-                        identity = self._identity(backend, assign)
-                        mover = Mover(stage, self._prefixes, identity, assign.generation)
-                        try:
-                            yield LocalStage(
-                                stage, manifest, layers, assign.options, watchdog, guard, mover
-                            )
-                        finally:
-                            if guard.failed:
-                                mover.drop_all()
-                            else:
-                                await mover.keep(assign.options.context)
-                    tasks.cancel_scope.cancel()
+                async with disk.within(self._library.using(blobs)):
+                    weights = self._library.know(assign.model, assign.manifest)
+                    await self._transfers.fetch(weights, blobs, progress, head)
+                    async with self._load(assign, watchdog, progress) as stage:
+                        yield stage
             finally:
-                del self.leases[assign.generation], self._lent[assign.generation]
+                del self.leases[assign.generation]
+
+    @asynccontextmanager
+    async def _load(
+        self, assign: Assign, watchdog: Watchdog, progress: Progress
+    ) -> AsyncIterator[LocalStage]:
+        def note(what: str, done: int, total: int) -> None:
+            watchdog.feed()
+            progress(f"{what} of {assign.model}", done, total)
+
+        manifest, layers, options = assign.manifest, range(assign.start, assign.end), assign.options
+        backend, doubts = self._backend_named(manifest.backend), self._transfers.doubts
+        heard, hardware = doubts.count, self._share(assign.offload)
+        model = await disk.run(self._library.model, manifest, layers)
+        guard = await disk.run(Guard, self._library, manifest.needed(layers), model)
+        watchdog.arm(anyio.current_time(), LOAD_SECONDS)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watchdog.run)
+            async with backend.stage(model, layers, options, hardware, note) as stage:
+                await disk.run(guard.loaded)
+                watchdog.disarm()
+                tasks.start_soon(guard.run, doubts, heard)
+                identity = self._identity(backend, assign)
+                mover = Mover(stage, self._prefixes, identity, assign.generation)
+                try:
+                    yield LocalStage(stage, manifest, layers, options, watchdog, mover)
+                finally:
+                    await (mover.drop_all() if guard.failed else mover.keep(options.context))
+            tasks.cancel_scope.cancel()
 
     def _identity(self, backend: Backend, assign: Assign) -> str:
         """Of all that the bits of a stage's cache depend on, besides its tokens."""
@@ -128,24 +133,3 @@ class StageHost:
             gpu_shares=offload.layers,
             cpu_expert_layers=offload.cpu_expert_layers,
         )
-
-
-def _load(
-    backend: Backend,
-    model: Model,
-    layers: range,
-    assign: Assign,
-    hardware: Hardware,
-    watchdog: Watchdog,
-    progress: Progress,
-) -> AbstractAsyncContextManager[Stage]:
-    def note(what: str, done: int, total: int) -> None:
-        watchdog.feed()
-        progress(f"{what} of {assign.model}", done, total)
-
-    reports = "progress" in inspect.signature(backend.stage).parameters
-    unseen = 0 if reports else sum(blob.size for blob in model.manifest.needed(layers))
-    watchdog.arm(anyio.current_time(), LOAD_SECONDS + unseen / SLOWEST_DISK)
-    return backend.stage(
-        model, layers, assign.options, hardware, **({"progress": note} if reports else {})
-    )

@@ -58,8 +58,8 @@ class Mover:
     def drop(self, key: str) -> None:
         self._store.drop(self._identity + key)
 
-    def drop_all(self) -> None:
-        self._store.drop_all(self._identity)
+    async def drop_all(self) -> None:
+        await self._store.drop_all(self._identity)
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:

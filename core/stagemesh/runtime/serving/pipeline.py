@@ -46,7 +46,6 @@ class Pipeline:
         self._tracer = Tracer(model, record)
         self._outboxes: dict[Sequence, Outbox] = {}
         self._wake = Wakeup()
-        self._patience = 0.0
         self._kept_as: Callable[[int], str] = str
 
     @property
@@ -70,7 +69,8 @@ class Pipeline:
             self.scheduler.remove(sequence)
             if drafting:
                 drafting.close(sequence)
-            self.latest_speed = self._outboxes.pop(sequence).speed or self.latest_speed
+            (outbox := self._outboxes.pop(sequence)).clear()
+            self.latest_speed = outbox.speed or self.latest_speed
             self._tracer.flush()  # sinks hear of a request's frames before its end
             self._wake.notify()
 
@@ -79,7 +79,7 @@ class Pipeline:
 
     def fail(self, sequence: Sequence, error: RequestError) -> None:
         self.scheduler.remove(sequence)
-        self._outboxes[sequence].put(error)
+        self._outboxes[sequence].close(error)
 
     def fail_all(self, error: RequestError) -> None:
         for sequence in [*self.scheduler.queued, *self.scheduler.active]:
@@ -115,7 +115,6 @@ class Pipeline:
                 if projecting:
                     projecting.look()
                 if frame:
-                    self._patience = frame.patience * len(ring.names) + LINK_PATIENCE
                     ring.first.put(frame)
                     frame = await ring.first.compute()
                     if ring.send:
@@ -154,8 +153,8 @@ class Pipeline:
             await anyio.sleep(1)  # counted in ticks, so that a head that slept blames nobody
             waited = waited + 1 if flights and flights[0] is oldest else 0
             oldest = flights[0] if flights else None
-            moving = MOVE_PATIENCE * len(self.busy_seconds) if oldest and oldest.moves else 0
-            if waited - moving > self._patience > 0:
+            each = oldest.patience + MOVE_PATIENCE * oldest.moves if oldest else 0
+            if waited > each * len(self.busy_seconds) + LINK_PATIENCE:
                 raise LinkError(f"no frame has come back in {waited} s")
 
     def _settle(self, frame: Frame) -> None:
@@ -163,10 +162,12 @@ class Pipeline:
         flight = self.scheduler.flights[0] if self.scheduler.flights else None
         committed = 0
         for sequence, result in self.scheduler.settle(frame, now):
-            self._outboxes[sequence].put(result, now)
             if isinstance(result, Step):
+                self._outboxes[sequence].add(result, now)
                 committed += len(result.tokens)
-            elif NOT_FINITE in str(result):
+                continue
+            self._outboxes[sequence].close(result)
+            if NOT_FINITE in str(result):
                 self.not_finite.notify()
         for index, visit in enumerate(frame.visits):
             self.busy_seconds[index] += visit.busy

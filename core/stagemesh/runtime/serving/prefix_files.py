@@ -5,6 +5,7 @@ another version, is as good as missing.
 """
 
 import os
+import re
 import struct
 import tempfile
 import time
@@ -21,6 +22,8 @@ PART = ".part"
 
 _FOOTER = struct.Struct(f"<QQII{len(VERSION)}s")
 """The lengths of the state and of the note, their checksums, and the version."""
+_OURS = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}|tmp\w{8}\.part")
+"""Nothing else in the folder is ever deleted."""
 _PIECE = 4 << 20
 _ABANDONED_SECONDS = 3600
 
@@ -106,6 +109,8 @@ class PrefixFiles:
         """Whole files and their sizes, the longest unused first."""
         found = []
         for path in self.folder.glob("*"):
+            if not _OURS.fullmatch(path.name):
+                continue
             with suppress(OSError):
                 status = path.stat()
                 if path.suffix != PART:

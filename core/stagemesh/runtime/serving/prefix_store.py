@@ -7,16 +7,20 @@ import ctypes
 import os
 import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 
+import anyio
 import structlog
-from anyio import to_thread
 
 from stagemesh.config.settings import NodeSettings
 from stagemesh.decoding.prefixes import MOST_SAVED
-from stagemesh.runtime.resources import Ledger
+from stagemesh.errors import UsageError
+from stagemesh.runtime import disk
+from stagemesh.runtime.resources import Ledger, free_memory
 from stagemesh.runtime.serving.prefix_files import PART, PrefixFiles
 from stagemesh.runtime.wakeup import Wakeup
 
@@ -25,32 +29,46 @@ Use = Callable[[str], Awaitable[bool]]
 
 log = structlog.get_logger()
 
+TRIM_SECONDS = 10.0
+"""How often it looks whether other programs need its RAM."""
 _CLOSE_ON_EXEC = 1
 
 
 class _Entry:
     """A file that a stage's process can open. It lasts while something refers to it."""
 
-    def __init__(self, note: bytes, folder: Path | None) -> None:
+    def __init__(self, note: bytes, room: int, files: PrefixFiles | None) -> None:
         self.note, self.size = note, 0
-        if folder is None and sys.platform == "linux":
+        if files:
+            descriptor, name = tempfile.mkstemp(PART, dir=files.prepare())
+            self.path = Path(name)
+        else:
             # Conda's Python, built for an old glibc, has no `os.memfd_create`.
             descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"prefix", _CLOSE_ON_EXEC)
             if descriptor < 0:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
             self.path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
-            weakref.finalize(self, os.close, descriptor)
-        else:
-            descriptor, name = tempfile.mkstemp(PART, dir=folder)
-            os.close(descriptor)
-            self.path = Path(name)
-            weakref.finalize(self, self.path.unlink, missing_ok=True)
+        weakref.finalize(self, _release, descriptor, self.path if files else None).atexit = False
+        os.ftruncate(descriptor, min(room, 1 << 40))  # a hole, which tells the stage its room
+
+
+def _release(descriptor: int, path: Path | None) -> None:
+    """On a thread, since giving back gigabytes takes a while."""
+
+    def release() -> None:
+        os.close(descriptor)
+        if path:
+            path.unlink(missing_ok=True)
+
+    with suppress(RuntimeError):  # the process is ending
+        threading.Thread(target=release, daemon=True).start()
 
 
 class PrefixStore:
-    def __init__(self, ram: Callable[[], int], files: PrefixFiles | None = None) -> None:
+    def __init__(self, ram: Callable[[int], int], files: PrefixFiles | None = None) -> None:
+        """`ram` gives the bytes that it may hold, given those that it does."""
         self.files = files
-        self._ram = ram
+        self._room = ram
         self._in_ram: dict[str, _Entry] = {}
         """The longest unused first."""
         self._unwritten: dict[str, _Entry] = {}
@@ -60,16 +78,25 @@ class PrefixStore:
 
     @classmethod
     def of(cls, settings: NodeSettings, ledger: Ledger) -> "PrefixStore":
-        ram, disk = settings.prefix_cache_ram, settings.prefix_cache_disk
-        files = PrefixFiles(settings.cache_dir / "prefixes", disk) if disk else None
+        ram, limit = settings.prefix_cache_ram, settings.prefix_cache_disk
+        files = PrefixFiles(settings.cache_dir / "prefixes", limit) if limit else None
+        if sys.platform != "linux":  # elsewhere, a file that a stage can open is on a disk
+            if ram:
+                raise UsageError("--prefix-cache-ram needs Linux. Use --prefix-cache-disk.")
+            ram = 0
+        if ram is not None:
+            return cls(lambda _: ram, files)
         # Half, since an entry is written before those that it displaces are dropped.
-        return cls(lambda: ledger.ram // 2 if ram is None else ram, files)
+        return cls(lambda held: min(ledger.ram, held + free_memory()) // 2, files)
+
+    def _ram(self) -> int:
+        return self._room(sum(entry.size for entry in self._in_ram.values()))
 
     async def notes(self, start: str) -> dict[str, bytes] | None:
         """Of the entries whose names start so, by the rest. None if there is no room for any."""
         if not (self.files or self._ram() > 0):
             return None
-        notes = await to_thread.run_sync(self.files.notes, start) if self.files else {}
+        notes = await disk.run(self.files.notes, start) if self.files else {}
         for name, entry in (self._unwritten | self._in_ram).items():
             notes.pop(name, None)
             notes[name] = entry.note
@@ -89,7 +116,7 @@ class PrefixStore:
                 self._in_ram[name] = entry
                 self.trim()
             elif files:
-                entry = await _written(note, files.prepare(), files.limit, write)
+                entry = await _written(note, files, files.limit, write)
         except OSError as error:
             log.warning("a prefix cannot be saved", reason=str(error))
             return
@@ -102,7 +129,7 @@ class PrefixStore:
             self._in_ram[name] = entry
         if entry := entry or self._unwritten.get(name):
             return await read(str(entry.path))
-        path = await to_thread.run_sync(self.files.checked, name) if self.files else None
+        path = await disk.run(self.files.checked, name) if self.files else None
         return bool(path) and await read(str(path))
 
     def drop(self, name: str) -> None:
@@ -112,11 +139,12 @@ class PrefixStore:
             self._dropped.add(name)
             self._work.notify()
 
-    def drop_all(self, start: str) -> None:
+    async def drop_all(self, start: str) -> None:
         for name in [n for n in self._unwritten | self._in_ram if n.startswith(start)]:
             self.drop(name)
         if self.files:
-            self.files.remove_all(start)
+            with anyio.CancelScope(shield=True):
+                await disk.run(self.files.remove_all, start)
 
     def trim(self) -> None:
         """Call it when there may be less RAM to lend."""
@@ -129,31 +157,33 @@ class PrefixStore:
     async def write_behind(self) -> None:
         """Runs as long as the node."""
         if files := self.files:
-            await to_thread.run_sync(files.trim)
+            await disk.run(files.trim)
         while True:
             if files and self._unwritten:
                 await self._write_oldest(files)
             elif files and self._dropped:
-                await to_thread.run_sync(files.remove, self._dropped.pop())
+                await disk.run(files.remove, self._dropped.pop())
             else:
-                await self._work.wait()
+                with anyio.move_on_after(TRIM_SECONDS):
+                    await self._work.wait()
+                if self._in_ram:
+                    self.trim()
 
     async def _write_oldest(self, files: PrefixFiles) -> None:
         name, entry = next(iter(self._unwritten.items()))
         try:
-            await to_thread.run_sync(files.write, name, entry.path, entry.note, {*self._dropped})
+            await disk.run(files.write, name, entry.path, entry.note, {*self._dropped})
         except OSError as error:
             log.warning("a prefix cannot be written to disk", reason=str(error))
         if self._unwritten.get(name) is entry:
             del self._unwritten[name]
 
 
-async def _written(note: bytes, folder: Path | None, room: int, write: Use) -> _Entry | None:
+async def _written(note: bytes, files: PrefixFiles | None, room: int, write: Use) -> _Entry | None:
     if room <= 0:
         return None
-    entry = _Entry(note, folder)
-    os.truncate(entry.path, min(room, 1 << 40))  # a hole, which tells the stage its room
+    entry = await disk.run(_Entry, note, room, files) if files else _Entry(note, room, None)
     if not await write(str(entry.path)):
         return None
-    entry.size = entry.path.stat().st_size
+    entry.size = (await disk.run(entry.path.stat) if files else entry.path.stat()).st_size
     return entry

@@ -26,6 +26,7 @@ class _Asked:
     picture: Picture
     answer: Layout | RequestError = ()
     answered: anyio.Event = field(default_factory=anyio.Event)
+    work: anyio.CancelScope | None = None
 
 
 class Projecting:
@@ -59,6 +60,8 @@ class Projecting:
             await asked.answered.wait()
         finally:
             self.asked.remove(asked)
+            if asked.work:
+                asked.work.cancel()
         if isinstance(asked.answer, RequestError):
             raise asked.answer
         return asked.answer
@@ -83,7 +86,8 @@ class Projecting:
         while True:
             if asked := next((each for each in self.asked if not each.answered.is_set()), None):
                 try:
-                    asked.answer = await projector.lay_out(asked.picture.data)
+                    with anyio.CancelScope() as asked.work:
+                        asked.answer = await projector.lay_out(asked.picture.data)
                 except RequestError as error:
                     asked.answer = _unusable(asked.picture, error)
                 asked.answered.set()

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 import anyio
 from msgspec import Struct
 
-from stagemesh.backend import Manifest, Projector, Stage, StageOptions, StageOutput
+from stagemesh.backend import Manifest, Stage, StageOptions, StageOutput
 from stagemesh.decoding.frames import Frame, Inbox, Visit
 from stagemesh.errors import MeshError, StageError
 from stagemesh.runtime.faults import explained
@@ -13,7 +13,6 @@ from stagemesh.runtime.serving.moves import MOVE_PATIENCE, Mover
 from stagemesh.runtime.serving.prefix_store import PrefixStore
 from stagemesh.runtime.serving.watchdog import Watchdog
 from stagemesh.runtime.wakeup import Wakeup
-from stagemesh.runtime.weights.guard import Guard
 
 LINK_PATIENCE = 30.0
 """Seconds that a frame may spend on links, beyond what its stages may spend on it."""
@@ -29,16 +28,14 @@ class LocalStage:
         layers: range,
         options: StageOptions,
         watchdog: Watchdog,
-        guard: Guard | None = None,
         mover: Mover | None = None,
     ) -> None:
         last = layers.stop == manifest.layers
         self.vocabulary = manifest.vocabulary
-        self.mover = mover or Mover(stage, PrefixStore(lambda: 0), "", "")
-        self.projector: Projector | None = getattr(stage, "projector", None)
+        self.mover = mover or Mover(stage, PrefixStore(lambda _: 0), "", "")
+        self.projector = stage.projector
         self._stage = stage
         self._watchdog = watchdog
-        self._guard = guard
         self._inbox = Inbox(options, manifest.vocabulary, stage.row_bytes, last)
         self._arrival = Wakeup()
 
@@ -61,8 +58,6 @@ class LocalStage:
         tokens = sum(len(window.tokens) for window in frame.windows)
         output = StageOutput()
         if windows:
-            if self._guard:
-                self._guard.before_frame(start)
             self._watchdog.arm(start, frame.patience)
             try:
                 output = await self._stage.run(windows, frame.activations)

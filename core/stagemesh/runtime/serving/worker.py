@@ -57,6 +57,8 @@ class Worker:
         manifest, options = assign.manifest, assign.options
         if self._mesh.draining or not self._host.machine:
             raise MeshError("it is stopping, or computes nothing")
+        if not manifest.hashed:
+            raise MeshError("the head has not hashed the weights")
         ends = (*manifest.cuts, manifest.layers)
         if (
             assign.start not in manifest.cuts
@@ -66,7 +68,7 @@ class Worker:
             raise MeshError(
                 f"layers {assign.start} to {assign.end - 1} are not a stage of the model"
             )
-        if not (0 < options.slots <= 256 and options.context > 0 and 0 < options.width <= 4096):
+        if not (0 < options.slots <= 256 and 0 < options.width <= options.context):
             raise MeshError("the stage's slots, context or width are out of range")
 
 

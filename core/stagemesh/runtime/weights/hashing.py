@@ -1,12 +1,11 @@
-"""Hashes blobs where they lie, on a few threads."""
+"""Hashes blobs where they lie, on a few threads. All of it blocks."""
 
 import hashlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import anyio
-from anyio import from_thread, to_thread
 from msgspec.structs import replace
 
 from stagemesh.backend import Blob, Extent, Model, Progress
@@ -34,39 +33,33 @@ def digest(extent: Extent, size: int, advance: Callable[[int], None] = lambda _:
     return hasher.hexdigest()
 
 
-async def digests(
-    parts: Sequence[tuple[Blob, Extent]], what: str, progress: Progress
-) -> dict[str, str]:
+def digests(parts: Sequence[tuple[Blob, Extent]], what: str, progress: Progress) -> dict[str, str]:
     """By the hash that each blob claims, the one that its bytes have."""
     total = sum(blob.size for blob, _ in parts)
     if total <= _PIECE:
         return {blob.sha256: digest(extent, blob.size) for blob, extent in parts}
-    found, done, counting = {}, 0, threading.Lock()
+    done, counting, over = 0, threading.Lock(), False
 
     def advance(size: int) -> None:
         nonlocal done
-        from_thread.check_cancelled()
         with counting:
+            if over:
+                raise InterruptedError
             done += size
             progress(what, done, total)
 
-    async def work(queue: Iterator[tuple[Blob, Extent]]) -> None:
-        for blob, extent in queue:
-            found[blob.sha256] = await to_thread.run_sync(digest, extent, blob.size, advance)
-
-    queue = iter(parts)
-    async with anyio.create_task_group() as tasks:
-        for _ in range(THREADS):
-            tasks.start_soon(work, queue)
-    return found
+    with ThreadPoolExecutor(THREADS) as pool:
+        try:
+            found = pool.map(lambda part: digest(part[1], part[0].size, advance), parts)
+            return {blob.sha256: each for (blob, _), each in zip(parts, found, strict=True)}
+        finally:
+            over = True
 
 
-async def true_hashes(
-    model: Model, progress: Progress, known: Mapping[str, str] = {}
-) -> dict[str, str]:
+def true_hashes(model: Model, progress: Progress, known: Mapping[str, str] = {}) -> dict[str, str]:
     """For each stand-in of a model that is not hashed. Those in `known` are not read."""
     parts = [(b, model.extents[b.sha256]) for b in model.manifest.blobs if b.sha256 not in known]
-    found = await digests(parts, "Hashing the weights", progress)
+    found = digests(parts, "Hashing the weights", progress)
     for blob, extent in parts:
         if not found[blob.sha256]:
             raise UsageError(f"{extent.path} cannot be read as far as the end of {blob.name}.")

@@ -1,17 +1,20 @@
-"""The models of which this node has blobs, where those lie, and whether they can be trusted."""
+"""The models of which this node has blobs, where those lie, and whether they can be trusted.
 
+All of it blocks, but for `know`.
+"""
+
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import anyio
 import structlog
-from anyio import to_thread
 
-from stagemesh.backend import Blob, Extent, Manifest, Model, Progress
+from stagemesh.backend import Blob, Extent, Manifest, Model, Progress, StandIn
 from stagemesh.errors import UsageError
-from stagemesh.runtime.wakeup import Wakeup
+from stagemesh.runtime.peers.adverts import Identity
+from stagemesh.runtime.weights import naming
 from stagemesh.runtime.weights.hashing import CHECKING, digests
 from stagemesh.runtime.weights.records import Record
 from stagemesh.runtime.weights.source import Source
@@ -24,25 +27,31 @@ log = structlog.get_logger()
 class Weights:
     """One model's weights, wherever in the mesh its blobs are."""
 
-    def __init__(self, model: str, manifest: Manifest) -> None:
+    def __init__(self, model: str, manifest: Manifest, stand_in: StandIn | None = None) -> None:
         self.model = model
+        self.identity = Identity(stand_in=stand_in)
+        self.take(manifest)
+
+    def take(self, manifest: Manifest) -> None:
+        whole, own = manifest.sha256, manifest.sha256_without(manifest.ATTACHED)
         self.manifest = manifest
-        self.sha256 = manifest.sha256 if manifest.hashed else ""
-        """Empty until they are hashed. Only this node can use them until then."""
-        self.fetching = anyio.Lock()
+        self.identity = (
+            Identity(own, self.identity.stand_in) if isinstance(own, str) else Identity(None, own)
+        )
+        self.sha256 = whole if isinstance(whole, str) else None
+        """None until they are hashed. Only this node can use them until then."""
 
 
 class Library:
     def __init__(self, store: ModelStore) -> None:
         self.store = store
-        self.known: dict[str, Weights] = {}
-        """By the manifest's hash, since two nodes may give one id to different weights."""
+        self.known: dict[tuple[str, str], Weights] = {}
+        """By hash and by id, since neither determines the other."""
         self.in_use: Counter[str] = Counter()
         """The hashes of the blobs of stages that are loading or running. They are not evicted."""
-        self.doubts = Wakeup()
         self._sources: list[Source] = []
         """The newest first."""
-        self._checking = anyio.Lock()
+        self._changing, self._checking = threading.Lock(), threading.Lock()
         for learnt in store.learnt:
             # The blobs that every stage needs may be shared with another model.
             if learnt.ref or any(b.layers and store.locate(b) for b in learnt.manifest.blobs):
@@ -53,14 +62,16 @@ class Library:
     @contextmanager
     def using(self, blobs: Sequence[Blob]) -> Iterator[None]:
         hashes = Counter(blob.sha256 for blob in blobs)
-        self.in_use += hashes
+        with self._changing:
+            self.in_use = self.in_use + hashes
         try:
             with self.pinned(blobs):
                 yield
         finally:
-            self.in_use -= hashes
-            for path in self._kept(blobs).values():
-                self.store.seals.use(path)
+            with self._changing:
+                self.in_use = self.in_use - hashes
+            for sha256 in hashes:
+                self.store.seals.use(Path(sha256))
 
     @contextmanager
     def pinned(self, blobs: Sequence[Blob]) -> Iterator[None]:
@@ -72,9 +83,11 @@ class Library:
 
     def know(self, model_id: str, manifest: Manifest) -> Weights:
         weights = Weights(model_id, manifest)
-        return self.known.setdefault(weights.sha256, weights) if manifest.hashed else weights
+        return (
+            self.known.setdefault((key, model_id), weights) if (key := weights.sha256) else weights
+        )
 
-    def add(self, record: Record) -> Weights:
+    def add(self, model_id: str, record: Record) -> Weights:
         """A model that was resolved here, and so is whole. Its files may have replaced others."""
         manifest = record.model.manifest
         same = [source for source in self._sources if source.record.model.manifest == manifest]
@@ -82,17 +95,20 @@ class Library:
             if record.stamps.get(path, False) == then:
                 raise UsageError(f"{path} is damaged: its hashes have changed. Replace it.")
         if not any(source.record == record and source.whole for source in same):
-            self._sources = [Source(record), *(each for each in self._sources if each.extents())]
-        return self.know(record.id, manifest)
+            source, gone = Source(record), [each for each in self._sources if not each.extents()]
+            with self._changing:
+                self._sources = [source, *(each for each in self._sources if each not in gone)]
+        self.know(model_id, manifest)
+        return Weights(model_id, manifest, record.stand_in)
 
-    async def hash(self, weights: Weights, progress: Progress) -> bool:
+    def hash(self, weights: Weights, progress: Progress) -> bool:
         """So that peers can have them. False if their files have changed or gone."""
-        async with weights.fetching:
-            for source in [] if weights.sha256 else self._holding(weights.manifest.blobs[-1:]):
-                if source.record.model.manifest.hashed or await source.hash(progress):
-                    weights.manifest = self.store.records.put(source.record).model.manifest
-                    weights.sha256 = weights.manifest.sha256
-                    self.known[weights.sha256] = weights
+        for source in [] if weights.sha256 else self._holding(weights.manifest.blobs[-1:]):
+            with source.hashing:
+                if source.record.model.manifest.hashed or source.hash(progress):
+                    manifest = naming.remember(source.record, self.store).model.manifest
+                    self.know(weights.model, manifest)
+                    weights.take(manifest)
                     break
         return bool(weights.sha256)
 
@@ -110,24 +126,28 @@ class Library:
         return Model(manifest, self.located(manifest.needed(layers)))
 
     def doubt(self, blobs: Sequence[Blob]) -> None:
-        """Have them checked, whatever their stamps say: now if they are in use, or else first."""
+        """Have them checked, whatever their stamps say: at the next `check`."""
         for source in self._holding(blobs):
             source.doubted.update(source.files)
         for path in self._kept(blobs).values():
             self.store.seals.doubt(path)
-        self.doubts.notify()
 
-    async def check(self, blobs: Sequence[Blob], progress: Progress) -> None:
+    def distrust(self, blobs: Sequence[Blob]) -> None:
+        """Before they are loaded again: a write may have had its time set back."""
+        for source in self._holding(blobs):
+            source.give_up_touched()
+
+    def check(self, blobs: Sequence[Blob], progress: Progress) -> None:
         """Hash those that may have changed. A bad one is missing afterwards."""
         if not any(source.suspect for source in self._holding(blobs)) and not self._unsealed(blobs):
             return
-        async with self._checking:
+        with self._checking:
             for source in self._holding(blobs):
-                await self._check_source(source, progress)
+                self._check_source(source, progress)
             unsealed = self._unsealed(blobs)
             stamps = [stamp(path) for path in unsealed.values()]
             parts = [(blob, Extent(str(path))) for blob, path in unsealed.items()]
-            found = await digests(parts, CHECKING, progress)
+            found = digests(parts, CHECKING, progress)
             for (blob, path), before in zip(unsealed.items(), stamps, strict=True):
                 if found[blob.sha256] == blob.sha256:
                     self.store.seals.put(path, Seal(blob.sha256, before))
@@ -136,14 +156,14 @@ class Library:
                     about.warning("a stored blob is damaged, and will be fetched again")
                     self.store.discard(path)
 
-    async def _check_source(self, source: Source, progress: Progress) -> None:
+    def _check_source(self, source: Source, progress: Progress) -> None:
         store = self.store
         if not source.record.model.manifest.hashed:  # but the store knows its own files' hashes
             for path in filter(store.owns, sorted(source.doubted)):
                 store.seals.doubt(Path(path))
-                if not await to_thread.run_sync(store.intact, Path(path), abandon_on_cancel=True):
+                if not store.intact(Path(path)):
                     source.give_up(path)
-        for path in await source.check(progress):
+        for path in source.check(progress):
             if store.owns(path):
                 store.discard_damaged(Path(path))
             else:

@@ -1,4 +1,4 @@
-"""What the store remembers of models. All of it can be found out again."""
+"""What the store remembers of models. All of it blocks."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,9 +10,11 @@ import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stagemesh.backend import Manifest, Model
+from stagemesh.backend import Manifest, Model, Progress, StandIn
+from stagemesh.errors import UsageError
+from stagemesh.runtime.weights.hashing import true_hashes, with_hashes
 from stagemesh.runtime.weights.stamps import Stamp, stamp
-from stagemesh.runtime.weights.writing import StoreFullError, Unfinished, file_name
+from stagemesh.runtime.weights.writing import NAMED, StoreFullError, Unfinished, file_name
 
 log = structlog.get_logger()
 
@@ -22,9 +24,12 @@ class Record(Struct, frozen=True):
 
     id: str
     ref: str
+    """As `Backend.locate` spells it."""
     model: Model
     stamps: dict[str, Stamp] = {}
     """Its files', by path, when it was."""
+    stand_in: StandIn | None = None
+    """What named its weights before they were hashed."""
 
     @property
     def key(self) -> str:
@@ -37,6 +42,30 @@ class Record(Struct, frozen=True):
     def changed(self) -> list[str]:
         return [path for path, then in self.stamps.items() if stamp(path) != then]
 
+    def hashed(self, progress: Progress) -> "Record":
+        if self.model.manifest.hashed:
+            return self
+        model = with_hashes(self.model, true_hashes(self.model, progress))
+        for path in self.changed():
+            raise UsageError(f"{path} changed while it was hashed. Try again once it is whole.")
+        return replace(self, model=model)
+
+    def migrated(self, path: Path) -> "Record":
+        """Version 0.1 kept a REF as it was typed, and at first no stamps."""
+        record = self
+        if not record.stamps:  # but it wrote the record at every use
+            written = path.stat().st_mtime_ns
+            stamps = {str(each): stamp(each) for each in paths_of(record.model)}
+            older = {each: now for each, now in stamps.items() if now and now.changed_ns <= written}
+            record = replace(record, stamps=older)
+        # Its one backend kept a file under each REF that was no path. A relative path has lost its
+        # working folder, so it now means the files that it led to then.
+        fetched = (path.parent.parent / "files" / file_name(record.ref)).exists()
+        relative = not (record.stand_in or fetched or Path(record.ref).is_absolute())
+        if relative and record.model.manifest.backend == "llama":
+            return replace(record, ref=str(own_files(record.model)[0]))
+        return record
+
 
 class Learnt(Struct, frozen=True):
     """The manifest of a model that a peer served, and of which blobs were fetched."""
@@ -48,7 +77,10 @@ class Learnt(Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        return self.ref or self.manifest.sha256
+        return self.ref or str(self.manifest.sha256)
+
+    def migrated(self, path: Path) -> "Learnt":
+        return self
 
 
 Entry = TypeVar("Entry", Record, Learnt)
@@ -63,7 +95,7 @@ class Entries(Generic[Entry]):
         self._unfinished = unfinished
 
     def __iter__(self) -> Iterator[Entry]:
-        found = filter(None, map(self._read, self.folder.glob("*")))
+        found = filter(None, map(self._read, self.folder.glob(NAMED)))
         return iter(sorted(found, key=lambda entry: entry.id))
 
     def get(self, key: str) -> Entry | None:
@@ -89,10 +121,7 @@ class Entries(Generic[Entry]):
     def _read(self, path: Path) -> Entry | None:
         # One that is damaged or gone is written again when its model is next used.
         with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
-            entry = msgspec.json.decode(path.read_bytes(), type=self._kind)
-            if isinstance(entry, Record) and not entry.stamps:
-                return replace(entry, stamps=_older_than(path, entry.model))
-            return entry
+            return msgspec.json.decode(path.read_bytes(), type=self._kind).migrated(path)
         return None
 
 
@@ -100,8 +129,9 @@ def paths_of(model: Model) -> list[Path]:
     return sorted({Path(extent.path) for extent in model.extents.values()})
 
 
-def _older_than(record: Path, model: Model) -> dict[str, Stamp]:
-    """Version 0.1 kept no stamps, but wrote the record at every use."""
-    written = record.stat().st_mtime_ns
-    stamps = {str(path): stamp(path) for path in paths_of(model)}
-    return {path: now for path, now in stamps.items() if now and now.changed_ns <= written}
+def own_files(model: Model) -> list[Path]:
+    """Those that hold its layers, less any side file."""
+    manifest = model.manifest
+    sides = manifest.ATTACHED, manifest.PROJECTOR
+    own = (blob for blob in manifest.blobs if blob.layers and not blob.name.startswith(sides))
+    return sorted({Path(model.extents[blob.sha256].path) for blob in own})

@@ -1,5 +1,6 @@
-"""A model as it lies in the files that were resolved on this node."""
+"""A model as it lies in the files that were resolved on this node. All of it blocks."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -15,6 +16,7 @@ from stagemesh.runtime.weights.stamps import Stamp, WatchedFile, stamp
 class Source:
     def __init__(self, record: Record) -> None:
         self.record = record
+        self.hashing = threading.Lock()
         self.doubted: set[str] = set()
         """Files to check, whatever their stamps say."""
         self.damaged: dict[str, Stamp | None] = {}
@@ -39,6 +41,12 @@ class Source:
         files = self.files.values()
         return [file for file in files if file.path in self.doubted or file.written or file.touched]
 
+    def give_up_touched(self) -> None:
+        """With no hashes, nothing can vouch for a file that is in its place with another stamp."""
+        for path in self.record.changed():
+            if not self.record.model.manifest.hashed and self.files[path].where() == path:
+                self.give_up(path)
+
     def give_up(self, path: str) -> None:
         self._extents = {key: e for key, e in self._extents.items() if e.path != path}
 
@@ -58,7 +66,7 @@ class Source:
             if (path := paths[extent.path])
         }
 
-    async def hash(self, progress: Progress) -> bool:
+    def hash(self, progress: Progress) -> bool:
         """Give the record its true hashes, unless the weights have changed or gone."""
         model = self.record.model
         with self.pinned():
@@ -66,22 +74,22 @@ class Source:
                 return False
             extents = self.extents()
             try:
-                hashes = await true_hashes(Model(model.manifest, extents), progress)
+                hashes = true_hashes(Model(model.manifest, extents), progress)
             except UsageError:
                 hashes = {}
             if self.extents() != extents:  # a file that was only replaced can still be read
-                return await self.hash(progress)
+                return self.hash(progress)
         if hashes:
             self.record = replace(self.record, model=with_hashes(model, hashes))
-            self._extents |= self.record.model.extents
+            self._extents = {**self._extents, **self.record.model.extents}
         return bool(hashes)
 
-    async def check(self, progress: Progress) -> list[str]:
+    def check(self, progress: Progress) -> list[str]:
         """Read the files that may have changed, give up their bad blobs, and name those files."""
         failed = []
         for file in self.suspect:
             with file.checking():
-                bad = await self._bad_extents(file, progress)
+                bad = self._bad_extents(file, progress)
             self.doubted.discard(file.path)
             if bad:
                 self._extents = {key: e for key, e in self._extents.items() if e not in bad}
@@ -89,12 +97,12 @@ class Source:
                 failed.append(file.path)
         return failed
 
-    async def _bad_extents(self, file: WatchedFile, progress: Progress) -> set[Extent]:
+    def _bad_extents(self, file: WatchedFile, progress: Progress) -> set[Extent]:
         manifest, where = self.record.model.manifest, file.where() or ""
         held = [(blob, self._extents[blob.sha256]) for blob in manifest.blobs if blob in self]
         parts = [(blob, extent) for blob, extent in held if extent.path == file.path]
         if not manifest.hashed:
             return {extent for _, extent in parts if file.written}
         reachable = [(blob, Extent(where, extent.offset)) for blob, extent in parts]
-        found = await digests(reachable, CHECKING, progress)
+        found = digests(reachable, CHECKING, progress)
         return {extent for blob, extent in parts if found[blob.sha256] != blob.sha256}

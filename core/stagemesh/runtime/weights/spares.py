@@ -1,6 +1,6 @@
 """Fetches weights ahead of need, so that stepping in for a lost node is a short pause."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 
 import anyio
 import structlog
@@ -12,23 +12,20 @@ from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.weights.transfer import Transfers
 from stagemesh.status import ModelStatus
 
+RESERVE = 2 << 30
+"""Of the disk, what weights that nobody needs yet must leave free."""
+
 log = structlog.get_logger()
 
 
-async def stock_up(
-    mesh: MeshView,
-    transfers: Transfers,
-    offer: Callable[[], Advert],
-    wanted: Container[str],
-    progress: Progress,
-) -> None:
-    """Once for each topology in the mesh. `wanted` holds the models that this node may head."""
+async def stock_up(mesh: MeshView, transfers: Transfers, progress: Progress) -> None:
+    """Once for each topology in the mesh."""
     tried: set[str] = set()
 
-    def topologies() -> dict[str, tuple[str, ModelStatus]]:
+    def topologies() -> dict[str, ModelStatus]:
         return {
-            status.generation: (peer.id, status)
-            for peer, advert in mesh.members().values()
+            status.generation: status
+            for _, advert in mesh.members().values()
             for status in advert.heads
             if status.state == "ready" and status.manifest_sha256
         }
@@ -40,22 +37,21 @@ async def stock_up(
             await mesh.changed()
             continue
         tried.add(generation)
-        head, status = running[generation]
-        if layers := _worth_having(offer(), status, status.id in wanted):
+        if layers := _worth_having(mesh.own(), status := running[generation]):
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(
-                    _fetch, transfers, head, status, layers, progress, tasks.cancel_scope.cancel
+                    _fetch, transfers, status, layers, progress, tasks.cancel_scope.cancel
                 )
                 while generation in topologies():
                     await mesh.changed()
                 tasks.cancel_scope.cancel()  # whatever is needed now must not wait behind it
 
 
-def _worth_having(own: Advert, status: ModelStatus, may_head: bool) -> range:
+def _worth_having(own: Advert, status: ModelStatus) -> range:
     """Every layer if it may take over. If it is an idle spare, the stages that it has room for."""
-    if may_head:
-        return range(status.stages[-1].layer_end)
-    if own.leases:
+    if entry := own.served.get(status.id):
+        return range(status.stages[-1].layer_end if entry.fetches else 0)
+    if own.lent:
         return range(0)
     start = end = status.stages[0].layer_end
     for stage in status.stages[1:]:
@@ -66,16 +62,15 @@ def _worth_having(own: Advert, status: ModelStatus, may_head: bool) -> range:
 
 async def _fetch(
     transfers: Transfers,
-    head: str,
     status: ModelStatus,
     layers: range,
     progress: Progress,
     done: Callable[[], None],
 ) -> None:
-    weights = await transfers.learn(head, status)
-    if weights and transfers.library.missing(blobs := weights.manifest.needed(layers)):
+    weights = await transfers.learn(status)
+    if weights and await transfers.missing(blobs := weights.manifest.needed(layers), progress):
         try:
-            await transfers.fetch(weights, blobs, progress)
+            await transfers.fetch(weights, blobs, progress, reserve=RESERVE)
         except MeshError as error:
             log.info("weights not fetched ahead of need", model=status.id, reason=str(error))
         else:

@@ -1,6 +1,7 @@
 """Tells whether a file may have changed, without reading it."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -83,22 +84,24 @@ class WatchedFile:
     def __init__(self, path: str) -> None:
         self.path = path
         self._seen = Path(path).stat()
-        self._pins = 0
+        self._pins, self._pinning = 0, threading.Lock()
         self._open: int | None = None
 
     @contextmanager
     def pinned(self) -> Iterator[None]:
-        if self._open is None and self._in_place():
-            with suppress(OSError):
-                self._open = os.open(self.path, os.O_RDONLY)
-        self._pins += 1
+        with self._pinning:
+            if self._open is None and self._in_place():
+                with suppress(OSError):
+                    self._open = os.open(self.path, os.O_RDONLY)
+            self._pins += 1
         try:
             yield
         finally:
-            self._pins -= 1
-            if not self._pins and self._open is not None:
-                os.close(self._open)
-                self._open = None
+            with self._pinning:
+                self._pins -= 1
+                if not self._pins and self._open is not None:
+                    os.close(self._open)
+                    self._open = None
 
     def where(self) -> str | None:
         """A path that opens it, in a child process too. Only Linux has one for a replaced file."""
@@ -132,7 +135,8 @@ class WatchedFile:
         self._seen = before
 
     def _now(self) -> os.stat_result:
-        return (self._in_place() or self._seen) if self._open is None else os.fstat(self._open)
+        with self._pinning:
+            return (self._in_place() or self._seen) if self._open is None else os.fstat(self._open)
 
     def _in_place(self) -> os.stat_result | None:
         try:

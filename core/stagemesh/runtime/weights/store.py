@@ -15,7 +15,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from io import BufferedRandom
 from pathlib import Path
@@ -25,9 +25,9 @@ import structlog
 from stagemesh.backend import Blob, Extent
 from stagemesh.errors import MeshError, UsageError
 from stagemesh.runtime.weights.hashing import digest
-from stagemesh.runtime.weights.records import Entries, Learnt, Record, paths_of
+from stagemesh.runtime.weights.records import Entries, Learnt, Record, own_files, paths_of
 from stagemesh.runtime.weights.stamps import Seal, Seals, stamp
-from stagemesh.runtime.weights.writing import Unfinished, file_name
+from stagemesh.runtime.weights.writing import HASHED, NAMED, Unfinished, file_name
 
 __all__ = ["ModelStore", "paths_of"]
 
@@ -108,14 +108,14 @@ class ModelStore:
         self.seals.drop(path)
 
     def owns(self, path: Path | str) -> bool:
-        return Path(path).parent.resolve() == self._files.resolve()
+        return Path(path).match(NAMED) and Path(path).parent.resolve() == self._files.resolve()
 
     def sealed(self) -> list[tuple[Path, str]]:
         """Every file whose hash is known, with that hash."""
         made = [
             (path, seal.sha256) for path in self._files.iterdir() if (seal := self.seals.get(path))
         ]
-        return sorted([*made, *((path, path.name) for path in self._peers.iterdir())])
+        return sorted([*made, *((path, path.name) for path in self._peers.glob(HASHED))])
 
     def locate(self, blob: Blob) -> Extent | None:
         """A peer's blob that was kept here, whether or not its seal holds."""
@@ -139,15 +139,18 @@ class ModelStore:
                 raise MeshError(f"{blob.name} arrived damaged: its size or SHA-256 is wrong.")
         self.seals.put(target, Seal(blob.sha256, stamp(target)))
 
-    def make_room(self, wanted: Sequence[Blob], keep: Collection[str]) -> None:
-        """Evict peers' blobs, but none whose hash is in `keep`, until `wanted` will fit."""
+    def make_room(self, wanted: Sequence[Blob], keep: Collection[str], reserve: int = 0) -> None:
+        """Evict peers' blobs, but none whose hash is in `keep`, until `wanted` will fit.
+
+        They must leave `reserve` bytes of the disk free.
+        """
         sizes = {blob.sha256: blob.size for blob in wanted}
         held = self._held()
         coming = sum(sizes.values()) - sum(s.st_size for p, s in held if p.stem in sizes)
         spare = [(p, s.st_size) for p, s in held if p.stem not in sizes and p.stem not in keep]
         evictable = sum(size for _, size in spare)
 
-        excess = coming - shutil.disk_usage(self.folder).free
+        excess = coming + reserve - shutil.disk_usage(self.folder).free
         if excess > evictable:
             raise MeshError(
                 f"The disk of {self.folder} is {_megabytes(excess - evictable)} short for these "
@@ -171,17 +174,31 @@ class ModelStore:
     def peer_bytes(self) -> int:
         return sum(stat.st_size for _, stat in self._held())
 
-    def forget(self, record: Record) -> list[Path]:
-        """Remove a model, and return those of its files that are not the store's to delete."""
+    def keep(self, record: Record) -> Record:
+        """Record a model. An import of it that has been made anew is deleted."""
+        earlier = self.records.get(record.id)
+        self.records.put(record)
+        if earlier and (stale := {*own_files(earlier.model)} - {*paths_of(record.model)}):
+            self._discard_unused(stale, lambda _: ())
+        return record
+
+    def forget(
+        self, record: Record, files: Callable[[str], Iterable[Path]] = lambda ref: ()
+    ) -> list[Path]:
+        """Remove a model, and return those of its files that are not the store's to delete.
+
+        `files` gives all else that is kept for a REF.
+        """
+        paths = {*paths_of(record.model), *files(record.ref)}
         self.records.remove(record.id)
         self.learnt.remove(record.ref)
-        self.discard(self._files / file_name(record.ref))
-        shared = {path for other in self.records for path in paths_of(other.model)}
-        paths = paths_of(record.model)
-        for path in paths:
-            if self.owns(path) and path not in shared:
-                self.discard(path)
-        return [path for path in paths if not self.owns(path)]
+        self._discard_unused(paths, files)
+        return sorted(path for path in paths if not self.owns(path))
+
+    def _discard_unused(self, paths: set[Path], files: Callable[[str], Iterable[Path]]) -> None:
+        used = {path for r in self.records for path in (*paths_of(r.model), *files(r.ref))}
+        for path in filter(self.owns, paths - used):
+            self.discard(path)
 
     def _publish(self, path: Path, target: Path) -> None:
         sha256 = digest(Extent(str(path)), path.stat().st_size)
@@ -196,6 +213,8 @@ class ModelStore:
                 f"The model store {self.folder} has layout {found[:20].decode(errors='replace')}, "
                 f"and this stagemesh reads layout {VERSION}. Upgrade, or use another --cache-dir."
             )
+        if not self.folder.exists():
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # a REF may hold a password
         for folder in (self._files, self._peers, self.records.folder, self._unfinished.folder):
             folder.mkdir(parents=True, exist_ok=True)
         if not marker.exists():
@@ -211,7 +230,7 @@ class ModelStore:
     def _held(self) -> list[tuple[Path, os.stat_result]]:
         """Peers' blobs, whole or not, the least recently used first."""
         held = []
-        for path in (*self._peers.iterdir(), *self._unfinished.folder.glob("?" * 64 + ".resume")):
+        for path in (*self._peers.glob(HASHED), *self._unfinished.folder.glob(f"{HASHED}.resume")):
             with suppress(FileNotFoundError):
                 held.append((path, path.stat()))
         return sorted(held, key=lambda entry: self.seals.used_ns(entry[0]) or entry[1].st_mtime_ns)

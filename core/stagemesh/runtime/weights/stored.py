@@ -1,39 +1,67 @@
-"""The models that are whole in the store. Other processes add and remove them."""
+"""The models that are in the store. Other processes add and remove them."""
 
+import math
+from collections.abc import Callable
 from pathlib import Path
 
-from stagemesh.backend import Model
-from stagemesh.runtime.weights.records import paths_of
+import anyio
+
+from stagemesh.runtime import disk
+from stagemesh.runtime.peers.adverts import Entry, Why
+from stagemesh.runtime.weights.records import Record, paths_of
 from stagemesh.runtime.weights.stamps import Stamp, stamp
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.status import StoredStatus
 
+LOOK_SECONDS = 1.0
+"""Between two looks at the store, and the longest that anyone waits for one."""
+
 
 class StoredModels:
-    """It is asked with every heartbeat, so it reads the records only when they have changed."""
-
-    def __init__(self, store: ModelStore, projectors: bool = True) -> None:
-        self.details: dict[str, StoredStatus] = {}
-        """By id, as of the last call."""
+    def __init__(self, store: ModelStore, projectors: bool) -> None:
         self._projectors = projectors
         self._records = store.records
         self._seen: Stamp | None = None
-        self._models: list[tuple[str, str, list[Path]]] = []
+        self._models: list[tuple[str, Entry, list[Path]]] = []
+        self._asked, self._looked = anyio.Event(), anyio.Event()
+        self._since = math.inf
+        self.entries = self._read()
+        """By id, as of the last look."""
 
-    def __call__(self) -> dict[str, str]:
-        """Each one's REF, by its id."""
+    async def run(self, changed: Callable[[], None]) -> None:
+        while True:
+            looked, self._looked, self._asked = self._looked, anyio.Event(), anyio.Event()
+            self._since = anyio.current_time()
+            before, self.entries = self.entries, await disk.run(self._read, abandon=True)
+            self._since = math.inf
+            looked.set()
+            if self.entries != before:
+                changed()
+            with anyio.move_on_after(LOOK_SECONDS):
+                await self._asked.wait()
+
+    async def refresh(self) -> None:
+        """Afterwards `entries` has all that was stored before, unless the disk has stalled."""
+        self._asked.set()
+        with anyio.CancelScope(deadline=min(self._since, anyio.current_time()) + LOOK_SECONDS):
+            await self._looked.wait()
+
+    def _read(self) -> dict[str, Entry]:
         if (now := stamp(self._records.folder)) != self._seen:
-            self._seen, records = now, list(self._records)
-            self._models = [(each.id, each.ref, paths_of(each.model)) for each in records]
-            self.details = {each.id: self._describe(each.model) for each in records}
-        return {key: ref for key, ref, paths in self._models if all(map(Path.exists, paths))}
+            self._seen = now
+            self._models = [(r.id, self._entry(r), paths_of(r.model)) for r in self._records]
+        return {
+            key: entry if all(map(stamp, paths)) else Entry(Why.MISSING)
+            for key, entry, paths in self._models
+        }
 
-    def _describe(self, model: Model) -> StoredStatus:
-        manifest = model.manifest
-        sees = self._projectors and bool(manifest.projector) and "mmproj" in model.side_files
-        return StoredStatus(
+    def _entry(self, record: Record) -> Entry:
+        manifest, own = record.model.manifest, record.model.manifest.bare_sha256
+        sees = self._projectors and bool(manifest.projector) and "mmproj" in record.model.side_files
+        stored = StoredStatus(
             architecture=manifest.architecture,
             weight_bytes=manifest.size,
             purpose=manifest.purpose,
             takes_images=sees,
         )
+        return Entry(Why.STORED, stored=stored, stored_sha256=own if isinstance(own, str) else None)

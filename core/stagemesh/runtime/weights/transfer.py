@@ -1,20 +1,22 @@
 """Weights from peers: from any that has them, resumable, and checked by hash."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, aclosing
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO
 
 import anyio
 import structlog
-from anyio import to_thread
 from msgspec import Struct
 
 from stagemesh.backend import Blob, Manifest, Progress
 from stagemesh.errors import LinkError, MeshError
+from stagemesh.runtime import disk
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.view import MeshView
+from stagemesh.runtime.wakeup import Wakeup
 from stagemesh.runtime.weights.library import Library, Weights
 from stagemesh.runtime.weights.records import Learnt
 from stagemesh.status import ModelStatus
@@ -24,7 +26,6 @@ PURPOSE = "weights"
 PIECE = 1 << 20
 PIECE_SECONDS = 60.0
 
-T = TypeVar("T")
 log = structlog.get_logger()
 
 
@@ -47,41 +48,48 @@ class Holdings(Struct, frozen=True):
 class Transfers:
     def __init__(self, library: Library, mesh: MeshView) -> None:
         self.library = library
+        self.doubts = Wakeup()
+        """Some blobs of this node's are to be checked."""
         self._mesh = mesh
+        self._fetching = defaultdict[str | None, anyio.Lock](anyio.Lock)
 
-    async def give(self, served: frozenset[str], link: Link) -> None:
+    async def doubt(self, blobs: Sequence[Blob]) -> None:
+        await disk.run(self.library.doubt, blobs)
+        self.doubts.notify()
+
+    async def give(self, link: Link) -> None:
         """Only the blobs of a model that the mesh is serving can be asked for."""
         channel = Channel[Ask](link, Ask)
         first = await channel.receive()
-        weights = self.library.known.get(first.manifest)
-        manifest = weights.manifest if weights and weights.model in served else None
+        served = (model for advert in self._mesh.adverts().values() for model in advert.served)
+        known = (self.library.known.get((first.manifest, model)) for model in served)
+        manifest = next((weights.manifest for weights in known if weights), None)
         blobs = manifest.blobs if manifest else ()
         if first.doubt:
-            self.library.doubt(blobs)
-        located = self.library.located(blobs)
+            await self.doubt(blobs)
+        located = await disk.run(self.library.located, blobs, abandon=True)
         held = {blob.sha256: blob for blob in blobs if blob.sha256 in located}
         await channel.send(Holdings(manifest, frozenset(held)))
         while True:
             for sha256, offset in (await channel.receive()).blobs:
                 if sha256 not in held or offset < 0:
                     raise LinkError(f"node {link.peer[:8]} asked for a blob that was not offered")
-                if not await self._send(held[sha256], offset, link):
+                try:
+                    async with disk.within(self._opened(held[sha256], offset)) as file:
+                        for left in range(held[sha256].size - offset, 0, -PIECE):
+                            await link.send(await disk.run(file.read, min(PIECE, left)))
+                except OSError as error:
+                    log.warning("weights cannot be read", reason=str(error))
                     return
 
-    async def _send(self, blob: Blob, offset: int, link: Link) -> bool:
+    @contextmanager
+    def _opened(self, blob: Blob, offset: int) -> Iterator[BinaryIO]:
         """It is found anew, since its file may have been replaced while others were being sent."""
         if not (extent := self.library.located([blob]).get(blob.sha256)):
-            return False
-        try:
-            with Path(extent.path).open("rb") as file:  # noqa: ASYNC230
-                file.seek(extent.offset + offset)
-                for start in range(offset, blob.size, PIECE):
-                    size = min(PIECE, blob.size - start)
-                    await link.send(await _on_disk(blob.size, partial(file.read, size)))
-        except OSError as error:
-            log.warning("weights cannot be read", path=extent.path, reason=error.strerror)
-            return False
-        return True
+            raise FileNotFoundError(f"{blob.name} has gone")
+        with Path(extent.path).open("rb") as file:
+            file.seek(extent.offset + offset)
+            yield file
 
     async def holdings(self, peer: str, manifest: str, doubt: bool = False) -> Holdings:
         try:
@@ -90,56 +98,68 @@ class Transfers:
         except LinkError:
             return Holdings(None)
 
-    async def learn(self, head: str, status: ModelStatus) -> Weights | None:
+    async def learn(self, status: ModelStatus) -> Weights | None:
         """The weights that a peer is serving, if it can say."""
-        sha256 = status.manifest_sha256
-        if sha256 not in self.library.known and (got := await self.holdings(head, sha256)).manifest:
+        key = status.manifest_sha256, status.id
+        known = self.library.known
+        if key not in known and (got := await self.holdings(status.head_id, key[0])).manifest:
             self.library.know(status.id, got.manifest)
-        return self.library.known.get(sha256)
+        return known.get(key)
+
+    async def missing(self, blobs: Sequence[Blob], progress: Progress) -> list[Blob]:
+        """Those that are not here, or are damaged."""
+        await disk.run_long(partial(self.library.check, blobs), progress)
+        return await disk.run(self.library.missing, blobs, abandon=True)
 
     async def fetch(
-        self, weights: Weights, blobs: Sequence[Blob], progress: Progress, first: str = ""
+        self,
+        weights: Weights,
+        blobs: Sequence[Blob],
+        progress: Progress,
+        first: str = "",
+        reserve: int = 0,
     ) -> None:
         """Get those of the blobs that are not here, from the peer `first` or else the nearest."""
-        library = self.library
-        await library.check(blobs, progress)
-        if not library.missing(blobs):
+        library, sha256 = self.library, weights.sha256
+        if not await self.missing(blobs, progress):
             return
-        async with weights.fetching:
-            missing = library.missing(blobs)
+        if not sha256:
+            raise MeshError(f"The files of {weights.model} have changed or gone.")
+        async with self._fetching[sha256]:
+            missing = await disk.run(library.missing, blobs)
             in_use = {*library.in_use, *(blob.sha256 for blob in blobs)}
-            library.store.make_room(missing, in_use)
-            if weights.sha256:
-                library.store.learnt.put(Learnt(weights.model, weights.manifest))
+            await disk.run(library.store.make_room, missing, in_use, reserve)
+            await disk.run(library.store.learnt.put, Learnt(weights.model, weights.manifest))
             total, cause = sum(blob.size for blob in missing), "no member has them"
+
+            def note(left: int) -> None:
+                progress(f"Fetching {weights.model} from a peer", total - left, total)
+
             members = sorted(
                 self._mesh.members().values(), key=lambda m: (m[0].id != first, m[0].rtt)
             )
             for peer, advert in members:
-                if missing and (peer.id == first or weights.sha256 in advert.holds):
+                if missing and (peer.id == first or sha256 in advert.holds):
                     try:
                         async with aclosing(await self._mesh.connect(peer.id, PURPOSE)) as link:
-                            await self._receive(link, weights, missing, total, progress)
+                            await self._receive(link, sha256, missing, note)
                     except (MeshError, OSError) as error:
                         cause = f"from {peer.name}: {error}"
-                    missing = library.missing(missing)
+                    missing = await disk.run(library.missing, missing)
         if missing:
             raise MeshError(f"{len(missing)} blobs of {weights.model} did not arrive ({cause})")
 
     async def _receive(
-        self, link: Link, weights: Weights, missing: Sequence[Blob], total: int, progress: Progress
+        self, link: Link, manifest: str, missing: Sequence[Blob], note: Callable[[int], None]
     ) -> None:
-        store, channel = self.library.store, Channel[Ask](link, Ask)
-        done = total - sum(blob.size for blob in missing)
-        offered = (await _ask(link, weights.sha256)).blobs
+        store, left = self.library.store, sum(blob.size for blob in missing)
+        offered = (await _ask(link, manifest)).blobs
         blobs = [blob for blob in missing if blob.sha256 in offered]
         # All are asked for at once, so that a long link costs one round trip and not one for each.
-        offsets = [store.received(blob) for blob in blobs]
-        wanted = [(blob.sha256, offset) for blob, offset in zip(blobs, offsets, strict=True)]
-        await channel.send(Ask(weights.sha256, wanted))
-        for blob, offset in zip(blobs, offsets, strict=True):
-            with ExitStack() as stack:
-                receiver = await _on_disk(offset, partial(stack.enter_context, store.receive(blob)))
+        wanted = await disk.run(lambda: [(blob.sha256, store.received(blob)) for blob in blobs])
+        await Channel[Ask](link, Ask).send(Ask(manifest, wanted))
+        for blob, (_, offset) in zip(blobs, wanted, strict=True):
+            async with disk.within(store.receive(blob)) as receiver:
                 if receiver.offset != offset:
                     raise MeshError(f"another process is writing {blob.name}")
                 while receiver.offset < blob.size:
@@ -148,19 +168,12 @@ class Transfers:
                         piece = await link.receive()
                     if not piece:
                         raise LinkError(f"the rest of {blob.name} did not come")
-                    receiver.write(piece)
-                    progress(f"Fetching {weights.model} from a peer", done + receiver.offset, total)
-                    await anyio.lowlevel.checkpoint()
-                await _on_disk(blob.size, stack.close)
-            done += blob.size
+                    await disk.run(receiver.write, piece)
+                    note(left - receiver.offset)
+            left -= blob.size
 
 
 async def _ask(link: Link, manifest: str, doubt: bool = False) -> Holdings:
     channel = Channel[Holdings](link, Holdings)
     await channel.send(Ask(manifest, doubt=doubt))
     return await channel.receive()
-
-
-async def _on_disk(size: int, work: Callable[[], T]) -> T:
-    """Reading, hashing or syncing a large blob can take seconds, in which heartbeats must go on."""
-    return await to_thread.run_sync(work) if size > 1 << 20 else work()

@@ -5,8 +5,8 @@ import fcntl
 import hashlib
 import os
 import re
+import secrets
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedRandom
@@ -16,6 +16,9 @@ from stagemesh.errors import UsageError
 
 RESUME_SECONDS = 7 * 24 * 3600
 """How long an interrupted download or transfer is kept, to be continued."""
+
+NAMED, HASHED = "[0-9a-f]" * 16 + "-*", "[0-9a-f]" * 64
+"""The names that the store gives its files. A user's folder may hold others, which it leaves."""
 
 
 class StoreFullError(UsageError):
@@ -29,7 +32,10 @@ class Unfinished:
         self.folder = folder
 
     def sweep(self) -> None:
-        for path in self.folder.iterdir():
+        ours = (
+            f"{name}.{end}" for name in (NAMED, HASHED, "version") for end in ("part", "resume")
+        )
+        for path in (path for pattern in ours for path in self.folder.glob(pattern)):
             with suppress(BlockingIOError), _locked(path, wait=False):
                 if path.suffix != ".resume" or path.stat().st_mtime < time.time() - RESUME_SECONDS:
                     path.unlink()
@@ -50,7 +56,7 @@ class Unfinished:
                 try:
                     file = stack.enter_context(_locked(path, wait=wait))
                 except BlockingIOError:
-                    path, resume = self.folder / f"{uuid.uuid4().hex}.part", False
+                    path, resume = self.folder / f"{secrets.token_hex(32)}.part", False
                     file = stack.enter_context(_locked(path, wait=True))
                 if not resume:
                     file.truncate()

@@ -15,7 +15,7 @@ from stagemesh.decoding.steps import Job
 from stagemesh.errors import RequestError, UsageError
 from stagemesh.proposer import Brief, Draft, Proposer, ProposerSpec
 from stagemesh.requests import Chat, Message, Sampling
-from stagemesh.runtime.answering.traces import Conversation
+from stagemesh.runtime.replay.traces import Conversation
 from stagemesh.runtime.serving.drafter import BadDraftError, SequenceDrafter
 from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.tokenizer import Tokenizer

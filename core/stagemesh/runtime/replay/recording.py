@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from stagemesh.errors import UsageError
 from stagemesh.requests import Chat, Delta, Event, Finished, Generate, Message, Request, ToolCall
-from stagemesh.runtime.answering.traces import Conversation, line_of
+from stagemesh.runtime.replay.traces import Conversation, line_of
 
 log = structlog.get_logger()
 

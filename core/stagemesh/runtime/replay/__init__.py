@@ -1,0 +1,1 @@
+"""Records conversations, and scores proposers on them."""
