@@ -20,6 +20,7 @@ from stagemesh.backend import (
     Store,
     Traits,
 )
+from stagemesh.counts import check_count
 from stagemesh.errors import (
     LinkError,
     MeshError,
@@ -186,6 +187,7 @@ __all__ = [
     "TransportSpec",
     "UsageError",
     "Window",
+    "check_count",
     "hookimpl",
     "sse",
 ]

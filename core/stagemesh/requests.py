@@ -26,6 +26,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     reasoning_budget: int = -1
     """Reasoning is ended after this many tokens, and the answer follows. -1 means no limit."""
+    infill: bool = False
+    """Apply llama.cpp's `infill` sampler, after top-k, top-p and min-p."""
 
 
 class ToolCall(Struct, frozen=True):
@@ -236,11 +238,14 @@ class Finished(_Event, frozen=True, kw_only=True):
     accepted_prediction_tokens: int = 0
     """Tokens of `Generate.prediction` that the answer repeated. The others were rejected."""
     rejected_prediction_tokens: int = 0
+    reasoning_tokens: int = 0
+    """Of those that were generated, and without the tags around them."""
 
 
 class Embedding(_Event, frozen=True):
     vector: tuple[float, ...]
     tokens: int
+    model: str = ""
 
 
 class Tokens(_Event, frozen=True):

@@ -246,7 +246,8 @@ def test_a_bad_image_is_a_400_that_names_it(node, url, cause):
 
 
 @pytest.mark.parametrize(
-    ("count", "cause"), [(257, "the limit is 256"), (50, "prompt is too long")]
+    ("count", "cause"),
+    [(257, "the limit is 256"), (50, "prompt is too long"), (256, "in images up to")],
 )
 def test_too_many_images_are_refused_before_any_is_encoded(node, count, cause):
     body, before = (

@@ -1,8 +1,9 @@
 """Turns committed tokens into an answer's deltas: whole characters, cut at the first stop."""
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Literal
 
 from msgspec.structs import replace
@@ -26,6 +27,8 @@ class Answer:
         self._text = Stops(stops)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._called = False
+        self._spelt: list[str] = []
+        self._reasoning: list[str] = []
         self.tokens = 0
         self.drafted = 0
         self.accepted = 0
@@ -36,6 +39,15 @@ class Answer:
     def stop(self) -> str | None:
         return self._text.met or self._written.met
 
+    def reasoning_tokens(self) -> int:
+        """Reasoning in several blocks is counted as if they were one."""
+        if not (reasoning := "".join(self._reasoning)):
+            return 0
+        written, ends = "".join(self._spelt), list(accumulate(map(len, self._spelt)))
+        start = max(written.find(reasoning), 0)
+        last = min(bisect_left(ends, start + len(reasoning)), len(ends) - 1)
+        return max(last + 1 - bisect_left([0, *ends], start), 1)
+
     async def add(self, step: Step) -> Delta:
         """What this step adds to the answer, which may be nothing yet."""
         self.drafted += step.drafted
@@ -45,6 +57,7 @@ class Answer:
             self.tokens += 1
             self.accepted += drafted
             text = self._decoder.decode(self._prompt.piece(token))
+            self._spelt.append(text)
             scored = step.logprobs and token not in self._tokenizer.ends
             logprob = self._logprob(step.logprobs[index]) if scored else None
             self._written.add(Piece(token, text, drafted, logprob))
@@ -59,6 +72,7 @@ class Answer:
         if final or not self._text.strings:
             deltas.append(await self._read(self._written.release(final=final), final=final))
         delta = _joined(deltas)
+        self._reasoning.append(delta.reasoning)
         self._called = self._called or bool(delta.calls)
         finish = "stop" if self.stop else step.finish
         self.reason = "tool_calls" if finish == "stop" and self._called else finish

@@ -246,7 +246,7 @@ async def test_stale_windows_are_dropped_when_a_sequence_restarts_in_another_slo
 
 async def test_each_frame_in_flight_is_judged_by_its_own_patience():
     scheduler = connected()
-    scheduler.add(job("a" * 16, 5))
+    scheduler.add(job("a" * 16, 5)).chunk = 16
     slow = scheduler.next_frame(0)
     scheduler.add(job("b", 5, caller="other"))
     cheap = scheduler.next_frame(0)

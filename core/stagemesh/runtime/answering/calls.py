@@ -174,6 +174,7 @@ class _Call:
                     timings=timings,
                     accepted_prediction_tokens=prediction.accepted,
                     rejected_prediction_tokens=prediction.rejected,
+                    reasoning_tokens=answer.reasoning_tokens(),
                 )
                 return
         raise RequestError("The model stopped in mid-answer.", status=503, code="unavailable")

@@ -128,4 +128,4 @@ async def embeddings(
         for index, tokens in enumerate(pack):
             vector = step.embedding[index * size : (index + 1) * size]
             norm = 1.0 if isinstance(request, Rerank) else math.hypot(*vector) or 1.0
-            yield Embedding(tuple([value / norm for value in vector]), len(tokens))
+            yield Embedding(tuple([value / norm for value in vector]), len(tokens), served.id)

@@ -5,18 +5,16 @@ from collections.abc import Sequence
 
 import msgspec
 
+from stagemesh.counts import MAX_INPUTS, MAX_MESSAGES, MAX_TOOLS, at_most
 from stagemesh.errors import RequestError
 from stagemesh.requests import Chat, Embed, Generate, Request, Rerank, Sampling
 from stagemesh.runtime.answering.shape import Shape
 
 MAX_BODY_BYTES = 16 << 20
-MAX_MESSAGES = 20_000
-MAX_TOOLS = 256
 MAX_SCHEMA_BYTES = 256 << 10
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_LOGPROBS = 20
-MAX_INPUTS = 2048
 MAX_IMAGES = 256
 MAX_IMAGE_BYTES = 10 << 20
 
@@ -32,16 +30,12 @@ _RANGES = {
     "logprobs": (0, MAX_LOGPROBS),
     "reasoning_budget": (-1, 2**31 - 1),
 }
-_FOREIGN_IDS = (
-    " These are another tokenizer's ids, so send text. LangChain's OpenAIEmbeddings sends OpenAI's "
-    "unless it has check_embedding_ctx_length=False."
-)
 
 
 async def check_request(request: Request, vocabulary: int) -> None:
     prompts = request.inputs if isinstance(request, Embed) else (request.prompt,)
     param = "documents" if isinstance(request, Rerank) else "input"
-    _at_most(len(prompts), MAX_INPUTS, "inputs", param)
+    at_most(len(prompts), MAX_INPUTS, "inputs", param)
     for prompt in prompts:
         if isinstance(prompt, Chat):
             await _check_chat(prompt)
@@ -49,29 +43,22 @@ async def check_request(request: Request, vocabulary: int) -> None:
             _check_tokens(prompt, vocabulary, "input" if isinstance(request, Embed) else "prompt")
     if isinstance(request, Generate):
         _check_sampling(request.sampling, vocabulary)
-        _at_most(len(request.stop), MAX_STOPS, "stop strings", "stop")
+        at_most(len(request.stop), MAX_STOPS, "stop strings", "stop")
         longest = max(map(len, request.stop), default=0)
-        _at_most(longest, MAX_STOP_CHARACTERS, "characters in a stop string", "stop")
+        at_most(longest, MAX_STOP_CHARACTERS, "characters in a stop string", "stop")
         if request.max_tokens is not None and request.max_tokens < 1:
             raise RequestError("max_tokens must be at least 1.", param="max_tokens")
 
 
 def check_images(count: int) -> None:
     """Only for a model that can see. To any other, each is a few words."""
-    _at_most(count, MAX_IMAGES, "images", "messages")
-
-
-def _at_most(count: int, limit: int, what: str, param: str) -> None:
-    if count > limit:
-        message = f"The request has {count} {what}, and the limit is {limit}."
-        raise RequestError(message, code="limit_exceeded", param=param)
+    at_most(count, MAX_IMAGES, "images", "messages")
 
 
 def _check_tokens(tokens: Sequence[int], vocabulary: int, param: str) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocabulary:
             message = f"{param} holds token {token}, but ids run from 0 to {vocabulary - 1}."
-            message += _FOREIGN_IDS * (param == "input" and token > 0)
             raise RequestError(message, param=param)
 
 
@@ -80,7 +67,7 @@ def _check_sampling(sampling: Sampling, vocabulary: int) -> None:
         value = getattr(sampling, name)
         if value is not None and not low <= value <= high:
             raise RequestError(f"{name} is {value}, but must be from {low} to {high}.", param=name)
-    _at_most(len(sampling.logit_bias), vocabulary, "biases", "logit_bias")
+    at_most(len(sampling.logit_bias), vocabulary, "biases", "logit_bias")
     _check_tokens([token for token, _ in sampling.logit_bias], vocabulary, "logit_bias")
     for token, bias in sampling.logit_bias:
         if not (abs(bias) <= 100 or bias == -math.inf):
@@ -91,14 +78,14 @@ def _check_sampling(sampling: Sampling, vocabulary: int) -> None:
 async def _check_chat(chat: Chat) -> None:
     if not chat.messages:
         raise RequestError("messages is empty. Send at least one.", param="messages")
-    _at_most(len(chat.messages), MAX_MESSAGES, "messages", "messages")
+    at_most(len(chat.messages), MAX_MESSAGES, "messages", "messages")
     arguments = Shape()
     for index, message in enumerate(chat.messages):
         for call in message.tool_calls:
             param = f"messages[{index}]"
             await arguments.read_another(call.arguments.encode(), f"A tool call in {param}", param)
 
-    _at_most(len(chat.tools), MAX_TOOLS, "tools", "tools")
+    at_most(len(chat.tools), MAX_TOOLS, "tools", "tools")
     if chat.tool_choice == "required" and not chat.tools:
         raise RequestError("tool_choice asks for a call, but tools is empty.", param="tool_choice")
     names = set()
@@ -108,6 +95,6 @@ async def _check_chat(chat: Chat) -> None:
             raise RequestError(f"{param} needs a name that no other tool has.", param=param)
         names.add(tool.name)
         size = len(msgspec.json.encode(tool.parameters))
-        _at_most(size, MAX_SCHEMA_BYTES, "bytes in one schema", param)
+        at_most(size, MAX_SCHEMA_BYTES, "bytes in one schema", param)
     size = len(msgspec.json.encode(chat.schema))
-    _at_most(size, MAX_SCHEMA_BYTES, "bytes in one schema", "response_format")
+    at_most(size, MAX_SCHEMA_BYTES, "bytes in one schema", "response_format")

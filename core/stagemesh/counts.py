@@ -1,0 +1,25 @@
+"""How many of a thing a request may have. A frontend checks these before it translates a body."""
+
+from typing import Literal
+
+from stagemesh.errors import RequestError
+
+MAX_MESSAGES = 20_000
+MAX_PARTS = 50_000
+MAX_TOOLS = 256
+MAX_INPUTS = 2048
+
+_LIMITS = {"messages": MAX_MESSAGES, "parts": MAX_PARTS, "tools": MAX_TOOLS, "inputs": MAX_INPUTS}
+
+
+def check_count(
+    what: Literal["messages", "parts", "tools", "inputs"], count: int, param: str
+) -> None:
+    """`parts` are those of all messages together, with their calls."""
+    at_most(count, _LIMITS[what], what, param)
+
+
+def at_most(count: int, limit: int, what: str, param: str) -> None:
+    if count > limit:
+        message = f"The request has {count} {what}, and the limit is {limit}."
+        raise RequestError(message, code="limit_exceeded", param=param)
