@@ -4,7 +4,8 @@
 
 Both get the same file, and one request with all the texts. They take turns, and the best run of
 each counts. llama-server is timed as it comes, and with as many slots as fill its batch. It exits
-with 1 if a cosine is below 0.999, or a score is off by more than 0.02.
+with 1 if a cosine is below 0.999. Scores are only shown, since llama-server gives a BERT's
+document the query's token type.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from numpy.typing import NDArray
 
 from stagemesh.cli.trial.node import LocalNode
 
-LEAST_COSINE, MOST_DIFFERENCE = 0.999, 0.02
+LEAST_COSINE = 0.999
 QUERY = "Who may distribute copies of the work?"
 PEERS = {"llama-server": (), "llama-server -np 32": ("-np", 32, "-c", 32 * 512)}
 
@@ -89,7 +90,7 @@ def main() -> int:
     print(f"{'':22}{'tokens':>8}{'seconds':>9}{'times ours':>12}{measure:>20}")
     for name, (_, tokens, rows) in runs[-1].items():
         figure = np.abs(rows - own).max() if ranks else (rows * own).sum(1).min()
-        alike &= figure <= MOST_DIFFERENCE if ranks else figure >= LEAST_COSINE
+        alike &= ranks or figure >= LEAST_COSINE
         ratio = best[name] / best["stagemesh"]
         print(f"{name:22}{tokens:8}{best[name]:9.2f}{ratio:12.2f}{figure:20.6f}")
     return int(not alike)

@@ -101,7 +101,7 @@ def assert_same_logits(folder, kind, store, length=200):
         right = theirs[start + 7]
         worst = max(worst, np.abs(np.frombuffer(ours, np.float32) - right).max() / right.std())
     print(f" logits within {worst:.5f} of their standard deviation")
-    assert worst < 0.05
+    assert worst < 0.02
 
 
 @pytest.mark.parametrize(
@@ -165,4 +165,4 @@ def test_an_images_tokens_and_rows(tmp_path, size):
         )
         error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
         print(f" rows within {error:.5f} of their length")
-        assert error < 0.02
+        assert error < 0.002
