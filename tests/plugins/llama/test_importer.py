@@ -6,7 +6,8 @@ import gguf
 import numpy as np
 import pytest
 
-from stagemesh import UsageError
+from plugins.llama.chains import GREEDY, Chain, resolve
+from stagemesh import UsageError, Window
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama import refs
 from stagemesh_llama.importer import conversion
@@ -163,6 +164,22 @@ def test_yarn_scaling_is_carried_over(imported):
     fields, _ = read(imported(checkpoint(rope_parameters=rope)))
     keys = ("freq_base", "scaling.type", "scaling.factor", "scaling.yarn_beta_fast")
     assert [fields[f"llama.rope.{key}"] for key in keys] == [5e4, "yarn", 4, 16]
+
+
+def test_yarns_settings_reach_the_logits(imported, tmp_path):
+    small = {name: w if w.ndim == 1 else w / 16 for name, w in WEIGHTS.items()}
+
+    def logits(**settings):
+        rope = {"type": "yarn", "factor": 4} | settings
+        path = imported(checkpoint({"model.safetensors": safetensors(small)}, rope_scaling=rope))
+        window = Window(0, 0, 0, [0, 1, 2, 2, 5] * 12, 1, GREEDY)
+        return np.frombuffer(Chain(resolve(path, tmp_path / "store")).logits(window)[0], "f4")
+
+    usual = pytest.approx(logits(), abs=1e-3)
+    assert logits(attention_factor=1 + np.log(4).item() / 10, beta_fast=32) == usual
+    assert logits(mscale=2, mscale_all_dim=2) == pytest.approx(logits(attention_factor=1))
+    assert logits(attention_factor=1) != usual
+    assert logits(beta_fast=200) != usual
 
 
 def test_added_tokens_keep_their_kinds_and_roles(imported):
