@@ -76,11 +76,18 @@ bool Constraint::allows(llama_token token) const {
     if (!closing.empty()) {
         return token == closing[0];
     }
+    if (owes_answer && llama_vocab_is_eog(alphabet.vocab, token)) {
+        return false;
+    }
     return (!budget || !budget->overruns() || budget->continues_character(token)) && fits_grammar(token);
 }
 
+bool Constraint::is_unusual(llama_token token) const {
+    return std::binary_search(alphabet.unusual.begin(), alphabet.unusual.end(), token);
+}
+
 bool Constraint::fits_grammar(llama_token token) const {
-    const bool unusual = std::binary_search(alphabet.unusual.begin(), alphabet.unusual.end(), token);
+    const bool unusual = is_unusual(token);
     const bool hidden  = unusual && (alphabet.pieces[token].empty() || (visible && !visible->count(token)));
     return matchers.empty() || std::any_of(matchers.begin(), matchers.end(), [&](const Matcher & matcher) {
         if (unusual && llama_vocab_is_eog(alphabet.vocab, token)) {
@@ -92,7 +99,8 @@ bool Constraint::fits_grammar(llama_token token) const {
 }
 
 void Constraint::mask(float * logits) {
-    !closing.empty() || (budget && budget->overruns()) ? mask_for_budget(logits) : mask_for_grammar(logits);
+    const bool overruled = !closing.empty() || (budget && budget->overruns());
+    overruled || matchers.empty() ? mask_for_budget(logits) : mask_for_grammar(logits);
 }
 
 // The budget comes before a ban, which would otherwise leave no way to end the reasoning.
@@ -144,6 +152,8 @@ void Constraint::accept(llama_token token) {
     if (budget) {
         const bool as_told = !closing.empty() && closing[0] == token;
         closing.erase(closing.begin(), as_told ? closing.begin() + 1 : closing.end());
+        const bool says = !is_unusual(token) && alphabet.pieces[token].find_first_not_of(" \t\r\n") != NONE;
+        owes_answer     = as_told || (owes_answer && !says);
         budget->accept(token);
         close_if_due();
     }

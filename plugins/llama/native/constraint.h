@@ -33,6 +33,7 @@ class Constraint {
   private:
     // Keeps the matchers that allow these tokens, which they take. False if there is none.
     bool advance(const std::vector<llama_token> & tokens);
+    bool is_unusual(llama_token token) const;
     bool fits_grammar(llama_token token) const;
     void mask_for_grammar(float * logits);
     void mask_for_budget(float * logits) const;
@@ -52,6 +53,7 @@ class Constraint {
 
     std::optional<Budget> budget;
     llama_tokens          closing;  // what is still to come of the tokens that end the reasoning
+    bool                  owes_answer = false;  // its reasoning was cut short, and nothing has been said since
 
     std::string recent;  // the end of the text in which a trigger is looked for
     bool        from_start = true, thinking = false;

@@ -75,8 +75,10 @@ class Answer:
 @pytest.mark.parametrize("name", FORMATS)
 def test_reasoning_ends_at_the_budget_and_the_answer_follows(load, name, fields, budget):
     start, between = FORMATS[name]
-    answer = Answer(load(name), budget, **fields).tries(start + THOUGHT).tries(between + "Yes.")
-    assert answer.read() == (THOUGHT[:budget], "Yes.")
+    answer = Answer(load(name), budget, **fields).tries(start + THOUGHT)
+    assert not answer.walk.take(END)
+    assert not answer.walk.mask()[END]
+    assert answer.tries(between + "Yes.").read() == (THOUGHT[:budget], "Yes.")
     assert answer.walk.take(END)
 
 
