@@ -98,11 +98,12 @@ class Adapter:
         return options
 
     def _body(self, body: Any) -> Any:
-        """Adds what llama-server takes as flags, and drops the model name, which it ignores."""
+        """Adds what llama-server takes as flags, and sets the model name, which it ignores."""
         if not isinstance(body, dict):
             return body
         usual = {"temperature": self._server.temperature, "seed": self._server.seed}
-        return {**usual, "max_tokens": self._server.n_predict, **body, "model": None}
+        usual |= {"max_tokens": self._server.n_predict, "model_token_ids": True}
+        return {**usual, **body, "model": self._model.stem}
 
 
 def main(model: str, *arguments: str) -> int:

@@ -5,6 +5,7 @@ import os
 import shutil
 import tarfile
 import tempfile
+import zlib
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +15,7 @@ _PARTS = (
     "models/templates/",
     *(f"models/ggml-vocab-{name}.gguf" for name in ("llama-bpe", "llama-spm", "phi-3")),
     "tools/server/tests/",
+    "tools/server/server-schema.cpp",
 )
 
 
@@ -22,7 +24,7 @@ def source():
     """A folder beside the archive that holds those parts of it."""
     pin = json.loads((Path(__file__).parents[1] / "pins.json").read_bytes())["llama.cpp"]
     downloads = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stagemesh-build")
-    unpacked = downloads / f"tested-{pin['sha256'][:12]}"
+    unpacked = downloads / f"tested-{pin['sha256'][:12]}-{zlib.crc32(str(_PARTS).encode()):x}"
     if not unpacked.exists():
         archive = Path(os.environ.get("STAGEMESH_LLAMA_ARCHIVE") or downloads / pin["archive"])
         if not archive.exists():

@@ -1,6 +1,5 @@
 """Answers as Anthropic writes them: content blocks, whole or as a stream of events."""
 
-import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,8 +19,11 @@ from stagemesh import (
     sse,
 )
 from stagemesh_anthropic.body import Body
+from stagemesh_anthropic.signatures import sign
 
 Json = dict[str, Any]
+
+_PER_EVENT = 4096
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -47,7 +49,9 @@ def error_body(error: RequestError) -> object:
 
 async def count_tokens(mesh: Mesh, exchange: Exchange) -> None:
     body = exchange.parse(Body)
-    request = Tokenize(model=body.model or None, id=exchange.id, prompt=body.chat())
+    request = Tokenize(
+        model=body.model or None, id=exchange.id, prompt=body.chat(), per_event=_PER_EVENT
+    )
     async with mesh.call(request) as events:
         counts = [len(event.tokens) async for event in events if isinstance(event, Tokens)]
     await exchange.reply({"input_tokens": sum(counts)})
@@ -65,7 +69,7 @@ async def create(mesh: Mesh, exchange: Exchange) -> None:
         max_tokens=body.max_tokens,
         stop=tuple(body.stop_sequences or ()),
     )
-    writer = _Writer(exchange.id, body.max_tokens)
+    writer = _Writer(exchange.id, body.max_tokens, body.shows_thinking)
     if body.stream:
         exchange.will_stream(_last_event)
     async with mesh.call(request) as events:
@@ -88,7 +92,8 @@ async def create(mesh: Mesh, exchange: Exchange) -> None:
 
 
 class _Writer:
-    def __init__(self, request_id: str, max_tokens: int | None) -> None:
+    def __init__(self, request_id: str, max_tokens: int | None, shows_thinking: bool) -> None:
+        self._shows_thinking = shows_thinking
         self._max_tokens = max_tokens
         self._blocks: list[tuple[Json, list[str]]] = []
         """Each as it began, and what has been added to it."""
@@ -113,7 +118,9 @@ class _Writer:
                 if not self._blocks or self._blocks[-1][0]["type"] != kind:
                     unsigned = {"signature": ""} if kind == "thinking" else {}
                     yield from self._begin({"type": kind, kind: "", **unsigned})
-                yield self._extend(text)
+                extended = self._extend(text)
+                if kind == "text" or self._shows_thinking:
+                    yield extended
         for call in delta.calls:
             if call.name:
                 block = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
@@ -141,7 +148,7 @@ class _Writer:
         yield {"type": "message_stop"}
 
     def whole(self) -> Json:
-        content = [_filled(block, "".join(parts)) for block, parts in self._blocks]
+        content = [self._filled(block, "".join(parts)) for block, parts in self._blocks]
         return self._message | {"content": content}
 
     def _begin(self, block: Json) -> Iterator[Json]:
@@ -161,25 +168,21 @@ class _Writer:
             return
         index, (block, parts) = len(self._blocks) - 1, self._blocks[-1]
         if block["type"] == "thinking":
-            delta = {"type": "signature_delta", "signature": _signature("".join(parts))}
+            signature = sign("".join(parts), shown=self._shows_thinking)
+            delta = {"type": "signature_delta", "signature": signature}
             yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}
 
-
-def _signature(thinking: str) -> str:
-    """Clients send a thinking block back only if it has one. Nothing here checks it."""
-    return hashlib.sha256(thinking.encode()).hexdigest()
-
-
-def _filled(block: Json, text: str) -> Json:
-    if block["type"] == "thinking":
-        return block | {"thinking": text, "signature": _signature(text)}
-    if block["type"] == "text":
-        return block | {"text": text}
-    try:
-        return block | {"input": msgspec.json.decode(text, type=dict)}
-    except msgspec.DecodeError:  # the token limit fell inside the call
-        return block
+    def _filled(self, block: Json, text: str) -> Json:
+        if block["type"] == "thinking":
+            shown = self._shows_thinking
+            return block | {"thinking": text * shown, "signature": sign(text, shown=shown)}
+        if block["type"] == "text":
+            return block | {"text": text}
+        try:
+            return block | {"input": msgspec.json.decode(text, type=dict)}
+        except msgspec.DecodeError:  # the token limit fell inside the call
+            return block
 
 
 def _last_event(error: RequestError) -> bytes:

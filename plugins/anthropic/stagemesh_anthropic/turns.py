@@ -6,7 +6,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from stagemesh import Image, Message, RequestError, ToolCall
+from stagemesh import Image, Message, RequestError, Tool, ToolCall, check_count
+from stagemesh_anthropic.signatures import carried_by
 
 _BILLING_NOTE = "x-anthropic-billing-header:"
 """Starts a system block that changes with each request, and would defeat the prefix cache."""
@@ -22,6 +23,22 @@ class Definition(Struct):
     name: str = ""
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    input_examples: list[dict[str, Any]] | None = None
+    strict: bool | None = None
+    allowed_callers: list[str] | None = None
+
+    @property
+    def callable(self) -> bool:
+        """False for a tool that only Anthropic's servers run or call, or only its models know."""
+        direct = not self.allowed_callers or "direct" in self.allowed_callers
+        return direct and self.type in (None, "custom")
+
+    def tool(self) -> Tool:
+        description = self.description or ""
+        if self.input_examples:
+            examples = msgspec.json.encode(self.input_examples).decode()
+            description = f"{description}\n\nExamples of its input: {examples}".lstrip()
+        return Tool(self.name, description, self.input_schema or {}, strict=bool(self.strict))
 
 
 class _Changed(Struct):
@@ -42,6 +59,14 @@ class _Source(Struct):
     content: "str | list[Block] | None" = None
 
 
+class _Citing(Struct):
+    enabled: bool | None = None
+
+
+class _Transformations(Struct):
+    oversized_image: str | None = None
+
+
 class Block(Struct):
     type: str
     text: str | None = None
@@ -56,12 +81,22 @@ class Block(Struct):
     is_error: bool | None = None
     title: str | None = None
     source: str | _Source | None = None
+    context: str | None = None
+    signature: str | None = None
+    status: str | None = None
+    citations: _Citing | list[Any] | None = None
+    transformations: _Transformations | None = None
+    tool_changes: "list[Block] | None" = None
 
     def parts(self, param: str, *, asked: bool = False) -> list[str | Image]:
         """A block that no model reads is refused in the turn that is `asked`, and noted elsewhere.
 
         Its sender can still take that turn back, but not what is already history.
         """
+        if asked and isinstance(self.citations, _Citing) and self.citations.enabled:
+            raise unsupported(f"{param}.citations", "answers here cite nothing")
+        if asked and self.transformations and self.transformations.oversized_image == "error":
+            raise unsupported(f"{param}.transformations", "an image is always scaled to fit")
         match self.type, self.source:
             case "text", _ if self.text is not None:
                 return [self.text]
@@ -85,7 +120,21 @@ class Block(Struct):
                 raise unsupported(param, f"it is {self.type}, and only text and images are read")
             case _:
                 return [f"[The {self.type} here was left out: this model reads only text.]"]
-        return [part for part in (self.title, *inner) if part] or [""]
+        origin = self.source if isinstance(self.source, str) else None
+        return [part for part in (self.title, origin, self.context, *inner) if part] or [""]
+
+
+def check_size(turns: "Sequence[Turn]", system: str | list[Block] | None) -> None:
+    """Before any work is done on them."""
+    check_count("messages", len(turns), "messages")
+    count = 0
+    contents: list[object] = [system, *(turn.content for turn in turns)]
+    for content in contents:
+        if isinstance(content, list):
+            check_count("parts", count := count + len(content), "messages")
+            for block in content:
+                inner = block.source.content if isinstance(block.source, _Source) else None
+                contents += filter(None, (block.content, block.tool_changes, inner))
 
 
 def parts_of(
@@ -134,16 +183,17 @@ def messages_of(turns: Sequence[Turn]) -> Iterator[Message]:
             param = f"messages[{index}].content[{position}]"
             match turn.role, block.type:
                 case "assistant", "thinking" | "redacted_thinking":
-                    thoughts.append(block.thinking or "")
+                    thoughts.append(block.thinking or carried_by(block.signature or ""))
                 case "assistant", "tool_use" if block.name:
                     arguments = msgspec.json.encode(block.input or {}).decode()
                     calls.append(ToolCall(block.id or "", block.name, arguments))
                 case "user", "tool_result":
                     result = Message("tool", tool_call_id=block.tool_use_id or "")
                     result = result.holding(parts_of(block.content, f"{param}.content"))
-                    yield (
-                        result.holding(["Error: ", *result.parts], "") if block.is_error else result
-                    )
+                    if block.status == "running":
+                        raise unsupported(f"{param}.status", "a call has one result here")
+                    failed = block.is_error or block.status == "failed"
+                    yield result.holding(["Error: ", *result.parts], "") if failed else result
                 case _:
                     parts += block.parts(param, asked=index == newest and not answered)
         last_of_role = index + 1 == len(turns) or turns[index + 1].role != turn.role
@@ -156,7 +206,8 @@ def tools_after(turns: Sequence[Turn], declared: Sequence[Definition]) -> list[D
     """The tools that are on offer once the turns' additions and removals have been made."""
     defined: dict[str, Definition] = {}
     removed: set[str] = set()
-    for block in (block for turn in turns for block in turn.blocks()):
+    blocks = (block for turn in turns for block in turn.blocks())
+    for block in (change for each in blocks for change in each.tool_changes or (each,)):
         if block.tool and block.type == "tool_removal":
             removed.add(block.tool.called)
         elif block.tool and block.type == "tool_addition":

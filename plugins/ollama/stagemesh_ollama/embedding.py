@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import anyio
+import msgspec
 from msgspec import Meta
 
-from stagemesh import Embed, Embedding, Exchange, Mesh
-from stagemesh_ollama.lines import nanoseconds_since
+from stagemesh import Embed, Embedding, Exchange, Mesh, check_count
+from stagemesh_ollama.lines import line, nanoseconds_since
 from stagemesh_ollama.options import Named
 
 
@@ -21,6 +22,7 @@ class _Body(Named, kw_only=True):
 async def embed(mesh: Mesh, exchange: Exchange) -> None:
     body, start = exchange.parse(_Body), anyio.current_time()
     texts = [body.input] if body.input and isinstance(body.input, str) else list(body.input or ())
+    check_count("inputs", len(texts), "input")
     request = Embed(
         model=body.id,
         caller=exchange.caller,
@@ -29,16 +31,27 @@ async def embed(mesh: Mesh, exchange: Exchange) -> None:
         inputs=tuple(texts),
         truncate=body.truncate is not False,
     )
+    vectors: list[bytes] = []
+    tokens = 0
     async with mesh.call(request) as events:
-        found = [event async for event in events if isinstance(event, Embedding)]
-    await exchange.reply(
-        {
-            "model": body.model or "",
-            "embeddings": [_unit(each.vector[: body.dimensions or None]) for each in found],
-            "total_duration": nanoseconds_since(start),
-            "prompt_eval_count": sum(each.tokens for each in found),
-        }
+        async for event in events:
+            if isinstance(event, Embedding):
+                vector = _unit(event.vector[: body.dimensions or None])
+                vectors.append(b"," * bool(vectors) + msgspec.json.encode(vector))
+                tokens += event.tokens
+                await anyio.lowlevel.checkpoint()
+    fields = {
+        "model": body.model or "",
+        "total_duration": nanoseconds_since(start),
+        "prompt_eval_count": tokens,
+    }
+    # The whole may be hundreds of megabytes. None is sent earlier, so that a failure has a status.
+    await exchange.stream(
+        lambda error: line(str(error)), keep_alive=lambda: b" ", content_type="application/json"
     )
+    for part in (msgspec.json.encode(fields)[:-1], b',"embeddings":[', *vectors, b"]}"):
+        await exchange.send(part)
+        await anyio.lowlevel.checkpoint()
 
 
 def _unit(vector: Sequence[float]) -> list[float]:

@@ -16,10 +16,11 @@ from stagemesh import (
     Tokenize,
     Tool,
     ToolCall,
+    check_count,
 )
 from stagemesh_ollama.lines import Json, Shape, answer, heading
 from stagemesh_ollama.models import find
-from stagemesh_ollama.options import Asking, unsupported
+from stagemesh_ollama.options import NEEDS_TEMPLATE, Asking, unsupported
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -73,6 +74,11 @@ class _Function(Struct):
     name: str = ""
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def tool(self) -> Tool:
+        parameters = self.parameters or {}
+        return Tool(self.name, self.description or "", parameters, strict=bool(self.strict))
 
 
 class _Tool(Struct):
@@ -92,6 +98,9 @@ class _GenerateBody(Asking, kw_only=True):
     template: str | None = None
     context: list[int] | None = None
     images: list[str] | None = None
+    width: int | None = None
+    height: int | None = None
+    steps: int | None = None
 
 
 async def chat(mesh: Mesh, exchange: Exchange) -> None:
@@ -99,14 +108,21 @@ async def chat(mesh: Mesh, exchange: Exchange) -> None:
     if not body.messages:
         await _load(mesh, exchange, body, _as_message)
         return
+    check_count("messages", len(body.messages), "messages")
+    parts = sum(len(each.images or ()) + len(each.tool_calls or ()) for each in body.messages)
+    check_count("parts", parts, "messages")
+    check_count("tools", len(body.tools or ()), "tools")
     messages = [each.message(f"messages[{index}]") for index, each in enumerate(body.messages)]
-    functions = (tool.function for tool in body.tools or ())
-    tools = tuple(Tool(f.name, f.description or "", f.parameters or {}) for f in functions)
+    tools = tuple(each.function.tool() for each in body.tools or ())
     await _answer(mesh, exchange, body, body.chat(messages, tools), _as_message)
 
 
 async def generate(mesh: Mesh, exchange: Exchange) -> None:
     body = exchange.parse(_GenerateBody)
+    check_count("parts", len(body.images or ()), "images")
+    for param in ("width", "height", "steps"):
+        if getattr(body, param):
+            raise unsupported(param, "this server makes no images")
     if body.context:
         raise unsupported("context", "send the conversation to /api/chat")
     if body.template and body.template.replace(" ", "") != "{{.Prompt}}":
@@ -120,9 +136,9 @@ async def generate(mesh: Mesh, exchange: Exchange) -> None:
         asked = body.chat([*system, Message("user", text, images=_images(body.images, "images"))])
         await _answer(mesh, exchange, body, asked, _as_response)
         return
-    if body.format or body.system or body.images:
-        param = "format" if body.format else "system" if body.system else "images"
-        raise unsupported(param, "it needs the chat template, which raw and suffix leave out")
+    for param in ("format", "system", "images", "think"):
+        if getattr(body, param):
+            raise unsupported(param, NEEDS_TEMPLATE)
     infill = Infill(body.suffix) if body.suffix else None
     await _answer(mesh, exchange, body, text, _as_response, infill)
 

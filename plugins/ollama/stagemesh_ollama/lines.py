@@ -55,10 +55,12 @@ async def answer(
     mesh: Mesh, exchange: Exchange, request: Generate, shape: Shape, *, model: str, stream: bool
 ) -> None:
     start, deltas = anyio.current_time(), []
+    unsent: list[msgspec.Raw] = []
+    """Scores, each encoded as it comes, so that a long answer's reply has only to copy them."""
 
     def part(deltas: list[Delta], calls: list[Json]) -> Json:
         text, thought = "".join(d.text for d in deltas), "".join(d.reasoning for d in deltas)
-        scores = [_scored(each) for delta in deltas for each in delta.logprobs]
+        scores, unsent[:] = unsent[:], []
         return (
             heading(model) | shape(text, thought, calls) | ({"logprobs": scores} if scores else {})
         )
@@ -72,7 +74,8 @@ async def answer(
                 if stream:
                     await open_stream(exchange, lambda: part([], []))
             elif isinstance(event, Delta):
-                deltas.append(event)
+                deltas.append(msgspec.structs.replace(event, logprobs=()))
+                unsent += (msgspec.Raw(msgspec.json.encode(_scored(e))) for e in event.logprobs)
                 if stream and (event.text or event.reasoning or event.logprobs):
                     await exchange.send(line(part([event], [])))
             elif isinstance(event, Finished):

@@ -4,11 +4,12 @@ import math
 import re
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from stagemesh import Chat, Exchange, Generate, Infill, Message, RequestError, Sampling, Tool
 
 Int = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Budget = Annotated[int, Meta(ge=-1, lt=2**31)]
 
 _SAMPLING = (
     *("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n"),
@@ -16,6 +17,7 @@ _SAMPLING = (
 )
 _OTHER_SAMPLERS = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}
 """Each with the value that turns it off."""
+NEEDS_TEMPLATE = "it needs the chat template, which raw and suffix leave out"
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _TERM = r"(\d{1,19}(?:\.\d{0,19})?|\.\d{1,19})(ns|us|µs|ms|s|m|h)"
 
@@ -42,6 +44,8 @@ class Options(Struct):
     mirostat: float | None = None
     typical_p: float | None = None
     tfs_z: float | None = None
+    reasoning_budget_tokens: Budget | None = None
+    thinking_budget_tokens: Budget | None = None
 
     def sampling(self) -> dict[str, Any]:
         for name, off in _OTHER_SAMPLERS.items():
@@ -50,6 +54,9 @@ class Options(Struct):
         given = {name: value for name in _SAMPLING if (value := getattr(self, name)) is not None}
         if "top_k" in given:
             given["top_k"] = max(given["top_k"], 0)
+        budgets = self.reasoning_budget_tokens, self.thinking_budget_tokens, -1
+        if (budget := next(each for each in budgets if each is not None)) >= 0:
+            given["reasoning_budget"] = budget
         return given
 
 
@@ -84,6 +91,7 @@ class Asking(Named, kw_only=True):
     options: Options | None = None
     logprobs: bool | None = None
     top_logprobs: Int | None = None
+    render_only: bool | None = field(name="_debug_render_only", default=None)
 
     def chat(self, messages: list[Message], tools: tuple[Tool, ...] = ()) -> Chat:
         kwargs: dict[str, Any] = {}
@@ -96,7 +104,6 @@ class Asking(Named, kw_only=True):
             messages=tuple(messages),
             tools=tools,
             schema=schema if isinstance(schema, dict) else None,
-            strict=False,
             template_kwargs=kwargs,
         )
 
@@ -105,6 +112,10 @@ class Asking(Named, kw_only=True):
     ) -> Generate:
         options = self.options or Options()
         given = options.sampling()
+        if self.render_only:
+            raise unsupported("_debug_render_only", "this server always answers")
+        if "reasoning_budget" in given and not isinstance(prompt, Chat):
+            raise unsupported("options.reasoning_budget_tokens", NEEDS_TEMPLATE)
         return Generate(
             model=self.id,
             caller=exchange.caller,

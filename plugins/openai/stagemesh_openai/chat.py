@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import anyio.lowlevel
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from stagemesh import (
     CallDelta,
@@ -16,26 +17,33 @@ from stagemesh import (
     Message,
     RequestError,
     ToolCall,
+    check_count,
 )
 from stagemesh_openai import free_form, logprobs
-from stagemesh_openai.choices import ChoiceOptions, Completion, Json
+from stagemesh_openai.choices import ChoiceOptions, Completion, Json, as_choice
 from stagemesh_openai.conversation import (
     Content,
     Format,
+    Verbosity,
     asked_at,
+    count_parts,
     is_strict,
     left_out,
     parts_of,
     schema_of,
+    with_style,
 )
-from stagemesh_openai.options import Int, refuse_unsupported
+from stagemesh_openai.options import Int
 from stagemesh_openai.tools import NamedChoice, Toolbox, ToolChoice, ToolEntry
+from stagemesh_openai.unsupported import OUTSIDE_INFILL, only, refuse
 
 _UNSUPPORTED = {
-    "audio": None,
-    "modalities": ["text"],
-    "moderation": None,
-    "web_search_options": None,
+    "audio": only(),
+    "modalities": only(["text"]),
+    "moderation": only(),
+    "web_search_options": only(),
+    "echo": only(False),
+    **OUTSIDE_INFILL,
 }
 
 
@@ -97,8 +105,6 @@ class _Message(Struct):
 
 class _Body(ChoiceOptions, kw_only=True):
     messages: list[_Message]
-    max_tokens: Int | None = None
-    max_completion_tokens: Int | None = None
     logprobs: bool | None = None
     top_logprobs: Int | None = None
     tools: list[ToolEntry] | None = None
@@ -108,20 +114,25 @@ class _Body(ChoiceOptions, kw_only=True):
     function_call: Literal["auto", "none"] | NamedChoice | None = None
     response_format: Format | None = None
     reasoning_effort: str | None = None
+    verbosity: Verbosity = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     def chat(self, toolbox: Toolbox) -> Chat:
+        check_count("messages", len(self.messages), "messages")
+        parts = sum(count_parts(each.content, each.tool_calls) for each in self.messages)
+        check_count("parts", parts, "messages")
         if self.functions:
             tools = toolbox.fields(self.function_call, parallel=False)
         else:
             tools = toolbox.fields(self.tool_choice, self.parallel_tool_calls)
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         asked = asked_at([each.role for each in self.messages])
+        messages = [
+            each.message(f"messages[{index}]", asked=index == asked)
+            for index, each in enumerate(self.messages)
+        ]
         return Chat(
-            messages=tuple(
-                each.message(f"messages[{index}]", asked=index == asked)
-                for index, each in enumerate(self.messages)
-            ),
+            messages=with_style(messages, self.response_format, self.verbosity),
             schema=schema_of(self.response_format, "response_format"),
             strict=is_strict(self.response_format),
             template_kwargs=effort | (self.chat_template_kwargs or {}),
@@ -133,14 +144,15 @@ async def complete(mesh: Mesh, exchange: Exchange) -> None:
     body = exchange.parse(_Body)
     continued = bool(body.messages) and body.messages[-1].role == "assistant"
     implied = {"continue_final_message": continued, "add_generation_prompt": not continued}
-    refuse_unsupported(exchange, _UNSUPPORTED | implied)
+    refuse(exchange, _UNSUPPORTED | {field: only(value) for field, value in implied.items()})
+    if body.functions and body.tools:
+        raise RequestError("Send tools or functions, but not both.", param="functions")
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     top = (body.top_logprobs or 0) if body.logprobs else None
-    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     toolbox = Toolbox(body.functions or body.tools)
-    chat = body.chat(toolbox)
-    requests = [body.generate(exchange, chat, limit, top, choice) for choice in body.choices()]
+    request = body.generate(exchange, body.chat(toolbox), top)
+    requests = [as_choice(request, choice) for choice in range(body.choices())]
     await Completion(exchange, body, _Shape(body, toolbox)).run(mesh, requests)
 
 
@@ -168,18 +180,23 @@ class _Shape:
             calls = [{"index": call.index, **self._call(index, call)} for call in delta.calls]
             fields |= self._calls(calls)
         drafted = {"drafted": delta.drafted} if delta.drafted else {}
-        return _choice(index, delta=fields, logprobs=self._logprobs([delta]), **drafted)
+        scores = self._logprobs(logprobs.entries(delta.logprobs))
+        return _choice(index, delta=fields, logprobs=scores, **drafted)
 
     def closing(self, index: int, finished: Finished) -> Json:
         return _choice(index, delta={}, finish_reason=self._reason(finished))
 
-    def whole(self, index: int, deltas: Sequence[Delta], finished: Finished) -> Json:
+    async def whole(self, index: int, deltas: Sequence[Delta], finished: Finished) -> Json:
         text = "".join(delta.text for delta in deltas)
         message: Json = {"role": "assistant", "content": text, "refusal": None}
         if reasoning := "".join(delta.reasoning for delta in deltas):
             message["reasoning_content"] = reasoning
         parts: dict[int, list[CallDelta]] = {}
+        scores: list[Raw] = []
         for delta in deltas:
+            if delta.logprobs:
+                scores += logprobs.entries(delta.logprobs)
+                await anyio.lowlevel.checkpoint()
             for call in delta.calls:
                 parts.setdefault(call.index, []).append(call)
         if parts:
@@ -187,7 +204,7 @@ class _Shape:
             message |= {"content": text or None, **self._calls(calls)}
         reason = self._reason(finished)
         return _choice(
-            index, message=message, logprobs=self._logprobs(deltas), finish_reason=reason
+            index, message=message, logprobs=self._logprobs(scores), finish_reason=reason
         )
 
     def _call(self, choice: int, first: CallDelta, *rest: CallDelta) -> Json:
@@ -209,11 +226,8 @@ class _Shape:
         called = finished.reason == "tool_calls"
         return "function_call" if called and self._old_calls else finished.reason
 
-    def _logprobs(self, deltas: Sequence[Delta]) -> Json | None:
-        if not self._scored:
-            return None
-        scored = (each for delta in deltas for each in delta.logprobs)
-        return {"content": logprobs.entries(scored), "refusal": None}
+    def _logprobs(self, scores: list[Raw]) -> Json | None:
+        return {"content": scores, "refusal": None} if self._scored else None
 
 
 def _choice(index: int, **fields: object) -> Json:

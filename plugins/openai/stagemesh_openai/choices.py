@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import anyio
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stagemesh import (
     Delta,
@@ -26,6 +27,7 @@ MAX_CHOICES = 16
 
 Json = dict[str, Any]
 
+_DETAILS = "reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens"
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -35,16 +37,23 @@ class StreamOptions(Struct):
 
 class ChoiceOptions(Options, kw_only=True):
     n: int | None = None
+    n_cmpl: int | None = None
     stream_options: StreamOptions | None = None
     return_progress: bool | None = None
 
-    def choices(self, prompts: int = 1) -> range:
-        """The choices of each prompt."""
-        count = 1 if self.n is None else self.n
+    def choices(self, prompts: int = 1) -> int:
+        """How many each prompt has."""
+        count = next(each for each in (self.n_cmpl, self.n, 1) if each is not None)
         if not 1 <= count * prompts <= MAX_CHOICES:
             message = f"The request asks for {count * prompts} choices. Ask for 1 to {MAX_CHOICES}."
             raise RequestError(message, code="limit_exceeded", param="n")
-        return range(count)
+        return count
+
+
+def as_choice(request: Generate, choice: int) -> Generate:
+    seed = request.sampling.seed
+    sampling = replace(request.sampling, seed=None if seed is None else seed + choice)
+    return replace(request, sampling=sampling)
 
 
 class Shape(Protocol):
@@ -60,7 +69,7 @@ class Shape(Protocol):
 
     def closing(self, index: int, finished: Finished) -> Json: ...
 
-    def whole(self, index: int, deltas: Sequence[Delta], finished: Finished) -> Json: ...
+    async def whole(self, index: int, deltas: Sequence[Delta], finished: Finished) -> Json: ...
 
 
 class Completion:
@@ -96,7 +105,7 @@ class Completion:
         shape, streaming, deltas = self._shape, self._options.stream, []
         if streaming:
             self._exchange.will_stream(_last_event)
-            request = msgspec.structs.replace(request, progress=bool(self._options.return_progress))
+            request = replace(request, progress=bool(self._options.return_progress))
         async with mesh.call(request) as events:
             async for event in events:
                 if isinstance(event, Delta):
@@ -117,7 +126,7 @@ class Completion:
         if streaming:
             await self._send(shape.closing(index, finished), timings=finished.timings)
         else:
-            self._whole[index] = shape.whole(index, deltas, finished)
+            self._whole[index] = await shape.whole(index, deltas, finished)
 
     async def _start_together(self, started: Started, count: int) -> None:
         """If any choice is refused, the status must say so, so nothing is sent until none is."""
@@ -134,7 +143,7 @@ class Completion:
 
     def _usage(self) -> Json:
         timings = [self._finished[index].timings for index in range(len(self._finished))]
-        prompts = timings[:: self._options.n or 1]
+        prompts = timings[:: self._options.choices()]
         prompt = sum(each.prompt_n + each.cache_n for each in prompts)
         completion = sum(each.predicted_n for each in timings)
         usage: Json = {
@@ -143,11 +152,12 @@ class Completion:
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(each.cache_n for each in prompts)},
         }
-        if self._options.prediction:
-            usage["completion_tokens_details"] = {
-                count: sum(getattr(finished, count) for finished in self._finished.values())
-                for count in ("accepted_prediction_tokens", "rejected_prediction_tokens")
-            }
+        details = {
+            count: sum(getattr(finished, count) for finished in self._finished.values())
+            for count in _DETAILS
+        }
+        if self._options.prediction or details["reasoning_tokens"]:
+            usage["completion_tokens_details"] = details
         return usage
 
 

@@ -3,14 +3,18 @@
 from collections import Counter
 from collections.abc import Sequence
 
+import anyio.lowlevel
 from msgspec.structs import replace
 
 from stagemesh import Delta, Exchange, Finished, Infill, Mesh
-from stagemesh_openai.choices import ChoiceOptions, Completion, Json
+from stagemesh_openai.choices import ChoiceOptions, Completion, Json, as_choice
 from stagemesh_openai.errors import unsupported
-from stagemesh_openai.logprobs import score, spelling
-from stagemesh_openai.options import Int, refuse_unsupported
+from stagemesh_openai.logprobs import encoded, score, spelling
+from stagemesh_openai.options import Int
 from stagemesh_openai.tokens import Texts, texts_of
+from stagemesh_openai.unsupported import OUTSIDE_INFILL, WITHOUT_TEMPLATE, only, refuse
+
+_UNSUPPORTED = {**OUTSIDE_INFILL, **WITHOUT_TEMPLATE}
 
 
 class _Body(ChoiceOptions, kw_only=True):
@@ -23,19 +27,16 @@ class _Body(ChoiceOptions, kw_only=True):
 
 async def complete(mesh: Mesh, exchange: Exchange) -> None:
     body = exchange.parse(_Body)
-    refuse_unsupported(exchange, {"best_of": body.n or 1})
+    refuse(exchange, _UNSUPPORTED | {"best_of": only(body.choices())})
     prompts = texts_of(body.prompt, "prompt")
-    choices = [(prompt, choice) for prompt in prompts for choice in body.choices(len(prompts))]
+    count = body.choices(len(prompts))
+    choices = [(prompt, choice) for prompt in prompts for choice in range(count)]
     echoes = [prompt if body.echo and isinstance(prompt, str) else "" for prompt, _ in choices]
     if body.echo and (body.logprobs is not None or not isinstance(prompts[0], str)):
         raise unsupported("echo", "it works only with a text prompt and no logprobs")
     infill = Infill(body.suffix) if body.suffix else None
-    requests = [
-        replace(
-            body.generate(exchange, prompt, body.max_tokens, body.logprobs, choice), infill=infill
-        )
-        for prompt, choice in choices
-    ]
+    request = replace(body.generate(exchange, "", body.logprobs), infill=infill)
+    requests = [as_choice(replace(request, prompt=prompt), choice) for prompt, choice in choices]
     await Completion(exchange, body, _Shape(echoes, body.logprobs is not None)).run(mesh, requests)
 
 
@@ -49,33 +50,34 @@ class _Shape:
         self._offsets = Counter[int]()
 
     def opening(self, index: int) -> Json | None:
-        return self._choice(index, self._echoes[index], []) if self._echoes[index] else None
+        return self.chunk(index, Delta(text=self._echoes[index])) if self._echoes[index] else None
 
     def chunk(self, index: int, delta: Delta) -> Json:
-        return self._choice(index, delta.text, [delta])
+        choice = self._choice(index, delta.text, None)
+        self._score(choice, delta)
+        return choice
 
     def closing(self, index: int, finished: Finished) -> Json:
-        return self._choice(index, "", [], finished.reason)
+        return self._choice(index, "", finished.reason)
 
-    def whole(self, index: int, deltas: Sequence[Delta], finished: Finished) -> Json:
+    async def whole(self, index: int, deltas: Sequence[Delta], finished: Finished) -> Json:
         text = self._echoes[index] + "".join(delta.text for delta in deltas)
-        return self._choice(index, text, deltas, finished.reason)
+        choice = self._choice(index, text, finished.reason)
+        for delta in deltas if self._scored else ():
+            self._score(choice, delta)
+            await anyio.lowlevel.checkpoint()
+        return choice
 
-    def _choice(
-        self, index: int, text: str, deltas: Sequence[Delta], reason: str | None = None
-    ) -> Json:
-        logprobs = self._logprobs(index, deltas) if self._scored else None
+    def _choice(self, index: int, text: str, reason: str | None) -> Json:
+        columns = "tokens", "token_logprobs", "top_logprobs", "text_offset"
+        logprobs: Json | None = {name: [] for name in columns} if self._scored else None
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
-    def _logprobs(self, index: int, deltas: Sequence[Delta]) -> Json:
-        scored = [each for delta in deltas for each in delta.logprobs]
-        offsets = []
-        for each in scored:
-            offsets.append(self._offsets[index])
+    def _score(self, choice: Json, delta: Delta) -> None:
+        index, columns = choice["index"], choice["logprobs"]
+        for each in delta.logprobs:
+            columns["tokens"].append(spelling(each))
+            columns["token_logprobs"].append(score(each))
+            columns["top_logprobs"].append(encoded({spelling(t): score(t) for t in each.top}))
+            columns["text_offset"].append(self._offsets[index])
             self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in each.piece)  # characters
-        return {
-            "tokens": [spelling(each) for each in scored],
-            "token_logprobs": [score(each) for each in scored],
-            "top_logprobs": [{spelling(top): score(top) for top in each.top} for each in scored],
-            "text_offset": offsets,
-        }

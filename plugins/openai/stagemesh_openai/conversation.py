@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from stagemesh import Image, RequestError
+from stagemesh import Image, Message, RequestError
 from stagemesh_openai.errors import unsupported
 
 
@@ -24,6 +24,15 @@ Content = str | list[Part | str] | None
 
 _IMAGE_PARTS = {"image_url", "input_image"}
 _TEXT_PARTS = {"text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"}
+
+
+Verbosity = Literal["low", "medium", "high"] | None
+
+_LENGTHS = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
+
+
+def count_parts(*values: object) -> int:
+    return sum(len(value) for value in values if isinstance(value, list))
 
 
 def parts_of(
@@ -78,6 +87,7 @@ def asked_at(roles: Sequence[str | None]) -> int | None:
 class NamedSchema(Struct):
     schema: dict[str, Any] | None = None
     strict: bool | None = None
+    description: str | None = None
 
 
 class Format(NamedSchema):
@@ -94,6 +104,18 @@ def schema_of(given: Format | None, param: str) -> dict[str, Any] | None:
     if schema is None:
         raise RequestError(f"{param} has the type json_schema, but no schema.", param=param)
     return schema
+
+
+def with_style(
+    messages: Sequence[Message], form: Format | None, verbosity: Verbosity
+) -> tuple[Message, ...]:
+    """Templates have no place for these fields, so they follow the opening instructions."""
+    purpose = (form.json_schema or form).description if form else None
+    hints = _LENGTHS.get(verbosity or ""), purpose and f"The answer's format: {purpose}"
+    if not (messages and (text := "\n".join(filter(None, hints)))):
+        return tuple(messages)
+    count = next((n for n, each in enumerate(messages) if each.role != "system"), len(messages))
+    return (*messages[:count], Message("system", text), *messages[count:])
 
 
 def is_strict(given: Format | None) -> bool:

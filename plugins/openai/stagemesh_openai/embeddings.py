@@ -5,11 +5,19 @@ import struct
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
+import anyio.lowlevel
+import msgspec
 from msgspec import Meta, Struct
 
-from stagemesh import Embed, Embedding, Exchange, Mesh
+from stagemesh import Embed, Embedding, Exchange, Mesh, RequestError
 from stagemesh_openai.errors import unsupported
-from stagemesh_openai.tokens import Texts, texts_of
+from stagemesh_openai.tokens import Texts, begin_json, texts_of
+
+_FOREIGN_IDS = (
+    "input holds token ids, which may be another tokenizer's, so send text. LangChain's "
+    "OpenAIEmbeddings sends OpenAI's ids unless it has check_embedding_ctx_length=False. "
+    "If they are this model's own, set model_token_ids to true."
+)
 
 
 class _Body(Struct):
@@ -18,19 +26,26 @@ class _Body(Struct):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     truncate: bool | None = None
+    model_token_ids: bool | None = None
+    embd_normalize: int | None = None
 
 
 async def embed(mesh: Mesh, exchange: Exchange) -> None:
     body = exchange.parse(_Body)
+    inputs = texts_of(body.input, "input")
+    if not body.model_token_ids and any(each and not isinstance(each, str) for each in inputs):
+        raise RequestError(_FOREIGN_IDS, param="input")
+    if body.embd_normalize not in (None, 2):
+        raise unsupported("embd_normalize", "vectors always have a Euclidean length of 1")
     request = Embed(
         model=body.model or None,
         caller=exchange.caller,
         id=exchange.id,
-        inputs=tuple(texts_of(body.input, "input")),
+        inputs=tuple(inputs),
         truncate=bool(body.truncate),
     )
-    data: list[object] = []
-    tokens = 0
+    data: list[bytes] = []
+    model, tokens = "", 0
     async with mesh.call(request) as events:
         async for event in events:
             if isinstance(event, Embedding):
@@ -38,15 +53,21 @@ async def embed(mesh: Mesh, exchange: Exchange) -> None:
                 # Bytes are encoded as base64.
                 packed = body.encoding_format == "base64"
                 value = struct.pack(f"<{len(vector)}f", *vector) if packed else vector
-                data.append({"object": "embedding", "index": len(data), "embedding": value})
-                tokens += event.tokens
-    await exchange.reply(listing(mesh, body.model, tokens) | {"data": data})
+                item = {"object": "embedding", "index": len(data), "embedding": value}
+                data.append(b"," * bool(data) + msgspec.json.encode(item))
+                model, tokens = event.model, tokens + event.tokens
+                await anyio.lowlevel.checkpoint()
+    # The whole may be hundreds of megabytes. None is sent earlier, so that a failure has a status.
+    await begin_json(exchange)
+    await exchange.send(msgspec.json.encode(listing(model, tokens))[:-1] + b',"data":[')
+    for part in data:
+        await exchange.send(part)
+        await anyio.lowlevel.checkpoint()
+    await exchange.send(b"]}")
 
 
-def listing(mesh: Mesh, model: str | None, tokens: int, ranks: bool = False) -> dict[str, object]:
+def listing(model: str, tokens: int) -> dict[str, object]:
     """What an answer has beside its list."""
-    able = (each.id for each in mesh.status().models if (each.purpose == "rerank") == ranks)
-    model = model or next(able, "")
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return {"object": "list", "model": model, "usage": usage}
 

@@ -6,7 +6,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from stagemesh import Tool
+from stagemesh import RequestError, Tool
+
+MAX_GRAMMAR = 256 << 10
 
 _PARAMETERS = {
     "type": "object",
@@ -42,10 +44,13 @@ class Format(Grammar):
 def tool(name: str, description: str, form: Format | None) -> Tool:
     given = (form.grammar or form) if form and form.type == "grammar" else Grammar()
     lark = given.definition
+    if len(lark) > MAX_GRAMMAR:
+        message = f"The grammar of the tool {name!r} is over the limit of {MAX_GRAMMAR >> 10} KiB."
+        raise RequestError(message, code="limit_exceeded", param="tools")
     if lark and given.syntax == "regex":
-        escapes = {"/": r"\/", "\n": r"\n"}
-        pattern = re.sub(r"\\.|[/\n]", lambda found: escapes.get(found[0], found[0]), lark)
-        lark = f"start: /{pattern}/"
+        # Once escaped backslashes are spelt another way, any that is left begins an escape.
+        pattern = lark.replace("\\\\", r"\x5c").replace(r"\/", "/").replace("\\\n", "\n")
+        lark = "start: /{}/".format(pattern.replace("/", r"\/").replace("\n", r"\n"))
     description += "\n\nPut the tool's whole text in the argument `input`."
     if lark:
         description += f" It must match this {given.syntax} grammar:\n{given.definition}"

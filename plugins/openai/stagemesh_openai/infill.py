@@ -8,13 +8,15 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from stagemesh import Delta, Exchange, Finished, Infill, Mesh, Started, sse
+from stagemesh import Delta, Exchange, Finished, Infill, Mesh, Started, check_count, sse
 from stagemesh_openai.errors import error_body
-from stagemesh_openai.options import Int, Options, refuse_unsupported
+from stagemesh_openai.options import Options
+from stagemesh_openai.unsupported import ONE_CHOICE, WITHOUT_TEMPLATE, refuse
 
 Json = dict[str, Any]
+_Path = Annotated[str, Meta(max_length=256)]
 
-_UNSUPPORTED = {"n": 1, "n_cmpl": 1, "n_probs": 0, "return_tokens": False}
+_UNSUPPORTED = {**ONE_CHOICE, **WITHOUT_TEMPLATE}
 
 
 class _File(Struct):
@@ -27,10 +29,9 @@ class _Body(Options, kw_only=True):
     input_suffix: str
     input_extra: list[_File] | None = None
     prompt: str | None = None
-    max_tokens: Int | None = None
     n_indent: Annotated[int, Meta(ge=0, lt=2**16)] | None = None
     t_max_predict_ms: float | None = None
-    response_fields: list[str] | None = None
+    response_fields: Annotated[list[_Path], Meta(max_length=256)] | None = None
 
 
 class _Lines:
@@ -60,9 +61,10 @@ class _Lines:
 
 async def fill(mesh: Mesh, exchange: Exchange) -> None:
     body = exchange.parse(_Body)
-    refuse_unsupported(exchange, _UNSUPPORTED)
+    refuse(exchange, _UNSUPPORTED)
+    check_count("parts", len(body.input_extra or ()), "input_extra")
     files = tuple((file.filename, file.text) for file in body.input_extra or ())
-    request = body.generate(exchange, body.input_prefix, body.max_tokens, None)
+    request = body.generate(exchange, body.input_prefix, None)
     request = replace(request, infill=Infill(body.input_suffix, files, body.prompt or ""))
     # Editors ask for no tokens, to have the prompt in the cache by the time that they need it.
     warming = request.max_tokens == 0

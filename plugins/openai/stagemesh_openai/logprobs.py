@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
+from msgspec import Raw
+
 from stagemesh import Logprob
 
 _IMPOSSIBLE = -9999.0
@@ -18,8 +21,13 @@ def score(scored: Logprob) -> float:
     return max(scored.logprob, _IMPOSSIBLE)
 
 
-def entries(logprobs: Iterable[Logprob]) -> list[dict[str, Any]]:
-    return [{**_entry(own), "top_logprobs": [_entry(top) for top in own.top]} for own in logprobs]
+def entries(logprobs: Iterable[Logprob]) -> list[Raw]:
+    """Encoded at once, so that a long answer's reply has only to copy them."""
+    return [encoded({**_entry(own), "top_logprobs": [*map(_entry, own.top)]}) for own in logprobs]
+
+
+def encoded(value: object) -> Raw:
+    return Raw(msgspec.json.encode(value))
 
 
 def _entry(scored: Logprob) -> dict[str, Any]:

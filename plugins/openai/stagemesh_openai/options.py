@@ -1,16 +1,18 @@
 """The fields that every generating route shares. Null always means the default."""
 
 import math
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
-from stagemesh import Chat, Exchange, Generate, RequestError, Sampling
-from stagemesh_openai.conversation import Part, text_of
-from stagemesh_openai.errors import unsupported
+from stagemesh import Chat, Exchange, Generate, RequestError, Sampling, check_count
+from stagemesh_openai import samplers
+from stagemesh_openai.conversation import Part, count_parts, text_of
+
+T = TypeVar("T")
 
 Int = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Budget = Annotated[int, Meta(ge=-1, lt=2**31)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
@@ -20,12 +22,15 @@ class Prediction(Struct):
 
     def text(self) -> str:
         """Its parts are one text, with nothing between them."""
+        check_count("parts", count_parts(self.content), "prediction.content")
         return text_of(self.content, "prediction.content", asked=True, between="")
 
 
 class Options(Struct, kw_only=True):
     model: str | None = None
     stream: bool | None = None
+    max_tokens: Int | None = None
+    max_completion_tokens: Int | None = None
     stop: str | list[str] | None = None
     seed: Int | None = None
     temperature: float | None = None
@@ -44,32 +49,38 @@ class Options(Struct, kw_only=True):
     n_predict: Int | None = None
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
+    samplers: str | list[str] | None = None
+    reasoning_budget_tokens: Budget | None = None
+    thinking_budget_tokens: Budget | None = None
 
     def generate(
         self,
         exchange: Exchange,
         prompt: Chat | str | tuple[int, ...],
-        max_tokens: int | None,
         logprobs: int | None,
-        choice: int = 0,
+        max_tokens: int | None = None,
     ) -> Generate:
+        """`max_tokens` is the route's own name for the limit, if it has one."""
+        budget = _first(self.reasoning_budget_tokens, self.thinking_budget_tokens)
         biases = self.logit_bias.items() if isinstance(self.logit_bias, dict) else self.logit_bias
         given: dict[str, Any] = {
             "temperature": self.temperature,
             "top_k": self.top_k and max(self.top_k, 0),
             "top_p": self.top_p,
             "min_p": self.min_p,
-            "repeat_penalty": self.repetition_penalty or self.repeat_penalty,
+            "repeat_penalty": _first(self.repetition_penalty, self.repeat_penalty),
             "repeat_last_n": self.repeat_last_n,
             "frequency_penalty": self.frequency_penalty,
             "presence_penalty": self.presence_penalty,
             "logit_bias": tuple((token, _bias(bias)) for token, bias in biases or ()),
-            "seed": None if self.seed in (None, -1) else (self.seed or 0) + choice,
+            "seed": None if self.seed == -1 else self.seed,
             "logprobs": logprobs,
             "ignore_eos": self.ignore_eos,
+            "reasoning_budget": None if budget == -1 else budget,  # as in llama.cpp: the node's
         }
+        given |= samplers.settings_for(self.samplers) if self.samplers else {}
         given = {key: value for key, value in given.items() if value is not None}
-        limit = max_tokens if self.n_predict is None else self.n_predict
+        limit = _first(self.n_predict, max_tokens, self.max_completion_tokens, self.max_tokens)
         return Generate(
             model=self.model or None,
             # A caller that nobody has been before finds nothing in the cache.
@@ -84,26 +95,8 @@ class Options(Struct, kw_only=True):
         )
 
 
-_OTHER_SAMPLERS: Mapping[str, object] = {
-    "grammar": "",
-    "json_schema": None,
-    "mirostat": 0,
-    "typical_p": 1,
-    "dry_multiplier": 0,
-    "xtc_probability": 0,
-    "dynatemp_range": 0,
-    "top_n_sigma": -1,
-    "min_tokens": 0,
-    "lora": None,
-}
-
-
-def refuse_unsupported(exchange: Exchange, harmless: Mapping[str, object]) -> None:
-    """Refuses these fields, and other servers' samplers, unless they ask for nothing."""
-    body = exchange.parse(dict[str, Any])
-    for field, value in {**_OTHER_SAMPLERS, **harmless}.items():
-        if body.get(field) not in (None, [], value):
-            raise unsupported(field)
+def _first(*values: T | None) -> T | None:
+    return next((value for value in values if value is not None), None)
 
 
 def _bias(bias: float | bool) -> float:

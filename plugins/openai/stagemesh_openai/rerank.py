@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from stagemesh import Embedding, Exchange, Mesh, RequestError, Rerank
+from stagemesh import Embedding, Exchange, Mesh, RequestError, Rerank, check_count
 from stagemesh_openai.embeddings import listing
 from stagemesh_openai.errors import unsupported
 
@@ -46,7 +46,7 @@ async def rerank(mesh: Mesh, exchange: Exchange) -> None:
         for index in best
     ]
     tokens = sum(each.tokens for each in found)
-    await exchange.reply(listing(mesh, body.model, tokens, ranks=True) | {"results": results})
+    await exchange.reply(listing(found[0].model, tokens) | {"results": results})
 
 
 def _texts(body: _Body) -> tuple[str, ...]:
@@ -55,6 +55,7 @@ def _texts(body: _Body) -> tuple[str, ...]:
             raise unsupported(name, "a document is one text, which truncate cuts to the context")
     if not body.documents:
         raise RequestError("documents is empty. Send at least one.", param="documents")
+    check_count("inputs", len(body.documents), "documents")
     for index, document in enumerate(body.documents):
         if isinstance(document, _Document) and document.image:
             raise unsupported(f"documents[{index}].image")

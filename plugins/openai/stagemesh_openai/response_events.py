@@ -33,7 +33,7 @@ class ResponseEvents:
         self._open = ""
         """The type of the last item, until it is closed."""
         self._texts: list[str] = []
-        self._scores: list[Json] = []
+        self._scores: list[msgspec.Raw] = []
         self._input = InputReader()
         self._unsent: list[bytes] = []
         self._sequence_number = 0
@@ -82,7 +82,7 @@ class ResponseEvents:
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": timings.cache_n, "cache_write_tokens": 0},
             "output_tokens": timings.predicted_n,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": finished.reasoning_tokens},
             "total_tokens": prompt + timings.predicted_n,
         }
         if status == "incomplete":

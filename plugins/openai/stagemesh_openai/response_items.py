@@ -6,20 +6,40 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from stagemesh import Message, RequestError, ToolCall
+from stagemesh import Message, RequestError, ToolCall, check_count
 from stagemesh_openai import free_form
-from stagemesh_openai.conversation import Content, Format, asked_at, left_out, parts_of, text_of
+from stagemesh_openai.conversation import (
+    Content,
+    Format,
+    Verbosity,
+    asked_at,
+    count_parts,
+    left_out,
+    parts_of,
+    text_of,
+)
 from stagemesh_openai.errors import unsupported
-from stagemesh_openai.tools import Origin, Toolbox, ToolEntry
+from stagemesh_openai.tools import Origin, Toolbox, ToolEntry, ToolUpdate
 
 
 class Text(Struct):
     format: Format | None = None
+    verbosity: Verbosity = None
 
 
 class Reasoning(Struct):
     effort: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    mode: str | None = None
+    experimental: dict[str, Any] | None = None
+
+    def check(self, param: str) -> None:
+        if self.mode not in (None, "standard"):
+            raise unsupported(f"{param}.mode")
+        if any((self.experimental or {}).values()):
+            raise unsupported(f"{param}.experimental")
 
 
 class Item(Struct):
@@ -34,7 +54,7 @@ class Item(Struct):
     arguments: str | dict[str, Any] | None = None
     input: Any = None
     output: Content | dict[str, Any] = None
-    tools: list[ToolEntry] | None = None
+    tools: list[ToolEntry] | ToolUpdate | None = None
     current_time: str | None = None
     reasoning: Reasoning | None = None
     text: Text | str | None = None
@@ -75,6 +95,8 @@ class Item(Struct):
             case "current_time_reminder":
                 return Message("system", f"The time is {self.current_time}.")
             case "configuration_update":
+                (self.reasoning or Reasoning()).check(f"{param}.reasoning")
+                toolbox.update(self.tools if isinstance(self.tools, ToolUpdate) else ToolUpdate())
                 return None
             case "item_reference":
                 why = "nothing is stored here, so send the item itself (set store to false)"
@@ -95,12 +117,15 @@ class Item(Struct):
         return Message("tool", text, tool_call_id=self.call_id or "")
 
     def _offer_tools(self, toolbox: Toolbox) -> str:
-        names = [toolbox.name_of(origin) for origin in toolbox.add(self.tools or ())]
+        offered = toolbox.add(self.tools if isinstance(self.tools, list) else [])
+        names = [toolbox.name_of(origin) for origin in offered]
         return f"These tools can now be called: {', '.join(names) or 'none'}."
 
 
 def messages_of(items: Sequence[Item], instructions: str | None, toolbox: Toolbox) -> list[Message]:
     """The tools that items bring are added to `toolbox`."""
+    check_count("messages", len(items), "input")
+    check_count("parts", sum(count_parts(i.content, i.summary, i.output) for i in items), "input")
     asked = asked_at([item.speaker for item in items])
     messages = [Message("system", instructions)] if instructions else []
     for index, item in enumerate(items):
@@ -108,6 +133,11 @@ def messages_of(items: Sequence[Item], instructions: str | None, toolbox: Toolbo
         if message := item.message(f"input[{index}]", toolbox, asked=index == asked, last=last):
             messages.append(message)
     return list(_turns(messages))
+
+
+def without_old_reasoning(messages: Sequence[Message]) -> list[Message]:
+    newest = max((n for n, each in enumerate(messages) if each.role == "user"), default=0)
+    return [*(replace(each, reasoning="") for each in messages[:newest]), *messages[newest:]]
 
 
 def _turns(messages: Sequence[Message]) -> Iterator[Message]:

@@ -3,20 +3,35 @@
 import time
 from typing import Any
 
+import msgspec
+from msgspec import Raw, Struct
+
 from stagemesh import Chat, Delta, Exchange, Finished, Mesh, Started
-from stagemesh_openai.conversation import is_strict, schema_of
-from stagemesh_openai.options import Int, Options, refuse_unsupported
+from stagemesh_openai.conversation import is_strict, schema_of, with_style
+from stagemesh_openai.errors import unsupported
+from stagemesh_openai.options import Int, Options
 from stagemesh_openai.response_events import ResponseEvents
-from stagemesh_openai.response_items import Item, Reasoning, Text, messages_of
+from stagemesh_openai.response_items import (
+    Item,
+    Reasoning,
+    Text,
+    messages_of,
+    without_old_reasoning,
+)
 from stagemesh_openai.tools import Toolbox, ToolChoice, ToolEntry
+from stagemesh_openai.unsupported import ONE_CHOICE, OUTSIDE_INFILL, only, refuse
 
 _UNSUPPORTED = {
-    "background": False,
-    "context_management": None,
-    "conversation": None,
-    "moderation": None,
-    "previous_response_id": "",
-    "prompt": None,
+    "background": only(False),
+    "context_management": only(),
+    "conversation": only(),
+    "moderation": only(),
+    "previous_response_id": only(""),
+    "prompt": only(),
+    "response_format": only({"type": "text"}),
+    "echo": only(False),
+    **ONE_CHOICE,
+    **OUTSIDE_INFILL,
 }
 _ECHOED: dict[str, object] = {
     "instructions": None,
@@ -24,12 +39,20 @@ _ECHOED: dict[str, object] = {
     "metadata": {},
     "parallel_tool_calls": True,
     "reasoning": None,
-    "temperature": 1.0,
+    "temperature": None,
     "text": {"format": {"type": "text"}},
     "tool_choice": "auto",
     "tools": [],
-    "top_p": 1.0,
+    "top_p": None,
 }
+
+
+class _Caching(Struct):
+    prewarm: bool | None = None
+
+
+class _Images(Struct):
+    context_compression: str | None = None
 
 
 class _Body(Options, kw_only=True):
@@ -44,11 +67,22 @@ class _Body(Options, kw_only=True):
     include: list[str] | None = None
     top_logprobs: Int | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    prompt_cache_options: _Caching | None = None
+    image: _Images | None = None
+
+    def check(self) -> None:
+        (self.reasoning or Reasoning()).check("reasoning")
+        if self.prompt_cache_options and self.prompt_cache_options.prewarm:
+            raise unsupported("prompt_cache_options.prewarm")
+        if self.image and self.image.context_compression == "enabled":
+            raise unsupported("image.context_compression")
 
     def chat(self, toolbox: Toolbox) -> Chat:
         given = self.input
         items = [Item(role="user", content=given)] if isinstance(given, str) else given
         messages = messages_of(items, self.instructions, toolbox)
+        if self.reasoning and self.reasoning.context == "current_turn":
+            messages = without_old_reasoning(messages)
         effort = self.reasoning.effort if self.reasoning else None
         form = self.text.format if self.text else None
         for item in items:
@@ -57,7 +91,7 @@ class _Body(Options, kw_only=True):
                 form = item.text.format if isinstance(item.text, Text) else form
         kwargs = {"reasoning_effort": effort} if effort else {}
         return Chat(
-            messages=tuple(messages),
+            messages=with_style(messages, form, self.text.verbosity if self.text else None),
             schema=schema_of(form, "text.format"),
             strict=is_strict(form),
             template_kwargs=kwargs | (self.chat_template_kwargs or {}),
@@ -67,16 +101,16 @@ class _Body(Options, kw_only=True):
 
 async def respond(mesh: Mesh, exchange: Exchange) -> None:
     body = exchange.parse(_Body)
-    refuse_unsupported(exchange, _UNSUPPORTED)
+    given = refuse(exchange, _UNSUPPORTED)
+    body.check()
     scored = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
     top = (body.top_logprobs or 0) if scored else None
     toolbox = Toolbox(body.tools)
-    request = body.generate(exchange, body.chat(toolbox), body.max_output_tokens, top)
+    request = body.generate(exchange, body.chat(toolbox), top, body.max_output_tokens)
 
-    given = exchange.parse(dict[str, Any])
-    echoed = {
-        key: usual if given.get(key) is None else given[key] for key, usual in _ECHOED.items()
-    }
+    # Each is copied as it came, but on one line, as an event must be.
+    lines = {key: msgspec.json.format(given[key], indent=-1) for key in _ECHOED.keys() & given}
+    echoed = _ECHOED | {key: Raw(line) for key, line in lines.items() if line != b"null"}
     writer = ResponseEvents(exchange.id, toolbox, {"created_at": int(time.time()), **echoed})
     if body.stream:
         exchange.will_stream(writer.fail)

@@ -1,9 +1,12 @@
 """/tokenize and /detokenize, as llama.cpp's server has them, and prompts given as token ids."""
 
+import codecs
+from typing import cast
+
 import msgspec
 from msgspec import Struct
 
-from stagemesh import Exchange, Mesh, RequestError, Tokenize, Tokens
+from stagemesh import Exchange, Mesh, RequestError, Tokenize, Tokens, check_count
 from stagemesh_openai.options import TokenId
 
 _PER_EVENT = 4096
@@ -15,11 +18,12 @@ Texts = str | list[str | TokenId | list[TokenId]]
 def texts_of(given: Texts, param: str) -> list[str | tuple[int, ...]]:
     if isinstance(given, str):
         return [given]
-    tokens = tuple(item for item in given if isinstance(item, int))
-    if len(tokens) == len(given):
-        return [tokens]
-    if tokens:
+    kinds = set(map(type, given))
+    if kinds <= {int}:
+        return [tuple(cast(list[int], given))]
+    if int in kinds:
         raise RequestError(f"{param} mixes token ids with texts or lists.", param=param)
+    check_count("inputs", len(given), param)
     return [
         item if isinstance(item, str) else tuple(item)
         for item in given
@@ -54,7 +58,7 @@ async def tokenize(mesh: Mesh, exchange: Exchange) -> None:
     async with mesh.call(request) as events:
         parts = (event async for event in events if isinstance(event, Tokens))
         first = await anext(parts)
-        await exchange.stream(_cut_short, keep_alive=lambda: b" ", content_type="application/json")
+        await begin_json(exchange)
         await exchange.send(b'{"tokens":[' + _listed(first, body.with_pieces))
         async for part in parts:
             await exchange.send(b"," + _listed(part, body.with_pieces))
@@ -66,9 +70,24 @@ async def detokenize(mesh: Mesh, exchange: Exchange) -> None:
     request = Tokenize(
         model=body.model or None, id=exchange.id, prompt=body.tokens, per_event=_PER_EVENT
     )
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
     async with mesh.call(request) as events:
-        parts = [b"".join(event.pieces) async for event in events if isinstance(event, Tokens)]
-    await exchange.reply({"content": b"".join(parts).decode(errors="replace")})
+        parts = (b"".join(event.pieces) async for event in events if isinstance(event, Tokens))
+        first = await anext(parts)
+        await begin_json(exchange, filler=b"")  # a space would become part of the text
+        await exchange.send(b'{"content":"' + _quoted(decode(first)))
+        async for part in parts:
+            await exchange.send(_quoted(decode(part)))
+    await exchange.send(_quoted(decode(b"", final=True)) + b'"}')
+
+
+async def begin_json(exchange: Exchange, filler: bytes = b" ") -> None:
+    """For one JSON value that is sent a part at a time."""
+    await exchange.stream(_cut_short, keep_alive=lambda: filler, content_type="application/json")
+
+
+def _quoted(text: str) -> bytes:
+    return msgspec.json.encode(text)[1:-1]
 
 
 def _listed(part: Tokens, with_pieces: bool | None) -> bytes:
@@ -80,7 +99,7 @@ def _listed(part: Tokens, with_pieces: bool | None) -> bytes:
 
 
 def _cut_short(error: RequestError) -> bytes:
-    """The JSON is left open, so that no client takes part of the tokens for all of them."""
+    """The JSON is left open, so that no client takes part of it for the whole."""
     return b"\n" + str(error).encode()
 
 

@@ -1,7 +1,9 @@
 import anthropic
+import msgspec
 import pytest
 
 from parrot import READ, qwen, serving
+from stagemesh_anthropic.body import Body
 
 pytestmark = pytest.mark.anyio
 
@@ -12,6 +14,16 @@ AGENT = {
     "thinking": {"type": "enabled", "budget_tokens": 1024},
 }
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+DOCUMENT = {"type": "document", "source": {"type": "text", "data": "Up 3%."}}
+
+
+def asking(block):
+    return {"messages": [{"role": "user", "content": [block]}]}
+
+
+def editing(kind, **fields):
+    return {"extra_body": {"context_management": {"edits": [{"type": kind, **fields}]}}}
 
 
 @pytest.fixture
@@ -98,6 +110,44 @@ async def test_tools_are_added_and_removed_in_mid_conversation(client, parrot):
     assert "The tool read is no longer available." in parrot.prompt()
 
 
+async def test_thinking_that_is_omitted_is_still_read_in_the_next_turn(client, parrot):
+    ask = AGENT | {"thinking": {"type": "adaptive", "display": "omitted"}, "max_tokens": 200}
+    whole = await client.messages.create(**ask)
+    async with client.messages.stream(**ask) as stream:
+        thought = (await stream.get_final_message()).content[0]
+    assert (thought.thinking, thought.signature) == ("", whole.content[0].signature)
+    assert whole.content[0].thinking == ""
+    result = {"type": "tool_result", "tool_use_id": whole.content[2].id, "status": "failed"}
+    turns = [{"role": "assistant", "content": whole.content}, *asking(result)["messages"]]
+    await client.messages.create(**ask | {"messages": [*ASK["messages"], *turns]})
+    assert "<think>\nHm." in parrot.prompt()
+    assert "Error: " in parrot.prompt()
+
+
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [({"keep": "all"}, "ABC"), ({}, "C"), ({"keep": {"type": "thinking_turns", "value": 2}}, "BC")],
+)
+def test_old_thinking_is_cleared_as_asked(fields, kept):
+    turns = []
+    for thought in "ABC":
+        said = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": "Yes."}]
+        turns += [*ASK["messages"], {"role": "assistant", "content": said}]
+    body = {"messages": turns} | editing("clear_thinking_20251015", **fields)["extra_body"]
+    assert "".join(each.reasoning for each in msgspec.convert(body, Body).chat().messages) == kept
+
+
+async def test_the_model_sees_examples_and_context_but_no_tool_for_code_alone(client, parrot):
+    tools = [
+        {"name": "read", "input_schema": READ, "input_examples": [{"path": "example.py"}]},
+        {"name": "hidden", "input_schema": READ, "allowed_callers": ["code_execution_20250825"]},
+    ]
+    asked = asking(DOCUMENT | {"context": "From 1999."})
+    await client.messages.create(**ASK | asked, tools=tools, max_tokens=1)
+    shown = [word in parrot.prompt() for word in ("example.py", "From 1999.", "hidden")]
+    assert shown == [True, True, False]
+
+
 async def test_a_system_message_is_cleared_when_it_says_so(client, parrot):
     passing = {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}
     history = [*ASK["messages"], passing, {"role": "assistant", "content": "Hi"}, *ASK["messages"]]
@@ -127,6 +177,15 @@ async def test_the_stop_reason_says_why(client, parrot, fields, ending):
         ({"messages": []}, "messages is empty"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, r"content\[0\].*image"),
         ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, "forces web_search"),
+        ({"tools": [SEARCH]}, "has only web_search"),
+        ({"tools": [{"name": "f", "input_schema": UNIQUE, "strict": True}]}, "strict tool 'f'"),
+        (editing("clear_tool_uses_20250919"), r"context_management.edits\[0\]"),
+        ({"extra_body": {"compaction": {"type": "summarize"}}}, "compaction"),
+        ({"extra_body": {"thread": {"type": "create"}}}, "thread"),
+        ({"extra_body": {"resumption": {"type": "enabled"}}}, "resumption"),
+        ({"output_config": {"task_budget": {"type": "tokens", "total": 9}}}, "task_budget"),
+        ({"thinking": {"type": "enabled", "budget_tokens": -2}}, "budget_tokens"),
+        (asking(DOCUMENT | {"citations": {"enabled": True}}), "citations"),
         ({"tool_choice": {"type": "tool", "name": "absent"}}, "absent"),
         ({"system": "a " * 5000}, r"prompt is too long: 5\d{3} tokens > 4096 maximum"),
     ],

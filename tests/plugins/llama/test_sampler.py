@@ -150,3 +150,19 @@ def test_what_a_schema_forces_comes_back_as_a_draft(smol, tmp_path):
         (outcome,) = chain.run(Window(0, 0, len(text) - 1, tokens, len(tokens)))
         longest = max(longest, len(outcome.tokens))
     assert longest > 4
+
+
+def test_the_infill_sampler_keeps_only_likely_tokens_or_else_ends(chain):
+    words = np.arange(len(tiny_models.TOKENS)) >= tiny_models.FIRST_WORD
+    even = np.where(words, 0.0, -50)
+    ending = flat(chain, np.where(np.arange(len(even)) == 2, 0, even))  # as likely as one word
+    assert {draw(chain, seed, logit_bias=ending, infill=True) for seed in range(9)} == {2}
+
+    even[-1] = np.log(words.sum() / 2)  # a third of the whole
+    bias = flat(chain, even)
+    plain, infill = (
+        {draw(chain, seed, logit_bias=bias, infill=on) for seed in range(30)}
+        for on in (False, True)
+    )
+    assert len(plain) > 5
+    assert infill == {len(even) - 1}

@@ -64,6 +64,22 @@ async def test_embeddings_are_the_same_packed_and_plain(http):
             assert answer.data[0].embedding == pytest.approx([0.6, 0.8])
 
 
+@pytest.mark.parametrize("ids", [[81], [[81], [82]], ["a", [81]]])
+async def test_token_ids_are_embedded_only_if_they_are_said_to_be_the_models(http, parrot, ids):
+    refused = await http.post("/v1/embeddings", json={"input": ids})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "input")
+    assert "check_embedding_ctx_length=False" in refused.text
+    await http.post("/v1/embeddings", json={"input": ids, "model_token_ids": True})
+    assert list(parrot.jobs[0].prompt) == [81]
+
+
+async def test_a_character_may_lie_across_the_parts_of_a_long_list_of_tokens(http):
+    text = 'a"' + "ꙮ" * 3000
+    tokens = (await http.post("/tokenize", json={"content": text})).json()["tokens"]
+    for given, content in ((tokens, text), (tokens[:-1], text[:-1] + "\ufffd"), ([], "")):
+        assert (await http.post("/detokenize", json={"tokens": given})).json()["content"] == content
+
+
 async def test_text_comes_back_from_its_tokens(http):
     text = "ꙮ a\0<|im_end|>"
     found = (await http.post("/tokenize", json={"content": text, "with_pieces": True})).json()

@@ -1,0 +1,75 @@
+"""Fields that would change the answer and are not honoured. Each is a 400 unless it is off."""
+
+from collections.abc import Callable, Mapping
+
+import msgspec
+from msgspec import Raw
+
+from stagemesh import Exchange
+from stagemesh_openai.errors import unsupported
+
+_decode = msgspec.json.Decoder(float_hook=float).decode
+"""A number that is too large for a float is still no error here."""
+
+Off = Callable[[object], bool]
+"""Whether a value asks for nothing. Null and an empty list always do."""
+
+
+def only(*values: object) -> Off:
+    return lambda given: given in values
+
+
+def at_most(limit: float) -> Off:
+    return lambda given: isinstance(given, int | float) and given <= limit
+
+
+def _unscaled(given: object) -> bool:
+    return isinstance(given, list) and all(
+        isinstance(adapter, dict) and adapter.get("scale") == 0 for adapter in given
+    )
+
+
+EVERYWHERE: Mapping[str, Off] = {
+    "grammar": only(""),
+    "json_schema": only(),
+    "mirostat": only(0),
+    "typical_p": only(1),
+    "dry_multiplier": only(0),
+    "xtc_probability": only(0),
+    "dynatemp_range": at_most(0),
+    "top_n_sigma": at_most(0),
+    "adaptive_target": lambda given: at_most(0)(given) and given != 0,
+    "min_keep": at_most(1),
+    "min_tokens": only(0),
+    "lora": _unscaled,
+    "n_probs": only(0),
+    "post_sampling_probs": only(False),
+    "return_tokens": only(False),
+    "preserved_tokens": only(),
+    "reasoning_format": only("auto", "deepseek"),
+    "reasoning_budget_message": only(""),
+    "reasoning_budget_start_tag": only(""),
+    "reasoning_budget_end_tag": only(""),
+    "reasoning_budget_end_tags": only(),
+}
+OUTSIDE_INFILL: Mapping[str, Off] = {
+    "n_indent": only(0),
+    "t_max_predict_ms": at_most(0),
+    "response_fields": only(),
+}
+WITHOUT_TEMPLATE: Mapping[str, Off] = {
+    "reasoning_budget_tokens": only(-1),
+    "thinking_budget_tokens": only(-1),
+    "response_format": only({"type": "text"}),
+}
+ONE_CHOICE: Mapping[str, Off] = {"n": only(1), "n_cmpl": only(1), "logprobs": only(0)}
+
+
+def refuse(exchange: Exchange, fields: Mapping[str, Off]) -> dict[str, Raw]:
+    """Refuses these, and what no route has. It returns the body's fields, which are not decoded."""
+    body = exchange.parse(dict[str, Raw])
+    for field, off in {**EVERYWHERE, **fields}.items():
+        value = _decode(body.get(field, b"null"))
+        if value not in (None, []) and not off(value):
+            raise unsupported(field)
+    return body
