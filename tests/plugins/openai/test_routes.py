@@ -8,8 +8,10 @@ import openai
 import pytest
 from msgspec.structs import replace
 
+from stagemesh import counts
 from stagemesh.runtime.answering import limits, shape
 from stagemesh.runtime.http import bodies, connections, server
+from stagemesh_openai import free_form, tools
 from stagemesh_openai.choices import MAX_CHOICES
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -118,7 +120,10 @@ def test_the_manual_states_every_limit():
         shape.MAX_STRINGS,
         shape.MAX_VALUES,
         limits.MAX_MESSAGES,
+        counts.MAX_PARTS,
         limits.MAX_TOOLS,
+        tools.MAX_NAME,
+        free_form.MAX_GRAMMAR >> 10,
         limits.MAX_SCHEMA_BYTES >> 10,
         limits.MAX_STOPS,
         limits.MAX_STOP_CHARACTERS,
