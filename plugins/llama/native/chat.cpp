@@ -149,7 +149,7 @@ static common_chat_parser_params parser_of(const sm_tokenizer & tokenizer, commo
 
 // See Constraint in stagemesh_llama/grammar/constraint.py.
 static Json constraint_of(const sm_tokenizer & tokenizer, const common_chat_params & params, const common_chat_input & opening) {
-    Json constraint = { { "thinking_start", params.thinking_start_tag }, { "thinking_ends", params.thinking_end_tags } };
+    Json constraint = Json::object();
     for (const auto & trigger : params.grammar_lazy ? params.grammar_triggers : std::vector<common_grammar_trigger>()) {
         constraint[trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_PATTERN ? "patterns" : "words"].push_back(trigger.value);
     }

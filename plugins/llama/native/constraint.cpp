@@ -16,25 +16,21 @@ static constexpr float BANNED = -1e4f;
 Constraint::Constraint(const Alphabet & alphabet, const json & given, int reasoning_budget) :
     alphabet(alphabet), grammars(given.at("grammars").get<std::vector<std::string>>()) {
     given.at("words").get_to(words);
-    given.at("thinking_start").get_to(thinking_start);
-    given.at("thinking_ends").get_to(thinking_ends);
+    if (const json & tags = given.at("thinking"); !tags.is_null()) {
+        tags.at("start").get_to(thinking_start);
+        tags.at("ends").get_to(thinking_ends);
+        thinking = tags.at("open") && !thinking_start.empty();  // with no tag, a model may not reason at all
+        tags.at("repeats").get_to(thinking_repeats);
+    }
     for (const std::string pattern : given.at("patterns")) {
         patterns.emplace_back(pattern);
     }
     if (!given.at("visible").is_null()) {
         visible = given.at("visible").get<std::set<llama_token>>();
     }
-    const std::vector<llama_token> opening = given.at("opening");
-    if (!words.empty() || !patterns.empty()) {
-        for (const llama_token token : opening) {
-            recent += alphabet.pieces.at(token);
-        }
-        follow_thinking();
-        recent.clear();
-        from_start = true;
-    } else if (!grammars.empty()) {
+    if (words.empty() && patterns.empty() && !grammars.empty()) {
         compile();
-        if (!advance(opening)) {
+        if (!advance(given.at("opening").get<llama_tokens>())) {
             throw std::runtime_error("its text does not fit");
         }
     }
@@ -181,8 +177,11 @@ void Constraint::rehearse() {
 
 // Leaves in `recent` only what follows the last change. An end tag stays, as it may be a trigger.
 void Constraint::follow_thinking() {
-    while (!thinking_start.empty() && !thinking_ends.empty()) {
+    while (thinking || !thinking_start.empty()) {
         size_t at = thinking ? NONE : recent.find(thinking_start);
+        if (!thinking_repeats && !(from_start && at == recent.find_first_not_of(" \t\r\n"))) {
+            at = NONE;  // in the answer it is only text, and must not let a call go unchecked
+        }
         for (size_t index = 0; thinking && index < thinking_ends.size(); index++) {
             at = std::min(at, recent.find(thinking_ends[index]));
         }

@@ -56,7 +56,7 @@ class Constraint {
     bool                  owes_answer = false;  // its reasoning was cut short, and nothing has been said since
 
     std::string recent;  // the end of the text in which a trigger is looked for
-    bool        from_start = true, thinking = false;
+    bool        from_start = true, thinking = false, thinking_repeats = false;
 };
 
 }  // namespace stagemesh

@@ -119,6 +119,15 @@ def test_beside_tools_an_answer_is_held_to_its_schema(load, name, form):
     assert read(text, form % "Hello.", **fields) is None
 
 
+@pytest.mark.parametrize("before", ["", "<think>\nHm.\n</think>\n\n"])
+def test_a_call_is_checked_after_an_answer_that_mentions_the_tag_for_thinking(load, before):
+    text, said = load("Qwen-Qwen3-0.6B"), "Write <think>."
+    call = json.dumps({"name": "write", "arguments": GOOD}, ensure_ascii=False)
+    good = f"{before}{said}\n<tool_call>\n{call}\n</tool_call>"
+    assert read(text, good, tools=(WRITE,)) == (said, GOOD)
+    assert read(text, good.replace("12", "21"), tools=(WRITE,)) is None
+
+
 def test_a_call_that_is_only_thought_of_is_free_text(load):
     said = "<think>\n<tool_call>\nnonsense\n</think>\n\nNo."
     assert read(load("Qwen-Qwen3-0.6B"), said, tools=(WRITE,)) == ("No.", "")

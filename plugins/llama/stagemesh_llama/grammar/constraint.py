@@ -56,12 +56,10 @@ class Constraint(Struct, frozen=True, kw_only=True):
     words: Sequence[str] = ()
     patterns: Sequence[str] = ()
     """If there are any words or patterns, the answer is free until it has one of them."""
-    thinking_start: str = ""
-    thinking_ends: Sequence[str] = ()
     visible: Sequence[int] | None = None
     """The only control tokens that it may have. Others would be missing from its text."""
     thinking: Thinking | None = None
-    """For `Sampling.reasoning_budget`, which needs no grammar."""
+    """No word or pattern counts inside it, and `Sampling.reasoning_budget` ends it."""
 
 
 Rehearse = Callable[[Constraint], float]
