@@ -8,11 +8,12 @@ from itertools import pairwise
 import anyio
 import msgspec
 
-from stagemesh import Brief, Draft, Hardware, ProposerSpec, Sampling, StageOptions
+from stagemesh import Brief, Draft, Hardware, Sampling, StageOptions
 from stagemesh.decoding.controller import Bounds
 from stagemesh.decoding.frames import Frame
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.steps import Job
+from stagemesh.runtime.serving.drafter import Batched, Inline, Threaded
 from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.runtime.serving.moves import Mover
 from stagemesh.runtime.serving.pipeline import Pipeline
@@ -188,7 +189,7 @@ async def fake_ring(
 ):
     model = backend.model()
     options = StageOptions(
-        context=context, slots=slots or parallel, width=width, mtp_tokens=3 * backend.mtp
+        context=context, slots=slots or parallel, width=width, attached_tokens=3 * backend.mtp
     )
     cuts = [backend.layers * n // stages for n in range(stages + 1)]
     async with AsyncExitStack() as stack:
@@ -211,8 +212,8 @@ async def fake_ring(
         scheduler = Scheduler(
             options, await backend.assess(model, options), bounds, parallel, reuse
         )
-        hired = [(ProposerSpec("test", None, inline=inline), proposer)] * bool(proposer)
-        hired += [(ProposerSpec("model", None, batched=True), batched)] * bool(batched)
+        hired = [(Inline if inline else Threaded)("test", proposer)] * bool(proposer)
+        hired += [Batched("model", batched)] * bool(batched)
         drafting = Drafting(scheduler, hired, END + 1) if hired else None
         traces = []
         pipeline = Pipeline("fake", scheduler, drafting, traces.append)

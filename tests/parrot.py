@@ -24,7 +24,7 @@ class Parrot:
     strategy = "suffix"
     purpose, causal, packs = "generate", True, 0
     projecting = None
-    settings = ModelSettings(model="parrot", strategy=Strategy(proposer=None))
+    settings = ModelSettings(model="parrot", strategy=Strategy(sources=()))
 
     def __init__(self, says="Hello.", tokenizer=None, window=1):
         self.tokenizer = tokenizer or FakeTokenizer()
@@ -105,7 +105,7 @@ class _Steps:
 
 
 def settings_with(**fields):
-    defaults = ModelSettings(model="", strategy=Strategy(proposer=None))
+    defaults = ModelSettings(model="", strategy=Strategy(sources=()))
     folders = {"state_dir": Path(), "cache_dir": Path()}
     return NodeSettings(name="a", defaults=defaults, **folders, **{"port": 0} | fields)
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from stagemesh.errors import UsageError
 from stagemesh.tokenizer import Tokenizer
-from stagemesh.windows import Outcome, Tile, Window
+from stagemesh.windows import AnyWindow, Move, Outcome, Tile
 
 Progress = Callable[[str, int, int], None]
 """Told what is being done, and its bytes done and in all. It may be called from any thread."""
@@ -60,10 +60,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     purpose: Purpose = "generate"
     causal: bool = True
     """False if tokens attend to later ones too, so that an input must be whole in one window."""
-    mtp: bool = False
-    """Whether its last stage can draft, with its own MTP head or with `drafter`."""
-    drafter: str = ""
-    """The kind of side file whose blobs have been attached to the model's, if any have."""
+    attached: str = ""
+    """The kind of its attached drafter: `mtp` for an MTP head, or that of a side file."""
     projector: ProjectorNeeds | None = None
     """Set if it takes images."""
     blobs: tuple[Blob, ...]
@@ -86,6 +84,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def bare_sha256(self) -> str | StandIn:
         """Less any drafter or projector, which cannot change an answer to text."""
         return self.sha256_without(self.ATTACHED, self.PROJECTOR)
+
+    @property
+    def has_side_file(self) -> bool:
+        """Whether its attached drafter came as one."""
+        return any(blob.name.startswith(self.ATTACHED) for blob in self.blobs)
 
     @property
     def size(self) -> int:
@@ -149,8 +152,8 @@ class StageOptions(Struct, frozen=True, kw_only=True):
     exact: bool = False
     drafts: bool = False
     """Whether windows will be rolled back."""
-    mtp_tokens: int = 0
-    """How long a draft the last stage makes with the model's MTP head or attached drafter."""
+    attached_tokens: int = 0
+    """How long a draft the last stage makes with the attached drafter."""
     images: bool = False
     """Whether the first stage opens the model's projector."""
     notes: bytes = b""
@@ -217,10 +220,9 @@ class Traits(Struct, frozen=True, kw_only=True):
     exact_is_free: bool = False
     activation_types: tuple[str, ...] = ("f32",)
     copies: bool = False
-    """Whether stages make moves: see `Window.source` and `Window.save`. Any stage answers a move
-    that it could not make with an outcome that has an error, and one that it made with none."""
+    """Whether stages can `Fork`, `Save` and `Load`."""
     packs: int = 0
-    """For an encoder, how many inputs a window may hold: see `Window.lengths`."""
+    """For an encoder, how many inputs a `Pack` may hold."""
     gpu_bytes: int = 0
     """What a stage takes of each GPU that it uses, beyond its layers and `scratch_bytes`."""
     ram_blobs: tuple[str, ...] = ()
@@ -237,7 +239,7 @@ class StageOutput(Struct, frozen=True, array_like=True):
     activations: bytes = b""
     """From a stage before the last: one row of equal length for each token, in order."""
     outcomes: Sequence[Outcome] = ()
-    """From the last stage: one for each window that has tokens."""
+    """From the last stage: one for each window."""
 
 
 class Projector(Protocol):
@@ -263,11 +265,15 @@ class Stage(Protocol):
         """With `StageOptions.images`, the first stage has one."""
         return None
 
-    async def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
+    async def run(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
         """Compute windows of different slots, or raise `StageError`. Calls never overlap.
 
-        It raises that too sooner than return what it has computed from a file that was written to.
+        They are all `Window`s, or one `TileWindow`, or `Pool`s and `Pack`s. It raises sooner than
+        return what it has computed from a file that was written to.
         """
+
+    async def move(self, move: Move) -> str:
+        """Empty, or why it could not be made. That costs only computing again."""
 
 
 class Backend(Protocol):

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from stagemesh.backend import Backend
 from stagemesh.frontend import FrontendSpec, ServiceSpec
-from stagemesh.proposer import ProposerSpec
+from stagemesh.proposer import SourceSpec
 from stagemesh.telemetry import SinkSpec
 from stagemesh.transport import TransportSpec
 
@@ -30,7 +30,7 @@ class Hooks(Protocol):
         """Ways for nodes to reach each other."""
 
     @hookspec
-    def stagemesh_proposers(self, settings: Any) -> Iterable[ProposerSpec]:
+    def stagemesh_proposers(self, settings: Any) -> Iterable[SourceSpec]:
         """Sources of drafts."""
 
     @hookspec

@@ -1,7 +1,7 @@
 """A proposer guesses the next tokens. A wrong guess costs time, and never changes the answer."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -19,12 +19,14 @@ class Draft(Struct, frozen=True):
     controller learns what each value has been worth."""
 
 
-class Drafter(Protocol):
-    """Follows one sequence. Calls to a proposer and its drafters never overlap."""
+class Follower(Protocol):
+    """Follows one sequence. Calls to a proposer and its followers never overlap."""
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Take more committed tokens: the prompt, in pieces, then the answer."""
 
+
+class Drafter(Follower, Protocol):
     def propose(self, guessed: Sequence[int], limit: int) -> Draft:
         """Up to `limit` tokens to follow the committed ones and then `guessed`.
 
@@ -43,17 +45,29 @@ class Brief(Struct, frozen=True, kw_only=True):
     prediction: Sequence[int] = ()
 
 
-class InformedDrafter(Drafter, Protocol):
-    """A drafter may have any of these methods too."""
+# A follower may be any of these three too.
 
+
+@runtime_checkable
+class Begins(Protocol):
     def begin(self, brief: Brief) -> None:
         """Called before `extend`."""
 
+
+@runtime_checkable
+class Learns(Protocol):
     def verified(self, accepted: int, rejected: int) -> None:
         """So many more of its drafted tokens have proved right and wrong, sent or not."""
 
+
+@runtime_checkable
+class Ends(Protocol):
     def end(self) -> None:
         """The sequence is over, however it ended. No call follows."""
+
+
+class InformedDrafter(Drafter, Begins, Learns, Ends, Protocol):
+    pass
 
 
 class Proposer(Protocol):
@@ -66,7 +80,7 @@ class Proposer(Protocol):
 class Ask(Struct, frozen=True):
     """One sequence's share of a batch."""
 
-    drafter: Drafter
+    drafter: Follower
     guessed: Sequence[int]
     limit: int
     """0 asks for no draft, but for a short turn at reading what is `unread`."""
@@ -76,29 +90,25 @@ class Ask(Struct, frozen=True):
     """What another proposer expects after `guessed`. It may be quicker to check than to draft."""
 
 
-class BatchProposer(Proposer, Protocol):
+class BatchProposer(Protocol):
     """A proposer whose drafts take real compute. It takes turns with the head's stage, and is
     asked only where the time that it was measured to take should be won back."""
 
-    def unread(self, drafter: Drafter, guessed: Sequence[int]) -> int:
+    def open(self, caller: str) -> Follower:
+        """As `Proposer.open`. A follower's calls must take microseconds for each token."""
+
+    def unread(self, drafter: Follower, guessed: Sequence[int]) -> int:
         """How many tokens it must compute before it can draft after these."""
 
     async def propose_all(self, asks: Sequence[Ask]) -> Sequence[Draft]:
         """A draft for each. It must not block the event loop, and may be cancelled."""
 
 
-class LocalModel(Protocol):
-    """A model that runs whole on this node, for a proposer."""
+class DraftStage(Protocol):
+    """A small model that runs whole on this node, for a `BatchProposer`."""
 
     @property
     def tokenizer(self) -> Tokenizer: ...
-
-    def predict(self, tokens: Sequence[int], limit: int, caller: str) -> Draft:
-        """Its greedy continuation, with its own probabilities. Blocks, so not for `inline`."""
-
-
-class DraftStage(LocalModel, Protocol):
-    """A node's `LocalModel` is also a stage, for a `BatchProposer`. Use `predict` or `run`."""
 
     @property
     def options(self) -> StageOptions:
@@ -122,7 +132,7 @@ class ProposerContext(Struct, frozen=True, kw_only=True):
     ngram_min: int = 0
     ngram_max: int = 0
     history_scope: Literal["caller", "request"] = "caller"
-    draft_model: LocalModel | None = None
+    draft_model: DraftStage | None = None
     encode: Callable[[str], Sequence[int]] = _no_encoder
     """Tokenizes a short text in plain code, on any thread. Special tokens are not parsed."""
 
@@ -136,26 +146,43 @@ class NgramBounds(Struct, frozen=True):
     default_max: int
 
 
-class ProposerSpec(Struct, frozen=True):
-    """What a plugin registers. `name` is its `strategy` in the config."""
+# A plugin registers a source of drafts as one of these three. Its `name` and `aliases` are its
+# `strategy` in the config. With `automatic` above 0 it offers itself to `auto`, which takes the
+# highest of each of the three that the model can use.
 
+
+class ProposerSpec(Struct, frozen=True):
     name: str
     create: Callable[[ProposerContext], Proposer]
     """May raise `UsageError`."""
     aliases: tuple[str, ...] = ()
     ngram: NgramBounds | None = None
-    needs_draft_model: bool = False
-    native: bool = False
-    """Ask the last stage for the draft of a drafter that reads the model's hidden states, and so
-    is attached to it. This proposer's own tokens then follow it."""
     inline: bool = False
     """A promise that every call takes microseconds for each token, so that it may run on the
     event loop. Other proposers get a thread, and what is left of a late draft is used."""
-    batched: bool = False
-    """It creates a `BatchProposer`, and its drafters' other methods are as quick as `inline`'s."""
-    native_kind: str = "mtp"
-    native_tokens: int = 3
-    """With `native`: the `Manifest.drafter` that it needs, and how long a draft to ask of it."""
     automatic: int = 0
-    """Above 0, it offers itself to `auto`. That takes the highest of those that need nothing, of
-    those that need a draft model, and of each `native_kind`."""
+
+
+class BatchSpec(Struct, frozen=True):
+    """Its context has a `draft_model`."""
+
+    name: str
+    create: Callable[[ProposerContext], BatchProposer]
+    aliases: tuple[str, ...] = ()
+    automatic: int = 0
+
+
+class AttachedSpec(Struct, frozen=True):
+    """A drafter that reads the model's hidden states, and so runs at the last stage.
+
+    `name` is the `Manifest.attached` that it needs.
+    """
+
+    name: str
+    tokens: int
+    """How long a draft to ask of it."""
+    aliases: tuple[str, ...] = ()
+    automatic: int = 0
+
+
+SourceSpec = ProposerSpec | BatchSpec | AttachedSpec

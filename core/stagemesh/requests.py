@@ -139,6 +139,8 @@ class Generate(_Request, frozen=True, kw_only=True):
     """The answer fills a gap, and `prompt` is the text before it."""
     prediction: str = ""
     """Text that much of the answer is expected to repeat. It is a source of drafts, and no more."""
+    reuse: bool = True
+    """If false, no other request's text feeds its prefix cache or its drafts, and it feeds none."""
     progress: bool = False
     """Put a `Reading` for each chunk of the prompt before the first `Delta`."""
 

@@ -1,6 +1,12 @@
-"""The unit of work that a stage is given, and what the last stage makes of it."""
+"""What a stage is given: windows to compute, and moves. And what the last stage makes of them.
+
+A stage first drops a slot's cache from a window's `position` on, then computes. That one rule is
+the rollback of a rejected draft, the reuse of a prefix and the start of a request.
+"""
 
 from collections.abc import Sequence
+from itertools import chain
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 
@@ -26,12 +32,12 @@ class Opening(Struct, frozen=True):
 
 
 class Ahead(Struct, frozen=True):
-    """A draft model may sample on by itself, each window of a frame for as long as it is sure."""
+    """A stage that is the whole model may decode on by itself, as plain decoding would."""
 
     tokens: int
     """The most in the outcome."""
-    floor: float
-    """It stops once their `Outcome.chances`, multiplied, are below this."""
+    floor: float | None = None
+    """For a draft model: give `Outcome.chances`, and stop once their product is below this."""
 
 
 class Tile(Struct, frozen=True):
@@ -46,17 +52,14 @@ class Tile(Struct, frozen=True):
     """Whether its rows attend to later ones too, so that all must be in one window."""
 
 
-class Window(Struct, frozen=True, array_like=True):
-    """Tokens of one sequence at an absolute position.
-
-    A stage first drops the slot's cache from `position` on, then computes. That one rule is the
-    rollback of a rejected draft, the reuse of a prefix and the start of a request. A window with
-    no tokens ends the slot's sequence, and leaves its cache unless it is a *move*: one with a
-    `source` or a `save`. Only a backend with `Traits.copies` is given moves, one in a call.
-    """
-
+class _OfSlot(Struct, frozen=True, tag=True, omit_defaults=True):
     slot: int
     epoch: int
+
+
+class Window(_OfSlot, frozen=True):
+    """Tokens of one sequence at an absolute position."""
+
     position: int
     tokens: Sequence[int]
     outputs: int = 0
@@ -65,43 +68,86 @@ class Window(Struct, frozen=True, array_like=True):
     """Comes with a sequence's first window that has outputs."""
     checkpoint: int | None = None
     """Save the state after this window under this number, so that a later one may start there."""
-    embed: bool = False
-    """Pool an embedding instead of sampling. It is returned by the window that has an output."""
-    onward: int = 0
-    """The stage may go on by itself for up to this many more tokens, as plain decoding would.
-
-    It is set only on a single token that is alone in its frame, when one stage is the whole model.
-    """
     ahead: Ahead | None = None
-    """Only a draft model, which is always whole, gets it. A stage may ignore it."""
-    undrafted: bool = False
-    """The attached drafter has not been paying, so the last stage need not run it after this."""
-    source: int | str | None = None
-    """First make the slot a copy of this other slot, or of what was saved in this file.
-
-    That includes its checkpoints. Unless the model rewinds freely, `position` is that of one of
-    them, or the end of what was saved. A file may have more bytes than were written to it.
-    """
-    save: str | None = None
-    """Go back to `position`, if the slot is past it. Then save all of the slot in this file.
-
-    The file's size is the room that there is, and it is to be cut to what was used. Between nodes,
-    this and `source` are keys, for which each node has a file of its own.
-    """
-    lengths: Sequence[int] = ()
-    """For an encoder: the tokens are whole inputs of these lengths, each at position 0.
-
-    The outcome has their embeddings one after another, and the slot keeps nothing.
-    """
-    tile: Tile | None = None
-    """The tokens only stand in for these rows of an image, which are the first stage's
-    activations. It has no outputs, and no other window of its frame has tokens."""
+    """A stage may ignore it."""
+    attached: bool = True
+    """False if the attached drafter has not been paying, and need not run after this."""
     lag: int = 0
     """How far the rotary position is behind `position`, because of tiles with several axes."""
 
+
+class TileWindow(_OfSlot, frozen=True):
+    """Rows of an image, which are the first stage's activations. The tokens only stand in."""
+
+    position: int
+    tokens: Sequence[int]
+    tile: Tile
+    checkpoint: int | None = None
+    lag: int = 0
+    outputs: ClassVar[int] = 0
+
+
+class Pool(_OfSlot, frozen=True):
+    """A part of an input to embed. The outcome of the last, which has an output, has the vector."""
+
+    position: int
+    tokens: Sequence[int]
+    outputs: Literal[0, 1] = 0
+    checkpoint: ClassVar[None] = None
+
+
+class Pack(_OfSlot, frozen=True):
+    """For an encoder: whole inputs. The outcome has their vectors in turn, and the slot nothing."""
+
+    inputs: Sequence[Sequence[int]]
+    position: ClassVar[int] = 0
+    outputs: ClassVar[int] = 1
+    checkpoint: ClassVar[None] = None
+
     @property
-    def is_move(self) -> bool:
-        return self.source is not None or self.save is not None
+    def tokens(self) -> Sequence[int]:
+        return list(chain.from_iterable(self.inputs))
+
+
+AnyWindow = Window | TileWindow | Pool | Pack
+
+
+class Close(_OfSlot, frozen=True):
+    """The slot's sequence has ended. Its cache stays."""
+
+
+class Fork(_OfSlot, frozen=True):
+    """Make the slot a copy of another, with its checkpoints.
+
+    Unless the model rewinds freely, `position` is that of one of them.
+    """
+
+    position: int
+    source: int
+
+
+class Load(_OfSlot, frozen=True):
+    """Likewise from a file, which may have more bytes than were saved. Their end will do too.
+
+    Between nodes `file` is a key, for which each node has a file of its own.
+    """
+
+    position: int
+    file: str
+
+
+class Save(_OfSlot, frozen=True):
+    """Go back to `position`, if the slot is past it. Then save all of the slot.
+
+    The file's size is the room that there is, and it is to be cut to what was used.
+    """
+
+    position: int
+    file: str
+
+
+Move = Close | Fork | Load | Save
+"""Only a backend with `Traits.copies` is given any but the first."""
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):
@@ -109,7 +155,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
 
     slot: int
     tokens: Sequence[int] = ()
-    """Sampled tokens, up to and including the first that differs from the draft, and any onward."""
+    """Sampled tokens, up to and including the first that differs from the draft, and any ahead."""
     logprobs: Sequence[Sequence[tuple[int, float]]] = ()
     """If asked for: for each token its own (id, log probability), then the likeliest tokens'."""
     draft: Sequence[int] = ()
@@ -117,7 +163,9 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     embedding: Sequence[float] = ()
     error: str = ""
     """Why this sequence, and no other, has failed."""
+    not_finite: bool = False
+    """With `error`: its logits or vector were not finite, so the weights should be checked."""
     forced: Sequence[int] = ()
     """What the grammar leaves as the one way on after `tokens`."""
     chances: Sequence[float] = ()
-    """With `Window.ahead`: for each token, the chance that a larger model would draw it too."""
+    """With `Ahead.floor`: for each token, the chance that a larger model would draw it too."""

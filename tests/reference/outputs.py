@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from plugins.llama.chains import GREEDY, Chain, resolve
 from reference import checkpoints as made
 from reference.texts import SCRIPTS, TEXTS, queries
-from stagemesh import Window
+from stagemesh import Pack, Window
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama import refs
 from stagemesh_llama.projector import NativeProjector
@@ -42,10 +42,7 @@ class Encoder:
 
     def ours(self, texts, query=None):
         inputs = self.text.encode_inputs(texts, query)
-        tokens = [token for each in inputs for token in each]
-        (outcome,) = self.chain.run(
-            Window(0, 0, 0, tokens, 1, embed=True, lengths=[*map(len, inputs)])
-        )
+        (outcome,) = self.chain.run(Pack(0, 0, inputs))
         return np.reshape(outcome.embedding, (len(inputs), -1))
 
     def theirs(self, *texts):

@@ -7,7 +7,7 @@ from cyclopts import App
 from stagemesh.cli.flags import configure
 from stagemesh.cli.output import Json, out, print_json
 from stagemesh.config.settings import NodeSettings, Strategy
-from stagemesh.config.values import read_text
+from stagemesh.config.values import read_template, read_text
 from stagemesh.placement.lock import parse_lock
 from stagemesh.runtime.http.access import Access
 from stagemesh.runtime.peers.switchboard import choose_transports
@@ -48,16 +48,15 @@ def _check_what_is_named(settings: NodeSettings, plugins: Plugins) -> None:
     if lock := settings.split_topology_lock:
         parse_lock(read_text(lock, "topology lock"), str(lock))
     for model in (settings.defaults, *settings.models):
-        if model.chat_template_file:
-            read_text(model.chat_template_file, "chat template")
+        read_template(model.chat_template_file)
 
 
 def _summary(strategy: Strategy) -> str:
-    if not strategy.proposer:
+    if not (own := strategy.proposer or next(reversed(strategy.sources), None)):
         return "no drafts"
-    text = f"{strategy.proposer.name} drafts"
-    if strategy.proposer.ngram:
+    text = f"{own.name} drafts"
+    if strategy.proposer and strategy.proposer.ngram:
         text += f" from matches of {strategy.ngram_min} to {strategy.ngram_max} tokens"
-    if strategy.attached and not (strategy.auto or strategy.proposer.native):
+    if strategy.sources[1:] and not strategy.auto:
         text += ", extending MTP's"
     return text

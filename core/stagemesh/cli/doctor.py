@@ -146,8 +146,8 @@ def _drafts(records: list[Record]) -> Iterator[Finding]:
     """For each stored model, the drafter that `auto` would try, or that one would pay."""
     for record in records:
         manifest, kinds = record.model.manifest, record.model.side_files.keys() - {"mmproj"}
-        if manifest.mtp or kinds:
-            own = manifest.drafter or ("mtp" if manifest.mtp else ", ".join(sorted(kinds)))
+        if manifest.attached or kinds:
+            own = manifest.attached or ", ".join(sorted(kinds))
             yield Finding("drafts", "ok", f"{record.id} has a drafter of its own: {own}")
         elif found := drafters.candidates(manifest, manifest.size, records):
             yield Finding("drafts", "ok", f"{record.id} can draft with {found[0].id}")

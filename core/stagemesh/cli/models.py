@@ -143,7 +143,7 @@ async def show(
         cuts=manifest.cuts,
         rewind=traits.rewind,
         pipelined=traits.pipelined,
-        mtp=manifest.mtp,
+        mtp=bool(manifest.attached),
         ctx_size=context,
         parallel=slots,
         cache_bytes=sum(traits.cache_bytes),

@@ -17,10 +17,10 @@ from stagemesh.config.settings import DEFAULT_MODEL, NodeSettings, Strategy
 from stagemesh.config.strategy import resolve_strategy
 from stagemesh.config.values import read_template
 from stagemesh.errors import UsageError
-from stagemesh.proposer import ProposerSpec
+from stagemesh.proposer import BatchSpec, ProposerSpec
 from stagemesh.runtime.models.draft_model import DraftModel
 from stagemesh.runtime.models.fitting import CPU_WIDTH
-from stagemesh.runtime.models.speculation import bounds_for, create, lookups_for
+from stagemesh.runtime.models.speculation import bounds_for, hire
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.replay.scoring import Ring, Score, score, turns_of
 from stagemesh.runtime.replay.traces import read_trace
@@ -92,13 +92,12 @@ async def replay(
     scores = []
     async with AsyncExitStack() as stack:
         small = None
-        if (ref := chosen.strategy.draft_model) and any(map(_learned, strategies.values())):
+        if (ref := chosen.strategy.draft_model) and any(each.batch for each in strategies.values()):
             longest = max(len(job.prompt) + len(answer) for job, answer in turns)
             small = await _start(ref, longest, settings, plugins, stack)
         for name, each in strategies.items():
-            proposers = lookups_for(each, tokenizer)
-            if spec := _learned(each):
-                proposers.append((spec, create(spec, each, tokenizer, small)))
+            proposers = [hire(each.proposer, each, tokenizer)] if each.proposer else []
+            proposers += [hire(each.batch, each, tokenizer, small)] if each.batch else []
             scores.append(await score(name, proposers, bounds_for(each), turns, ring))
     report = Report(
         answers=len(turns),
@@ -125,41 +124,34 @@ def _check_ring(stages: int, rtt: float, token_ms: float | None) -> None:
 
 def _strategies(names: Sequence[str], given: Strategy, plugins: Plugins) -> dict[str, Strategy]:
     """The window's bounds hold for all. N-gram bounds are those of the proposer they were for."""
-    if not names and given.proposer and not given.auto:
+    if not names and given.sources and not given.auto:
         names = [given.strategy]
-    able = [
-        spec.name
-        for spec in plugins.proposers.values()
-        if not spec.native and (not spec.needs_draft_model or (spec.batched and given.draft_model))
-    ]
-    needy = {name for name in plugins.proposers if name not in able}
+    kinds = ProposerSpec | BatchSpec if given.draft_model else ProposerSpec
+    able = [spec.name for spec in plugins.proposers.values() if isinstance(spec, kinds)]
+    needy = plugins.proposers.keys() - able
     strategies = {}
     for name in names or [*able, *["auto"] * bool(given.draft_model)]:
         spec = plugins.proposers.get(name.lower())
-        modelled = given.draft_model and (
-            name.lower() == "auto" or (spec and spec.needs_draft_model)
-        )
+        modelled = given.draft_model and (name.lower() == "auto" or isinstance(spec, BatchSpec))
         table = {"strategy": name} | ({"draft_model": given.draft_model} if modelled else {})
         usual = None if name.lower() in needy else resolve_strategy(table, plugins)
-        if not (usual and usual.proposer) or (usual.attached and not usual.auto):
+        sources = (
+            tuple(filter(None, (usual.proposer, usual.batch if modelled else None)))
+            if usual
+            else ()
+        )
+        if not (usual and sources) or (usual.attached and not usual.auto):
             raise UsageError(
                 f"{name} cannot be replayed with a tokenizer alone. Choose from {', '.join(able)}, "
                 "give a --speculative-draft-model, or measure it with mesh bench."
             )
         bounded = given if given.proposer is usual.proposer else usual
-        strategies["auto" if usual.auto and modelled else usual.proposer.name] = replace(
-            given,
-            proposer=usual.proposer,
-            learned=usual.learned if modelled else None,
-            ngram_min=bounded.ngram_min,
-            ngram_max=bounded.ngram_max,
+        strategies[
+            "auto" if usual.auto and modelled else (usual.proposer or usual.sources[-1]).name
+        ] = replace(
+            given, sources=sources, ngram_min=bounded.ngram_min, ngram_max=bounded.ngram_max
         )
     return strategies
-
-
-def _learned(strategy: Strategy) -> ProposerSpec | None:
-    own = strategy.proposer
-    return own if own and own.needs_draft_model else strategy.learned
 
 
 async def _start(

@@ -7,7 +7,7 @@ from msgspec import Struct
 from stagemesh.backend import Backend
 from stagemesh.errors import UsageError
 from stagemesh.frontend import FrontendSpec, ServiceSpec
-from stagemesh.proposer import ProposerSpec
+from stagemesh.proposer import SourceSpec
 from stagemesh.telemetry import SinkSpec
 from stagemesh.transport import TransportSpec
 
@@ -23,7 +23,7 @@ class Installed(Struct, frozen=True):
 
 class Plugins(Struct, frozen=True, kw_only=True):
     transports: Mapping[str, TransportSpec] = {}
-    proposers: Mapping[str, ProposerSpec] = {}
+    proposers: Mapping[str, SourceSpec] = {}
     backends: Sequence[Backend] = ()
     sinks: Sequence[SinkSpec] = ()
     frontends: Sequence[FrontendSpec] = ()

@@ -13,7 +13,7 @@ from stagemesh.config.values import (
     parse_origin,
     parse_size,
 )
-from stagemesh.proposer import ProposerSpec
+from stagemesh.proposer import AttachedSpec, BatchSpec, ProposerSpec, SourceSpec
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 NO_PROJECTOR = "none"
@@ -83,16 +83,24 @@ class Speculative(Struct, frozen=True, kw_only=True):
 
 
 class Strategy(Speculative, frozen=True, kw_only=True):
-    """A `[speculative]` table, with its proposer found and its bounds checked."""
+    """A `[speculative]` table, with its sources found and its bounds checked."""
 
-    proposer: ProposerSpec | None
-    """None when drafts are disabled, or when `auto` finds no proposer installed."""
+    sources: tuple[SourceSpec, ...]
+    """The best of each kind first. Empty when drafts are disabled."""
     auto: bool = False
-    """Use whichever drafter the model has, and make no drafts where it cannot rewind."""
-    attached: tuple[ProposerSpec, ...] = ()
-    """The drafters that may run at the last stage, the best first. One must, unless `auto`."""
-    learned: ProposerSpec | None = None
-    """What `auto` would run a draft model with, beside `proposer`."""
+    """Use those that the model allows for. Otherwise each must run."""
+
+    @property
+    def proposer(self) -> ProposerSpec | None:
+        return next((each for each in self.sources if isinstance(each, ProposerSpec)), None)
+
+    @property
+    def batch(self) -> BatchSpec | None:
+        return next((each for each in self.sources if isinstance(each, BatchSpec)), None)
+
+    @property
+    def attached(self) -> list[AttachedSpec]:
+        return [each for each in self.sources if isinstance(each, AttachedSpec)]
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ from stagemesh.config.settings import SPECULATIVE_SETTINGS, Strategy
 from stagemesh.config.sources import Given, Layer, Rank, from_flags
 from stagemesh.config.spelling import suggest
 from stagemesh.errors import UsageError
-from stagemesh.proposer import ProposerSpec
+from stagemesh.proposer import AttachedSpec, BatchSpec, ProposerSpec, SourceSpec
 
 _BOUNDS = ("ngram_min", "ngram_max")
 
@@ -29,7 +29,7 @@ def resolve(layer: Layer, plugins: Plugins) -> Strategy:
             structlog.get_logger().warning(
                 f"{chosen.origin} is disabled, which turns off {', '.join(idle)}."
             )
-        return Strategy(strategy=name, proposer=None)
+        return Strategy(strategy=name, sources=())
 
     def rule_out(key: str, advice: str) -> None:
         """A strategy overrides what it inherits, but not what is set beside or above it."""
@@ -40,44 +40,41 @@ def resolve(layer: Layer, plugins: Plugins) -> Strategy:
             )
 
     auto = name == "auto"
-    first, plus, second = name.partition("+")
-    named = None if auto else _find(second if plus else name, chosen, plugins)
-    base = _find(first, chosen, plugins) if plus else named
-    if plus and base and not base.native:
-        raise UsageError(
-            f"{chosen.origin} is {name}, but only a drafter that is attached to the model can be "
-            f'extended. Use "auto" to combine {first} with others.'
-        )
     offered = sorted(plugins.proposers.values(), key=lambda spec: -spec.automatic)
     offered = [spec for spec in offered if spec.automatic > 0]
-    lookups = [spec for spec in offered if not (spec.native or spec.needs_draft_model)]
-    attached = tuple(spec for spec in (offered if auto else [base]) if spec and spec.native)
-    picked = keys.get("ngram_proposer")
-    if named and not named.native:
-        proposer: ProposerSpec | None = named
-        if picked and _find(picked.value, picked, plugins) is not named:
-            rule_out("ngram_proposer", f"{picked.value} contradicts it: remove one of the two.")
-    elif picked:
-        proposer = _find(picked.value, picked, plugins)
-        if proposer.native:
-            raise UsageError(f"{picked.origin} cannot be {picked.value}. Make that the strategy.")
-    elif bound := keys.get("ngram_max") or keys.get("ngram_min"):
-        # Bounds that `mtp` merely inherits do not ask for an extension.
-        implied = auto or bound.rank >= chosen.rank
-        proposer = _implied(keys, bound, lookups, plugins) if implied else named
-    else:
-        proposer = named or next(iter(lookups), None)
-
-    modelled = proposer is not None and proposer.needs_draft_model
-    learned = next((s for s in offered if s.needs_draft_model and auto and not modelled), None)
-    if not (modelled or learned or attached):
-        rule_out("draft_model", 'Use strategy = "auto", or remove it.')
-    elif proposer and modelled and "draft_model" not in keys:
+    lookups = [spec for spec in offered if isinstance(spec, ProposerSpec)]
+    named = [] if auto else [_find(each, chosen, plugins) for each in name.split("+", 1)]
+    attached = [spec for spec in (offered if auto else named[:1]) if isinstance(spec, AttachedSpec)]
+    if named[1:] and (not attached or isinstance(named[1], AttachedSpec)):
         raise UsageError(
-            f"The {proposer.name} proposer needs a model. "
+            f"{chosen.origin} is {name}, but only a drafter that is attached to the model can be "
+            f'extended, and by no other. Use "auto" to combine {named[0].name} with others.'
+        )
+    own = next((spec for spec in named if not isinstance(spec, AttachedSpec)), None)
+    picked, bound = keys.get("ngram_proposer"), keys.get("ngram_max") or keys.get("ngram_min")
+    if picked and own and _find(picked.value, picked, plugins) is not own:
+        rule_out("ngram_proposer", f"{picked.value} contradicts it: remove one of the two.")
+    elif picked and not own:
+        if isinstance(found := _find(picked.value, picked, plugins), AttachedSpec):
+            raise UsageError(f"{picked.origin} cannot be {picked.value}. Make that the strategy.")
+        own = found
+    # Bounds that an attached drafter's strategy merely inherits do not ask for an extension.
+    elif bound and not own and (auto or bound.rank >= chosen.rank):
+        own = _implied(keys, bound, lookups, plugins)
+    elif auto:
+        own = next(iter(lookups), None)
+
+    batched = [spec for spec in offered if auto and isinstance(spec, BatchSpec)][:1]
+    sources = tuple(dict.fromkeys(filter(None, (*attached, own, *batched))))
+    proposer = own if isinstance(own, ProposerSpec) else None
+    if isinstance(own, BatchSpec) and "draft_model" not in keys:
+        raise UsageError(
+            f"The {own.name} proposer needs a model. "
             "Set speculative.draft_model, or --speculative-draft-model."
         )
-    if not (auto or attached) or (proposer and proposer.native):
+    if all(isinstance(spec, ProposerSpec) for spec in sources):
+        rule_out("draft_model", 'Use strategy = "auto", or remove it.')
+    if not (auto or (attached and own)):
         rule_out("extension_max_tokens", "It is for `auto`, and for one that extends a drafter.")
     if not (proposer and proposer.ngram):
         for key in _BOUNDS:
@@ -87,12 +84,10 @@ def resolve(layer: Layer, plugins: Plugins) -> Strategy:
     _check_order(keys, "verify_window_min_tokens", "ngram_max_proposal_tokens")
     values = {key: given.value for key, given in keys.items()}
     values |= _bounds(keys, proposer, plugins) if proposer else {}
-    return Strategy(
-        strategy=name, proposer=proposer, auto=auto, attached=attached, learned=learned, **values
-    )
+    return Strategy(strategy=name, sources=sources, auto=auto, **values)
 
 
-def _find(name: str, given: Given, plugins: Plugins) -> ProposerSpec:
+def _find(name: str, given: Given, plugins: Plugins) -> SourceSpec:
     known = {
         alias.lower(): spec
         for spec in plugins.proposers.values()
@@ -116,7 +111,8 @@ def _implied(
         raise UsageError(f"{bound.origin} is set, but no proposer of n-grams is at hand. {advice}")
     longest = keys["ngram_max"].value if "ngram_max" in keys else math.inf
     fitting = [name for name in reach if longest <= reach[name]]
-    return plugins.proposers[min(fitting, key=reach.__getitem__, default=next(iter(reach)))]
+    best = min(fitting, key=reach.__getitem__, default=next(iter(reach)))
+    return next(spec for spec in lookups if spec.name == best)
 
 
 def _bounds(keys: Layer, proposer: ProposerSpec, plugins: Plugins) -> dict[str, int]:
@@ -131,7 +127,9 @@ def _bounds(keys: Layer, proposer: ProposerSpec, plugins: Plugins) -> dict[str, 
         others = [
             f'Use ngram_proposer = "{spec.name}" or {change}'
             for spec in plugins.proposers.values()
-            if spec.ngram and spec.ngram.lowest <= given.value <= spec.ngram.highest
+            if isinstance(spec, ProposerSpec)
+            and spec.ngram
+            and spec.ngram.lowest <= given.value <= spec.ngram.highest
         ]
         raise UsageError(
             f"{given.origin} is {given.value}, but the {proposer.name} proposer matches {limit} "

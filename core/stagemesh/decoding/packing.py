@@ -1,9 +1,11 @@
-"""An encoder's inputs are packed into windows, and those into frames, as they come."""
+"""Inputs to embed are packed into windows, and those into frames, as they come."""
 
 from collections import abc
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from stagemesh.decoding.sequence import Sequence
+from stagemesh.decoding.steps import Job, Step
+from stagemesh.windows import AnyWindow, Outcome, Pack, Pool
 
 TOKENS = 512
 """Packing stops here. More would be no quicker, and would only hold up other requests."""
@@ -24,7 +26,44 @@ def windows(inputs: abc.Iterable[Input], most: int, context: int) -> list[list[I
     return packs
 
 
-def frame(waiting: list[Sequence], width: int) -> list[Sequence]:
-    """The first, and as many of the next as there is room for."""
-    ends = accumulate(sequence.behind for sequence in waiting)
-    return waiting[: max(1, sum(end <= min(TOKENS, width) for end in ends))]
+class Pooling(Sequence):
+    """An input to embed, in chunks as a prompt is."""
+
+    @property
+    def room(self) -> int:
+        return 0
+
+    def fits(self, window: AnyWindow, outcome: Outcome) -> bool:
+        return not outcome.tokens
+
+    def _window(
+        self, committed: int, drafted: int, checkpoint: int | None, ahead: int
+    ) -> AnyWindow:
+        tokens, last = self.tokens[self.sent : self.sent + committed], committed == self.behind
+        return Pool(self.slot.number, self.slot.epoch, self.sent, tokens, 1 if last else 0)
+
+    def _step(self, window: AnyWindow, outcome: Outcome) -> Step:
+        return Step(tokens=(), embedding=outcome.embedding, finish="stop")
+
+
+class Packed(Pooling):
+    """Whole inputs, in one window."""
+
+    def group(self, waiting: list[Sequence], width: int, share: int) -> list[Sequence]:
+        """Itself, and as many of the next as there is room for."""
+        alike: list[Sequence] = [other for other in waiting if isinstance(other, Packed)]
+        ends = accumulate(other.behind for other in alike)
+        return alike[: max(1, sum(end <= min(TOKENS, width) for end in ends))]
+
+    def cut(self, room: int) -> tuple[int, int | None]:
+        return self.behind, None
+
+    def _window(
+        self, committed: int, drafted: int, checkpoint: int | None, ahead: int
+    ) -> AnyWindow:
+        ends = pairwise([0, *accumulate(self.job.lengths)])
+        return Pack(self.slot.number, self.slot.epoch, [self.tokens[a:b] for a, b in ends])
+
+
+def sequence_of(job: Job) -> Sequence:
+    return (Packed if job.lengths else Pooling if job.embed else Sequence)(job)

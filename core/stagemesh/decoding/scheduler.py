@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stagemesh.backend import StageOptions, Traits
-from stagemesh.decoding import onward, packing
+from stagemesh.decoding import ahead
 from stagemesh.decoding.acceptance import FORCED, LEARNED, Source
 from stagemesh.decoding.controller import (
     Bounds,
@@ -19,14 +19,15 @@ from stagemesh.decoding.controller import (
     refill_pays,
 )
 from stagemesh.decoding.costs import Costs
-from stagemesh.decoding.frames import Frame
+from stagemesh.decoding.frames import Frame, work_of
+from stagemesh.decoding.packing import sequence_of
 from stagemesh.decoding.sequence import Sequence
 from stagemesh.decoding.slots import Slots
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import LinkError, RequestError
 from stagemesh.proposer import Draft
 from stagemesh.status import Counters
-from stagemesh.windows import Window
+from stagemesh.windows import AnyWindow, Close, TileWindow, Window
 
 MAX_QUEUE = 64
 """Requests that may wait behind those being served."""
@@ -43,7 +44,7 @@ class Flight(Struct, frozen=True):
     number: int
     sent: float
     width: int
-    windows: list[tuple[Sequence, Window]]
+    windows: list[tuple[Sequence, AnyWindow]]
     patience: float
     """For each stage."""
     moves: bool = False
@@ -70,7 +71,7 @@ class Scheduler:
         self._attached, self._grammar = Source(LEARNED), Source(FORCED)
         self._numbers = count()
         self._slots: Slots | None = None
-        self._closing: dict[int, Window] = {}
+        self._closing: dict[int, Close] = {}
         self._left: dict[int, bytes] = {}
         """Notes of what the slots held when the last topology ended."""
 
@@ -83,7 +84,7 @@ class Scheduler:
                 code="rate_limit_exceeded",
                 retry_after=1,
             )
-        sequence = Sequence(job)
+        sequence = sequence_of(job)
         (self.queued.appendleft if job.answered else self.queued.append)(sequence)
         self.counters.requests += 1
         self.counters.prompt_tokens += len(job.prompt)
@@ -100,7 +101,7 @@ class Scheduler:
                 slot.lose_track()
             slot.busy = False
             slot.epoch += 1
-            self._closing[slot.number] = Window(slot.number, slot.epoch, 0, ())
+            self._closing[slot.number] = Close(slot.number, slot.epoch)
             self._admit()
 
     def connect(self, costs: Costs, notes: Mapping[str, bytes] | None = None) -> None:
@@ -135,7 +136,7 @@ class Scheduler:
         while self._slots and waiting < min(len(self.queued), self._parallel - len(self.active)):
             sequence = self.queued[waiting]
             job, tokens = sequence.job, sequence.marks
-            caller = job.caller if self._reuse and not job.embed else None
+            caller = sequence.caller if self._reuse else None
             if self._slots.is_coming(caller, tokens):
                 waiting += 1
                 continue
@@ -147,7 +148,6 @@ class Scheduler:
                 sequence.message_ends,
                 sequence.misses < MOST_MISSES,
             )
-            slot.passing = job.caller == job.request != ""
             self._closing.pop(slot.number, None)
             self.counters.cached_tokens += start if sequence.cached is None else 0
             sequence.start(slot, start)
@@ -178,7 +178,7 @@ class Scheduler:
         """How many more guesses it could have in flight."""
         depth = self._bounds.depth if self._traits.pipelined else 1
         full = not sequence.behind and len(sequence.returns) >= depth
-        if full or sequence.strikes or sequence.job.embed:
+        if full or sequence.strikes:
             return 0
         before = len(sequence.draft.guessed) + max(sequence.behind - 1, 0)
         return max(min(sequence.room, self._traits.rewind - before), 0)
@@ -211,9 +211,10 @@ class Scheduler:
         self.flights.append(flight)
         sent = [window for _, window in windows]
         if not attached_pays(self._attached.overall.chance, flight.number):
-            sent = [replace(window, undrafted=True) for window in sent]
-        rows = (s.tiles.take(w.position, len(w.tokens)) for s, w in windows if w.tile)
-        frame = Frame(flight.number, [*closing, *sent], patience, b"".join(rows))
+            sent = [replace(w, attached=False) if isinstance(w, Window) else w for w in sent]
+        tiles = ((s, w) for s, w in windows if isinstance(w, TileWindow))
+        rows = b"".join(s.tiles.take(w.position, len(w.tokens)) for s, w in tiles)
+        frame = Frame(flight.number, work_of(sent), patience, rows, closing)
         if self._slots:
             self._slots.lead(frame, split=len(self.costs.stages) > 1)
         return frame
@@ -228,53 +229,34 @@ class Scheduler:
         return [s for s in self.active if s.strikes][:1] or self.active
 
     def next_group(self) -> list[Sequence]:
-        """Those whose committed tokens go next: some answers and one prompt, or one tile."""
+        """Those whose committed tokens go next. The groups are in different stages at any time."""
         sequences = self._runnable()
         waiting = [sequence for sequence in sequences if sequence.ready]
-        if not waiting or waiting[0].placed:
-            return waiting[:1]
-        waiting = [s for s in waiting if s.kind == waiting[0].kind and not s.placed]
-        if waiting[0].job.lengths:
-            return packing.frame(waiting, self._options.width)
-        # The groups are in different stages at any one time.
-        size = min(math.ceil(len(sequences) / len(self.costs.stages)), self._options.width // 2)
-        group = [s for s in waiting if s.behind == 1][:size]
-        return group + [s for s in waiting if s.behind > 1][:1]
+        share = math.ceil(len(sequences) / len(self.costs.stages))
+        return waiting[0].group(waiting, self._options.width, share) if waiting else []
 
-    def _committed_windows(self) -> list[tuple[Sequence, Window]]:
+    def _committed_windows(self) -> list[tuple[Sequence, AnyWindow]]:
         group, windows, width = self.next_group(), [], 0
         for index, sequence in enumerate(group):
             later = len(group) - index - 1
             room = self._options.width - width - later
-            committed, checkpoint = self._chunk(sequence, room)
+            committed, checkpoint = sequence.cut(room)
             drafted = 0
             if committed == sequence.behind and sequence.draft.offer:
                 chances = sequence.draft.chances[: min(room - committed, self.draft_room(sequence))]
                 drafted = draft_length(self.costs, self._bounds, chances, sharing=width + later)
-            further = 0 if drafted else self._onward(sequence)
-            windows.append((sequence, sequence.window(committed, drafted, checkpoint, further)))
+            further = 0 if drafted else self._ahead(sequence)
+            windows.append((sequence, sequence.send(committed, drafted, checkpoint, further)))
             width += committed + drafted
         return windows
 
-    def _onward(self, sequence: Sequence) -> int:
-        alone = len(self.costs.stages) == len(self.active) == sequence.behind == 1
-        if not alone or sequence.job.embed:
+    def _ahead(self, sequence: Sequence) -> int:
+        if not len(self.costs.stages) == len(self.active) == sequence.behind == 1:
             return 0
-        most = onward.most(self._options, self._traits)
-        return min(onward.length(self.costs.trip(1), sequence.draft), most, sequence.room)
+        most = ahead.most(self._options, self._traits)
+        return min(ahead.length(self.costs.trip(1), sequence.draft), most, sequence.room)
 
-    def _chunk(self, sequence: Sequence, room: int) -> tuple[int, int | None]:
-        """How many committed tokens to send, and the checkpoint to save after them."""
-        ready, placed = sequence.ready, sequence.placed
-        if sequence.job.lengths:
-            return ready, None
-        if placed and placed.tile.two_way:
-            return ready, sequence.slot.cut(sequence.sent, ready)[1]
-        pieces = math.ceil(ready / sequence.chunk)
-        length = min(math.ceil(ready / pieces), room)
-        return sequence.slot.cut(sequence.sent, length)
-
-    def _refill(self, sequences: list[Sequence], now: float) -> list[tuple[Sequence, Window]]:
+    def _refill(self, sequences: list[Sequence], now: float) -> list[tuple[Sequence, AnyWindow]]:
         """A window sent on the guess that all of its sequence's windows in flight are right."""
         if len(sequences) > len(self.costs.stages):  # it would leave its group, and share no more
             return []
@@ -287,7 +269,7 @@ class Scheduler:
             chance = sequence.draft.chance_of_guesses() * chances[0]
             returns = [due - now for due in sequence.returns]
             if drafted and refill_pays(self.costs, drafted, chance, returns, len(sequences) == 1):
-                return [(sequence, sequence.window(0, drafted))]
+                return [(sequence, sequence.send(0, drafted))]
         return []
 
     def settle(self, frame: Frame, now: float) -> list[tuple[Sequence, Step | RequestError]]:
@@ -297,7 +279,8 @@ class Scheduler:
             raise LinkError(f"frame {frame.number} came back out of turn")
         flight = self.flights.popleft()
         visits = frame.visits
-        if (passes := onward.passes([w for _, w in flight.windows], frame.outcomes)) > 1:
+        if frame.outcomes and ahead.further(flight.windows[0][1]):
+            passes = len(frame.outcomes[0].tokens) or 1
             visits = [replace(visit, busy=visit.busy / passes) for visit in visits]
         self.costs.observe(visits, now - flight.sent)
 
@@ -316,8 +299,7 @@ class Scheduler:
                 sequence.slot.confirmed = 0
                 self.remove(sequence)
                 continue
-            sampled = window.outputs * (not window.embed) + window.onward
-            if not outcome or not min(sampled, 1) <= len(outcome.tokens) <= sampled:
+            if not (outcome and sequence.fits(window, outcome)):
                 raise LinkError(f"frame {frame.number} came back without a fitting outcome")
             if step := sequence.commit(window, outcome):
                 if step.tokens:

@@ -1,15 +1,15 @@
 """One request's tokens: those committed, those guessed, and how far they have been sent."""
 
+import math
 from collections import deque
 
-from msgspec.structs import replace
-
+from stagemesh.decoding.ahead import further
 from stagemesh.decoding.draft import DraftState
 from stagemesh.decoding.prefixes import message_ends
 from stagemesh.decoding.slots import Slot
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.decoding.tiles import Placed, Tiles
-from stagemesh.windows import Opening, Outcome, Window
+from stagemesh.windows import Ahead, AnyWindow, Opening, Outcome, TileWindow, Window
 
 
 class Sequence:
@@ -50,9 +50,9 @@ class Sequence:
         return message_ends(self.job.prompt, self.job.ends)
 
     @property
-    def kind(self) -> tuple[bool, bool]:
-        """Only sequences of one kind share a frame."""
-        return self.job.embed, bool(self.job.lengths)
+    def caller(self) -> str | None:
+        """Whose prefixes it may use, and adds to."""
+        return self.job.caller if self.job.reuse else None
 
     @property
     def behind(self) -> int:
@@ -75,33 +75,55 @@ class Sequence:
         end = len(self.job.prompt) + self.job.max_tokens
         return end - 1 - len(self.tokens) - len(self.draft.guessed)
 
-    def window(
-        self, committed: int, drafted: int = 0, checkpoint: int | None = None, onward: int = 0
-    ) -> Window:
+    def group(self, waiting: list["Sequence"], width: int, share: int) -> list["Sequence"]:
+        """Who goes in a frame that it leads: up to `share` answers and a prompt, or one tile."""
+        if self.placed:
+            return [self]
+        alike = [other for other in waiting if type(other) is type(self) and not other.placed]
+        answers = [other for other in alike if other.behind == 1][: min(share, width // 2)]
+        return answers + [other for other in alike if other.behind > 1][:1]
+
+    def cut(self, room: int) -> tuple[int, int | None]:
+        """How many committed tokens to send, and the checkpoint to save after them."""
+        ready, placed = self.ready, self.placed
+        if placed and placed.tile.two_way:
+            return ready, self.slot.cut(self.sent, ready)[1]
+        pieces = math.ceil(ready / self.chunk)
+        return self.slot.cut(self.sent, min(math.ceil(ready / pieces), room))
+
+    def send(
+        self, committed: int, drafted: int = 0, checkpoint: int | None = None, ahead: int = 0
+    ) -> AnyWindow:
         """So many of the committed tokens that are next, then so many of the draft on offer."""
+        window = self._window(committed, drafted, checkpoint, ahead)
+        self.sent += len(window.tokens)
+        self.slot.sent(window)
+        return window
+
+    def _window(
+        self, committed: int, drafted: int, checkpoint: int | None, ahead: int
+    ) -> AnyWindow:
+        place, job = (self.slot.number, self.slot.epoch, self.sent), self.job
         tokens = self.tokens[self.sent : self.sent + committed]
+        tile, lag = self.tiles.part(self.sent, committed) if job.tiles else (None, 0)
+        if tile:
+            return TileWindow(*place, tokens, tile, checkpoint, lag)
         outputs, opening = 0, None
         if committed == self.behind:
             tokens += self.draft.take(drafted)
             outputs = drafted + min(committed, 1)
-            if not self._opened and not self.job.embed:
-                answer = self.tokens[len(self.job.prompt) :]
-                opening = Opening(self.job.sampling, self.job.constraint, answer, self._penalized())
+            if not self._opened:
+                answer = self.tokens[len(job.prompt) :]
+                opening = Opening(job.sampling, job.constraint, answer, self._penalized())
                 self._opened = True
-        slot, embed = self.slot, self.job.embed
-        window = Window(
-            slot.number, slot.epoch, self.sent, tokens, outputs, opening, checkpoint, embed, onward
-        )
-        if self.job.lengths:
-            window = replace(window, lengths=self.job.lengths)
-        if self.job.tiles:
-            tile, lag = self.tiles.part(self.sent, len(tokens))
-            window = replace(window, tile=tile, lag=lag)
-        self.sent += len(tokens)
-        slot.sent(window)
-        return window
+        going = Ahead(outputs + ahead) if ahead else None
+        return Window(*place, tokens, outputs, opening, checkpoint, going, lag=lag)
 
-    def commit(self, window: Window, outcome: Outcome) -> Step | None:
+    def fits(self, window: AnyWindow, outcome: Outcome) -> bool:
+        most = window.outputs + further(window)
+        return min(most, 1) <= len(outcome.tokens) <= most
+
+    def commit(self, window: AnyWindow, outcome: Outcome) -> Step | None:
         """Take the outcome of its oldest window in flight."""
         self.returns.popleft()
         if not window.outputs:
@@ -110,9 +132,9 @@ class Sequence:
                 return Step(tokens=(), cached=self.cached or 0, read=self.slot.confirmed)
             return None
         self.strikes = 0
-        if self.job.embed:
-            return Step(tokens=(), embedding=outcome.embedding, finish="stop")
+        return self._step(window, outcome)
 
+    def _step(self, window: AnyWindow, outcome: Outcome) -> Step:
         tokens = outcome.tokens
         drafted = min(len(self.draft.guessed), window.outputs)
         accepted = self.draft.verify(tokens)

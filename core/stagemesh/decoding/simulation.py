@@ -13,7 +13,7 @@ from stagemesh.decoding.frames import Frame, Inbox, Visit
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.sequence import Sequence
 from stagemesh.decoding.steps import Job
-from stagemesh.windows import Outcome, Window
+from stagemesh.windows import AnyWindow, Outcome
 
 EXTRA_TOKEN = 1 / 12
 """What each further token in a window costs, as a share of a plain step."""
@@ -118,12 +118,12 @@ class SimulatedRing:
             self._computing[stage] = True
             frame, arrived = inbox.take()
             width = sum(len(window.tokens) for window in frame.windows)
-            outcomes = [self._verify(window) for window in frame.windows if window.tokens]
+            outcomes = [self._verify(window) for window in frame.windows]
             inbox.finish(frame, StageOutput(outcomes=outcomes))
             frame.visits = [*frame.visits, Visit(width, self._now - arrived, self._busy(width))]
             self._schedule(self._busy(width), stage, True, frame)
 
-    def _verify(self, window: Window) -> Outcome:
+    def _verify(self, window: AnyWindow) -> Outcome:
         start = len(window.tokens) - window.outputs + 1
         position = window.position + start
         right = self._text[position : position + window.outputs]

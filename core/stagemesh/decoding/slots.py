@@ -1,7 +1,7 @@
 """The head's record of what every stage's cache holds, and its choice of where a prompt starts.
 
 A prompt starts from the longest prefix that its caller has anywhere: in the slot that it is given,
-in another, or saved. The last two take a *move*, a window with no tokens that leads the next frame.
+in another, or saved. The last two take a *move*, which leads the next frame.
 Moves are never stale, so the stages make them in the order in which they are recorded here.
 """
 
@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from stagemesh.backend import StageOptions, Traits
+from stagemesh.decoding.ahead import further
 from stagemesh.decoding.frames import Frame
 from stagemesh.decoding.prefixes import (
     CHECKPOINT_MARGIN,
@@ -19,7 +20,7 @@ from stagemesh.decoding.prefixes import (
     Saved,
     spare_checkpoint,
 )
-from stagemesh.windows import CHECKPOINTS, Window
+from stagemesh.windows import CHECKPOINTS, AnyWindow, Fork, Load, Move, Save
 
 HALF_LIFE = 8
 """What a slot holds is worth half as much after this many requests have gone to others."""
@@ -36,15 +37,13 @@ class Slot(Prefix):
         self.busy = False
         self.last_used = 0
         self.unsaved = False
-        self.passing = False
-        """Whether its caller will not come back, so that it is not worth saving."""
         self.loaded: str | None = None
         """The key of the saved prefix that its sequence started from."""
         self.planned: set[int] = set()
         """Positions of its prompt that are to have a checkpoint."""
         self._traits = traits
         self._end = 0
-        """Of the last window sent, if it goes as far onward as it may."""
+        """Of the last window sent, if it goes as far ahead as it may."""
         self._next = 0
         """Where its sequence's next window starts."""
 
@@ -63,10 +62,10 @@ class Slot(Prefix):
             self.planned.add(position)
             self.branches.add(position)
 
-    def sent(self, window: Window) -> None:
+    def sent(self, window: AnyWindow) -> None:
         self.confirmed = min(self.confirmed, window.position)
         self.unsaved = True
-        end, rewind = window.position + len(window.tokens) + window.onward, self._traits.rewind
+        end, rewind = window.position + len(window.tokens) + further(window), self._traits.rewind
         short = len(window.tokens) <= rewind + 1
         if not self._traits.pipelined:
             self.floor = window.position + 1 if short else end
@@ -80,7 +79,7 @@ class Slot(Prefix):
         if self.checkpoints:
             self._drop_after(window.position)
         if window.checkpoint is not None:  # it is of no use until `confirmed` has reached it
-            self.checkpoints[window.checkpoint] = end - window.onward
+            self.checkpoints[window.checkpoint] = end - further(window)
 
     def _drop_after(self, position: int) -> None:
         self.checkpoints = {n: at for n, at in self.checkpoints.items() if at <= position}
@@ -119,7 +118,7 @@ class Slots:
         self.all = [Slot(number, traits) for number in range(options.slots)]
         self.saves = traits.copies and notes is not None
         self.saved = Saved(notes or {})
-        self.moves: list[Window] = []
+        self.moves: list[Move] = []
         """For the next frame."""
         self._copies = traits.copies
         self._rewinds_freely = traits.rewind >= options.context
@@ -172,7 +171,10 @@ class Slots:
         if origin and origin is not slot and gain > start:
             start, slot.loaded = position, source if isinstance(source, str) else None
             slot.become(self._copy(origin, start))
-            self.moves.append(Window(slot.number, slot.epoch, start, (), source=source))
+            place = slot.number, slot.epoch, start
+            self.moves.append(
+                Load(*place, source) if isinstance(source, str) else Fork(*place, source)
+            )
             self.saved.use(slot.loaded)
         messages = message_ends[-1] if message_ends else prompt_length - 1
         slot.open(caller, tokens, start, 0 if caller is None else messages)
@@ -220,13 +222,13 @@ class Slots:
         return prefix.copy(end, 0 if self._rewinds_freely else end)
 
     def save(self, slot: Slot) -> None:
-        end, unsaved = slot.start_for(slot.confirmed), slot.unsaved and not slot.passing
+        end, unsaved = slot.start_for(slot.confirmed), slot.unsaved
         slot.unsaved = False
         if not (self.saves and unsaved) or slot.caller is None or end < WORTH_A_COPY:
             return
         if key := self.saved.add(self._copy(slot, end)):
             slot.go_back(end)
-            self.moves.append(Window(slot.number, slot.epoch, end, (), save=key))
+            self.moves.append(Save(slot.number, slot.epoch, end, key))
 
     def save_one(self) -> bool:
         """Save a slot that has changed, if there is one. For when the model is idle."""
@@ -245,7 +247,7 @@ class Slots:
         """Put the moves that have been decided on at the start of this frame."""
         frame.keep = split and self.saves
         if self.moves:
-            saved, frame.windows = self.saved, [*self.moves, *frame.windows]
+            saved, frame.moves = self.saved, [*self.moves, *frame.moves]
             frame.notes, frame.dropped = saved.notes, saved.dropped
             self.moves, saved.notes, saved.dropped = [], {}, []
 
@@ -256,7 +258,7 @@ class Slots:
                 slot.copy(slot.confirmed, 0 if self._rewinds_freely else math.inf)
             )
             for slot in self.all
-            if self.saves and slot.caller is not None and slot.confirmed and not slot.passing
+            if self.saves and slot.caller is not None and slot.confirmed
         }
 
 

@@ -20,12 +20,14 @@ class Job(Struct, frozen=True, kw_only=True):
     constraint: bytes = b""
     ends: Set[int] = frozenset()
     caller: str = ""
+    reuse: bool = True
+    """Whether it takes part in its caller's prefix cache."""
     request: str = ""
     progress: bool = False
     """Each chunk of the prompt gives a step too."""
     embed: bool = False
     lengths: Sequence[int] = ()
-    """`Window.lengths`. A prompt that has them is sent whole."""
+    """To embed: the prompt is whole inputs of these lengths, for a `Pack`."""
     brief: Brief = Brief()
     tiles: Sequence[Placed] = ()
     """Those of its images. The prompt does not end in one."""

@@ -80,7 +80,7 @@ class Tiles:
         self._rows[placed.start] = rows
 
     def part(self, position: int, length: int) -> tuple[Tile | None, int]:
-        """`Window.tile` and `Window.lag`."""
+        """The part of a tile that a window here holds, if any, and its `lag`."""
         lag = self._lags[bisect_right(self._ends, position)]
         if not (placed := self.at(position)):
             return None, lag

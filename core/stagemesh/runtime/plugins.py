@@ -14,16 +14,16 @@ from stagemesh.config.spelling import suggest
 from stagemesh.errors import UsageError
 from stagemesh.frontend import FrontendSpec, ServiceSpec
 from stagemesh.hooks import Hooks
-from stagemesh.proposer import ProposerSpec
+from stagemesh.proposer import SourceSpec
 from stagemesh.telemetry import SinkSpec
 from stagemesh.transport import TransportSpec
 
 __all__ = ["HOOKS", "Installed", "Plugins", "load_plugins"]
 
 # Each kind's hook, and the class of what it returns. A backend is a protocol, so any class will do.
-HOOKS: dict[str, tuple[str, type]] = {
+HOOKS: dict[str, tuple[str, Any]] = {
     "transport": ("stagemesh_transports", TransportSpec),
-    "proposer": ("stagemesh_proposers", ProposerSpec),
+    "proposer": ("stagemesh_proposers", SourceSpec),
     "backend": ("stagemesh_backends", object),
     "sink": ("stagemesh_telemetry", SinkSpec),
     "frontend": ("stagemesh_frontends", FrontendSpec),
@@ -70,7 +70,7 @@ def load_plugins(tables: Mapping[str, Mapping[str, Any]] | None = None) -> Plugi
             [
                 (name, owner)
                 for spec, owner in offers
-                for name in {spec.name, *getattr(spec, "aliases", ())}
+                for name in {spec.name, *(spec.aliases if isinstance(spec, SourceSpec) else ())}
             ],
         )
     specs = {kind: [spec for spec, _ in offers] for kind, offers in found.items()}
@@ -110,7 +110,7 @@ def _ask(
     for kind, (hook, expected) in HOOKS.items():
         for spec in chain.from_iterable(getattr(manager.hook, hook)(settings=settings)):
             if not isinstance(spec, expected):
-                raise TypeError(f"{hook} gave a {type(spec).__name__}, not a {expected.__name__}")
+                raise TypeError(f"{hook} gave a {type(spec).__name__}, not a {kind}'s spec")
             offered.append((kind, spec))
     return keys, offered
 

@@ -115,7 +115,7 @@ class FakeBackend(Backend):
             cuts=tuple(range(1, self.layers)),
             context=self.context,
             vocabulary=language.FakeTokenizer.size,
-            mtp=self.mtp,
+            attached="mtp" * self.mtp,
             blobs=tuple(blobs),
         )
         return Model(manifest, extents)

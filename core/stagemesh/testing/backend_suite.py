@@ -14,7 +14,7 @@ from stagemesh.errors import StageError
 from stagemesh.requests import Sampling
 from stagemesh.runtime.weights.hashing import true_hashes, with_hashes
 from stagemesh.runtime.weights.store import ModelStore
-from stagemesh.windows import Opening, Outcome, Window
+from stagemesh.windows import Ahead, Close, Fork, Load, Move, Opening, Outcome, Save, Window
 
 OPTIONS = StageOptions(context=256, slots=2, width=64, exact=True, drafts=True)
 SAMPLING = Sampling(temperature=0.9, seed=7, presence_penalty=0.5, ignore_eos=True)
@@ -91,13 +91,13 @@ class BackendSuite:
             (outcome,) = await run(Window(1, 1, len(prompt) + 3, answer[3:5], 2))
             assert list(outcome.tokens) == answer[4:6]
 
-    async def test_going_onward_gives_the_tokens_of_plain_decoding(
+    async def test_going_ahead_gives_the_tokens_of_plain_decoding(
         self, backend: Backend, model: Model, prompt: list[int]
     ) -> None:
         async with _ring(backend, model, []) as run:
             answer = await _decode(run, prompt, 7)
             await _decode(run, prompt, 1)
-            (outcome,) = await run(Window(0, 0, len(prompt), answer[:1], 1, onward=4))
+            (outcome,) = await run(Window(0, 0, len(prompt), answer[:1], 1, ahead=Ahead(5)))
             count = len(outcome.tokens)
             (last,) = await run(Window(0, 0, len(prompt) + count, outcome.tokens[-1:], 1))
         assert count <= 5
@@ -108,7 +108,7 @@ class BackendSuite:
     ) -> None:
         async with _ring(backend, model, []) as run:
             answer = await _decode(run, prompt, 8)
-            await run(Window(0, 1, 0, []))
+            await run(Close(0, 1))
             assert await _decode(run, prompt, 8, answer=answer[:3]) == answer
 
     async def test_sequences_in_one_frame_do_not_disturb_each_other(
@@ -133,11 +133,10 @@ class BackendSuite:
             with anyio.CancelScope() as scope:  # as when a topology fails in mid-frame
                 scope.cancel()
                 await run(Window(0, 0, 8, prompt[8:]))
-            assert not await run(Window(0, 0, 8, (), save=str(file)))
-            sources: list[int | str] = [0, str(file)]
-            for source in sources:
+            assert not await run(Save(0, 0, 8, str(file)))
+            for move in Fork(1, 0, 8, 0), Load(1, 0, 8, str(file)):
                 await run(Window(1, 0, 0, prompt[3:]))
-                assert not await run(Window(1, 0, 8, (), source=source))
+                assert not await run(move)
                 assert [list(outcome.tokens) for outcome in await run(rest)] == [answer]
 
     async def test_a_window_after_a_gap_is_refused(
@@ -164,8 +163,12 @@ async def _ring(backend: Backend, model: Model, cuts: Sequence[int]) -> AsyncIte
             opening = backend.stage(_holding(model, layers), layers, OPTIONS, Hardware(threads=1))
             stages.append(await stack.enter_async_context(opening))
 
-        async def run(*windows: Window) -> Sequence[Outcome]:
-            activations = b""
+        async def run(*given: Window | Move) -> Sequence[Outcome]:
+            """A move has an outcome only where it has failed."""
+            if not isinstance(move := given[0], Window):
+                errors = [await stage.move(move) for stage in stages]
+                return [Outcome(move.slot, error=error) for error in errors if error]
+            windows, activations = [each for each in given if isinstance(each, Window)], b""
             for stage in stages:
                 assert len(activations) == stage.row_bytes * sum(len(w.tokens) for w in windows)
                 output = await stage.run(windows, activations)

@@ -7,20 +7,8 @@ from typing import Literal
 
 import pytest
 
-from stagemesh.proposer import Draft, Drafter, Proposer, ProposerContext, ProposerSpec
-from stagemesh.testing.language import END, FakeTokenizer, copy
-
-
-class _Copier:
-    """Stands in for a draft model."""
-
-    tokenizer = FakeTokenizer()
-
-    def predict(self, tokens: Sequence[int], limit: int, caller: str) -> Draft:
-        history = "".join(map(chr, tokens))
-        for _ in range(limit):
-            history += chr(copy(history) or 0)
-        return Draft([ord(letter) for letter in history[len(tokens) :]], [0.9] * limit)
+from stagemesh.proposer import Drafter, Proposer, ProposerContext, ProposerSpec
+from stagemesh.testing.language import END, FakeTokenizer
 
 
 class ProposerSuite:
@@ -34,7 +22,6 @@ class ProposerSuite:
                 ngram_min=spec.ngram.default_min if spec.ngram else 0,
                 ngram_max=spec.ngram.default_max if spec.ngram else 0,
                 history_scope=history_scope,
-                draft_model=_Copier() if spec.needs_draft_model else None,
             )
             return spec.create(context)
 

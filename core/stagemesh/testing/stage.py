@@ -15,7 +15,18 @@ from stagemesh.backend import Stage, StageOptions, StageOutput
 from stagemesh.errors import StageError
 from stagemesh.requests import Sampling
 from stagemesh.testing import language
-from stagemesh.windows import CHECKPOINTS, Outcome, Window
+from stagemesh.windows import (
+    CHECKPOINTS,
+    Ahead,
+    AnyWindow,
+    Close,
+    Fork,
+    Load,
+    Move,
+    Outcome,
+    Save,
+    Window,
+)
 
 if TYPE_CHECKING:
     from stagemesh.testing.backend import FakeBackend
@@ -63,17 +74,15 @@ class FakeStage(Stage):
         """Sequences that were opened and have not been ended. Only the last stage knows."""
         return sum(slot.sampling is not None for slot in self._slots)
 
-    async def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
+    async def run(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
         backend = self._backend
         tokens = [token for window in windows for token in window.tokens]
         self._check(windows, tokens, activations)
-        if windows and windows[0].is_move:
-            return self._move(windows[0])
         self._running = True
         try:
             share = len(self.layers) / backend.layers
             cost = backend.frame_seconds + backend.token_seconds * len(tokens)
-            await anyio.sleep(cost * share if tokens else 0)
+            await anyio.sleep(cost * share)
             if backend.hung or (self._last and backend.hang_token in tokens):
                 await anyio.sleep_forever()
         finally:
@@ -91,59 +100,58 @@ class FakeStage(Stage):
         rows, outcomes = [], []
         for window in windows:
             slot = self._slots[window.slot]
-            if not window.tokens:
-                slot.sampling = None
-                continue
             rows += self._compute(slot, window, [next(inputs) for _ in window.tokens])
             if self._last:
-                outcomes.append(await self._go_onward(window, self._sample(slot, window)))
+                outcomes.append(await self._go_ahead(window, self._sample(slot, window)))
         return StageOutput(b"" if self._last else b"".join(map(_ROW.pack, rows)), outcomes)
 
-    def _move(self, move: Window) -> StageOutput:
+    async def move(self, move: Move) -> str:
+        copies = self._backend.copies or isinstance(move, Close)
+        self._refuse({"calls overlap": self._running, "it makes no copies": not copies})
         slot = self._slots[move.slot]
         slot.sampling = None
-        if move.save:
-            self._go_back(slot, min(move.position, len(slot.states)))
-            state = msgspec.msgpack.encode(slot)
-            if len(state) + _ROW.size > Path(move.save).stat().st_size:
-                return StageOutput(outcomes=[Outcome(move.slot, error="There is no room.")])
-            Path(move.save).write_bytes(_ROW.pack(len(state)) + state)
-            return StageOutput()
-        if isinstance(move.source, int):
-            state = msgspec.msgpack.encode(self._slots[move.source])
-        else:
-            saved = Path(move.source or "").read_bytes()
-            state = saved[_ROW.size :][: _ROW.unpack_from(saved)[0]]
-        slot = self._slots[move.slot] = msgspec.msgpack.decode(state, type=_Slot)
-        slot.sampling = None
-        if self._backend.rewind is not None:  # what takes a slot back is not copied
-            slot.floor = len(slot.states) + isinstance(move.source, int)
-        self._go_back(slot, move.position)
-        return StageOutput()
+        match move:
+            case Save(position=position, file=file):
+                self._go_back(slot, min(position, len(slot.states)))
+                return _save(msgspec.msgpack.encode(slot), Path(file))
+            case Fork() | Load():
+                forks = isinstance(move, Fork)
+                state = (
+                    msgspec.msgpack.encode(self._slots[move.source])
+                    if isinstance(move, Fork)
+                    else _load(Path(move.file))
+                )
+                slot = self._slots[move.slot] = msgspec.msgpack.decode(state, type=_Slot)
+                slot.sampling = None
+                if self._backend.rewind is not None:  # what takes a slot back is not copied
+                    slot.floor = len(slot.states) + forks
+                self._go_back(slot, move.position)
+        return ""
 
-    async def _go_onward(self, window: Window, first: Outcome) -> Outcome:
+    async def _go_ahead(self, window: AnyWindow, first: Outcome) -> Outcome:
         sampling = self._slots[window.slot].sampling
-        most = window.ahead.tokens if window.ahead else 1 + window.onward
+        most = window.ahead.tokens if isinstance(window, Window) and window.ahead else 0
         if not (0 < len(first.tokens) < most and sampling):
             return first
         if first.tokens[-1] == language.END and not sampling.ignore_eos:
             return first
         position = window.position + len(window.tokens) - window.outputs + len(first.tokens)
-        left = most - len(first.tokens) - 1
-        following = Window(window.slot, 0, position, first.tokens[-1:], 1, onward=left)
+        left = Ahead(most - len(first.tokens))
+        following = Window(window.slot, 0, position, first.tokens[-1:], 1, ahead=left)
         (rest,) = (await self.run([following], b"")).outcomes
         tokens, logprobs = [*first.tokens, *rest.tokens], [*first.logprobs, *rest.logprobs]
         return replace(rest, tokens=tokens, logprobs=logprobs)
 
-    def _check(self, windows: Sequence[Window], tokens: Sequence[int], activations: bytes) -> None:
+    def _check(
+        self, windows: Sequence[AnyWindow], tokens: Sequence[int], activations: bytes
+    ) -> None:
         options = self._options
         rules = {
             "calls overlap": self._running,
             "a slot has two windows": len({window.slot for window in windows}) < len(windows),
             "the frame is too wide": len(tokens) > options.width,
             "activations have the wrong length": len(activations) != len(tokens) * self.row_bytes,
-            "a move is not alone": len(windows) > 1 and any(w.is_move for w in windows),
-            "it makes no moves": not self._backend.copies and any(w.is_move for w in windows),
+            "a window is empty": not all(window.tokens for window in windows),
             "no such token": any(not 0 <= token <= language.END for token in tokens),
             "no such slot": any(not 0 <= w.slot < options.slots for w in windows),
             "no such checkpoint": any(not 0 <= (w.checkpoint or 0) < CHECKPOINTS for w in windows),
@@ -152,6 +160,9 @@ class FakeStage(Stage):
                 not 0 <= w.position <= options.context - len(w.tokens) for w in windows
             ),
         }
+        self._refuse(rules)
+
+    def _refuse(self, rules: dict[str, bool]) -> None:
         for rule, broken in rules.items():
             if broken:
                 self._backend.misuses.append(rule)
@@ -171,7 +182,7 @@ class FakeStage(Stage):
         slot.history = slot.history[:position]
         del slot.states[position:]
 
-    def _compute(self, slot: _Slot, window: Window, inputs: Sequence[int]) -> list[int]:
+    def _compute(self, slot: _Slot, window: AnyWindow, inputs: Sequence[int]) -> list[int]:
         self._go_back(slot, position := window.position)
         slot.history += "".join(map(chr, window.tokens))
         for value in inputs:
@@ -188,14 +199,14 @@ class FakeStage(Stage):
             slot.checkpoints[window.checkpoint] = len(slot.states)
         return [states[-1] for states in slot.states[position:]]
 
-    def _sample(self, slot: _Slot, window: Window) -> Outcome:
-        if window.opening:
+    def _sample(self, slot: _Slot, window: AnyWindow) -> Outcome:
+        if isinstance(window, Window) and window.opening:
             slot.sampling, slot.answered = window.opening.sampling, len(window.opening.answer)
         if self._backend.error_token in set(window.tokens):
-            return Outcome(window.slot, error="The logits are not finite.")
+            return Outcome(window.slot, error="The logits are not finite.", not_finite=True)
         if not window.outputs:
             return Outcome(window.slot)
-        if window.embed:
+        if not isinstance(window, Window):
             return Outcome(window.slot, embedding=language.embedding(slot.states[-1][-1]))
         if (sampling := slot.sampling) is None:
             raise StageError("A window has outputs, but its sequence was never opened.")
@@ -211,13 +222,25 @@ class FakeStage(Stage):
             if ended or slot.history[at + 1 : at + 2] != chr(token):
                 break
         draft: list[int] = []
-        for _ in range(0 if window.undrafted else self._options.mtp_tokens):
+        for _ in range(self._options.attached_tokens * window.attached):
             history += chr((draft or tokens)[-1])
             draft.append(language.copy(history) or tokens[-1])
         logprobs = (
             [] if sampling.logprobs is None else [_odds(t, sampling.logprobs) for t in tokens]
         )
         return Outcome(window.slot, tokens, logprobs, draft)
+
+
+def _save(state: bytes, file: Path) -> str:
+    if len(state) + _ROW.size > file.stat().st_size:
+        return "There is no room."
+    file.write_bytes(_ROW.pack(len(state)) + state)
+    return ""
+
+
+def _load(file: Path) -> bytes:
+    saved = file.read_bytes()
+    return saved[_ROW.size :][: _ROW.unpack_from(saved)[0]]
 
 
 def _odds(token: int, top: int) -> list[tuple[int, float]]:

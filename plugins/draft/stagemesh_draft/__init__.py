@@ -5,12 +5,11 @@ from typing import cast
 
 from stagemesh import (
     Ask,
+    BatchSpec,
     Draft,
-    Drafter,
-    DraftStage,
+    Follower,
     Outcome,
     ProposerContext,
-    ProposerSpec,
     StageError,
     Tokenizer,
     UsageError,
@@ -27,23 +26,23 @@ class ModelProposer:
     def __init__(self, context: ProposerContext) -> None:
         if context.draft_model is None:
             raise UsageError("The draft proposer has no model. Set speculative.draft_model.")
-        self._model = cast(DraftStage, context.draft_model)
+        self._model = context.draft_model
         self._vocabulary = _shared_vocabulary(context.tokenizer, self._model.tokenizer)
         self._remembers = context.history_scope == "caller"
         self._slots: list[Slot] = []
         """The least recently used first."""
 
     def open(self, caller: str) -> ModelDrafter:
-        return ModelDrafter(self._model, self._vocabulary, caller)
+        return ModelDrafter(self._vocabulary, caller)
 
-    def unread(self, drafter: Drafter, guessed: Sequence[int]) -> int:
+    def unread(self, drafter: Follower, guessed: Sequence[int]) -> int:
         own = cast(ModelDrafter, drafter)
         start = self._slot(own, len(guessed)).start(own.text, own.known(guessed))
         return len(own.text) + len(guessed) - start
 
     async def propose_all(self, asks: Sequence[Ask]) -> Sequence[Draft]:
         options = self._model.options
-        drafts: dict[Drafter, Draft] = {}
+        drafts: dict[Follower, Draft] = {}
         frame: dict[ModelDrafter, Window] = {}
         for ask in asks:
             drafter = cast(ModelDrafter, ask.drafter)
@@ -61,7 +60,7 @@ class ModelProposer:
         drafts |= await self._run(frame) if frame else {}
         return [drafts.get(ask.drafter, Draft()) for ask in asks]
 
-    async def _run(self, frame: dict[ModelDrafter, Window]) -> dict[Drafter, Draft]:
+    async def _run(self, frame: dict[ModelDrafter, Window]) -> dict[Follower, Draft]:
         slots = {slot.number: slot for slot in self._slots}
         committed = [len(drafter.text) for drafter in frame]
         try:
@@ -113,5 +112,5 @@ def _shared_vocabulary(served: Tokenizer, small: Tokenizer) -> int:
 
 
 @hookimpl
-def stagemesh_proposers() -> list[ProposerSpec]:
-    return [ProposerSpec("draft", ModelProposer, needs_draft_model=True, batched=True, automatic=1)]
+def stagemesh_proposers() -> list[BatchSpec]:
+    return [BatchSpec("draft", ModelProposer, automatic=1)]

@@ -2,23 +2,20 @@
 
 from collections.abc import Sequence
 from itertools import takewhile
-from math import prod
 
 from msgspec.structs import replace
 
-from stagemesh import Ahead, Ask, Brief, Draft, LocalModel, Opening, Outcome, Window
+from stagemesh import Ahead, Ask, Brief, Draft, Opening, Outcome, Window
 from stagemesh_draft.slots import Slot
 
-_STEP, _LONGEST, _UNSURE = 2, 8, 0.4
 _OPENING_SHARE = 8  # Of the context, what a text that has outgrown it keeps of its start.
 
 
 class ModelDrafter:
-    def __init__(self, model: LocalModel, vocabulary: int, caller: str) -> None:
+    def __init__(self, vocabulary: int, caller: str) -> None:
         self.caller = caller
         self.text: list[int] = []
         self.slot: Slot | None = None
-        self._model = model
         self._vocabulary = vocabulary
         self._brief = Brief()
         self._answer: list[int] = []
@@ -79,17 +76,3 @@ class ModelDrafter:
     def draft_of(self, outcome: Outcome) -> Draft:
         tokens = list(takewhile(lambda token: token < self._vocabulary, outcome.tokens))
         return Draft(tokens, outcome.chances[: len(tokens)] or None)
-
-    def propose(self, guessed: Sequence[int], limit: int) -> Draft:
-        """Greedy and one sequence at a time, for a `LocalModel` that is not a stage."""
-        known = [*self.text, *self.known(guessed)]
-        tokens: list[int] = []
-        chances: list[float] = []
-        while known and (wanted := min(_STEP, min(limit, _LONGEST) - len(tokens))) > 0:
-            draft = self._model.predict(known + tokens, wanted, self.caller)
-            shared = list(takewhile(lambda token: token < self._vocabulary, draft.tokens))
-            tokens += shared
-            chances += (draft.chances or [_UNSURE] * wanted)[: len(shared)]
-            if len(shared) < wanted or prod(chances) < _UNSURE:
-                break
-        return Draft(tokens, chances)

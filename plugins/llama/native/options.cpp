@@ -41,7 +41,7 @@ llama_model_params model_params(const json & options) {
     params.load_mode          = LLAMA_LOAD_MODE_NONE;  // the file holds only the header
     params.lazy_mode          = LLAMA_LAZY_MODE_OFF;
     params.no_host            = true;
-    params.load_mtp           = options.at("mtp_tokens") > 0;
+    params.load_mtp           = options.at("attached_tokens") > 0;
     params.progress_callback  = [](float, void *) { return true; };
     return params;
 }

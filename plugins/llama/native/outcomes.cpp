@@ -22,7 +22,7 @@ void Outcomes::verify(const Window & window, int first, json & outcome) {
         const llama_pos   next  = window.position + row + 1;
         const llama_token token = sampler.value().pick(first + row, next);
         outcome["tokens"].push_back(token);
-        if (window.ahead.tokens) {
+        if (window.floor >= 0) {
             outcome["chances"].push_back(sampler->chance());
         }
         if (sampler->wants_logprobs()) {
@@ -35,8 +35,8 @@ void Outcomes::verify(const Window & window, int first, json & outcome) {
             if (const auto forced = options.at("drafts") ? sampler->forced() : llama_tokens(); !forced.empty()) {
                 outcome["forced"] = forced;
             }
-            if (drafter && !window.undrafted &&
-                window.position + window.size() + options.at("mtp_tokens").get<int>() < options.at("context")) {
+            if (drafter && window.attached &&
+                window.position + window.size() + options.at("attached_tokens").get<int>() < options.at("context")) {
                 outcome["draft"] = drafter->draft(window.slot, window.position, window.size(), row, token);
             }
             return;
@@ -54,12 +54,11 @@ bool Outcomes::goes_on(const Window & window, const json & outcome) const {
     for (const float each : outcome.value("chances", json::array())) {
         chance *= each;
     }
-    return int(tokens.size()) < std::max(1 + window.onward, window.ahead.tokens) && chance >= window.ahead.floor &&
-           !slots[window.slot].sampler->ends(tokens.back());
+    return int(tokens.size()) < window.ahead && chance >= window.floor && !slots[window.slot].sampler->ends(tokens.back());
 }
 
 // Each pass decodes one more token of every window that goes on.
-void Outcomes::go_onward(const std::vector<Window> & windows, json & outcomes, const Forward & forward) {
+void Outcomes::go_ahead(const std::vector<Window> & windows, json & outcomes, const Forward & forward) {
     while (true) {
         std::vector<Window> steps;
         std::vector<json *> owners;
@@ -72,7 +71,7 @@ void Outcomes::go_onward(const std::vector<Window> & windows, json & outcomes, c
                 step.position = window->position + window->size() - window->outputs + outcome["tokens"].size();
                 step.tokens   = { outcome["tokens"].back() };
                 step.outputs  = 1;
-                step.ahead    = window->ahead;
+                step.floor    = window->floor;
                 step.lag      = window->lag;
                 owners.push_back(&outcome);
             }
@@ -99,7 +98,8 @@ void Outcomes::add(const Window & window, int first, json & outcome) {
     try {
         window.embed ? pool(window, first, outcome) : verify(window, first, outcome);
     } catch (const std::exception & error) {
-        outcome["error"] = error.what();
+        outcome["error"]      = error.what();
+        outcome["not_finite"] = dynamic_cast<const NotFinite *>(&error) != nullptr;
     }
 }
 
@@ -107,15 +107,12 @@ json Outcomes::of(const std::vector<Window> & windows, const Forward & forward) 
     json outcomes = json::array();
     int  first    = 0;
     for (const Window & window : windows) {
-        if (window.size() == 0) {
-            continue;
-        }
         json outcome = { { "slot", window.slot } };
         add(window, first, outcome);
         outcomes.push_back(std::move(outcome));
         first += window.size();
     }
-    go_onward(windows, outcomes, forward);
+    go_ahead(windows, outcomes, forward);
     return outcomes;
 }
 

@@ -36,7 +36,7 @@ class Outcomes {
     void pool(const Window & window, int first, json & outcome);
 
     bool goes_on(const Window & window, const json & outcome) const;
-    void go_onward(const std::vector<Window> & windows, json & outcomes, const Forward & forward);
+    void go_ahead(const std::vector<Window> & windows, json & outcomes, const Forward & forward);
 
     llama_context * const   context;
     const json              options;

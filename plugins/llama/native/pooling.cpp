@@ -83,7 +83,7 @@ void Pool::add(llama_context * context, const Window & window, int slots, int fi
         vector += size;
     }
     if (!std::all_of(pooled.begin(), pooled.end(), [](float x) { return std::isfinite(x); })) {
-        throw std::runtime_error("the model's embedding is not finite");
+        throw NotFinite("the model's embedding is not finite");
     }
 }
 

@@ -39,7 +39,7 @@ struct sm_projector {
 
     sm_projector(const char * file, const char * header, const char * gpu, int threads) : path(file) {
         ggml_backend_dev_t no_gpus[] = { nullptr };
-        llama_model_params bare      = model_params({ { "mtp_tokens", 0 } });
+        llama_model_params bare      = model_params({ { "attached_tokens", 0 } });
         bare.devices                 = no_gpus;
         bare.no_alloc                = true;
         bare.use_extra_bufts         = false;

@@ -1,5 +1,7 @@
 #include "sampler.h"
 
+#include "window.h"
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -106,7 +108,7 @@ llama_token Sampler::pick(int index, llama_pos position) {
     last->position = position += skipped;
     last->picked   = last->draw.pick(logits, n, position);
     if (last->picked.token < 0) {
-        throw std::runtime_error("the model's logits are not finite");
+        throw NotFinite("the model's logits are not finite");
     }
     if (!unedited) {
         common_sampler_sample(chain.get(), context, index);

@@ -67,8 +67,8 @@ struct sm_stage : llama_stage_i {
         graphs.emplace(*context);
         batch = common_batch(context.get());
         image = common_batch(context.get());
-        if (cut.is_last() && options.at("mtp_tokens") > 0) {
-            drafter.emplace(side_file ? side_file->model() : model.get(), context.get(), params, options.at("mtp_tokens"));
+        if (cut.is_last() && options.at("attached_tokens") > 0) {
+            drafter.emplace(side_file ? side_file->model() : model.get(), context.get(), params, options.at("attached_tokens"));
         }
         for (uint32_t id = 0; id < count; id++) {
             slots.emplace_back(context.get(), journal.get(), drafter ? drafter->cache() : nullptr, id);
@@ -167,12 +167,6 @@ struct sm_stage : llama_stage_i {
     void forward(const std::vector<Window> & windows, std::string_view given = {}) {
         batch.clear();
         for (const Window & window : windows) {
-            if (window.size() == 0) {
-                if (outcomes) {
-                    outcomes->end_answer(window.slot);
-                }
-                continue;
-            }
             slots.at(window.slot).rewind(window.position);
             if (journal) {
                 journal->expect(context.get(), window.slot, window.position, window.size(), window.outputs > 0);
@@ -224,20 +218,36 @@ struct sm_stage : llama_stage_i {
     }
 
     // A move that fails costs only computing again, so it ends no stage.
-    json make(const Window & move) {
-        SlotCache & cache = slots.at(move.slot);
+    std::string make(const json & move) {
+        const int   slot  = move.at("slot");
+        SlotCache & cache = slots.at(slot);
+        if (outcomes) {
+            outcomes->end_answer(slot);
+        }
         try {
-            if (move.source.is_number()) {
-                cache.fork(slots.at(move.source), move.position);
-            } else if (move.source.is_string()) {
-                cache.load(move.source, move.position);
-            } else {
-                cache.save(move.save, move.position);
+            if (move.at("type") == "Fork") {
+                cache.fork(slots.at(move.at("source")), move.at("position"));
+            } else if (move.at("type") == "Load") {
+                cache.load(move.at("file"), move.at("position"));
+            } else if (move.at("type") == "Save") {
+                cache.save(move.at("file"), move.at("position"));
             }
         } catch (const std::exception & error) {
-            return json::array({ { { "slot", move.slot }, { "error", with_logged_errors(error.what()) } } });
+            return with_logged_errors(error.what());
         }
-        return json::array();
+        return "";
+    }
+
+    sm_output compute(const std::vector<Window> & windows, std::string_view activations) {
+        size_t width = 0;
+        for (const Window & window : windows) {
+            width += window.size();
+        }
+        cut.in.rows = arriving->unpack(activations.data(), width);
+        forward(windows, activations);
+        const auto ahead = [&](const std::vector<Window> & steps) { forward(steps); };
+        return { reply_json(outcomes ? outcomes->of(windows, ahead) : json::array()), leaving->pack(rows.data(), width),
+                 width * leaving->bytes() };
     }
 
     json report() const {
@@ -276,21 +286,10 @@ void sm_stage_close(sm_stage * stage) {
 const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t window_bytes, const char * activations,
                                size_t activation_bytes) {
     return guarded([&] {
-        const std::vector<Window> frame = json::from_msgpack(windows, windows + window_bytes);
-        size_t                    width = 0;
-        for (const Window & window : frame) {
-            width += window.size();
-        }
+        const json given = json::from_msgpack(windows, windows + window_bytes);
         stage->files.check();  // or a file that was cut short would crash the process
-        stage->cut.in.rows = stage->arriving->unpack(activations, width);
-        stage->forward(frame, { activations, activation_bytes });
-        if (frame.size() == 1 && frame[0].is_move()) {
-            stage->output = { reply_json(stage->make(frame[0])), "", 0 };
-        } else {
-            const auto onward = [&](const std::vector<Window> & steps) { stage->forward(steps); };
-            stage->output     = { reply_json(stage->outcomes ? stage->outcomes->of(frame, onward) : json::array()),
-                                  stage->leaving->pack(stage->rows.data(), width), width * stage->leaving->bytes() };
-        }
+        stage->output = given.is_array() ? stage->compute(given, { activations, activation_bytes })
+                                         : sm_output{ reply_json(stage->make(given)), "", 0 };
         stage->files.check();
         return &stage->output;
     });

@@ -202,7 +202,7 @@ json survey(const std::string & header, const json & options) {
 
     // A drafter's cache and buffers are the last layer's to hold.
     size_t drafter_bytes = 0;
-    if (options.at("mtp_tokens") > 0) {
+    if (options.at("attached_tokens") > 0) {
         std::optional<SideFile> side;
         if (options.contains("drafter")) {
             found.taps = side.emplace(options.at("drafter"), nullptr, params).taps(*model);

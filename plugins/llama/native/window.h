@@ -1,35 +1,16 @@
-// stagemesh.Window, read from the array that msgspec makes of it.
+// The windows and moves of stagemesh, read from the maps that msgspec makes of them.
 #pragma once
 
 #include "support.h"
 
+#include <stdexcept>
 #include <vector>
-
-// Its fields in order: type, name, and the value for None. A test holds this to the Python class.
-#define WINDOW_FIELDS(FIELD, UNUSED)    \
-    FIELD(int, slot, 0)                 \
-    UNUSED(epoch)                       \
-    FIELD(int, position, 0)             \
-    FIELD(std::vector<int>, tokens, {}) \
-    FIELD(int, outputs, 0)              \
-    FIELD(json, opening, nullptr)       \
-    FIELD(int, checkpoint, -1)          \
-    FIELD(bool, embed, false)           \
-    FIELD(int, onward, 0)               \
-    FIELD(Ahead, ahead, {})             \
-    FIELD(bool, undrafted, false)       \
-    FIELD(json, source, nullptr)        \
-    FIELD(std::string, save, "")        \
-    FIELD(std::vector<int>, lengths, {}) \
-    FIELD(Tile, tile, {})               \
-    FIELD(int, lag, 0)
 
 namespace stagemesh {
 
-struct Ahead {
-    int   tokens = 0;
-    float floor  = 0;
-    NLOHMANN_DEFINE_TYPE_INTRUSIVE(Ahead, tokens, floor)
+// A window's logits or vector, as damaged weights make them.
+struct NotFinite : std::runtime_error {
+    using std::runtime_error::runtime_error;
 };
 
 struct Tile {
@@ -39,28 +20,41 @@ struct Tile {
     NLOHMANN_DEFINE_TYPE_INTRUSIVE(Tile, rows, offsets, two_way)
 };
 
+// Any of the four kinds: one batch of llama.cpp's is made of them all.
 struct Window {
-#define DECLARE(type, name, none) type name = none;
-#define OMIT(name)
-    WINDOW_FIELDS(DECLARE, OMIT)
-#undef DECLARE
-#undef OMIT
+    int              slot = 0, position = 0, outputs = 0, checkpoint = -1, lag = 0;
+    std::vector<int> tokens;
+    json             opening;
+    bool             attached = true;
+    int              ahead    = 0;   // the most tokens in its outcome, if it may go ahead
+    float            floor    = -1;  // if not negative, their chances are wanted
+    Tile             tile;
+    bool             embed = false;
+    std::vector<int> lengths;  // of a Pack's inputs
 
     int size() const { return tokens.size(); }
-
-    bool is_move() const { return !source.is_null() || !save.empty(); }
 };
 
-inline void from_json(const json & fields, Window & window) {
-    size_t next = 0;
-#define READ(type, name, none)                                       \
-    if (const json & field = fields.at(next++); !field.is_null()) { \
-        window.name = field.get<type>();                             \
+inline void from_json(const json & given, Window & window) {
+    const std::string & type = given.at("type").get_ref<const std::string &>();
+    window.slot              = given.at("slot");
+    window.position          = given.value("position", 0);
+    window.outputs           = given.value("outputs", int(type == "Pack"));
+    window.checkpoint        = given.value("checkpoint", -1);
+    window.lag               = given.value("lag", 0);
+    window.tokens            = given.value("tokens", std::vector<int>());
+    window.opening           = given.value("opening", json());
+    window.attached          = given.value("attached", true);
+    window.tile              = given.value("tile", Tile());
+    window.embed             = type == "Pool" || type == "Pack";
+    if (const auto ahead = given.find("ahead"); ahead != given.end()) {
+        window.ahead = ahead->at("tokens");
+        window.floor = ahead->at("floor").is_null() ? -1 : ahead->at("floor").get<float>();
     }
-#define SKIP(name) next++;
-    WINDOW_FIELDS(READ, SKIP)
-#undef READ
-#undef SKIP
+    for (const json & input : given.value("inputs", json::array())) {
+        window.lengths.push_back(input.size());
+        window.tokens.insert(window.tokens.end(), input.begin(), input.end());
+    }
 }
 
 }  // namespace stagemesh

@@ -46,7 +46,7 @@ def attach(model: Model, side: SideFile, header: bytes, store: Store) -> Model:
     ]
     return replace(
         model,
-        manifest=replace(manifest, mtp=True, drafter=side.kind, blobs=(*own, *added)),
+        manifest=replace(manifest, attached=side.kind, blobs=(*own, *added)),
         extents={**model.extents, **{hashes[p.name]: Extent(p.path, p.offset) for p in parts}},
     )
 

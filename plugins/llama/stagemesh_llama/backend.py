@@ -16,10 +16,12 @@ from anyio import from_thread, to_thread
 from msgspec.structs import replace
 
 from stagemesh import (
+    AnyWindow,
     Device,
     Hardware,
     Machine,
     Model,
+    Move,
     Progress,
     Projector,
     ProjectorNeeds,
@@ -31,7 +33,6 @@ from stagemesh import (
     Tokenizer,
     Traits,
     UsageError,
-    Window,
 )
 from stagemesh_llama import refs
 from stagemesh_llama.attaching import SideFile, attach, attach_projector
@@ -110,7 +111,7 @@ class LlamaBackend:
         if not side.kind:
             return None
         model = await _in_thread(attach, model, side, written, store)
-        trial = StageOptions(context=256, slots=1, width=16, drafts=True, mtp_tokens=1)
+        trial = StageOptions(context=256, slots=1, width=16, drafts=True, attached_tokens=1)
         await _once(Assess(model, trial), Traits, f"Cannot draft with {label(ref)}")
         return model
 
@@ -231,9 +232,15 @@ class _ChildStage:
         self.row_bytes = row_bytes
         self.projector = projector
 
-    async def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
+    async def run(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
         try:
             return await self._child.run(windows, activations)
+        except NativeError as error:
+            raise StageError(str(error)) from None
+
+    async def move(self, move: Move) -> str:
+        try:
+            return await self._child.move(move)
         except NativeError as error:
             raise StageError(str(error)) from None
 

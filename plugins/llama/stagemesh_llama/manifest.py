@@ -147,7 +147,7 @@ def describe(index: Index, header: Path) -> Model:
         purpose=found.purpose,
         causal=found.causal,
         # A file whose MTP head is published apart may still count its layers.
-        mtp=found.mtp and any(".nextn." in tensor.name for tensor in index.tensors),
+        attached="mtp" * (found.mtp and any(".nextn." in each.name for each in index.tensors)),
         blobs=tuple(Blob(p.name, hashes[p.name], p.size, _readers(p.name, found)) for p in parts),
         hashed=False,
     )

@@ -12,7 +12,7 @@ import anyio
 import msgspec
 from anyio import to_thread
 
-from stagemesh import StageOutput, Window
+from stagemesh import AnyWindow, Move, StageOutput
 from stagemesh_llama.binding import NativeError
 from stagemesh_llama.channel import ERROR, Channel, Reply, spawn
 from stagemesh_llama.child import Call, Open, OpenProjector
@@ -49,10 +49,13 @@ class Child:
         self.reusable = not self._holds
         return msgspec.msgpack.decode(reply.body, type=returns)
 
-    async def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
+    async def run(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
         """For a child that has opened a stage."""
         reply = await self._exchange(windows, activations, None)
         return StageOutput(bytes(reply.bulk), decode_outcomes(reply.body))
+
+    async def move(self, move: Move) -> str:
+        return msgspec.json.decode((await self._exchange(move, b"", None)).body, type=str)
 
     async def _exchange(
         self, call: object, rows: bytes, on_progress: Callable[[bytes], None] | None

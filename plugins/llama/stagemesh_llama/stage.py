@@ -1,12 +1,13 @@
 """A stage in this process. It blocks, and llama.cpp may abort it: see `child.py`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import psutil
 from msgspec import Struct
 
-from stagemesh import Device, Hardware, Model, Outcome, StageOptions, StageOutput, Window
+from stagemesh import AnyWindow, Device, Hardware, Model, Move, Outcome, StageOptions, StageOutput
 from stagemesh_llama.binding import checked, ffi, library, text
 from stagemesh_llama.devices import offload
 from stagemesh_llama.survey import ATTACHED, HEADER, drafter_file, header_file, recall
@@ -60,12 +61,18 @@ class NativeStage:
         self._stage = ffi.gc(opened, library().sm_stage_close)
         self.row_bytes = found.row_bytes(layers.start, options.activation_type)
 
-    def run(self, windows: Sequence[Window], activations: bytes) -> StageOutput:
-        encoded = msgspec.msgpack.encode(windows)
-        frame = encoded, len(encoded), activations, len(activations)
-        output = checked(library().sm_stage_run(self._stage, *frame))
+    def run(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
+        output = self._give(windows, activations)
         rows = ffi.buffer(output.activations, output.activation_bytes)[:]
         return StageOutput(rows, decode_outcomes(ffi.string(output.outcomes)))
+
+    def move(self, move: Move) -> str:
+        return msgspec.json.decode(ffi.string(self._give(move, b"").outcomes), type=str)
+
+    def _give(self, message: object, activations: bytes) -> Any:
+        encoded = msgspec.msgpack.encode(message)
+        frame = encoded, len(encoded), activations, len(activations)
+        return checked(library().sm_stage_run(self._stage, *frame))
 
     def serve(self, socket: int) -> None:
         """Answer frames until the socket ends."""

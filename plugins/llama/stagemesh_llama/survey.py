@@ -92,7 +92,7 @@ def header_file(model: Model, name: str = HEADER) -> Iterator[Path]:
 
 def drafter_file(model: Model, options: StageOptions) -> AbstractContextManager[Path | None]:
     """The header of its side file, if it has one and is to draft with it."""
-    used = model.manifest.drafter and options.mtp_tokens
+    used = model.manifest.has_side_file and options.attached_tokens
     return header_file(model, ATTACHED + HEADER) if used else nullcontext()
 
 

@@ -84,7 +84,8 @@ class Options(Struct, kw_only=True):
         return Generate(
             model=self.model or None,
             # A caller that nobody has been before finds nothing in the cache.
-            caller=exchange.id if self.cache_prompt is False else exchange.caller,
+            caller=exchange.caller,
+            reuse=self.cache_prompt is not False,
             id=exchange.id,
             prompt=prompt,
             sampling=Sampling(**given),

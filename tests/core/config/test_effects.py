@@ -17,6 +17,8 @@ from msgspec.structs import replace
 
 from e2e.test_settings import PROCESS_KEYS
 from stagemesh import (
+    AttachedSpec,
+    BatchSpec,
     Blob,
     Device,
     Draft,
@@ -108,6 +110,12 @@ class Oracle:
         tokens = self.truth[self.known + len(guessed) :][: min(limit, self.most)]
         return Draft(tokens, [1.0] * len(tokens))
 
+    def unread(self, drafter, guessed):
+        return 1
+
+    async def propose_all(self, asks):
+        return [ask.drafter.propose(ask.guessed, ask.limit) for ask in asks]
+
 
 def toml(keys):
     lines = []
@@ -122,12 +130,14 @@ def plugins_of(seen, folder, network):
     backend = Witness(folder, seen=seen, mtp=True)
     truth = [*PROMPT.encode(), *backend.plain(PROMPT, GREEDY, LENGTH)]
 
-    def proposer(name, most, **traits):
+    def proposer(name, most, kind=None, **traits):
         def create(context):
             seen.context = context
             return Oracle(truth, most)
 
-        return name, ProposerSpec(name, create, inline=True, **traits)
+        return name, kind(name, create) if kind else ProposerSpec(
+            name, create, inline=True, **traits
+        )
 
     def transport(spec):
         def listen(context):
@@ -138,9 +148,9 @@ def plugins_of(seen, folder, network):
 
     proposers = [
         proposer("suffix", 24, ngram=NgramBounds(3, 64, 5, 32), automatic=1),
-        proposer("mtp", 0, native=True, automatic=1),
+        ("mtp", AttachedSpec("mtp", 3, automatic=1)),
         proposer("brief", 2),
-        proposer("draft", 2, needs_draft_model=True),
+        proposer("draft", 2, BatchSpec),
     ]
     transports = map(transport, [network.spec("a"), Network(name="other").spec("a")])
     return Plugins(backends=[backend], proposers=dict(proposers), transports=dict(transports))
@@ -224,7 +234,7 @@ CASES = {
     "history_scope": Case("request", lambda s: s.context.history_scope, "request"),
     "ngram_max_proposal_tokens": Case(3, lambda s: max(s.widths), 1 + 3),
     "extension_max_tokens": Case(
-        1, lambda s: max(s.widths) <= 1 + s.options.mtp_tokens + 1, True, {"strategy": "auto"}
+        1, lambda s: max(s.widths) <= 1 + s.options.attached_tokens + 1, True, {"strategy": "auto"}
     ),
     "verify_window_min_tokens": Case(3, lambda s: s.timings[0].draft_n, 0, {"strategy": "brief"}),
     "verify_window_max_tokens": Case(2, lambda s: max(s.widths), 1 + 2),

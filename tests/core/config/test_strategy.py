@@ -36,7 +36,10 @@ def model(keys, defaults=""):
 )
 def test_a_table_resolves_to_a_proposer_and_its_bounds(table, proposer, native, bounds):
     found = resolve_strategy(table, PLUGINS)
-    assert (found.proposer.name, bool(found.attached) and not found.auto) == (proposer, native)
+    assert (
+        (found.proposer or found.sources[-1]).name,
+        bool(found.attached) and not found.auto,
+    ) == (proposer, native)
     assert (found.ngram_min, found.ngram_max) == bounds
     assert found.auto == ("strategy" not in table)
 
@@ -76,7 +79,7 @@ def test_auto_goes_by_what_proposers_declare_and_not_by_their_names():
     renamed = {f"my-{name}": replace(s, name=f"my-{name}") for name, s in PLUGINS.proposers.items()}
     plugins = Plugins(proposers=renamed)
     found = resolve_strategy({"draft_model": "small"}, plugins)
-    chosen = [found.proposer, found.learned, *found.attached]
+    chosen = [found.proposer, found.batch, *found.attached]
     assert [spec.name for spec in chosen] == ["my-suffix", "my-draft", "my-mtp"]
     assert resolve_strategy({"ngram_max": 3}, plugins).proposer.name == "my-cache"
 
@@ -98,7 +101,7 @@ def test_keys_beside_disabled_are_named_in_the_log(read):
 @pytest.mark.parametrize("name", ["mine", "mtp"])
 def test_a_strategy_overrides_inherited_keys_that_it_cannot_use(read, name):
     found = read(model(f"strategy = '{name}'", "ngram_min = 4")).models[0].strategy
-    assert (found.proposer.name, found.ngram_min) == (name, 0)
+    assert (found.sources[-1].name, found.ngram_min) == (name, 0)
 
 
 def test_a_named_strategy_whose_plugin_is_broken_says_so_and_auto_goes_without():

@@ -1,7 +1,24 @@
+import msgspec
 import pytest
 
-from stagemesh import Opening, Outcome, Sampling, StageOptions, StageOutput, Window
-from stagemesh.decoding.frames import Frame, Inbox
+from stagemesh import (
+    Close,
+    Fork,
+    Load,
+    Move,
+    Opening,
+    Outcome,
+    Pack,
+    Pool,
+    Sampling,
+    Save,
+    StageOptions,
+    StageOutput,
+    Tile,
+    TileWindow,
+    Window,
+)
+from stagemesh.decoding.frames import Frame, Image, Inbox, Inputs, Text, work_of
 from stagemesh.errors import LinkError
 
 OPTIONS = StageOptions(context=100, slots=2, width=8)
@@ -10,9 +27,11 @@ OPENING = Opening(Sampling(seed=0), b"", ())
 
 def inbox(*frames, last=False):
     made = Inbox(OPTIONS, vocabulary=50, row_bytes=1, last=last)
-    for windows in frames:
+    for given in frames:
+        moves = [each for each in given if isinstance(each, Move)]
+        windows = [each for each in given if each not in moves]
         rows = bytes(token for window in windows for token in window.tokens)
-        made.put(Frame(0, windows, 1.0, rows), 0.0)
+        made.put(Frame(0, work_of(windows), 1.0, rows, moves), 0.0)
     return made
 
 
@@ -23,8 +42,8 @@ def test_a_queued_window_is_skipped_once_a_newer_epoch_arrives():
 
 
 def test_the_end_of_a_sequence_is_never_skipped():
-    end = Window(0, 1, 0, [])
-    assert inbox([end], [Window(0, 2, 0, [6])]).take()[0].windows == [end]
+    end = Close(0, 1)
+    assert inbox([end], [Window(0, 2, 0, [6])]).take()[0].moves == [end]
 
 
 def test_the_last_stage_takes_only_the_window_that_must_come_next():
@@ -38,33 +57,38 @@ def test_the_last_stage_takes_only_the_window_that_must_come_next():
 
 
 @pytest.mark.parametrize(
-    "fields",
+    "move",
     [
-        {"source": 0},
-        {"source": 2},
-        {"source": "../a/path"},
-        {"save": "/a/path"},
-        {"save": ""},
-        {"source": 1, "save": "0" * 32},
+        Fork(0, 0, 0, 0),
+        Fork(0, 0, 0, 2),
+        Fork(0, 0, -1, 1),
+        Load(0, 0, 0, "../a/path"),
+        Save(0, 0, 0, "/a/path"),
+        Save(0, 0, 0, ""),
     ],
 )
-def test_a_move_names_another_slot_or_a_key_and_never_a_path(fields):
+def test_a_move_names_another_slot_or_a_key_and_never_a_path(move):
     with pytest.raises(LinkError, match="malformed"):
-        inbox([Window(0, 0, 0, (), **fields)])
+        inbox([move])
 
 
-@pytest.mark.parametrize(
-    "fields", [{"lengths": [1, 1]}, {"lengths": [4, -1]}, {"position": 1}, {"embed": False}]
-)
-def test_lengths_are_those_of_whole_inputs_to_embed(fields):
-    right = {"position": 0, "tokens": [1, 2, 3], "embed": True, "lengths": [1, 2]}
-    assert len(inbox([Window(0, 0, **right)])) == 1
-    with pytest.raises(LinkError, match="its lengths"):
-        inbox([Window(0, 0, **right | fields)])
+@pytest.mark.parametrize("inputs", [[], [[1], []]])
+def test_a_pack_holds_whole_inputs(inputs):
+    assert len(inbox([Pack(0, 0, [[1], [2, 3]])])) == 1
+    with pytest.raises(LinkError, match="empty"):
+        inbox([Pack(0, 0, inputs)])
+
+
+@pytest.mark.parametrize("other", [Pool(1, 0, 0, [1]), TileWindow(1, 0, 0, [1], Tile(1, 1))])
+def test_a_frame_that_mixes_kinds_of_windows_cannot_be_read(other):
+    for work in Text, Image, Inputs:
+        mixed = msgspec.msgpack.encode(Frame(0, work([Window(0, 0, 0, [1]), other]), 1.0))
+        with pytest.raises(msgspec.ValidationError):
+            msgspec.msgpack.decode(mixed, type=Frame)
 
 
 def test_the_windows_that_count_on_a_missed_move_are_dropped():
-    move, others = Window(0, 1, 5, (), source="0" * 32), Window(1, 1, 0, [3])
+    move, others = Load(0, 1, 5, "0" * 32), Window(1, 1, 0, [3])
     waiting = inbox([move, Window(0, 1, 5, [1]), others], [Window(0, 1, 6, [2])])
     frame, _ = waiting.take()
     waiting.miss(frame, move)

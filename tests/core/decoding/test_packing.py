@@ -22,4 +22,4 @@ def test_requests_share_a_frame_and_no_whole_input_is_cut_however_slow_the_stage
     frames = [scheduler.next_frame(0.0).windows for _ in range(3)]
     sizes = [[len(window.tokens) for window in windows] for windows in frames]
     assert sizes == [[300, 200], [900], [1]]
-    assert frames[0][0].lengths == [200, 100]
+    assert [*map(len, frames[0][0].inputs)] == [200, 100]

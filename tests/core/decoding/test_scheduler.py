@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from fake_ring import Oracle, fake_ring, job
 from stagemesh import LinkError, RequestError, StageOptions, Traits
+from stagemesh.decoding.ahead import SECONDS as AHEAD_SECONDS
 from stagemesh.decoding.controller import Bounds
 from stagemesh.decoding.costs import Costs
 from stagemesh.decoding.frames import Visit
-from stagemesh.decoding.onward import SECONDS as ONWARD_SECONDS
 from stagemesh.decoding.scheduler import MAX_QUEUE, Scheduler
 from stagemesh.runtime.serving.pipeline import Pipeline
 from stagemesh.testing import FakeBackend
@@ -83,7 +83,7 @@ async def test_doubtful_drafts_are_longer_on_a_slow_link(backend):
 @pytest.mark.parametrize(
     ("cache", "each"), [({}, 9), ({"rewind": 24, "drafts_only": True}, 9), ({"rewind": 2}, 3)]
 )
-async def test_a_quick_lone_stage_goes_onward_for_as_long_as_a_reader_may_wait(
+async def test_a_quick_lone_stage_goes_ahead_for_as_long_as_a_reader_may_wait(
     tmp_path, cache, each
 ):
     quick = FakeBackend(tmp_path, frame_seconds=0.01, token_seconds=0.001, **cache)
@@ -91,7 +91,7 @@ async def test_a_quick_lone_stage_goes_onward_for_as_long_as_a_reader_may_wait(
         answer = await ring.ask(STORY)
         assert sum(not trace.prompt for trace in ring.traces) == math.ceil(399 / each)
         assert ring.pipeline.scheduler.costs.trip(1) == pytest.approx(0.011, rel=0.01)
-    assert answer.longest_gap <= ONWARD_SECONDS
+    assert answer.longest_gap <= AHEAD_SECONDS
     async with fake_ring(quick, stages=2) as ring:
         assert (await ring.ask(STORY)).tokens == answer.tokens
         assert sum(not trace.prompt for trace in ring.traces) == 399
@@ -99,7 +99,7 @@ async def test_a_quick_lone_stage_goes_onward_for_as_long_as_a_reader_may_wait(
 
 @pytest.mark.parametrize("drafts_only", [False, True])
 @pytest.mark.parametrize("back", [0, 5, 20, 30])
-async def test_a_cache_that_forgets_is_reused_rightly_after_going_onward(
+async def test_a_cache_that_forgets_is_reused_rightly_after_going_ahead(
     tmp_path, drafts_only, back
 ):
     quick = FakeBackend(
@@ -112,13 +112,13 @@ async def test_a_cache_that_forgets_is_reused_rightly_after_going_onward(
         assert back > 20 or ring.counters.cached_tokens > 40
 
 
-@pytest.mark.parametrize(("wrong", "onward"), [(12, False), (20, True)])
-async def test_a_stage_goes_onward_only_while_no_draft_is_accepted(tmp_path, wrong, onward):
+@pytest.mark.parametrize(("wrong", "ahead"), [(12, False), (20, True)])
+async def test_a_stage_goes_ahead_only_while_no_draft_is_accepted(tmp_path, wrong, ahead):
     quick = FakeBackend(tmp_path, frame_seconds=0.01, token_seconds=0.001)
     patchy = Oracle(quick, [STORY], lambda at: at % 20 < wrong)
     async with fake_ring(quick, patchy, stages=1) as ring:
         await ring.ask(STORY)
-        assert (ring.counters.windows + ring.counters.accepted_tokens < 400) == onward
+        assert (ring.counters.windows + ring.counters.accepted_tokens < 400) == ahead
 
 
 @pytest.mark.parametrize("stages", [1, 2])

@@ -49,9 +49,9 @@ class Copier:
 
 
 def model(ref="fake", drafts=True, **fields):
-    proposer = ProposerSpec("copier", Copier, inline=True) if drafts else None
+    sources = (ProposerSpec("copier", Copier, inline=True),) * drafts
     sizes = {"ctx_size": 512, "parallel": 2, "exact": True}
-    return ModelSettings(model=ref, strategy=Strategy(proposer=proposer), **sizes | fields)
+    return ModelSettings(model=ref, strategy=Strategy(sources=sources), **sizes | fields)
 
 
 def locked(folder, *names):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from core.mesh.cluster import Cluster, model, until
-from stagemesh import LinkError, Opening, Sampling, StageOptions, Window
-from stagemesh.decoding.frames import Frame
+from stagemesh import Ahead, Close, Fork, LinkError, Opening, Pool, Sampling, StageOptions, Window
+from stagemesh.decoding.frames import Frame, work_of
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.serving.messages import STAGE, Assign, Failed, Loaded
 from stagemesh.runtime.serving.topology import Report
@@ -42,26 +42,30 @@ OPENINGS = st.builds(
     st.binary(max_size=4),
     TOKENS,
 )
+SLOT, ZERO = mostly(st.integers(0, 1), ODD), mostly(st.just(0), ODD)
+PLACE = {"slot": SLOT, "epoch": ZERO, "position": ZERO}
 WINDOWS = st.builds(
     Window,
-    slot=mostly(st.integers(0, 1), ODD),
-    epoch=mostly(st.just(0), ODD),
-    position=mostly(st.just(0), ODD),
+    **PLACE,
     tokens=TOKENS,
-    outputs=mostly(st.integers(0, 1), ODD),
+    outputs=SLOT,
     opening=st.none() | OPENINGS,
     checkpoint=mostly(st.none(), ODD),
-    embed=st.booleans(),
-    onward=mostly(st.just(0), ODD),
+    ahead=mostly(st.none(), st.builds(Ahead, ODD)),
 )
+POOLS = st.builds(Pool, **PLACE, tokens=TOKENS, outputs=SLOT)
+MOVES = st.builds(Close, SLOT, ZERO) | st.builds(Fork, **PLACE, source=SLOT)
 
 
 @st.composite
 def messages(draw):
-    windows = draw(st.lists(WINDOWS, max_size=2))
+    windows = draw(st.lists(draw(st.sampled_from([WINDOWS, POOLS])), max_size=2))
     size = ROW_BYTES * sum(len(window.tokens) for window in windows)
     size += draw(mostly(st.just(0), st.integers(-8, 8)))
-    frame = Frame(0, windows, draw(mostly(st.just(10.0), st.floats())), bytes(max(size, 0)))
+    frame = Frame(
+        0, work_of(windows), draw(mostly(st.just(10.0), st.floats())), bytes(max(size, 0))
+    )
+    frame.moves = draw(mostly(st.just([]), st.lists(MOVES, max_size=1)))
     message = bytearray(msgspec.msgpack.encode(frame))
     for at, byte in draw(
         mostly(st.just([]), st.lists(st.tuples(st.integers(0), st.integers(0, 255))))
@@ -71,7 +75,7 @@ def messages(draw):
 
 
 CHANGES = st.dictionaries(st.sampled_from(["start", "end", "ram"]), ODD | st.integers(0, 8))
-SIZES = st.dictionaries(st.sampled_from(["context", "slots", "width", "mtp_tokens"]), ODD)
+SIZES = st.dictionaries(st.sampled_from(["context", "slots", "width", "attached_tokens"]), ODD)
 
 
 def lease_in_turn(attempts):

@@ -93,7 +93,7 @@ async def test_the_disk_holds_each_conversations_last_turn_within_its_limit(clus
 
 async def test_nothing_is_saved_of_a_caller_that_lasts_one_request(cluster):
     head = await cluster.serve("", model(), **DISK)
-    await cached(head, caller="request 1", id="request 1")
+    await cached(head, reuse=False)
     await anyio.sleep(10)
     assert not files(head)
 

@@ -195,3 +195,19 @@ def test_a_stand_in_never_equals_a_hash():
     real = Manifest(**fields, vocabulary=1, blobs=(blob_of(b"a"),))
     stand_in = Manifest(**fields, vocabulary=1, blobs=real.blobs, hashed=False)
     assert stand_in.sha256 == StandIn(real.sha256) != real.sha256
+
+
+@pytest.mark.parametrize(
+    ("written", "attached"),
+    [
+        ('"mtp":false,"drafter":""', ""),
+        ('"mtp":true', "mtp"),
+        ('"mtp":true,"drafter":""', "mtp"),
+        ('"mtp":true,"drafter":"eagle3"', "eagle3"),
+    ],
+)
+def test_a_manifest_of_version_0_1_keeps_its_attached_drafter(store, written, attached):
+    (path,) = (Path(__file__).parents[2] / "released/5a278b5/head-store/models").iterdir()
+    assert '"mtp":false' in path.read_text()
+    (store.records.folder / path.name).write_text(path.read_text().replace('"mtp":false', written))
+    assert store.records.get("tiny").model.manifest.attached == attached

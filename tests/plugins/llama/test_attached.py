@@ -7,7 +7,7 @@ import pytest
 
 import tiny_models
 from plugins.llama.chains import Chain, resolve
-from stagemesh import Opening, Sampling, UsageError, Window
+from stagemesh import Ahead, Fork, Opening, Sampling, UsageError, Window
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.binding import checked, library, text
@@ -58,11 +58,11 @@ def decode(chain, answer=()):
 def test_each_draft_is_upstreams_whole_and_split(tmp_path, kind, hybrid):
     path, side = files(tmp_path, kind, hybrid)
     model = attach(path, side)
-    assert model.manifest.drafter == kind
+    assert model.manifest.attached == kind
     plain = Chain(model)
-    answer = list(plain.run(Window(0, 0, 0, PROMPT, 1, WARM, onward=15))[0].tokens)
+    answer = list(plain.run(Window(0, 0, 0, PROMPT, 1, WARM, ahead=Ahead(16)))[0].tokens)
 
-    whole = decode(Chain(model, drafts=True, mtp_tokens=TOKENS), answer)
+    whole = decode(Chain(model, drafts=True, attached_tokens=TOKENS), answer)
     texts, drafts = zip(*whole, strict=True)
     assert texts[-1] == PROMPT + answer[:12]
     assert len(set(map(tuple, drafts))) > 3
@@ -70,21 +70,21 @@ def test_each_draft_is_upstreams_whole_and_split(tmp_path, kind, hybrid):
     upstream = checked(library().sm_upstream_drafts(json.dumps(asked).encode()))
     assert list(drafts) == json.loads(text(upstream))
     for cuts in ([2], [1, 2, 3]):
-        assert decode(Chain(model, cuts, drafts=True, mtp_tokens=TOKENS), answer) == whole
+        assert decode(Chain(model, cuts, drafts=True, attached_tokens=TOKENS), answer) == whole
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "dflash"])
 def test_it_drafts_in_a_slot_that_was_copied_in_mid_prompt(tmp_path, kind):
-    chain = Chain(attach(*files(tmp_path, kind, False)), drafts=True, mtp_tokens=TOKENS)
+    chain = Chain(attach(*files(tmp_path, kind, False)), drafts=True, attached_tokens=TOKENS)
     chain.run(Window(1, 0, 0, PROMPT[:CHUNK]))
-    chain.run(Window(0, 0, CHUNK, (), source=1))
+    assert not any(stage.move(Fork(0, 0, CHUNK, 1)) for stage in chain.stages)
     copied, own = chain.run(*(Window(slot, 0, CHUNK, PROMPT[CHUNK:], 1, WARM) for slot in (0, 1)))
     assert (copied.tokens, len(copied.draft)) == (own.tokens, TOKENS)
 
 
 def test_a_model_whose_head_is_published_apart_has_none(tmp_path):
     path, _ = files(tmp_path, "mtp", hybrid=True)
-    assert not resolve(path, tmp_path / "store").manifest.mtp
+    assert not resolve(path, tmp_path / "store").manifest.attached
 
 
 def test_a_whole_model_is_not_attached_and_another_models_drafter_is_refused(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 import tiny_models
 from plugins.llama.chains import Chain, resolve, window
-from stagemesh import Extent, Model, Window
+from stagemesh import Extent, Load, Model
 from stagemesh_llama.binding import NativeError
 
 WRITTEN = "was written to while it was in use"
@@ -102,7 +102,7 @@ def test_a_write_during_a_frame_fails_that_frame(blobs, tmp_path):
     (stage,) = Chain(model).stages
     (writer := threading.Thread(target=meanwhile)).start()
     with pytest.raises(NativeError, match=WRITTEN):
-        stage.run([Window(0, 0, 4, [], source=str(pipe))], b"")
+        stage.move(Load(0, 0, 4, str(pipe)))
     writer.join()
 
 

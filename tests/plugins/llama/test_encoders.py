@@ -7,7 +7,7 @@ import pytest
 import tiny_bert
 import tiny_models
 from plugins.llama.chains import TOKENS, Chain, resolve
-from stagemesh import StageOptions, UsageError, Window
+from stagemesh import Pack, Pool, StageOptions, UsageError
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama import refs
 from stagemesh_llama.survey import assess, header_file
@@ -29,15 +29,14 @@ def bert(folder, kind, *changes, **config):
 
 
 def packed(inputs, slot=0):
-    tokens = [token for each in inputs for token in each]
-    return Window(slot, 0, 0, tokens, 1, embed=True, lengths=[*map(len, inputs)])
+    return Pack(slot, 0, inputs)
 
 
 def vectors(chain, *windows):
     """A row for each input."""
     outcomes = chain.run(*windows)
     assert not any(outcome.error for outcome in outcomes)
-    count = sum(len(window.lengths) or 1 for window in windows)
+    count = sum(len(window.inputs) if isinstance(window, Pack) else 1 for window in windows)
     return np.concatenate([outcome.embedding for outcome in outcomes]).reshape(count, -1)
 
 
@@ -83,13 +82,13 @@ def test_a_decoder_pools_its_last_token_in_one_window_or_several(tmp_path):
 
     # The same weights with no pooling give the sum of their tokens' states.
     summing, tokens = Chain(resolve(tiny_models.dense(tmp_path / "sum.gguf"), tmp_path)), INPUTS[0]
-    sums = [vectors(summing, Window(0, 0, 0, t, 1, embed=True)) for t in (tokens, tokens[:-1])]
+    sums = [vectors(summing, Pool(0, 0, 0, t, 1)) for t in (tokens, tokens[:-1])]
     assert found == pytest.approx((sums[0] - sums[1])[0], abs=1e-4)
 
     chain = Chain(model, [2])
-    chain.run(Window(0, 0, 0, tokens[:4], embed=True))
+    chain.run(Pool(0, 0, 0, tokens[:4]))
     vectors(chain, packed(INPUTS, 1))
-    assert (vectors(chain, Window(0, 0, 4, tokens[4:], 1, embed=True)) == found).all()
+    assert (vectors(chain, Pool(0, 0, 4, tokens[4:], 1)) == found).all()
 
 
 def test_a_decoder_reranks_by_its_template_in_which_text_stays_text(tmp_path):

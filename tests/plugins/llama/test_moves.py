@@ -8,7 +8,7 @@ import tiny_models
 from architectures import HEADERS, write_model
 from plugins.llama.chains import GREEDY, Chain, resolve
 from plugins.llama.test_going_back import TEXTS
-from stagemesh import StageOptions, Window
+from stagemesh import Fork, Load, Save, StageOptions, Window
 from stagemesh_llama.survey import assess
 
 OPTIONS = {"context": 1024, "slots": 3, "width": 128, "drafts": True, "exact": True}
@@ -33,7 +33,7 @@ def other(slot, start, end):
 def chains(request, tmp_path):
     """Makes a split model whose slot 0 holds 600 tokens, with a checkpoint at 100."""
     model = resolve(MODELS[request.param](tmp_path / "tiny.gguf"), tmp_path)
-    options = OPTIONS | {"mtp_tokens": 3 * model.manifest.mtp}
+    options = OPTIONS | {"attached_tokens": 3 * bool(model.manifest.attached)}
     assert assess(model, StageOptions(**options)).copies
 
     def chain(filled=True):
@@ -45,13 +45,16 @@ def chains(request, tmp_path):
     return chain
 
 
-def move(chain, slot, position, **fields):
+def move(chain, slot, position, source=None, save=None):
     """The errors. A path is given a suffix for each stage."""
     errors = []
     for number, stage in enumerate(chain.stages):
-        own = {k: v if isinstance(v, int) else f"{v}{number}" for k, v in fields.items()}
-        errors += stage.run([Window(slot, 0, position, (), **own)], b"").outcomes
-    return [outcome.error for outcome in errors]
+        if isinstance(source, int):
+            errors.append(stage.move(Fork(slot, 0, position, source)))
+        else:
+            kind = Save if save else Load
+            errors.append(stage.move(kind(slot, 0, position, f"{save or source}{number}")))
+    return [error for error in errors if error]
 
 
 def save(chain, slot, position, path, room=1 << 30):

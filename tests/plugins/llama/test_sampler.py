@@ -98,7 +98,7 @@ def test_a_similar_model_draws_the_same_token_nearly_as_often_as_any_could(chain
 
 def test_a_draft_model_runs_ahead_on_the_same_dice_until_it_is_unsure(chain):
     opening = Opening(Sampling(temperature=1.5, seed=3, ignore_eos=True), b"", ())
-    plain = chain.run(Window(0, 0, 0, [270], 1, opening, onward=11))[0].tokens
+    plain = chain.run(Window(0, 0, 0, [270], 1, opening, ahead=Ahead(12)))[0].tokens
     hinted = Window(1, 0, 0, [270, *plain[:2], 3], 4, opening, ahead=Ahead(8, 0))
     (sure,) = chain.run(Window(0, 0, 0, [270], 1, opening, ahead=Ahead(12, 0.5)))
     whole = chain.run(Window(0, 0, 0, [270], 1, opening, ahead=Ahead(12, 0)), hinted)

@@ -4,7 +4,7 @@ import pytest
 
 import tiny_models
 from plugins.llama.chains import GREEDY, TOKENS, Chain, resolve, window
-from stagemesh import Opening, Sampling, Window
+from stagemesh import Ahead, Opening, Sampling, Window
 from stagemesh_llama.binding import NativeError
 
 
@@ -87,21 +87,21 @@ def test_a_draft_is_accepted_as_far_as_plain_decoding_goes_its_way(model, sampli
     assert chain.run(replay)[0].tokens == plain[4:]
 
 
-def test_a_stage_goes_onward_until_its_limit_or_the_end_of_the_answer(model):
+def test_a_stage_goes_ahead_until_its_limit_or_the_end_of_the_answer(model):
     chain, end = Chain(model), 2
-    (outcome,) = chain.run(window(0, 1, onward=3))
+    (outcome,) = chain.run(window(0, 1, ahead=Ahead(4)))
     assert len(outcome.tokens) == 4
     # The bias wins once the penalty has worn down the token that it favours more.
     soon = Sampling(temperature=0, seed=0, logit_bias=((7, 150), (end, 100)), frequency_penalty=40)
-    (outcome,) = chain.run(window(0, 1, opening=Opening(soon, b"", ()), onward=9))
+    (outcome,) = chain.run(window(0, 1, opening=Opening(soon, b"", ()), ahead=Ahead(10)))
     assert outcome.tokens == [7, 7, end]
 
 
 def test_the_mtp_head_drafts_the_same_after_a_rejected_draft_and_on_a_split(tmp_path):
     model = resolve(tiny_models.hybrid_with_mtp(tmp_path / "mtp.gguf"), tmp_path)
-    (plain,) = Chain(model, drafts=True, mtp_tokens=3).run(window(0, 4))
+    (plain,) = Chain(model, drafts=True, attached_tokens=3).run(window(0, 4))
     assert len(plain.draft) == 3
 
     wrong = Window(1, 0, 0, [*TOKENS[:4], 5, 6], 3, GREEDY)
-    (rejected,) = Chain(model, (2,), drafts=True, mtp_tokens=3).run(wrong)
+    (rejected,) = Chain(model, (2,), drafts=True, attached_tokens=3).run(wrong)
     assert (rejected.tokens, rejected.draft) == (plain.tokens, plain.draft)

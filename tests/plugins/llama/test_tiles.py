@@ -8,7 +8,7 @@ import tiny_models
 from architectures import HEADERS, write_model
 from plugins.llama.chains import GREEDY, Chain, resolve
 from plugins.llama.test_attached import attach, files
-from stagemesh import Tile, Window
+from stagemesh import Tile, TileWindow, Window
 from stagemesh_llama.binding import NativeError
 from stagemesh_llama.projector import NativeProjector
 
@@ -24,7 +24,7 @@ def load(name, folder):
 def logits_after(chain, rows, two_way):
     chain.run(Window(0, 0, 0, [5, 6, 7]))
     for stage in chain.stages:
-        tile = Window(0, 0, 3, [0] * ROWS, tile=Tile(ROWS, ROWS, two_way=two_way))
+        tile = TileWindow(0, 0, 3, [0] * ROWS, tile=Tile(ROWS, ROWS, two_way=two_way))
         rows = stage.run([tile], rows).activations
     for stage in chain.stages:
         rows = stage.run([Window(0, 0, 3 + ROWS, [8, 9], 1)], rows).activations
@@ -54,7 +54,7 @@ def test_a_tile_with_too_few_rows_is_refused(tmp_path):
 
 @pytest.mark.parametrize("kind", ["eagle3", "dflash"])
 def test_an_attached_drafter_goes_on_after_a_tile(tmp_path, kind):
-    chain = Chain(attach(*files(tmp_path, kind, hybrid=False)), [2], drafts=True, mtp_tokens=3)
+    chain = Chain(attach(*files(tmp_path, kind, hybrid=False)), [2], drafts=True, attached_tokens=3)
     logits_after(chain, np.ones((ROWS, tiny_models.WIDTH), "f4").tobytes(), False)
     (outcome,) = chain.run(Window(0, 0, 5 + ROWS, [10], 1, GREEDY))
     assert (outcome.error, len(outcome.draft)) == ("", 3)

@@ -1,5 +1,6 @@
 """Runs a request at its model's head: a job for the scheduler, and its steps as events."""
 
+import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
@@ -109,10 +110,11 @@ class _Call:
     ) -> AsyncGenerator[Event, None]:
         served, tokenizer = self._served, self._served.tokenizer
         sampling = sampling_of(request, served)
+        caller = request.caller if request.reuse else secrets.token_hex(8)
         param = "messages" if isinstance(request.prompt, Chat) else "prompt"
         given = await prompting.around(served, request.prompt, request.infill, param)
         prompt, tokens, tiles = await stack.enter_async_context(
-            prompting.prepared(served, given, sampling, request.caller)
+            prompting.prepared(served, given, sampling, caller)
         )
         if not transcript.beginning:
             prompting.check_length(served, tokens, param)
@@ -127,7 +129,8 @@ class _Call:
             sampling=transcript.beginning.sampling,
             constraint=prompt.constraint,
             ends=frozenset() if sampling.ignore_eos else tokenizer.ends,
-            caller=request.caller,
+            caller=caller,
+            reuse=request.reuse,
             request=request.id,
             progress=request.progress,
             brief=await prompting.brief(served, request, transcript.beginning),

@@ -119,6 +119,7 @@ async def embeddings(
             max_tokens=0,
             caller=request.caller,
             request=request.id,
+            reuse=False,
             embed=True,
             lengths=[len(tokens) for tokens in pack] if whole else (),
         )

@@ -1,30 +1,20 @@
 """A small model that runs whole on the head, for a proposer."""
 
-import math
 import secrets
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 
 import anyio
-import anyio.from_thread
 import structlog
 from anyio.abc import TaskStatus
 from msgspec import Struct
 from msgspec.structs import replace
 
 from stagemesh.backend import Backend, Model, StageOptions, Traits
-from stagemesh.decoding.controller import Bounds
-from stagemesh.decoding.costs import Costs
-from stagemesh.decoding.frames import Frame
-from stagemesh.decoding.scheduler import Scheduler
-from stagemesh.decoding.steps import Job
-from stagemesh.errors import MeshError, RequestError, StageError, UsageError, first_error
+from stagemesh.decoding.frames import Frame, Text
+from stagemesh.errors import MeshError, StageError, UsageError, first_error
 from stagemesh.placement.planner import Placement
-from stagemesh.proposer import Draft
-from stagemesh.requests import Sampling
-from stagemesh.runtime.faults import unavailable
 from stagemesh.runtime.serving.messages import Assign
-from stagemesh.runtime.serving.pipeline import Pipeline
 from stagemesh.runtime.serving.ring import LocalStage, Ring
 from stagemesh.runtime.serving.warm_up import warm_up
 from stagemesh.tokenizer import Tokenizer
@@ -63,7 +53,6 @@ class DraftModel:
         self.tokenizer = tokenizer
         self._backend = backend
         self._stage: LocalStage | None = None
-        self._pipeline: Pipeline | None = None
         self._lost = anyio.Event()
 
     async def fit(self, served: StageOptions) -> DraftFit:
@@ -96,42 +85,34 @@ class DraftModel:
             ram=fit.placement.ram,
             offload=fit.placement.offload,
         )
-        traits = replace(fit.traits, copies=False)  # every wrong guess would be saved
-        scheduler = Scheduler(fit.options, traits, Bounds(), fit.options.slots, reuse=True)
-        pipeline, started = Pipeline(self.name, scheduler, None, lambda _: None), False
+        started = False
         while True:
             reason, self._lost = "", anyio.Event()
             try:
-                async with open_stage(assign) as stage, anyio.create_task_group() as tasks:
-                    tasks.start_soon(pipeline.drive, *await self.use(fit, stage))
-                    self._pipeline = pipeline
+                async with open_stage(assign) as stage:
+                    await self.use(fit, stage)
                     if not started:
                         task_status.started()
                         started = True
                     await self._lost.wait()
-                    tasks.cancel_scope.cancel()
             except* MeshError as errors:
                 reason = str(first_error(errors))
             finally:
-                self._stage = self._pipeline = None
-                pipeline.fail_all(unavailable("The draft model has stopped."))
-                pipeline.disconnect(None)
+                self._stage = None
             if not started:
                 raise UsageError(f"The draft model {self.name} does not start: {reason}")
             log.warning("the draft model will start again", model=self.name, reason=reason)
             await anyio.sleep(RETRY_SECONDS)
 
-    async def use(self, fit: DraftFit, stage: LocalStage) -> tuple[Ring, Costs]:
+    async def use(self, fit: DraftFit, stage: LocalStage) -> None:
         """Prove a stage that has been opened, and `run` on it from now on."""
-        ring = Ring((self.name,), stage, None, stage.compute, 0)
-        costs = await warm_up(ring, fit.options)
+        await warm_up(Ring((self.name,), stage, None, stage.compute, 0), fit.options)
         self.options, self.traits, self._stage = fit.options, fit.traits, stage
-        return ring, costs
 
     async def run(self, windows: Sequence[Window]) -> Sequence[Outcome]:
         if not (stage := self._stage):
             raise StageError(f"the draft model {self.name} is starting again")
-        stage.put(Frame(0, windows, PATIENCE))
+        stage.put(Frame(0, Text(windows), PATIENCE))
         try:
             # A frame that was left half way would be taken for the answer to the next.
             with anyio.move_on_after(PATIENCE, shield=True):
@@ -141,28 +122,3 @@ class DraftModel:
             self._stage = None
             self._lost.set()
             raise
-
-    def predict(self, tokens: Sequence[int], limit: int, caller: str) -> Draft:
-        return anyio.from_thread.run(self._predict, tokens, limit, caller)
-
-    async def _predict(self, tokens: Sequence[int], limit: int, caller: str) -> Draft:
-        # A text that has outgrown it loses its start, in steps, so that the cache mostly holds.
-        context = self.options.context
-        excess, cut = len(tokens) + min(limit, context // 2) - context, context // 4
-        tokens = tokens[max(math.ceil(excess / cut), 0) * cut :]
-        job = Job(
-            prompt=tokens,
-            max_tokens=min(limit, self.options.context - len(tokens)),
-            sampling=Sampling(temperature=0, logprobs=0),
-            ends=self.tokenizer.ends,
-            caller=caller,
-        )
-        drafted: list[int] = []
-        chances: list[float] = []
-        if job.max_tokens > 0 and self._pipeline:
-            with anyio.CancelScope(shield=True), suppress(RequestError):
-                async with self._pipeline.run(job) as steps:
-                    async for step in steps:
-                        drafted += step.tokens
-                        chances += (math.exp(own[0][1]) for own in step.logprobs)
-        return Draft(drafted, chances)

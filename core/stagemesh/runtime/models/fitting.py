@@ -183,8 +183,8 @@ class Fitter:
             rope_scale=settings.rope_scale,
             yarn_orig_ctx=settings.yarn_orig_ctx,
             exact=bool(settings.exact),
-            drafts=generates and bool(strategy.proposer or attached or self.speculation.learned),
-            mtp_tokens=attached.native_tokens if attached else 0,
+            drafts=generates and bool(strategy.proposer or attached or self.speculation.batch),
+            attached_tokens=attached.tokens if attached else 0,
             images=bool(manifest.projector),
         )
         traits = with_projector(await self._backend.assess(self._model, options), manifest)
@@ -206,9 +206,9 @@ class Fitter:
         if traits.rewind or not options.drafts:
             return Fit(options, traits, parallel)
         why = f"the {manifest.architecture} architecture cannot roll back a wrong draft"
-        if strategy.proposer and not strategy.auto:
-            raise UsageError(f'{name} cannot use {strategy.proposer.name}: {why}. Use "auto".')
-        return Fit(replace(options, drafts=False, mtp_tokens=0), traits, parallel, why)
+        if not strategy.auto:
+            raise UsageError(f'{name} cannot use {strategy.sources[-1].name}: {why}. Use "auto".')
+        return Fit(replace(options, drafts=False, attached_tokens=0), traits, parallel, why)
 
 
 def with_projector(traits: Traits, manifest: Manifest) -> Traits:

@@ -17,7 +17,6 @@ from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import MeshError, UsageError, first_error
 from stagemesh.placement.planner import NoPlanError, Plan
-from stagemesh.proposer import Proposer, ProposerSpec
 from stagemesh.runtime import disk
 from stagemesh.runtime.faults import HeadLostError, unavailable
 from stagemesh.runtime.models import report
@@ -28,15 +27,16 @@ from stagemesh.runtime.models.room import find_room
 from stagemesh.runtime.models.speculation import (
     bounds_for,
     find_drafters,
-    lookups_for,
+    hire,
     strategy_name,
 )
 from stagemesh.runtime.peers.adverts import Claim, Identity
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.peers.view import MeshView
+from stagemesh.runtime.serving.drafter import Hired
 from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.runtime.serving.host import StageHost
-from stagemesh.runtime.serving.messages import Failed
+from stagemesh.runtime.serving.messages import Failed, NotFiniteError
 from stagemesh.runtime.serving.pipeline import Pipeline
 from stagemesh.runtime.serving.projecting import Projecting
 from stagemesh.runtime.serving.topology import Topology, WorkerError
@@ -93,7 +93,7 @@ class Head:
         self._placer, self._state, self._record, self._progress = placer, state, record, progress
         self._held = AsyncExitStack()
         """Its tokenizers, and its files, so that one that is replaced stays within reach."""
-        self._lookups: list[tuple[ProposerSpec, Proposer]] = []
+        self._lookups: list[Hired] = []
         self._log = log.bind(model=self.id)
         self._reported = life.state, life.reason
 
@@ -174,7 +174,8 @@ class Head:
         strategy = settings.strategy
         finding = find_drafters(strategy, backend, model, tokenizer, sources, self._note)
         found = await self._held.enter_async_context(finding)
-        self._lookups = lookups_for(strategy, tokenizer) if self.purpose == "generate" else []
+        if strategy.proposer and self.purpose == "generate":
+            self._lookups = [hire(strategy.proposer, strategy, tokenizer)]
         layout = self._state.node.layouts.get(self.id, ())
         return weights, Fitter(
             self._placer, backend, model, replace(settings, model=self.id), found, layout
@@ -231,11 +232,11 @@ class Head:
         """The first plan settles the sizes, and requests outlive every later one."""
         settings, found = self.settings, fitter.speculation
         proposers = list(self._lookups)
-        if fit.draft and found.draft_model and found.learned:
+        if fit.draft and found.draft_model and found.batch:
             opening = partial(self._host.open, progress=self._note)
             try:
                 await tasks.start(found.draft_model.serve, self.id, fit.draft, opening)
-                proposers.append(found.learned)
+                proposers.append(found.batch)
                 self._log.info("drafting with a model", draft_model=fit.draft.name)
             except UsageError as error:
                 if settings.strategy.draft_model:
@@ -245,7 +246,7 @@ class Head:
         if fit.no_drafts:
             self._log.warning("drafts are off", reason=fit.no_drafts)
         else:
-            self.strategy = strategy_name(found.attached, [spec for spec, _ in proposers])
+            self.strategy = strategy_name(found.attached, proposers)
             if fit.no_draft_model:
                 self._log.warning("no draft model is used", reason=fit.no_draft_model)
         bounds, reuse = bounds_for(settings.strategy), settings.prefix_cache
@@ -289,7 +290,8 @@ class Head:
             raise error
         if isinstance(error, WorkerError):
             return Loss(str(error), error.failure.cause, error.node)
-        return Loss(str(error), Failed.of(error).cause) if error else None
+        not_finite = isinstance(error, NotFiniteError)
+        return Loss(str(error), Failed.of(error).cause, None, not_finite) if error else None
 
     async def _outlived(self, plan: Plan, fitter: Fitter) -> None:
         """Returns once a draining worker can be spared, a split that was asked for can form, or

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from stagemesh.errors import MeshError
 from stagemesh.runtime.peers.adverts import Claim, Phase, Why
-from stagemesh.runtime.serving.messages import NOT_FINITE, Cause
+from stagemesh.runtime.serving.messages import Cause
 from stagemesh.status import Transfer
 
 SHUN_SECONDS = 30.0
@@ -49,6 +49,7 @@ class Loss(Struct, frozen=True):
     cause: Cause
     worker: str | None = None
     """The node at which it did, unless that was the head."""
+    not_finite: bool = False
 
 
 @dataclass
@@ -170,7 +171,7 @@ class Lifecycle:
         if not loss:
             return False
         self._refusals += loss.cause != "link"
-        self._crashes += loss.cause == "crash"
+        self._crashes += (loss.cause == "crash") + loss.not_finite
         # A stage that a request has crashed is best started again where its weights are.
         blameless = loss.cause == "link" or (was_ready and loss.cause == "crash")
         if loss.worker and not blameless:
@@ -185,7 +186,7 @@ class Lifecycle:
     @property
     def suspects_weights(self) -> bool:
         """Whether the loss that it is recovering from calls for a check."""
-        return self._crashes >= 2 or NOT_FINITE in self.reason
+        return self._crashes >= 2
 
     def doubted(self, now: float) -> bool:
         """The weights are under suspicion. Returns whether to check them."""

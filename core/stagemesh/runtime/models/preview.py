@@ -107,7 +107,7 @@ def _drafts(fit: Fit) -> str:
     if fit.draft and fit.draft.placement:
         memory = format_size(fit.draft.placement.memory)
         return f"{fit.draft.name} drafts on the head, in {memory} more. Its time is counted there."
-    if not fit.options.drafts or fit.options.mtp_tokens:
+    if not fit.options.drafts or fit.options.attached_tokens:
         return ""
     return fit.no_draft_model or drafters.advice(sum(fit.traits.work_bytes))
 

@@ -10,10 +10,11 @@ from stagemesh.backend import Backend, Manifest, Model, Progress, StageOptions
 from stagemesh.config.settings import Strategy
 from stagemesh.decoding.controller import Bounds
 from stagemesh.errors import MeshError, UsageError
-from stagemesh.proposer import LocalModel, Proposer, ProposerContext, ProposerSpec
+from stagemesh.proposer import AttachedSpec, BatchSpec, DraftStage, ProposerContext, ProposerSpec
 from stagemesh.runtime import disk
 from stagemesh.runtime.models import drafters
 from stagemesh.runtime.models.draft_model import DraftModel
+from stagemesh.runtime.serving.drafter import Batched, Hired, Inline, Threaded
 from stagemesh.runtime.weights.records import Record
 from stagemesh.runtime.weights.sourcing import Sources
 from stagemesh.tokenizer import Tokenizer
@@ -24,18 +25,16 @@ log = structlog.get_logger()
 class Speculation(Struct, frozen=True):
     """What one model can draft with."""
 
-    attached: ProposerSpec | None = None
-    """It runs at the last stage."""
+    attached: AttachedSpec | None = None
     draft_model: DraftModel | None = None
-    learned: tuple[ProposerSpec, Proposer] | None = None
+    batch: Hired | None = None
     """The proposer that uses `draft_model`."""
 
 
-def attached_drafter(strategy: Strategy, manifest: Manifest) -> ProposerSpec | None:
-    kind = manifest.drafter or ("mtp" if manifest.mtp else "")
-    attached = next((spec for spec in strategy.attached if spec.native_kind == kind), None)
+def attached_drafter(strategy: Strategy, manifest: Manifest) -> AttachedSpec | None:
+    attached = next((spec for spec in strategy.attached if spec.name == manifest.attached), None)
     if strategy.attached and not (attached or strategy.auto):
-        wanted = strategy.attached[0].native_kind
+        wanted = strategy.attached[0].name
         lacks = "MTP head" if wanted == "mtp" else f"{wanted} drafter"
         raise UsageError(
             f"The model has no {lacks}. Name its side file "
@@ -57,17 +56,16 @@ async def find_drafters(
 
     The model's tokenizer is loaded if it is needed and not given.
     """
-    manifest, ref, proposer = model.manifest, strategy.draft_model, strategy.proposer
+    manifest, ref, spec = model.manifest, strategy.draft_model, strategy.batch
     if manifest.purpose != "generate":
         yield Speculation()
         return
     attached = attached_drafter(strategy, manifest)
-    spec = proposer if proposer and proposer.needs_draft_model else strategy.learned
-    if ref and manifest.drafter and not attached:
+    if ref and manifest.has_side_file and not attached:
         raise UsageError(
-            f'{ref} is a side file of the kind {manifest.drafter}. Use strategy = "auto".'
+            f'{ref} is a side file of the kind {manifest.attached}. Use strategy = "auto".'
         )
-    whole = ref if not manifest.drafter else None
+    whole = None if manifest.has_side_file else ref
     if whole and not spec:
         raise UsageError(f"{ref} is no drafter's side file, and this strategy runs no other.")
     choices: Sequence[str | Record] = [whole] if whole else []
@@ -80,13 +78,13 @@ async def find_drafters(
                 own = await _draft_model(choice, sources, progress)
                 opened.callback(own.tokenizer.close)
                 served = tokenizer or opened.enter_context(closing(await backend.tokenizer(model)))
-                learned = spec, create(spec, strategy, served, own)
+                batch = hire(spec, strategy, served, own)
             except MeshError as error:
                 if isinstance(choice, str):
                     raise
                 log.info("a stored model cannot draft", draft_model=choice.id, reason=str(error))
                 continue
-            yield Speculation(None if strategy.auto else attached, own, learned)
+            yield Speculation(None if strategy.auto else attached, own, batch)
             return
     yield Speculation(attached)
 
@@ -111,29 +109,24 @@ async def _draft_model(choice: str | Record, sources: Sources, progress: Progres
     return DraftModel(weights.model, backend, model, await backend.tokenizer(model))
 
 
-def create(
-    spec: ProposerSpec,
+def hire(
+    spec: ProposerSpec | BatchSpec,
     strategy: Strategy,
     tokenizer: Tokenizer,
-    draft_model: LocalModel | None = None,
-) -> Proposer:
+    draft_model: DraftStage | None = None,
+) -> Hired:
+    matches = isinstance(spec, ProposerSpec) and bool(spec.ngram)
     context = ProposerContext(
         tokenizer=tokenizer,
-        ngram_min=strategy.ngram_min if spec.ngram else 0,
-        ngram_max=strategy.ngram_max if spec.ngram else 0,
+        ngram_min=strategy.ngram_min * matches,
+        ngram_max=strategy.ngram_max * matches,
         history_scope=strategy.history_scope,
         draft_model=draft_model,
         encode=tokenizer.encode_now,
     )
-    return spec.create(context)
-
-
-def lookups_for(strategy: Strategy, tokenizer: Tokenizer) -> list[tuple[ProposerSpec, Proposer]]:
-    """The strategy's proposer, unless it is one that needs a draft model."""
-    spec = strategy.proposer
-    return (
-        [(spec, create(spec, strategy, tokenizer))] if spec and not spec.needs_draft_model else []
-    )
+    if isinstance(spec, BatchSpec):
+        return Batched(spec.name, spec.create(context))
+    return (Inline if spec.inline else Threaded)(spec.name, spec.create(context))
 
 
 def bounds_for(strategy: Strategy) -> Bounds:
@@ -150,8 +143,8 @@ def bounds_for(strategy: Strategy) -> Bounds:
     )
 
 
-def strategy_name(attached: ProposerSpec | None, specs: Sequence[ProposerSpec]) -> str:
-    names = [spec.name for spec in specs]
-    if attached and attached not in specs:
+def strategy_name(attached: AttachedSpec | None, hired: Sequence[Hired]) -> str:
+    names = [each.name for each in hired]
+    if attached:
         names.insert(0, f"native-{attached.name}" if names else attached.name)
     return "+".join(names) or "disabled"

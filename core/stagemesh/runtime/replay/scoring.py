@@ -4,6 +4,7 @@ import statistics
 import time
 from array import array
 from collections.abc import Sequence
+from contextlib import closing
 from itertools import takewhile
 
 from msgspec import Struct
@@ -13,10 +14,16 @@ from stagemesh.decoding.controller import Bounds
 from stagemesh.decoding.simulation import SimulatedRing
 from stagemesh.decoding.steps import Job
 from stagemesh.errors import RequestError, UsageError
-from stagemesh.proposer import Brief, Draft, Proposer, ProposerSpec
+from stagemesh.proposer import Brief, Draft
 from stagemesh.requests import Chat, Message, Sampling
 from stagemesh.runtime.replay.traces import Conversation
-from stagemesh.runtime.serving.drafter import BadDraftError, SequenceDrafter
+from stagemesh.runtime.serving.drafter import (
+    BadDraftError,
+    Hired,
+    Inline,
+    SequenceDrafter,
+    Threaded,
+)
 from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.tokenizer import Tokenizer
 
@@ -102,12 +109,13 @@ async def _turn(conversation: Conversation, index: int, tokenizer: Tokenizer) ->
 
 
 async def _tokens(chat: Chat, tokenizer: Tokenizer) -> Sequence[int]:
-    return (await tokenizer.prepare(chat, Sampling())).tokens
+    with closing(await tokenizer.prepare(chat, Sampling())) as prompt:
+        return prompt.tokens
 
 
 async def score(
     name: str,
-    proposers: Sequence[tuple[ProposerSpec, Proposer]],
+    proposers: Sequence[Hired],
     bounds: Bounds,
     turns: Sequence[Turn],
     ring: Ring,
@@ -127,10 +135,10 @@ async def score(
 
         def give_up(self, error: Exception) -> None:
             if isinstance(error, BadDraftError):
-                raise UsageError(f"The {self.hired.spec.name} proposer {error}.") from None
+                raise UsageError(f"The {self.hired.name} proposer {error}.") from None
             raise error
 
-    at_once = [(replace(spec, inline=not spec.batched), own) for spec, own in proposers]
+    at_once = [Inline(h.name, h.proposer) if isinstance(h, Threaded) else h for h in proposers]
     drafting = Drafting(simulated.scheduler, at_once, ring.vocabulary, Examined)
     for job, answer in turns:
         await simulated.run(job, answer, drafting)

@@ -3,14 +3,24 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import index
+from typing import cast
 
 import structlog
-from msgspec import Struct
+from msgspec import Struct, field
 
 from stagemesh.decoding.acceptance import Source
 from stagemesh.decoding.sequence import Sequence
 from stagemesh.errors import StageError
-from stagemesh.proposer import Draft, Drafter, Proposer, ProposerSpec
+from stagemesh.proposer import (
+    BatchProposer,
+    Begins,
+    Draft,
+    Drafter,
+    Ends,
+    Follower,
+    Learns,
+    Proposer,
+)
 
 log = structlog.get_logger()
 
@@ -21,18 +31,37 @@ class BadDraftError(Exception):
     """What a proposer did against its contract."""
 
 
-class Hired(Struct, frozen=True):
-    """A proposer that serves one model, and the record of its drafts."""
+class Inline(Struct, frozen=True):
+    """A proposer that serves one model, with the record of its drafts. It is asked at once."""
 
-    spec: ProposerSpec
+    name: str
     proposer: Proposer
-    source: Source
+    source: Source = field(default_factory=Source)
+
+
+class Threaded(Struct, frozen=True):
+    """The same, asked on a thread."""
+
+    name: str
+    proposer: Proposer
+    source: Source = field(default_factory=Source)
+
+
+class Batched(Struct, frozen=True):
+    """The same, asked in turns with the head's stage."""
+
+    name: str
+    proposer: BatchProposer
+    source: Source = field(default_factory=Source)
+
+
+Hired = Inline | Threaded | Batched
 
 
 class SequenceDrafter:
     """One sequence's drafter, and how much it has been told."""
 
-    drafter: Drafter
+    drafter: Follower
 
     def __init__(self, hired: Hired, sequence: Sequence, vocabulary: int) -> None:
         self.hired = hired
@@ -41,6 +70,7 @@ class SequenceDrafter:
         self.broken = False
         self._vocabulary = vocabulary
         self._opened = False
+        self._learner: Learns | None = None
 
     def tell(self, committed: int, verdict: tuple[int, int] | None = None) -> None:
         """Bring the drafter up to so many committed tokens."""
@@ -51,11 +81,13 @@ class SequenceDrafter:
             if not self._opened:
                 self.drafter = self.hired.proposer.open(self.sequence.job.caller)
                 self._opened = True
-                self._call("begin", self.sequence.job.brief)
+                if isinstance(self.drafter, Begins):
+                    self.drafter.begin(self.sequence.job.brief)
+                self._learner = self.drafter if isinstance(self.drafter, Learns) else None
             if start < committed:
                 self.drafter.extend(self.sequence.tokens[start:committed])
-            if verdict:
-                self._call("verified", *verdict)
+            if verdict and self._learner:
+                self._learner.verified(*verdict)
 
     def verdict(self) -> tuple[int, int] | None:
         return self.sequence.draft.verdicts.pop(self.hired.source, None)
@@ -63,13 +95,15 @@ class SequenceDrafter:
     def propose(self, guessed: list[int], limit: int) -> Draft:
         if not self.broken:
             with self.guarded():
-                return self.checked(self.drafter.propose(list(guessed), limit), limit)
+                return self.checked(
+                    cast(Drafter, self.drafter).propose(list(guessed), limit), limit
+                )
         return NOTHING
 
     def end(self) -> None:
-        if self._opened:
+        if self._opened and isinstance(self.drafter, Ends):
             with self.guarded():
-                self._call("end")
+                self.drafter.end()
         self._opened, self.broken = False, True
 
     def checked(self, draft: Draft, limit: int) -> Draft:
@@ -97,10 +131,5 @@ class SequenceDrafter:
         cause = (
             str(error) if isinstance(error, StageError | BadDraftError) else type(error).__name__
         )
-        about = {"proposer": self.hired.spec.name, "request": self.sequence.job.request}
+        about = {"proposer": self.hired.name, "request": self.sequence.job.request}
         log.warning("no more drafts for this request", error=cause, **about)
-
-    def _call(self, name: str, *arguments: object) -> None:
-        """A method of `InformedDrafter`, if it has it."""
-        if method := getattr(self.drafter, name, None):
-            method(*arguments)

@@ -12,8 +12,16 @@ from stagemesh.decoding.lookahead import Lookahead, Wish
 from stagemesh.decoding.prediction import Predictions
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.sequence import Sequence
-from stagemesh.proposer import Ask, BatchProposer, Proposer, ProposerSpec
-from stagemesh.runtime.serving.drafter import NOTHING, BadDraftError, Hired, SequenceDrafter
+from stagemesh.proposer import Ask
+from stagemesh.runtime.serving.drafter import (
+    NOTHING,
+    BadDraftError,
+    Batched,
+    Hired,
+    Inline,
+    SequenceDrafter,
+    Threaded,
+)
 from stagemesh.runtime.serving.threaded import ThreadedProposer
 
 PIECE = 256
@@ -22,14 +30,12 @@ PIECE = 256
 STUCK_SECONDS, STUCK_TOKENS = 60.0, 100
 """A batch that takes this long, and this many plain tokens' time too, has failed."""
 
-_PREDICTION = ProposerSpec("prediction", lambda _: Predictions(), inline=True)
-
 
 class Drafting:
     def __init__(
         self,
         scheduler: Scheduler,
-        proposers: Iterable[tuple[ProposerSpec, Proposer]],
+        proposers: Iterable[Hired],
         vocabulary: int,
         kind: type[SequenceDrafter] = SequenceDrafter,
     ) -> None:
@@ -37,18 +43,18 @@ class Drafting:
         self.turn_seconds = 0.0
         """In all, that the batched proposer has taken."""
         self._scheduler = scheduler
-        self._hired = [Hired(spec, proposer, Source()) for spec, proposer in proposers]
-        self._predictions = Hired(_PREDICTION, Predictions(), Source())
+        self._hired = list(proposers)
+        self._predictions = Inline("prediction", Predictions())
         self._vocabulary = vocabulary
         self._kind = kind
         self._drafters: dict[Sequence, list[SequenceDrafter]] = {}
-        slow = (h for h in self._hired if not (h.spec.inline or h.spec.batched))
+        slow = (h for h in self._hired if isinstance(h, Threaded))
         self._threads = {hired.source: ThreadedProposer() for hired in slow}
-        self._batched = next((hired for hired in self._hired if hired.spec.batched), None)
+        self._batched = next((hired for hired in self._hired if isinstance(hired, Batched)), None)
         self._lookahead = self._batched and Lookahead(scheduler, self._batched.source, self._unread)
 
     async def open(self, sequence: Sequence) -> None:
-        serving = [self._predictions] * bool(sequence.job.brief.prediction) + self._hired
+        serving = [*[self._predictions] * bool(sequence.job.brief.prediction), *self._hired]
         drafters = [self._kind(hired, sequence, self._vocabulary) for hired in serving]
         self._drafters[sequence] = drafters
         for drafter in drafters:
@@ -98,7 +104,7 @@ class Drafting:
     def _look_up(self) -> None:
         scheduler, counters = self._scheduler, self._scheduler.counters
         for sequence in scheduler.active:
-            quick = [d for d in self._drafters.get(sequence, ()) if d.hired.spec.inline]
+            quick = [d for d in self._drafters.get(sequence, ()) if isinstance(d.hired, Inline)]
             for _ in range(2):  # and again, for one that was overruled to follow the other
                 for drafter in quick:
                     source = drafter.hired.source
@@ -123,13 +129,13 @@ class Drafting:
         if drafter and (drafter.told >= len(sequence.job.prompt) or self._ready(drafter)):
             drafter.tell(len(sequence.tokens), drafter.verdict())
             with drafter.guarded():
-                proposer = cast(BatchProposer, self._batched.proposer)
+                proposer = self._batched.proposer
                 return None if drafter.broken else int(proposer.unread(drafter.drafter, guessed))
         return None
 
     async def _take_turn(self, lookahead: Lookahead, wishes: list[Wish]) -> None:
         assert self._batched
-        source, proposer = self._batched.source, cast(BatchProposer, self._batched.proposer)
+        source, proposer = self._batched.source, self._batched.proposer
         drafters = [cast(SequenceDrafter, self._drafter(wish.sequence, source)) for wish in wishes]
         turn = list(zip(drafters, wishes, strict=True))
         asks = [Ask(d.drafter, list(w.guessed), w.limit, w.floor, list(w.hint)) for d, w in turn]

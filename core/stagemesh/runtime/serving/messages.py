@@ -16,8 +16,9 @@ STAGE, RING = "stage", "ring"
 Cause = Literal["crash", "stuck", "link", "refusal"]
 """A request may be behind a crash or a stuck stage. Nobody is blamed for a link."""
 
-NOT_FINITE = "not finite"
-"""An outcome's error that holds these words has the model's weights checked."""
+
+class NotFiniteError(StageError):
+    """A topology's first frame has failed as damaged weights make it fail."""
 
 
 class Assign(Struct, frozen=True, kw_only=True, tag=True):

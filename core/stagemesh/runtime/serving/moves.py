@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import anyio
 import structlog
@@ -12,7 +13,7 @@ from stagemesh.decoding.frames import Frame
 from stagemesh.decoding.prefixes import key_of
 from stagemesh.errors import LinkError, StageError
 from stagemesh.runtime.serving.prefix_store import PrefixStore
-from stagemesh.windows import Window
+from stagemesh.windows import Load, Move, Save
 
 MOVE_PATIENCE = 300.0
 """Seconds for a frame's moves at one stage, which may read gigabytes from a disk."""
@@ -42,18 +43,17 @@ class Mover:
     def kept_as(self, slot: int) -> str:
         return key_of(self._generation, slot)
 
-    async def move(self, window: Window, frame: Frame) -> bool:
+    async def move(self, move: Move, frame: Frame) -> bool:
         """False if the slot does not now hold what the head has asked for."""
-        store, source = self._store, window.source
-        if window.save:
-            await self._save(window, frame.notes.get(window.save, b""))
-            self.written.discard(window.slot)
+        if isinstance(move, Save):
+            await self._save(move, frame.notes.get(move.file, b""))
+            self.written.discard(move.slot)
             return True
-        if not isinstance(source, str):
-            return await self._run(window)
-        return await store.load(
-            self._identity + source, lambda path: self._run(replace(window, source=path))
-        )
+        if isinstance(move, Load):
+            return await self._store.load(
+                self._identity + move.file, partial(self._with_file, move)
+            )
+        return await self._make(move)
 
     def drop(self, key: str) -> None:
         self._store.drop(self._identity + key)
@@ -76,16 +76,16 @@ class Mover:
             return
         with anyio.move_on_after(KEEP_SECONDS, shield=True), suppress(StageError):
             for slot in sorted(self.written):
-                window = Window(slot, 0, context, (), save=self.kept_as(slot))
-                await self._save(window, b"", lasting=False)
+                await self._save(Save(slot, 0, context, self.kept_as(slot)), b"", lasting=False)
 
-    async def _save(self, window: Window, note: bytes, lasting: bool = True) -> None:
-        async def write(path: str) -> bool:
-            return await self._run(replace(window, save=path))
+    async def _save(self, move: Save, note: bytes, lasting: bool = True) -> None:
+        write = partial(self._with_file, move)
+        await self._store.save(self._identity + move.file, note, write, lasting)
 
-        await self._store.save(f"{self._identity}{window.save}", note, write, lasting)
+    async def _with_file(self, move: Load | Save, path: str) -> bool:
+        return await self._make(replace(move, file=path))
 
-    async def _run(self, window: Window) -> bool:
-        if failures := (await self._stage.run([window], b"")).outcomes:
-            log.info("a prefix was not copied", reason=failures[0].error)
-        return not failures
+    async def _make(self, move: Move) -> bool:
+        if failure := await self._stage.move(move):
+            log.info("a prefix was not copied", reason=failure)
+        return not failure

@@ -13,7 +13,6 @@ from stagemesh.decoding.sequence import Sequence
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import LinkError, RequestError
 from stagemesh.runtime.serving.drafting import Drafting
-from stagemesh.runtime.serving.messages import NOT_FINITE
 from stagemesh.runtime.serving.moves import MOVE_PATIENCE
 from stagemesh.runtime.serving.outbox import Outbox
 from stagemesh.runtime.serving.projecting import Projecting
@@ -165,10 +164,10 @@ class Pipeline:
             if isinstance(result, Step):
                 self._outboxes[sequence].add(result, now)
                 committed += len(result.tokens)
-                continue
-            self._outboxes[sequence].close(result)
-            if NOT_FINITE in str(result):
-                self.not_finite.notify()
+            else:
+                self._outboxes[sequence].close(result)
+        if any(outcome.not_finite for outcome in frame.outcomes):
+            self.not_finite.notify()
         for index, visit in enumerate(frame.visits):
             self.busy_seconds[index] += visit.busy
         if flight and flight.width:

@@ -1,12 +1,13 @@
 """A stage's place in the ring: frames in, frames out. The same at the head and at a worker."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 import anyio
 from msgspec import Struct
 
 from stagemesh.backend import Manifest, Stage, StageOptions, StageOutput
-from stagemesh.decoding.frames import Frame, Inbox, Visit
+from stagemesh.decoding.frames import Frame, Inbox, Inputs, Visit
 from stagemesh.errors import MeshError, StageError
 from stagemesh.runtime.faults import explained
 from stagemesh.runtime.serving.moves import MOVE_PATIENCE, Mover
@@ -48,23 +49,18 @@ class LocalStage:
         while not self._inbox:
             await self._arrival.wait()
         frame, arrived = self._inbox.take()
-        windows = frame.windows
-        if frame.dropped or any(window.is_move for window in windows):
+        if frame.moves or frame.dropped:
             await self._move(frame)  # which counts as waiting, since it is no cost of the tokens
-            windows = [window for window in frame.windows if not window.is_move]
-        if frame.keep:
-            self.mover.written.update(w.slot for w in windows if w.tokens and not w.embed)
+        windows = frame.windows
+        if frame.keep and not isinstance(frame.work, Inputs):
+            self.mover.written.update(window.slot for window in windows)
         start = anyio.current_time()
         tokens = sum(len(window.tokens) for window in frame.windows)
         output = StageOutput()
         if windows:
             self._watchdog.arm(start, frame.patience)
-            try:
+            with _as_crash():
                 output = await self._stage.run(windows, frame.activations)
-            except MeshError:
-                raise
-            except Exception as error:  # a crash like any other, so that its request is found
-                raise StageError(explained(error, "stage failed")) from None
             self._watchdog.disarm()
         self._inbox.finish(frame, output)
         frame.visits.append(Visit(tokens, start - arrived, anyio.current_time() - start))
@@ -72,12 +68,24 @@ class LocalStage:
 
     async def _move(self, frame: Frame) -> None:
         self._watchdog.arm(anyio.current_time(), MOVE_PATIENCE)
-        for move in [window for window in frame.windows if window.is_move]:
-            if not await self.mover.move(move, frame):
-                self._inbox.miss(frame, move)
+        for move in frame.moves:
+            with _as_crash():
+                if not await self.mover.move(move, frame):
+                    self._inbox.miss(frame, move)
         self._watchdog.disarm()
         for key in frame.dropped:
             self.mover.drop(key)
+
+
+@contextmanager
+def _as_crash() -> Iterator[None]:
+    """An exception is a crash like any other, so that its request is found."""
+    try:
+        yield
+    except MeshError:
+        raise
+    except Exception as error:
+        raise StageError(explained(error, "stage failed")) from None
 
 
 class Ring(Struct, frozen=True):

@@ -4,11 +4,12 @@ import anyio
 
 from stagemesh.backend import StageOptions
 from stagemesh.decoding.costs import WIDTHS, Costs
-from stagemesh.decoding.frames import Frame, Visit
+from stagemesh.decoding.frames import Frame, Inputs, Text, Visit
 from stagemesh.errors import LinkError, StageError
 from stagemesh.requests import Sampling
+from stagemesh.runtime.serving.messages import NotFiniteError
 from stagemesh.runtime.serving.ring import LINK_PATIENCE, Ring
-from stagemesh.windows import Opening, Window
+from stagemesh.windows import Opening, Pool, Window
 
 WIDE, QUICK_SECONDS = 128, 1.0
 """A frame any wider is tried only if one this wide was quick."""
@@ -36,8 +37,12 @@ async def _trip(ring: Ring, width: int, embed: bool) -> list[Visit]:
     # Equal tokens would reach the same few experts, and a wide window would seem too cheap.
     half = ring.first.vocabulary // 2
     tokens = [half + n * 7919 % max(half * 3 // 4, 1) for n in range(width)]
-    window = Window(0, 0, 0, tokens, width, None if embed else opening, embed=embed)
-    ring.first.put(Frame(-1, [window], patience))
+    work = (
+        Inputs([Pool(0, 0, 0, tokens, 1)])
+        if embed
+        else Text([Window(0, 0, 0, tokens, width, opening)])
+    )
+    ring.first.put(Frame(-1, work, patience))
     frame = await ring.first.compute()
     if ring.send:
         await ring.send(frame)
@@ -48,5 +53,5 @@ async def _trip(ring: Ring, width: int, embed: bool) -> list[Visit]:
     if len(frame.outcomes) != 1 or len(frame.visits) != len(ring.names):
         raise LinkError("the first frame did not come back whole")
     if error := frame.outcomes[0].error:
-        raise StageError(error)
+        raise (NotFiniteError if frame.outcomes[0].not_finite else StageError)(error)
     return frame.visits

@@ -1,5 +1,6 @@
 """What the store remembers of models. All of it blocks."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,9 @@ from stagemesh.errors import UsageError
 from stagemesh.runtime.weights.hashing import true_hashes, with_hashes
 from stagemesh.runtime.weights.stamps import Stamp, stamp
 from stagemesh.runtime.weights.writing import NAMED, StoreFullError, Unfinished, file_name
+
+_OLD_DRAFTER = re.compile(rb'"mtp":true(?:,"drafter":"(\w*)")?')
+"""How version 0.1 wrote `Manifest.attached`."""
 
 log = structlog.get_logger()
 
@@ -121,8 +125,13 @@ class Entries(Generic[Entry]):
     def _read(self, path: Path) -> Entry | None:
         # One that is damaged or gone is written again when its model is next used.
         with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
-            return msgspec.json.decode(path.read_bytes(), type=self._kind).migrated(path)
+            stored = _OLD_DRAFTER.sub(_attached, path.read_bytes())
+            return msgspec.json.decode(stored, type=self._kind).migrated(path)
         return None
+
+
+def _attached(old: re.Match[bytes]) -> bytes:
+    return b'"attached":"%b"' % (old[1] or b"mtp")
 
 
 def paths_of(model: Model) -> list[Path]:

@@ -107,8 +107,8 @@ async def _with_drafter(
     """The one that was named or else, unless its own MTP head will do, the best beside it."""
     if named := strategy.draft_model:
         return await attach(named) or model
-    kinds = [spec.native_kind for spec in strategy.attached]
-    if model.manifest.mtp and "mtp" in kinds:
+    kinds = [spec.name for spec in strategy.attached]
+    if model.manifest.attached in kinds:
         return model
     for ref in filter(None, map(model.side_files.get, kinds)):
         try:
