@@ -112,7 +112,7 @@ from stagemesh.windows import (
     Window,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CHECKPOINTS",

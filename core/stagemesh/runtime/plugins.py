@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from importlib.metadata import EntryPoint, entry_points
 from itertools import chain
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import pluggy
@@ -110,7 +110,8 @@ def _ask(
     for kind, (hook, expected) in HOOKS.items():
         for spec in chain.from_iterable(getattr(manager.hook, hook)(settings=settings)):
             if not isinstance(spec, expected):
-                raise TypeError(f"{hook} gave a {type(spec).__name__}, not a {kind}'s spec")
+                wanted = " or ".join(each.__name__ for each in get_args(expected) or [expected])
+                raise TypeError(f"{hook} gave a {type(spec).__name__}, not a {wanted}")
             offered.append((kind, spec))
     return keys, offered
 
