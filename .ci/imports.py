@@ -50,7 +50,7 @@ layers = [
   "weights",
   "peers",
   "mailbox",
-  "disk | faults | logs | plugins | progress | resources | sinks | wakeup",
+  "disk | faults | logs | plugins | progress | resources | sinks | wakeup | writing",
 ]
 
 [[tool.importlinter.contracts]]

@@ -27,7 +27,7 @@ from stagemesh.runtime.models.placing import Placer
 from stagemesh.runtime.models.preview import Preview, Question, preview
 from stagemesh.runtime.peers.adverts import Advert, Entry, Phase, Why
 from stagemesh.runtime.peers.linker import Handler
-from stagemesh.runtime.peers.membership import Peer, open_membership
+from stagemesh.runtime.peers.membership import Peer, Refused, open_membership
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.replay.recording import Recorder
@@ -141,7 +141,10 @@ class Node:
                 vram_free=own.vram,
                 stored=_stored(self._catalog.stored.entries) if own.computes else (),
             ),
-            peers=tuple(_peer(p, adverts.get(p.id)) for p in mesh.membership.peers().values()),
+            peers=(
+                *(_peer(each, adverts.get(each.id)) for each in mesh.membership.peers().values()),
+                *(_refused(*each) for each in mesh.membership.refused().items()),
+            ),
             models=tuple(models),
             ready=ready >= named and not (mesh.draining or joining),
             draining=mesh.draining,
@@ -226,6 +229,19 @@ def _stored(entries: Mapping[str, Entry]) -> tuple[str, ...]:
     return tuple(key for key, entry in entries.items() if entry.stored)
 
 
+def _refused(peer: str, refused: Refused) -> PeerStatus:
+    hello, transport, _ = refused
+    return PeerStatus(
+        id=peer,
+        name=hello.name,
+        version=hello.version,
+        computes=False,
+        transport=transport,
+        rtt_ms=0,
+        problem=hello.problem,
+    )
+
+
 def _peer(peer: Peer, advert: Advert | None) -> PeerStatus:
     advert = advert or Advert()
     return PeerStatus(
@@ -239,7 +255,6 @@ def _peer(peer: Peer, advert: Advert | None) -> PeerStatus:
         transport=peer.transport,
         rtt_ms=round(peer.rtt * 1000, 2),
         mbit=peer.rate and round(peer.rate / 125_000, 2),
-        problem=peer.problem,
     )
 
 

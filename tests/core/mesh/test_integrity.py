@@ -10,7 +10,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from core.mesh.cluster import HALF, locked, model, until
-from stagemesh.runtime.weights import hashing, writing
+from stagemesh.runtime import writing
+from stagemesh.runtime.weights import hashing
 from stagemesh.runtime.weights.stamps import Seal, stamp
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.testing import FakeBackend
@@ -67,7 +68,7 @@ async def test_a_warm_start_hashes_nothing_even_on_a_full_disk(
     def full(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(writing, "_locked", full)
+    monkeypatch.setattr(writing, "locked", full)
     monkeypatch.setattr(Path, "write_bytes", full)
     for member in cluster.members.values():
         await member.start()

@@ -355,10 +355,11 @@ async def test_nodes_that_cannot_work_together_say_which_to_upgrade(mesh, monkey
     monkeypatch.setattr(membership, "PROTOCOL", PROTOCOL + 1)
     monkeypatch.setattr(membership, "__version__", "9.0")
     b = await mesh.start("b", join=mesh.token("a"))
-    await mesh.until_whole("ab")
-    assert a.peers()[b.id].version == "9.0"
-    assert "b runs stagemesh 9.0" in a.peers()[b.id].problem
-    with pytest.raises(LinkError, match="Upgrade this node"):
+    await anyio.sleep(30)
+    assert (a.peers(), b.peers()) == ({}, {})
+    problem = a.refused()[b.id].hello.problem
+    assert ("b runs stagemesh 9.0" in problem, "Upgrade this node" in problem) == (True, True)
+    with pytest.raises(LinkError):
         await a.connect(b.id, "echo")
 
 

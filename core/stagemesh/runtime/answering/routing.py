@@ -123,7 +123,9 @@ class Router:
                 if not self._mesh.joining(serves=bool(self._catalog.models)):
                     raise
             if (left := deadline - anyio.current_time()) <= 0:
-                raise unavailable(f"{self._mesh.name} has not reached the mesh's other members.")
+                causes = (each.hello.problem for each in self._mesh.membership.refused().values())
+                unreached = f"{self._mesh.name} has not reached the mesh's other members."
+                raise unavailable(" ".join([unreached, *causes]))
             await self._mesh.changed(within=min(left, 1))
 
     async def _demand(self, node: str, model: str) -> None:

@@ -49,6 +49,7 @@ class Fitter:
         self.layout = layout
         """That of the last one, which may have been before a restart."""
         self.speculation = speculation
+        self.wants_split = settings.split
         self._placer = placer
         self._backend = backend
         self._model = model
@@ -59,6 +60,9 @@ class Fitter:
         self._fits: dict[tuple[int, int, int], Fit] = {}
         self._has_experts = False
         self._drafts: dict[tuple[int, int, int], DraftFit] = {}
+
+    def gpu_nodes(self) -> set[str]:
+        return {node.id for node in self._placer.nodes(bool(self._settings.exact)) if node.vram}
 
     async def choose(
         self, shunned: Collection[str] = (), freed: Sequence[Held] = ()
@@ -103,7 +107,7 @@ class Fitter:
         )
         floor = min(CONTEXT_FLOOR, sizes[0][0])
         spread = [False] if settings.split or self._placer.lock else [True, False]
-        any_gpu = any(node.vram for node in self._placer.nodes(bool(settings.exact)))
+        any_gpu = bool(self.gpu_nodes())
         found: dict[Plan, Fit] = {}
         waited = False
         for alone in spread:

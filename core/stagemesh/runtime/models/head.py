@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 
 import anyio
@@ -22,7 +22,8 @@ from stagemesh.runtime.faults import HeadLostError, unavailable
 from stagemesh.runtime.models import report
 from stagemesh.runtime.models.fitting import Fit, Fitter
 from stagemesh.runtime.models.lifecycle import Lifecycle, Loss
-from stagemesh.runtime.models.placing import Placer, held_by
+from stagemesh.runtime.models.moving import outlived
+from stagemesh.runtime.models.placing import Placer
 from stagemesh.runtime.models.room import find_room
 from stagemesh.runtime.models.speculation import (
     bounds_for,
@@ -49,8 +50,6 @@ from stagemesh.telemetry import Measurement, StageLost
 from stagemesh.tokenizer import Tokenizer
 
 RETRY_SECONDS = 2.0
-WORTH_MOVING = 0.75
-"""A model that is ready moves to a new GPU only if a token would take this share of its time."""
 
 log = structlog.get_logger()
 
@@ -281,7 +280,7 @@ class Head:
                         self._state.keep_layout(self.id, topology.plan.layout)
                     self.life.loaded()
                     self._report()
-                    await self._outlived(topology.plan, fitter)
+                    await outlived(topology.plan, fitter, pipeline, self.life, self._mesh)
                     tasks.cancel_scope.cancel()
         except* MeshError as errors:
             error = first_error(errors)
@@ -292,33 +291,6 @@ class Head:
             return Loss(str(error), error.failure.cause, error.node)
         not_finite = isinstance(error, NotFiniteError)
         return Loss(str(error), Failed.of(error).cause, None, not_finite) if error else None
-
-    async def _outlived(self, plan: Plan, fitter: Fitter) -> None:
-        """Returns once a draining worker can be spared, a split that was asked for can form, or
-        a GPU has joined that would make the model much quicker."""
-        workers = [stage.node for stage in plan.stages[1:]]
-        weighed: set[str] = set()
-        while True:
-            await self._mesh.changed(within=1)
-            members = self._mesh.members()
-            leaving = any(node in members and members[node].advert.draining for node in workers)
-            if leaving and not self.requests:
-                return
-            if self.requests and not leaving:
-                continue
-            unsplit = self.settings.split and not workers
-            before, weighed = weighed, self._other_gpus(plan)
-            if leaving or unsplit or (weighed - before and not plan.on_gpus):
-                with suppress(NoPlanError):
-                    shunned = self.life.shunned(anyio.current_time())
-                    _, other = await fitter.choose(shunned, freed=held_by(plan))
-                    quicker = other.seconds < WORTH_MOVING * plan.seconds
-                    if leaving or quicker or (unsplit and len(other.stages) > 1):
-                        return
-
-    def _other_gpus(self, plan: Plan) -> set[str]:
-        lending = {node.id for node in self._placer.nodes(bool(self.settings.exact)) if node.vram}
-        return lending - {stage.node for stage in plan.stages}
 
     async def _recover(self, topology: Topology, pipeline: Pipeline, loss: Loss | None) -> None:
         if self.life.lost(loss, anyio.current_time()):

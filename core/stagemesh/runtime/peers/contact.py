@@ -1,7 +1,7 @@
 """The control link between two nodes: greetings, heartbeats and round-trip times.
 
-These messages are the same in every protocol version, so that two nodes that cannot work together
-can still say so. They may only gain fields that have defaults.
+`Greeting` and `Hello` are the same in every protocol version, so that two nodes that cannot work
+together can still say so.
 """
 
 from collections import deque
@@ -43,6 +43,17 @@ class Hello(Struct, frozen=True):
     version: str
     protocol: int
     boot: bytes
+
+    @property
+    def problem(self) -> str:
+        """Why its sender cannot work with this node, if it cannot."""
+        if self.protocol == PROTOCOL:
+            return ""
+        return (
+            f"{self.name} runs stagemesh {self.version} (protocol {self.protocol}), and this "
+            f"node runs {__version__} (protocol {PROTOCOL}). "
+            f"Upgrade {self.name if self.protocol < PROTOCOL else 'this node'}."
+        )
 
 
 class Gossip(Struct, frozen=True):
@@ -101,17 +112,6 @@ class Contact:
     @property
     def alive(self) -> bool:
         return bool(self._samples) and not self._reason
-
-    @property
-    def problem(self) -> str:
-        hello = self.hello
-        if hello.protocol == PROTOCOL:
-            return ""
-        return (
-            f"{hello.name} runs stagemesh {hello.version} (protocol {hello.protocol}), and this "
-            f"node runs {__version__} (protocol {PROTOCOL}). "
-            f"Upgrade {hello.name if hello.protocol < PROTOCOL else 'this node'}."
-        )
 
     @property
     def overslept(self) -> bool:

@@ -33,8 +33,6 @@ class Linker:
         self._answers: dict[anyio.Event, Link] = {}
 
     async def connect(self, contact: Contact, purpose: str) -> Link:
-        if contact.problem:
-            raise LinkError(contact.problem)
         with anyio.move_on_after(OPEN_SECONDS) as opening:
             contact.openings.add(opening)
             try:
@@ -96,7 +94,7 @@ class Linker:
         async with aclosing(link):
             await contact.measured.wait()  # so that the handler finds it among the peers
             about = log.bind(peer=contact.hello.name, purpose=purpose)
-            if purpose not in self._handlers or contact.problem:
+            if purpose not in self._handlers:
                 about.warning("link refused")
             elif contact.alive:
                 try:

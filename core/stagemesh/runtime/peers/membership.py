@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
+from typing import NamedTuple
 
 import anyio
 import structlog
@@ -33,7 +34,7 @@ from stagemesh.transport import Link, TransportSpec
 
 FLAP_SECONDS = 60.0
 """A peer that was lost twice within this time is flapping."""
-SETTLE_SECONDS = 20.0
+SETTLE_SECONDS = REFUSED_SECONDS = 20.0
 ADDRESS_SECONDS = 5.0
 """How often a node looks whether its own addresses have changed."""
 
@@ -49,8 +50,6 @@ class Peer(Struct, frozen=True):
     """Smoothed, in seconds."""
     rtts: Mapping[str, float]
     """Its own, to other peers."""
-    problem: str
-    """Why it cannot work with this node, if it cannot."""
     settled: bool
     """False until a peer that comes and goes has stayed up a while."""
     advert: bytes
@@ -58,6 +57,12 @@ class Peer(Struct, frozen=True):
     """Bytes a second from this node to it, once measured."""
     rates: Mapping[str, float] = {}
     """Its own, to other peers."""
+
+
+class Refused(NamedTuple):
+    hello: Hello
+    transport: str
+    at: float
 
 
 class Membership:
@@ -81,6 +86,7 @@ class Membership:
         self._tasks = tasks
         self._advert = advert
         self._contacts: dict[str, Contact] = {}
+        self._refused: dict[str, Refused] = {}
         self._gauge = gauge.Gauge(self._contacts)
         self._linker = Linker(board, {**handlers, gauge.PURPOSE: self._gauge.follow})
         self._losses: deque[tuple[str, float]] = deque(maxlen=256)
@@ -93,6 +99,11 @@ class Membership:
     def peers(self) -> Mapping[str, Peer]:
         """Those that are alive now."""
         return {peer: _describe(each) for peer, each in self._contacts.items() if each.alive}
+
+    def refused(self) -> dict[str, Refused]:
+        """The nodes of another protocol that are still trying."""
+        since = anyio.current_time() - REFUSED_SECONDS
+        return {peer: each for peer, each in self._refused.items() if each.at > since}
 
     @property
     def complete(self) -> bool:
@@ -156,6 +167,12 @@ class Membership:
             if hello.boot != self._hello.boot:
                 log.error("another node has this key; give it an empty --state-dir", it=hello.name)
             return
+        if hello.problem:
+            self._refuse(link.peer, hello, transport)
+            if decides:
+                await channel.send(self._hello)
+            return
+        self._refused.pop(link.peer, None)
         if earlier := self._contacts.get(link.peer):
             if decides and earlier.hello.boot == hello.boot:
                 return
@@ -169,6 +186,11 @@ class Membership:
             self._drop(contact, None)
             for other in list(contact.links):
                 await other.aclose()
+
+    def _refuse(self, peer: str, hello: Hello, transport: str) -> None:
+        if peer not in (recent := self.refused()):
+            log.warning("peer refused", reason=hello.problem)
+        self._refused = recent | {peer: Refused(hello, transport, anyio.current_time())}
 
     def _drop(self, contact: Contact, reason: str | None) -> None:
         if contact.ended.is_set():
@@ -212,14 +234,12 @@ class Membership:
 
     def _welcome(self, contact: Contact) -> None:
         log.info("peer joined", peer=contact.hello.name, transport=contact.transport)
-        if contact.problem:
-            log.warning("peer cannot be used", reason=contact.problem)
         recent = anyio.current_time() - FLAP_SECONDS
         contact.settled = sum(peer == contact.id and at > recent for peer, at in self._losses) < 2
         if not contact.settled:
             self._tasks.start_soon(self._settle, contact)
         contact.measured.set()
-        if self.id < contact.id and not contact.problem:
+        if self.id < contact.id:
             self._tasks.start_soon(self._gauge.lead, contact, self._linker)
         self.joined = True
         self.met = anyio.current_time() if self.met is None else self.met
@@ -246,7 +266,6 @@ def _describe(contact: Contact) -> Peer:
         transport=contact.transport,
         rtt=contact.rtt,
         rtts=contact.heard.rtts,
-        problem=contact.problem,
         settled=contact.settled,
         advert=contact.heard.advert,
         rate=contact.rate,

@@ -7,12 +7,12 @@ secret has its own file, `mesh.json`, because `mesh invite --rotate` replaces it
 import fcntl
 import os
 import secrets
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -22,6 +22,7 @@ from msgspec import Meta, Struct
 
 from stagemesh.errors import UsageError
 from stagemesh.runtime.peers.token import MeshSecret, Token
+from stagemesh.runtime.writing import writing
 
 VERSION = 1
 NODE_FILE = "node.json"
@@ -232,16 +233,11 @@ def _write_or_warn(path: Path, record: Versioned) -> None:
 def _write(path: Path, record: Versioned) -> None:
     """Replace `path` whole or not at all, readable by the folder's owner alone."""
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            draft.touch(0o600)
-            with draft.open("wb") as file:
-                file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
+        # Under a name that nobody can foresee, since root must follow no link of that owner's.
+        with TemporaryDirectory(dir=path.parent) as own, writing(path, Path(own)) as (_, file):
+            file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
             if os.geteuid() == 0:  # `sudo mesh invite --rotate` must not lock the service out
-                os.chown(draft, path.parent.stat().st_uid, -1)
-            draft.replace(path)
+                os.fchown(file.fileno(), path.parent.stat().st_uid, -1)
     except OSError as error:
         raise UsageError(
             f"{path} cannot be written: {error.strerror}. Check the folder's owner and free space."

@@ -48,7 +48,7 @@ class MeshView:
         return {
             peer.id: Member(peer, advert)
             for peer in self.membership.peers().values()
-            if not peer.problem and (advert := _decoded(peer.advert))
+            if (advert := _decoded(peer.advert))
         }
 
     def adverts(self) -> dict[str, Advert]:

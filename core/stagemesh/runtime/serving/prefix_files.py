@@ -7,7 +7,6 @@ another version, is as good as missing.
 import os
 import re
 import struct
-import tempfile
 import time
 import zlib
 from collections.abc import Collection
@@ -17,12 +16,13 @@ from typing import BinaryIO
 
 import structlog
 
+from stagemesh.runtime.writing import PART, writing
+
 VERSION = b"stagemesh prefix 1\n"
-PART = ".part"
 
 _FOOTER = struct.Struct(f"<QQII{len(VERSION)}s")
 """The lengths of the state and of the note, their checksums, and the version."""
-_OURS = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}|tmp\w{8}\.part")
+_OURS = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}(\.part)?|tmp\w{8}\.part")
 """Nothing else in the folder is ever deleted."""
 _PIECE = 4 << 20
 _ABANDONED_SECONDS = 3600
@@ -74,20 +74,13 @@ class PrefixFiles:
         if (needed := size + len(note) + _FOOTER.size) > self.limit:
             return
         self.trim(needed, {name, *spare})
-        descriptor, part = tempfile.mkstemp(PART, dir=self.prepare())  # for the owner alone
-        try:
-            with os.fdopen(descriptor, "wb") as file, state.open("rb") as source:
-                checksum = 0
-                while piece := source.read(_PIECE):
-                    checksum = zlib.crc32(piece, checksum)
-                    file.write(piece)
-                footer = _FOOTER.pack(size, len(note), checksum, _note_sum(name, note), VERSION)
-                file.write(note + footer)
-                file.flush()
-                os.fsync(descriptor)
-            Path(part).replace(self.folder / name)
-        finally:
-            Path(part).unlink(missing_ok=True)
+        with writing(self.prepare() / name) as (_, file), state.open("rb") as source:
+            checksum = 0
+            while piece := source.read(_PIECE):
+                checksum = zlib.crc32(piece, checksum)
+                file.write(piece)
+            footer = _FOOTER.pack(size, len(note), checksum, _note_sum(name, note), VERSION)
+            file.write(note + footer)
 
     def remove(self, name: str) -> None:
         with suppress(OSError):

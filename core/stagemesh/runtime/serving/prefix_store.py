@@ -21,8 +21,9 @@ from stagemesh.decoding.prefixes import MOST_SAVED
 from stagemesh.errors import UsageError
 from stagemesh.runtime import disk
 from stagemesh.runtime.resources import Ledger, free_memory
-from stagemesh.runtime.serving.prefix_files import PART, PrefixFiles
+from stagemesh.runtime.serving.prefix_files import PrefixFiles
 from stagemesh.runtime.wakeup import Wakeup
+from stagemesh.runtime.writing import PART
 
 Use = Callable[[str], Awaitable[bool]]
 """Has a stage write or read the file at a path, and says whether it could."""

@@ -15,7 +15,7 @@ from stagemesh.backend import Manifest, Model, Progress, StandIn
 from stagemesh.errors import UsageError
 from stagemesh.runtime.weights.hashing import true_hashes, with_hashes
 from stagemesh.runtime.weights.stamps import Stamp, stamp
-from stagemesh.runtime.weights.writing import NAMED, StoreFullError, Unfinished, file_name
+from stagemesh.runtime.weights.unfinished import NAMED, StoreFullError, Unfinished, file_name
 
 _OLD_DRAFTER = re.compile(rb'"mtp":true(?:,"drafter":"(\w*)")?')
 """How version 0.1 wrote `Manifest.attached`."""

@@ -27,7 +27,7 @@ from stagemesh.errors import MeshError, UsageError
 from stagemesh.runtime.weights.hashing import digest
 from stagemesh.runtime.weights.records import Entries, Learnt, Record, own_files, paths_of
 from stagemesh.runtime.weights.stamps import Seal, Seals, stamp
-from stagemesh.runtime.weights.writing import HASHED, NAMED, Unfinished, file_name
+from stagemesh.runtime.weights.unfinished import HASHED, NAMED, Unfinished, file_name
 
 __all__ = ["ModelStore", "paths_of"]
 
