@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 
 import cyclopts
-from loopback import SMALL_MODEL, mesh
 
+from loopback import SMALL_MODEL, mesh
 from stagemesh.cli.completion import Answer, Messages, complete
 from stagemesh.cli.trial.workloads import WORKLOADS
 

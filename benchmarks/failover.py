@@ -22,6 +22,8 @@ from pathlib import Path
 import anyio
 import httpx
 
+from harness.lab import Lab, until
+from harness.namespaces import Lan
 from stagemesh import StageOptions
 from stagemesh.cli.completion import complete
 from stagemesh.placement.costs import Sizes
@@ -30,10 +32,6 @@ from stagemesh.runtime.models.lifecycle import SHUN_SECONDS
 from stagemesh.runtime.peers.membership import SETTLE_SECONDS
 from stagemesh.runtime.plugins import load_plugins
 from stagemesh.runtime.weights.store import ModelStore
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from lab import Lab, until
-from namespaces import Lan
 
 ISOLATED = "STAGEMESH_ISOLATED"
 OWN_IP = "10.77.0.254"

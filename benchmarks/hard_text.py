@@ -9,16 +9,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import cyclopts
 import httpx
 import psutil
-from loopback import SMALL_MODEL, mesh
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import upstream
+from harness import upstream
+from loopback import SMALL_MODEL, mesh
 
 HELLO = {"role": "user", "content": "Hello"}
 CHAT = "/v1/chat/completions"

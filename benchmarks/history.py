@@ -10,9 +10,8 @@ from pathlib import Path
 
 import anyio
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import upstream
-from parrot import READ, Parrot, serving
+from harness import upstream
+from harness.parrot import READ, Parrot, serving
 from stagemesh.runtime.logs import configure_logs
 from stagemesh_llama.tokenizer import load_tokenizer
 

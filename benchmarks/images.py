@@ -15,7 +15,6 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -27,11 +26,9 @@ import httpx
 import psutil
 from PIL import Image, ImageDraw
 
+from harness import tiny_projectors
+from harness.lab import Lab, until
 from stagemesh.cli.trial.node import LOOPBACK, free_port
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import tiny_projectors
-from lab import Lab, until
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DRAWN = [("red", "circle"), ("green", "triangle")]

@@ -1,6 +1,6 @@
 """The speed of `auto` over that of `disabled`, where drafts have least to give.
 
-    PYTHONPATH=tests python benchmarks/never_slower.py CASE... [--stages 1] [--rounds N]
+    python benchmarks/never_slower.py CASE... [--stages 1] [--rounds N]
 
 `unforeseen` is one client whose text never repeats. `crowd` is eight clients who chat at once, on
 SmolLM2-1.7B with the 135M model as its drafter. Both servers get the same prompts and seeds in
@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx
-from loopback import SMALL_MODEL, mesh
 
-import real_shapes
+from harness import real_shapes
+from loopback import SMALL_MODEL, mesh
 from stagemesh.cli.trial.workloads import chat
 
 Request = dict[str, Any]

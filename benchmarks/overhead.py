@@ -7,8 +7,8 @@ from statistics import median
 
 import cyclopts
 import httpx
-from loopback import SMALL_MODEL, mesh
 
+from loopback import SMALL_MODEL, mesh
 from stagemesh.cli.completion import complete
 from stagemesh.cli.trial.node import LocalNode
 

@@ -1,6 +1,6 @@
 """Races stagemesh against other servers, and prints the tables of docs/performance.md.
 
-    PYTHONPATH=tests python benchmarks/race.py TABLE... --llama PROGRAM [--ik PROGRAM]
+    python benchmarks/race.py TABLE... --llama PROGRAM [--ik PROGRAM]
 
 A PROGRAM is a `llama-server`: llama.cpp's, or ik_llama.cpp's. `mesh bench` does the timing.
 """
@@ -16,11 +16,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
+
+from harness import real_shapes
 from loopback import STORE, resolve
 from recitals import write_prompts
 from rivals import CONTEXT, llama_server
-
-import real_shapes
 
 LOOKUP = "--spec-type", "ngram-simple"
 SHORT_LOOKUP = *LOOKUP, "--spec-ngram-simple-size-n", 4, "--spec-ngram-simple-size-m", 8

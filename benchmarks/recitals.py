@@ -6,7 +6,7 @@ one word in 25, and one in `new.txt` holds none of it.
 
 from pathlib import Path
 
-from real_shapes import words
+from harness.real_shapes import words
 
 LENGTH, PROMPTS = 300, 5
 

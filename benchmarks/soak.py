@@ -22,13 +22,11 @@ from pathlib import Path
 import httpx
 import psutil
 
+from harness.lab import Lab, Node, until
 from stagemesh import MeshError
 from stagemesh.cli.completion import complete
 from stagemesh.decoding.prefixes import MOST_SAVED
 from stagemesh_llama.clerks import MOST_CLERKS
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from lab import Lab, Node, until
 
 SERVED = ("--split", "--exact", "--ctx-size", 1024, "--parallel", 4)
 ROWS = [f"Row {n}: the shelf holds {n * 7} boxes.\n" for n in range(40)]

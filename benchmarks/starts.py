@@ -9,8 +9,7 @@ from pathlib import Path
 
 import cyclopts
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from lab import Lab
+from harness.lab import Lab
 
 
 def main(*models: str, times: int = 50) -> None:

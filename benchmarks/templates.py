@@ -13,10 +13,9 @@ from pathlib import Path
 import anyio
 import httpx
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import upstream
-from lab import until
-from parrot import READ, Parrot, serving
+from harness import upstream
+from harness.lab import until
+from harness.parrot import READ, Parrot, serving
 from stagemesh.cli.trial.node import LOOPBACK, free_port
 from stagemesh.runtime.logs import configure_logs
 from stagemesh_llama.tokenizer import load_tokenizer

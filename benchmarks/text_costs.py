@@ -2,23 +2,20 @@
 
 import json
 import random
-import sys
 import time
 from pathlib import Path
 from statistics import median
 
 import anyio
 import cyclopts
-from loopback import SMALL_MODEL, mesh, resolve
 
+from harness import upstream
+from loopback import SMALL_MODEL, mesh, resolve
 from stagemesh import Chat, Message, Sampling
 from stagemesh.cli.completion import complete
 from stagemesh_llama.survey import header_file
 from stagemesh_llama.text import NativeText
 from stagemesh_llama.tokenizer import load_tokenizer
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import upstream
 
 CHAT = Chat(messages=(Message("user", "Why is the sky blue?"),))
 HOSTS = ("amber", "birch", "cedar", "delta", "ember", "fjord", "grove", "heron")

@@ -14,9 +14,8 @@ from typing import Any
 import openai
 import pytest
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import upstream
-from lab import Lab
+from harness import upstream
+from harness.lab import Lab
 
 TESTS = (
     "test_chat_completion.py",
@@ -108,10 +107,10 @@ class Adapter:
 
 def main(model: str, *arguments: str) -> int:
     path, folder = Path(model).absolute(), upstream.source() / "tools" / "server" / "tests"
-    sys.path.insert(0, str(folder))
     sys.modules["wget"] = types.ModuleType("wget")  # imported, but only used for downloads
     os.chdir(folder)
-    options = ["--noconftest", "-p", "no:cacheprovider", *(f"unit/{name}" for name in TESTS)]
+    options = ["--noconftest", "-p", "no:cacheprovider", "-o", "pythonpath=."]
+    options += [f"unit/{name}" for name in TESTS]
     with tempfile.TemporaryDirectory() as scratch, Lab(Path(scratch)) as lab:
         return pytest.main([*options, *arguments], plugins=[Adapter(lab, path)])
 

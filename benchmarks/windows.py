@@ -12,8 +12,8 @@ import cyclopts
 import gguf
 import numpy as np
 import numpy.typing as npt
-from loopback import resolve
 
+from loopback import resolve
 from stagemesh import Hardware, Opening, Sampling, StageOptions, Window
 from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.binding import library

@@ -12,7 +12,7 @@ import pytest
 import structlog
 from trio.testing import MockClock
 
-from lab import Lab, install_plugin
+from harness.lab import Lab, install_plugin
 from seeding import instant_disks, seed_tasks
 from stagemesh.cli.main import main
 from stagemesh.runtime.plugins import load_plugins

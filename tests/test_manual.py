@@ -4,13 +4,13 @@ After changing a setting, rewrite the tables with `python tests/test_manual.py`.
 """
 
 import re
-import runpy
 import shlex
 import tomllib
 from pathlib import Path
 
 import pytest
 
+from harness.chart import chart
 from stagemesh.cli.flags import describe
 from stagemesh.cli.main import application
 from stagemesh.config import sources
@@ -87,7 +87,6 @@ def test_every_command_example_is_understood(words):
 
 
 def test_the_chart_is_that_of_the_table():
-    chart = runpy.run_path(str(ROOT / "benchmarks/chart.py"))["chart"]
     drawn = chart((ROOT / "docs/performance.md").read_text("utf-8"))
     assert drawn == (ROOT / "docs/performance.svg").read_text("utf-8")
 

@@ -40,8 +40,8 @@ def generate(build: Path, models: Path) -> None:
 
 
 def compare(path: Path) -> dict[str, Any]:
-    command = [sys.executable, "-m", "architectures.compare", str(path.absolute())]
-    ran = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True)
+    command = [sys.executable, "-m", "harness.architectures.compare", str(path.absolute())]
+    ran = subprocess.run(command, cwd=HERE.parent, capture_output=True, text=True)
     crash = {"faults": [f"exit status {ran.returncode}: {' '.join(ran.stderr.split())[-300:]}"]}
     found: dict[str, Any] = crash if ran.returncode else json.loads(ran.stdout)
     print(path.name, json.dumps(found), file=sys.stderr, flush=True)

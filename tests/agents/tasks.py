@@ -14,9 +14,9 @@ import gguf
 import numpy as np
 import pytest
 
-import upstream
-from lab import install_plugin, until
-from namespaces import Host
+from harness import upstream
+from harness.lab import install_plugin, until
+from harness.namespaces import Host
 
 CONTEXT, WIDTH = 65536, 32
 TASK = "Make greet.py greet the mesh, and run it."

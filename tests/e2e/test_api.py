@@ -10,7 +10,7 @@ import openai
 import pydantic
 import pytest
 
-from lab import until
+from harness.lab import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, of /v1/completions
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lab import MESH, Node, alive, until
+from harness.lab import MESH, Node, alive, until
 
 
 def test_the_demo_splits_a_real_model_and_gives_one_answer_twice(lab, smol, tmp_path):

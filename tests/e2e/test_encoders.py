@@ -9,8 +9,8 @@ import ollama
 import openai
 import pytest
 
-import tiny_models
-from lab import Lab
+from harness import tiny_models
+from harness.lab import Lab
 from stagemesh.runtime.weights.store import ModelStore, paths_of
 from stagemesh_llama.backend import LlamaBackend
 

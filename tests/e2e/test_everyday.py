@@ -3,7 +3,7 @@
 import json
 from operator import itemgetter
 
-from lab import until
+from harness.lab import until
 from stagemesh.cli.trial.node import free_port
 
 

@@ -13,11 +13,10 @@ import openai
 import psutil
 import pytest
 
-import tiny_models
-import tiny_projectors
-from lab import Lab, until
+from harness import tiny_models, tiny_projectors
+from harness.lab import Lab, until
+from harness.tiny_projectors import KINDS, noise, part_of, url_of
 from stagemesh.runtime.serving.projecting import KEPT_BYTES
-from tiny_projectors import KINDS, noise, part_of, url_of
 
 UPSTREAM = json.loads(Path(__file__).with_name("upstream_images.json").read_text("utf-8"))
 """What llama-server makes of `ASKED`, as `benchmarks/images.py tiny` has recorded it."""

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import openai
 
-from lab import Node, until
-from namespaces import require_namespaces
+from harness.lab import Node, until
+from harness.namespaces import require_namespaces
 from stand_in_hub import StandInHub
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"

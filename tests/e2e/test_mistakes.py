@@ -6,7 +6,7 @@ import socket
 import httpx
 import pytest
 
-from lab import alive, until
+from harness.lab import alive, until
 from stagemesh.runtime.peers.token import MeshSecret, Token, parse_token
 
 

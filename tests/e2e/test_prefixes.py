@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 
-from lab import until
+from harness.lab import until
 
 SYSTEM = " ".join(f"Rule {n}: never say the number {n * 7}." for n in range(24))
 SIZES = "--ctx-size", 512

@@ -4,9 +4,9 @@ import json
 
 import httpx
 
-import upstream
 from e2e.test_rewinding import FIXED_COSTS
-from lab import install_plugin
+from harness import upstream
+from harness.lab import install_plugin
 
 ASKED = [{"role": "user", "content": "Repeat five times: one two three four five six seven."}]
 USUAL = {"messages": ASKED, "temperature": 0.7, "seed": 3}

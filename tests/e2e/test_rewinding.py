@@ -2,9 +2,9 @@
 
 import pytest
 
-import tiny_models
-from lab import install_plugin
-from tiny_models import FIRST_WORD, WORDS
+from harness import tiny_models
+from harness.lab import install_plugin
+from harness.tiny_models import FIRST_WORD, WORDS
 
 PROMPT = [1, *(FIRST_WORD + n * n % WORDS for n in range(400))]
 NEXT_TURN = [*PROMPT[:-3], FIRST_WORD, FIRST_WORD + 1]

@@ -2,7 +2,7 @@
 
 import json
 
-from lab import MESH, Node, until
+from harness.lab import MESH, Node, until
 
 PROCESS_KEYS = [
     *("host", "port", "api_key_file", "admin_key_file", "no_auth", "allow_origin", "record"),

@@ -2,7 +2,7 @@
 
 import shutil
 
-from lab import until
+from harness.lab import until
 
 QUESTION = "What is the capital of France?"
 

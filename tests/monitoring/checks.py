@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from lab import Lab, until
+from harness.lab import Lab, until
 
 MANUAL = (Path(__file__).parents[2] / "docs/monitoring.md").read_text("utf-8")
 KEY = {"authorization": "Bearer open-sesame"}

@@ -9,7 +9,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from parrot import qwen, serving
+from harness.parrot import qwen, serving
 
 pytestmark = pytest.mark.anyio
 

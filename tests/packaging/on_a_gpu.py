@@ -6,8 +6,7 @@ import random
 import numpy as np
 import pytest
 
-import real_shapes
-import tiny_models
+from harness import real_shapes, tiny_models
 from plugins.llama.chains import Chain, resolve, window
 from stagemesh import Hardware
 from stagemesh_llama.devices import probe

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from programs import require
+from harness.programs import require
 
 ROOT = Path(__file__).parents[2]
 BACKENDS = json.loads((ROOT / "pins.json").read_text())["backends"]

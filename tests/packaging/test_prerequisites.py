@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-import programs
+from harness import programs
 
 ROOT = Path(__file__).parents[2]
 APT = 'case $* in *absent) exit 100;; *install*) for last; do :; done; echo "$last" >>got;; esac'

@@ -15,7 +15,7 @@ from openai.types.responses.response_create_params import ResponseCreateParamsSt
 from pydantic import BaseModel
 from typing_extensions import get_type_hints, is_typeddict
 
-import upstream
+from harness import upstream
 from stagemesh_anthropic.body import Body
 from stagemesh_ollama import embedding, generating
 from stagemesh_openai import chat, completions, embeddings, infill, responses

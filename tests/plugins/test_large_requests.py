@@ -5,7 +5,7 @@ from itertools import pairwise
 import anyio
 import pytest
 
-from parrot import Parrot, serving
+from harness.parrot import Parrot, serving
 from work import lines_run
 
 pytestmark = pytest.mark.anyio

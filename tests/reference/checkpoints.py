@@ -12,7 +12,7 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers.tokenization_utils_base import generate_merges
 
-import upstream
+from harness import upstream
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

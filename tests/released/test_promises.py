@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from lab import install_plugin
+from harness.lab import install_plugin
 from stagemesh.runtime.peers.state import open_state
 from stagemesh.runtime.peers.token import parse_token
 from stagemesh.runtime.replay.traces import read_trace

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from lab import MESH
+from harness.lab import MESH
 from stagemesh import LinkError, UsageError, __version__
 from stagemesh.cli.main import COMMANDS
 from stagemesh.config.settings import DEFAULT_MODEL

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-import tiny_projectors
-from architectures import HEADERS, write_model
+from harness import tiny_projectors
+from harness.architectures import HEADERS, write_model
 from stagemesh.runtime.serving.projecting import KEPT_BYTES
 from stand_in_hub import StandInHub
 

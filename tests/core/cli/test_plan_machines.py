@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-import real_shapes
-import tiny_projectors
+from harness import real_shapes, tiny_projectors
 from stagemesh.placement.described import parse_machines
 from stagemesh.runtime.serving.projecting import KEPT_BYTES
 from stagemesh_llama import outline

@@ -8,7 +8,7 @@ import pytest
 from anyio.from_thread import start_blocking_portal
 from msgspec.structs import replace
 
-from parrot import Parrot, serving
+from harness.parrot import Parrot, serving
 from stagemesh import MeshError, PeerStatus
 from stagemesh.cli.completion import complete
 from stagemesh.cli.remote import connect

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from architectures import HEADERS, write_model
 from core.mesh.test_integrity import zero
 from core.runtime.test_store import keep
+from harness.architectures import HEADERS, write_model
 from stagemesh.runtime.weights.store import ModelStore
 from stand_in_hub import StandInHub
 

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, suppress
 import anyio
 import pytest
 
-from parrot import Parrot, serving, settings_with
+from harness.parrot import Parrot, serving, settings_with
 from stagemesh import RequestError, exchange
 from stagemesh.runtime.answering import shape
 from stagemesh.runtime.http import bodies, connections

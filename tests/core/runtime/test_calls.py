@@ -3,7 +3,7 @@ import math
 import pytest
 from structlog.testing import capture_logs
 
-from parrot import Parrot
+from harness.parrot import Parrot
 from stagemesh import (
     Chat,
     Embed,

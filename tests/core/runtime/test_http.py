@@ -6,7 +6,7 @@ import anyio
 import pytest
 from structlog.testing import capture_logs
 
-from parrot import Parrot, serving, settings_with
+from harness.parrot import Parrot, serving, settings_with
 from stagemesh import UsageError
 from stagemesh.exchange import KEEP_ALIVE_SECONDS
 from stagemesh.runtime.answering.limits import MAX_BODY_BYTES

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from lab import install_plugin
+from harness.lab import install_plugin
 from stagemesh import UsageError
 from stagemesh.runtime.plugins import load_plugins
 

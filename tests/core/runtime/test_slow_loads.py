@@ -3,7 +3,7 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from parrot import Parrot, serving
+from harness.parrot import Parrot, serving
 from stagemesh import RequestError
 from stagemesh.exchange import expect_a_wait
 

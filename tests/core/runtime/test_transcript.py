@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from parrot import READ, THINKS_AND_CALLS, Parrot, qwen
+from harness.parrot import READ, THINKS_AND_CALLS, Parrot, qwen
 from stagemesh import (
     Chat,
     Delta,

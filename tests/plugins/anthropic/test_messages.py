@@ -2,7 +2,7 @@ import anthropic
 import msgspec
 import pytest
 
-from parrot import READ, qwen, serving
+from harness.parrot import READ, qwen, serving
 from stagemesh_anthropic.body import Body
 
 pytestmark = pytest.mark.anyio

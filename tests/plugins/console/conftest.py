@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from lab import Lab, install_plugin
-from programs import find, require
+from harness.lab import Lab, install_plugin
+from harness.programs import find, require
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 PICTURES = os.environ.get("STAGEMESH_SCREENSHOTS")

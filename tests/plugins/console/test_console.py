@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from playwright.sync_api import expect
 
-from lab import until
+from harness.lab import until
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

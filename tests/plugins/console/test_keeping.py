@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from lab import Lab
+from harness.lab import Lab
 
 # The browser's storage, as that commit's console left it. Never change the file.
 RELEASED = json.loads(

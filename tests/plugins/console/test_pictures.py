@@ -6,7 +6,7 @@ import io
 from PIL import Image
 from playwright.sync_api import expect
 
-import tiny_projectors
+from harness import tiny_projectors
 
 HAND_OVER = """(target, [kind, name, bytes]) => {
   const data = new DataTransfer();

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-import tiny_models
+from harness import tiny_models
 from plugins.llama.chains import Chain, resolve, window
 
 

@@ -5,7 +5,7 @@ import resource
 import psutil
 import pytest
 
-import tiny_models
+from harness import tiny_models
 from plugins.llama.chains import ONE_THREAD, Chain, resolve, window
 from stagemesh import StageError, StageOptions
 from stagemesh_llama import process

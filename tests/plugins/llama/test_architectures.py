@@ -6,15 +6,15 @@ import sys
 
 import pytest
 
-from architectures import HEADERS
+from harness.architectures import HEADERS
 
 INEXACT = {"kimi-linear"}
 
 
 @pytest.mark.parametrize("name", HEADERS)
 def test_stages_give_the_whole_models_logits(name):
-    command = [sys.executable, "-m", "architectures.compare", HEADERS[name]]
-    ran = subprocess.run(command, cwd=HEADERS[name].parents[1], stdout=subprocess.PIPE, check=True)
+    command = [sys.executable, "-m", "harness.architectures.compare", HEADERS[name]]
+    ran = subprocess.run(command, cwd=HEADERS[name].parents[2], stdout=subprocess.PIPE, check=True)
     found = json.loads(ran.stdout)
     assert found["faults"] == []
     assert len(found["cuts"]) >= 2

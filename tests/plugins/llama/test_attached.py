@@ -5,13 +5,13 @@ import json
 import anyio
 import pytest
 
-import tiny_models
+from harness import tiny_models
+from harness.tiny_models import FIRST_WORD, LAYERS, WORDS
 from plugins.llama.chains import Chain, resolve
 from stagemesh import Ahead, Fork, Opening, Sampling, UsageError, Window
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.binding import checked, library, text
-from tiny_models import FIRST_WORD, LAYERS, WORDS
 
 PROMPT = [1, *(FIRST_WORD + n * n % WORDS for n in range(20))]
 WARM = Opening(Sampling(temperature=2, seed=1, ignore_eos=True), b"", ())

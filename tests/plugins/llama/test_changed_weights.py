@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-import tiny_models
+from harness import tiny_models
 from plugins.llama.chains import Chain, resolve, window
 from stagemesh import Extent, Load, Model
 from stagemesh_llama.binding import NativeError

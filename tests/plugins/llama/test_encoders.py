@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tiny_bert
-import tiny_models
+from harness import tiny_models
 from plugins.llama.chains import TOKENS, Chain, resolve
 from stagemesh import Pack, Pool, StageOptions, UsageError
 from stagemesh.runtime.weights.store import ModelStore

@@ -7,7 +7,7 @@ from functools import cache, partial
 import pytest
 from msgspec.structs import replace
 
-from grammar_walk import END, Walk, in_bytes
+from harness.grammar_walk import END, Walk, in_bytes
 from stagemesh import Chat, Message, RequestError, Tool, ToolCall
 from stagemesh_llama.grammar import constraint
 from work import lines_run

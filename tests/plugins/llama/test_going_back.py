@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-import tiny_models
-from architectures import HEADERS, write_model
+from harness import tiny_models
+from harness.architectures import HEADERS, write_model
 from plugins.llama.chains import GREEDY, Chain, resolve
 from stagemesh import StageOptions, Window
 from stagemesh_llama.binding import NativeError

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from structlog.testing import capture_logs
 
-from programs import require
+from harness.programs import require
 from stagemesh import Hardware
 from stagemesh_llama import binding
 from stagemesh_llama.backend import LlamaBackend

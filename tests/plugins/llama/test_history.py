@@ -8,8 +8,7 @@ from itertools import count
 import pytest
 from msgspec.structs import replace
 
-import tiny_models
-import upstream
+from harness import tiny_models, upstream
 from stagemesh import Chat, Message, RequestError, Tool, ToolCall
 from stagemesh_llama.history import Template
 from stagemesh_llama.text import NativeText

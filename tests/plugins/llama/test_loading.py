@@ -9,7 +9,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from architectures import HEADERS, write_model
+from harness.architectures import HEADERS, write_model
 from stagemesh import Hardware, StageError, StageOptions
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama import process, stage, survey

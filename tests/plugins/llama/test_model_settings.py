@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-import tiny_models
-from parrot import Parrot, serving
+from harness import tiny_models
+from harness.parrot import Parrot, serving
 from plugins.llama.chains import Chain, resolve, window
 from stagemesh import Opening, Sampling, UsageError
 from stagemesh.runtime.models.reach import reach_of

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-import tiny_models
-from architectures import HEADERS, write_model
+from harness import tiny_models
+from harness.architectures import HEADERS, write_model
 from plugins.llama.chains import GREEDY, Chain, resolve
 from plugins.llama.test_going_back import TEXTS
 from stagemesh import Fork, Load, Save, StageOptions, Window

@@ -2,7 +2,7 @@
 
 import os
 
-import tiny_models
+from harness import tiny_models
 from plugins.llama.chains import Chain, resolve, window
 from stagemesh.runtime.serving.prefix_store import _Entry
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from harness.tiny_projectors import file_of, noise
 from stagemesh import RequestError
 from stagemesh_llama import pixels
 from stagemesh_llama.pixels import decode, measure
-from tiny_projectors import file_of, noise
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 

@@ -7,14 +7,14 @@ import psutil
 import pytest
 from PIL import Image
 
-import tiny_projectors
-from lab import until
+from harness import tiny_projectors
+from harness.lab import until
+from harness.tiny_projectors import file_of, noise
 from plugins.llama.chains import resolve
 from stagemesh import RequestError, StageError, Tile
 from stagemesh_llama import projector as native
 from stagemesh_llama.child import OpenProjector
 from stagemesh_llama.projector_process import open_projector
-from tiny_projectors import file_of, noise
 
 pytestmark = pytest.mark.anyio
 

@@ -9,7 +9,7 @@ import anyio
 import pytest
 from huggingface_hub import hf_hub_download
 
-from architectures import HEADERS, write_model
+from harness.architectures import HEADERS, write_model
 from stagemesh import UsageError
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama import download, importer, refs

@@ -4,7 +4,7 @@ import anyio
 import numpy as np
 import pytest
 
-import tiny_models
+from harness import tiny_models
 from plugins.llama.chains import Chain, resolve, window
 from stagemesh import Ahead, Chat, Message, Opening, Sampling, Window
 from stagemesh_llama.backend import LlamaBackend

@@ -8,8 +8,8 @@ import jsonschema
 import pytest
 from pydantic import UUID4, BaseModel, Field
 
-import upstream
-from grammar_walk import Walk, wander
+from harness import upstream
+from harness.grammar_walk import Walk, wander
 from stagemesh import Chat, Message, RequestError, Tool
 from stagemesh_llama.binding import NativeError
 from stagemesh_llama.grammar import constraint

@@ -2,7 +2,7 @@
 
 import pytest
 
-import tiny_models
+from harness import tiny_models
 from plugins.llama.chains import GREEDY, TOKENS, Chain, resolve, window
 from stagemesh import Ahead, Opening, Sampling, Window
 from stagemesh_llama.binding import NativeError

@@ -8,8 +8,8 @@ import gguf
 import psutil
 import pytest
 
-import upstream
-from lab import alive, until
+from harness import upstream
+from harness.lab import alive, until
 from stagemesh import Chat, Message, RequestError, Sampling
 from stagemesh_llama import clerks, text_process
 from stagemesh_llama.tokenizer import load_tokenizer

@@ -6,8 +6,8 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
-import upstream
-from grammar_walk import END, Walk, in_bytes
+from harness import upstream
+from harness.grammar_walk import END, Walk, in_bytes
 from plugins.llama.chains import Chain, resolve
 from stagemesh import Chat, Message, Opening, Sampling, Tool, Window
 from stagemesh_llama.grammar import constraint

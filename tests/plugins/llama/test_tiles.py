@@ -4,8 +4,8 @@ import gguf
 import numpy as np
 import pytest
 
-import tiny_models
-from architectures import HEADERS, write_model
+from harness import tiny_models
+from harness.architectures import HEADERS, write_model
 from plugins.llama.chains import GREEDY, Chain, resolve
 from plugins.llama.test_attached import attach, files
 from stagemesh import Tile, TileWindow, Window

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-import upstream
+from harness import upstream
 from stagemesh import Chat, Message, RequestError, Sampling, Tool, ToolCall, UsageError
 from stagemesh_llama import clerks
 from stagemesh_llama.text_child import Read

@@ -7,9 +7,9 @@ import ollama
 import pytest
 from msgspec.structs import replace
 
-import tiny_models
-from lab import until
-from parrot import READ, qwen, serving
+from harness import tiny_models
+from harness.lab import until
+from harness.parrot import READ, qwen, serving
 from stagemesh import Sampling
 from stagemesh_ollama.options import Named
 

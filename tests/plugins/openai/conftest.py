@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from parrot import qwen, serving
+from harness.parrot import qwen, serving
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import openai
 import pytest
 from msgspec.structs import replace
 
-from parrot import READ
+from harness.parrot import READ
 from stagemesh import Finished, Sampling
 
 pytestmark = pytest.mark.anyio

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
 import stagemesh.exchange
-from parrot import READ
+from harness.parrot import READ
 from stagemesh_openai import free_form, tools
 
 pytestmark = pytest.mark.anyio

@@ -4,8 +4,8 @@ import gguf
 import openai
 import pytest
 
-import tiny_models
-from parrot import Parrot
+from harness import tiny_models
+from harness.parrot import Parrot
 from stagemesh_llama.tokenizer import load_tokenizer
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:deprecated")]

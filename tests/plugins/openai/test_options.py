@@ -2,7 +2,7 @@
 
 import pytest
 
-from parrot import READ
+from harness.parrot import READ
 from stagemesh import Sampling
 
 pytestmark = pytest.mark.anyio

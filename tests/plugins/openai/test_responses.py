@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from parrot import READ
+from harness.parrot import READ
 
 pytestmark = pytest.mark.anyio
 

@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from lab import until
+from harness.lab import until
 from stagemesh import UsageError
 from stagemesh.runtime.plugins import load_plugins
 

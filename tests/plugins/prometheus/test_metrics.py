@@ -1,6 +1,6 @@
 from prometheus_client.parser import text_string_to_metric_families
 
-from lab import until
+from harness.lab import until
 from stagemesh import Counters, ModelStatus, NodeStatus, RequestEnded, Status
 from stagemesh_prometheus.metrics import GONE_SECONDS, MAX_MODELS, Metrics
 

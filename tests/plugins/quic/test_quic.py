@@ -2,7 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from namespaces import Lan
+from harness.namespaces import Lan
 
 
 def test_the_transport_passes_its_suite_in_a_namespace():

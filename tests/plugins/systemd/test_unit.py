@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from programs import require
+from harness.programs import require
 
 UNIT = Path(__file__).parents[3] / "packaging/systemd/stagemesh.service"
 

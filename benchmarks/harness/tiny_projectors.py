@@ -7,8 +7,8 @@ import gguf
 import numpy as np
 from PIL import Image
 
-import tiny_models
-from tiny_models import WIDTH
+from harness import tiny_models
+from harness.tiny_models import WIDTH
 
 EYE, PATCH, SIDE = 32, 4, 32
 """The encoder's width, and the pixels along a patch and along a tile."""

@@ -1,6 +1,6 @@
 """Compares a tiny model in stages with the same model whole.
 
-    python -m architectures.compare HEADER.xz
+    python -m harness.architectures.compare HEADER.xz
 
 This is a program because llama.cpp may abort; it prints its findings as JSON.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from architectures import write_model
+from harness.architectures import write_model
 from stagemesh import Hardware, MeshError, Model, StageOptions, Window
 from stagemesh_llama.manifest import describe, read_index
 from stagemesh_llama.stage import NativeStage

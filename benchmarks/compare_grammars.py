@@ -1,4 +1,4 @@
-"""Compares grammar engines on real schemas: python benchmarks/grammars/compare.py FOLDER
+"""Compares grammar engines on real schemas: python benchmarks/compare_grammars.py FOLDER
 
 FOLDER is `maskbench/data` of github.com/guidance-ai/jsonschemabench: schemas, each with valid and
 invalid examples. The engine `xgrammar` needs `pip install xgrammar`. Times are processor time, with
@@ -24,14 +24,13 @@ import jsonschema
 import numpy as np
 import psutil
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
-import upstream  # noqa: E402
-from grammar_walk import Walk, wander  # noqa: E402
-from stagemesh import Chat, Message, RequestError  # noqa: E402
-from stagemesh_llama.text import NativeText  # noqa: E402
+from harness import upstream
+from harness.grammar_walk import Walk, wander
+from stagemesh import Chat, Message, RequestError
+from stagemesh_llama.text import NativeText
 
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent
 VOCABULARY = upstream.vocabulary("llama-bpe")
 TEXT = NativeText(VOCABULARY, "{% for each in messages %}{{ each.content }}{% endfor %}")
 PIECES = TEXT.pieces()
@@ -70,7 +69,7 @@ class Ours:
 
 class LlamaCpp:
     def __init__(self, build: Path) -> None:
-        include = f"-DCMAKE_PROJECT_stagemesh_INCLUDE={HERE / 'theirs.cmake'}"
+        include = f"-DCMAKE_PROJECT_stagemesh_INCLUDE={HERE / 'grammars' / 'theirs.cmake'}"
         for command in (
             ["cmake", "-S", ROOT, "-B", build, "-DCMAKE_BUILD_TYPE=Release", include],
             ["cmake", "--build", build, "--target", "their-grammars"],

@@ -22,7 +22,7 @@ _PARTS = (
 @cache
 def source():
     """A folder beside the archive that holds those parts of it."""
-    pin = json.loads((Path(__file__).parents[1] / "pins.json").read_bytes())["llama.cpp"]
+    pin = json.loads((Path(__file__).parents[2] / "pins.json").read_bytes())["llama.cpp"]
     downloads = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stagemesh-build")
     unpacked = downloads / f"tested-{pin['sha256'][:12]}-{zlib.crc32(str(_PARTS).encode()):x}"
     if not unpacked.exists():

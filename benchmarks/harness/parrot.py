@@ -7,7 +7,7 @@ from pathlib import Path
 import anyio
 import httpx
 
-import upstream
+from harness import upstream
 from stagemesh import ModelStatus, NodeStatus, RequestError, Status
 from stagemesh.config.settings import ModelSettings, NodeSettings, Strategy
 from stagemesh.decoding.steps import Step

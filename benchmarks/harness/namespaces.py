@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from programs import require
+from harness.programs import require
 
 
 def require_namespaces(firewall=False):

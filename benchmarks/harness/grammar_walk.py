@@ -5,7 +5,7 @@ import re
 import gguf
 import numpy as np
 
-import upstream
+from harness import upstream
 from stagemesh_llama.binding import checked, ffi, library, text
 from stagemesh_llama.text import NativeText
 

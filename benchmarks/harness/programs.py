@@ -1,4 +1,4 @@
-"""The outside programs of `programs.txt`. A test that lacks one is skipped."""
+"""The outside programs of tests/programs.txt. A test that lacks one is skipped."""
 
 import os
 import shutil
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-_LINES = Path(__file__).with_suffix(".txt").read_text().splitlines()
+_LINES = (Path(__file__).parents[2] / "tests" / "programs.txt").read_text().splitlines()
 _ROWS = [line.split() for line in _LINES if not line.startswith("#")]
 _LISTED = {names[0]: (package, names) for package, *names in _ROWS}
 
