@@ -14,6 +14,7 @@ T = TypeVar("T")
 Int = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Budget = Annotated[int, Meta(ge=-1, lt=2**31)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+Biases = dict[TokenId, float | bool] | list[tuple[TokenId, float | bool]]
 
 
 class Prediction(Struct):
@@ -37,7 +38,7 @@ class Options(Struct, kw_only=True):
     top_p: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: dict[TokenId, float | bool] | list[tuple[TokenId, float | bool]] | None = None
+    logit_bias: Biases | None = None
     prediction: Prediction | None = None
 
     # As llama.cpp and vLLM name them.
@@ -62,7 +63,6 @@ class Options(Struct, kw_only=True):
     ) -> Generate:
         """`max_tokens` is the route's own name for the limit, if it has one."""
         budget = _first(self.reasoning_budget_tokens, self.thinking_budget_tokens)
-        biases = self.logit_bias.items() if isinstance(self.logit_bias, dict) else self.logit_bias
         given: dict[str, Any] = {
             "temperature": self.temperature,
             "top_k": self.top_k and max(self.top_k, 0),
@@ -72,7 +72,7 @@ class Options(Struct, kw_only=True):
             "repeat_last_n": self.repeat_last_n,
             "frequency_penalty": self.frequency_penalty,
             "presence_penalty": self.presence_penalty,
-            "logit_bias": tuple((token, _bias(bias)) for token, bias in biases or ()),
+            "logit_bias": _biases(self.logit_bias or []),
             "seed": None if self.seed == -1 else self.seed,
             "logprobs": logprobs,
             "ignore_eos": self.ignore_eos,
@@ -100,8 +100,9 @@ def _first(*values: T | None) -> T | None:
     return next((value for value in values if value is not None), None)
 
 
-def _bias(bias: float | bool) -> float:
+def _biases(given: Biases) -> tuple[tuple[int, float], ...]:
     """llama.cpp's clients ban a token with `false`."""
-    if bias is True:
+    pairs = tuple(given.items() if isinstance(given, dict) else given)
+    if any(bias is True for _, bias in pairs):
         raise RequestError("A value in logit_bias must be a number or false.", param="logit_bias")
-    return -math.inf if bias is False else bias
+    return tuple([(pair[0], -math.inf) if pair[1] is False else pair for pair in pairs])

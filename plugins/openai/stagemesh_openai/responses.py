@@ -19,7 +19,7 @@ from stagemesh_openai.response_items import (
     without_old_reasoning,
 )
 from stagemesh_openai.tools import Toolbox, ToolChoice, ToolEntry
-from stagemesh_openai.unsupported import ONE_CHOICE, OUTSIDE_INFILL, only, refuse
+from stagemesh_openai.unsupported import ONE_CHOICE, OUTSIDE_INFILL, as_written, only, refuse
 
 _UNSUPPORTED = {
     "background": only(False),
@@ -101,7 +101,7 @@ class _Body(Options, kw_only=True):
 
 async def respond(mesh: Mesh, exchange: Exchange) -> None:
     body = exchange.parse(_Body)
-    given = refuse(exchange, _UNSUPPORTED)
+    refuse(exchange, _UNSUPPORTED)
     body.check()
     scored = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
     top = (body.top_logprobs or 0) if scored else None
@@ -109,8 +109,8 @@ async def respond(mesh: Mesh, exchange: Exchange) -> None:
     request = body.generate(exchange, body.chat(toolbox), top, body.max_output_tokens)
 
     # Each is copied as it came, but on one line, as an event must be.
-    lines = {key: msgspec.json.format(given[key], indent=-1) for key in _ECHOED.keys() & given}
-    echoed = _ECHOED | {key: Raw(line) for key, line in lines.items() if line != b"null"}
+    given = as_written(exchange, _ECHOED).items()
+    echoed = _ECHOED | {key: Raw(msgspec.json.format(text, indent=-1)) for key, text in given}
     writer = ResponseEvents(exchange.id, toolbox, {"created_at": int(time.time()), **echoed})
     if body.stream:
         exchange.will_stream(writer.fail)

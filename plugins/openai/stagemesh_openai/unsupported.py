@@ -1,15 +1,17 @@
 """Fields that would change the answer and are not honoured. Each is a 400 unless it is off."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from stagemesh import Exchange
 from stagemesh_openai.errors import unsupported
 
 _decode = msgspec.json.Decoder(float_hook=float).decode
 """A number that is too large for a float is still no error here."""
+_NULL = Raw(b"null")
 
 Off = Callable[[object], bool]
 """Whether a value asks for nothing. Null and an empty list always do."""
@@ -65,11 +67,20 @@ WITHOUT_TEMPLATE: Mapping[str, Off] = {
 ONE_CHOICE: Mapping[str, Off] = {"n": only(1), "n_cmpl": only(1), "logprobs": only(0)}
 
 
-def refuse(exchange: Exchange, fields: Mapping[str, Off]) -> dict[str, Raw]:
-    """Refuses these, and what no route has. It returns the body's fields, which are not decoded."""
-    body = exchange.parse(dict[str, Raw])
-    for field, off in {**EVERYWHERE, **fields}.items():
-        value = _decode(body.get(field, b"null"))
-        if value not in (None, []) and not off(value):
+def refuse(exchange: Exchange, fields: Mapping[str, Off]) -> None:
+    """Refuses these, and what no route has."""
+    fields = {**EVERYWHERE, **fields}
+    for field, text in as_written(exchange, fields).items():
+        if (value := _decode(text)) != [] and not fields[field](value):
             raise unsupported(field)
-    return body
+
+
+def as_written(exchange: Exchange, names: Iterable[str]) -> dict[str, Raw]:
+    """Those of these fields that are not null. The others, however many, become no objects."""
+    body = msgspec.structs.asdict(exchange.parse(_only_these(tuple(names))))
+    return {name: text for name, text in body.items() if text != _NULL}
+
+
+@cache
+def _only_these(names: tuple[str, ...]) -> type[Struct]:
+    return msgspec.defstruct("Fields", [(name, Raw, _NULL) for name in names])

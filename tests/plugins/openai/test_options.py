@@ -1,5 +1,8 @@
 """Fields that other servers have, and fields that no template has a place for."""
 
+import json
+import tracemalloc
+
 import pytest
 
 from harness.parrot import READ
@@ -100,6 +103,18 @@ async def test_an_update_changes_the_tools(post, parrot, updates, offered):
     items = [{"type": "configuration_update", "tools": update} for update in updates]
     (await post(RESPONSES, tools=tools, input=[*items, *HELLO])).raise_for_status()
     assert [tool.name for tool in parrot.jobs[0].brief.tools] == offered.split()
+
+
+async def test_unknown_fields_become_no_objects(http):
+    body = json.dumps(ASK[RESPONSES] | {f"k{n}": 1 for n in range(100_000)}).encode()
+    (await http.post(RESPONSES, json=ASK[RESPONSES])).raise_for_status()
+    tracemalloc.start()
+    try:
+        (await http.post(RESPONSES, content=body)).raise_for_status()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 6 * len(body)
 
 
 async def test_a_body_of_many_lines_is_echoed_on_one(http):
