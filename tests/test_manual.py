@@ -86,11 +86,34 @@ def test_every_command_example_is_understood(words):
     assert callable(command)
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    if not (anchor and target.exists()):
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+    return anchor in {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    links = [
+        (page, link)
+        for page in (*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md")
+        for link in re.findall(r"\]\((?!https?:)(.*?)\)", re.sub(r"`[^`]*`", "", prose(page)))
+    ]
+    assert links
+    assert [(page.name, link) for page, link in links if not leads_somewhere(page, link)] == []
+
+
 def test_the_chart_is_that_of_the_table():
     drawn = chart((ROOT / "docs/performance.md").read_text("utf-8"))
     assert drawn == (ROOT / "docs/performance.svg").read_text("utf-8")
 
 
 if __name__ == "__main__":
-    prose = CONFIGURATION.read_text("utf-8").partition(HEADING)[0]
-    CONFIGURATION.write_text(prose + HEADING + tables(), "utf-8")
+    start = CONFIGURATION.read_text("utf-8").partition(HEADING)[0]
+    CONFIGURATION.write_text(start + HEADING + tables(), "utf-8")
