@@ -30,9 +30,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
-from loopback import SMALL_MODEL, STORE, resolve
 from PIL import Image
 
+from loopback import SMALL_MODEL, STORE, resolve
 from stagemesh.cli.trial.node import LOOPBACK
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

@@ -77,13 +77,12 @@ def plan(
     split: bool,
     max_rtt: float,
     previous: Layout = (),
-    loyal: bool = True,
 ) -> Plan:
     """Of the plans within `SLACK` of the least time a token, that with the fastest slowest stage.
 
     The head holds the first stage. Unless `split` is set, it keeps a model that it can hold,
     except where a peer's GPU would be quicker than the head's RAM. Ties keep nodes in their places
-    in `previous`, the last topology, where they have the weights. If `loyal`, its cuts stay too
+    in `previous`, the last topology, where they have the weights. Its cuts stay too
     unless they are clearly worse, since saved prefixes fit no others.
     """
     sizes = Sizes(manifest, traits)
@@ -146,16 +145,16 @@ def plan(
         " pace when windows are pipelined.",
         f"Links take {ring_seconds(route) * 1000:.1f} ms of each token.",
     ]
-    known = {node.id: node for node in (head, *peers)}
+    known, before = {node.id: node for node in (head, *peers)}, dict(previous)
+    new_gpu = any(node.vram and node.id not in before for node in route)
     if (
-        loyal
+        before.get(head.id) == 0
+        and not new_gpu
         and (kept := _again(sizes, previous, known, max_rtt))
-        and kept.stages[0].node == head.id
     ):
         paces = kept.seconds / least, max(stage.seconds for stage in kept.stages) / slowest
-        if max(paces) <= LOYALTY and [s.start for s in kept.stages] != bounds[:-1]:
-            route = tuple(known[stage.node] for stage in kept.stages)
-            bounds = [*(stage.start for stage in kept.stages), sizes.layers]
+        if max(paces) <= LOYALTY and list(before.values()) != bounds[:-1]:
+            route, bounds = tuple(map(known.__getitem__, before)), [*before.values(), sizes.layers]
             reasons[1:] = ["It keeps its last cuts, since no others are clearly better."]
     used = {node.id for node in route}
     spares = [f"{node.name} is a spare." for node in peers if node.id not in used]

@@ -3,6 +3,7 @@
 import logging
 import queue
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from logging.handlers import QueueHandler, QueueListener
@@ -12,6 +13,7 @@ import structlog
 from structlog.typing import EventDict, Processor
 
 BACKLOG = 10_000
+LAST_LINES_SECONDS = 2.0
 
 
 class _CurrentStderr(logging.Handler):
@@ -76,8 +78,8 @@ def logging_on_a_thread() -> Iterator[None]:
         yield
     finally:
         logging.root.handlers = handlers
-        with suppress(queue.Full):
-            writer.stop()
+        (stopping := threading.Thread(target=writer.stop, daemon=True)).start()
+        stopping.join(LAST_LINES_SECONDS)
 
 
 def _escape_controls(_logger: object, _method: str, event: EventDict) -> EventDict:

@@ -129,7 +129,9 @@ class Node:
             if key not in listed
         ]
         ready = {status.id for status in models if status.state == "ready"}
-        named = {key for key, entry in own.models.items() if entry.why.named}
+        # A load that cannot be restored does not keep the node's other models from their work.
+        unrestored = {key for key, e in own.models.items() if e.why is Why.LOADED and e.failure}
+        named = {key for key, entry in own.models.items() if entry.why.named} - unrestored
         joining = not named and mesh.joining(serves=False)
         return Status(
             node=NodeStatus(

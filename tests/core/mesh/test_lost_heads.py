@@ -140,6 +140,8 @@ async def test_replicas_with_other_weights_do_not_take_turns(cluster):
     for reply in replies:
         await reply.ended.wait()
     assert [reply.text for reply in replies[:4]] == [reply.text for reply in replies[4:]]
+    reasons = [status.reason for status in head.node.status().models]
+    assert sum("serves other weights" in reason for reason in reasons) == 1
 
 
 async def test_a_node_that_stops_finishes_its_own_clients_long_answers(cluster):

@@ -4,7 +4,7 @@ import anyio
 import pytest
 from msgspec.structs import replace
 
-from core.mesh.cluster import HALF, PROMPT, model, until
+from core.mesh.cluster import HALF, PROMPT, appliances, model, until
 from core.mesh.guests import WHOLE, loaded, pull
 from core.mesh.test_guests import answers, meant
 from stagemesh import Embed, RequestError, UsageError
@@ -162,3 +162,59 @@ async def test_a_prefix_in_ram_needs_linux(cluster, monkeypatch):
         assert await head.ask(f"{number} {PROMPT * 3}", 5).is_right()
     with pytest.raises(UsageError, match="needs Linux"):
         PrefixStore.of(replace(head.settings, prefix_cache_ram=1), None)
+
+
+async def test_a_load_comes_back_with_its_own_weights_and_not_the_stores(cluster, monkeypatch):
+    a = await cluster.add("a")
+    await pull(a, "one")
+    monkeypatch.setattr(FakeBackend, "identify", lambda _, ref: ref[5:].partition("@")[0])
+    await a.node.load("fake:one@other")
+    await a.kill()
+    await a.start()
+    assert [order.model for order in a.state.orders] == ["fake:one@other"]
+
+
+async def test_a_standby_does_not_let_a_wildcard_reach_a_chat_model(cluster):
+    head = await appliances(cluster, "ab", served=model(alias=("*",)))
+    with pytest.raises(RequestError, match="made to embed"):
+        async with head.node.call(Embed(model="text-embedding-3-small", inputs=("a",))):
+            pass
+
+
+async def test_a_load_that_cannot_be_restored_says_why_and_spoils_nothing(cluster, tmp_path):
+    a = await cluster.add("a")
+    (template := tmp_path / "template").write_text("{{ messages }}")
+    await a.node.load("fake:one", {"chat_template_file": str(template)})
+    await a.node.load("fake:two")
+    await a.kill()
+    template.rename(tmp_path / "unplugged")
+    await a.start()
+    with anyio.fail_after(5):
+        await until(lambda: a.node.status().ready)
+        assert await meant(a, None) == "two"
+        assert "chat template" in str((await a.ask(ref="fake:one").end()).error)
+    (tmp_path / "unplugged").rename(template)
+    await a.ready("one")
+
+
+async def test_a_reload_whose_client_hangs_up_goes_on(cluster):
+    a = await cluster.add("a")
+    await a.node.load("fake")
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(a.node.load, "fake", {"parallel": 3})
+        while a.model() and not a.node.advert().models["fake"].leaving:
+            await anyio.lowlevel.checkpoint()
+        tasks.cancel_scope.cancel()
+    await a.ready()
+    assert a.model().parallel == 3
+
+
+async def test_a_worker_that_restarts_alone_gets_its_cut_again(cluster):
+    head, worker = await cluster.serve("b"), cluster["b"]
+    before = head.model().stages[1].layer_start
+    await worker.kill()
+    await until(lambda: head.layout() == ["a"])
+    worker.backend.speed /= 1.7
+    await worker.start()
+    await until(lambda: head.layout() == ["a", "b"])
+    assert head.model().stages[1].layer_start == before

@@ -65,10 +65,11 @@ class Directory(Struct, frozen=True):
             if found := match(asked, [key for key, entry in here if entry.why is Why.MISSING]):
                 cause = f"There is no model {found!r}: its files have been moved or deleted."
                 raise _not_found(f"{cause} Put them back, or pull it again.")
+        known = {key: entry.purpose for key, entry in (*recent, *here) if entry.purpose}
         suited = [
             (key, entry)
-            for key, entry in (*here, *recent)
-            if made_for is None or entry.purpose in (None, made_for)
+            for key, entry in sorted((*here, *recent), key=lambda each: bool(each[1].failure))
+            if made_for is None or known.get(key, made_for) == made_for
         ]
         if asked is None:
             models = [key for key, entry in suited if entry.why.named]
@@ -110,6 +111,9 @@ class Directory(Struct, frozen=True):
             return At(best(open_now))
         if not ready and (host := self._host(model, entries, resumed)):
             return host
+        named = [entry.failure for entry in entries.values() if entry.why.named]
+        if named and all(named) and not any(s.progress or s.stages for s in statuses.values()):
+            return unavailable(f"{model} cannot be loaded: {named[0]}")
         if status := next(iter(statuses.values()), None):
             return Wait(status.reason or "it is loading", status)
         if heads:

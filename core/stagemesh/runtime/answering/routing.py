@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import anyio
@@ -21,6 +21,7 @@ from stagemesh.runtime.answering.relay import Emit, Relay, detached
 from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.faults import HeadLostError, unavailable
 from stagemesh.runtime.models.catalog import Catalog
+from stagemesh.runtime.peers.adverts import Why
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.status import ModelStatus
 from stagemesh.telemetry import Measurement
@@ -76,11 +77,12 @@ class Router:
     async def _route(self, request: Request, emit: Emit) -> None:
         """It waits for as long as the model's loading gets further, and its patience after that."""
         relay, furthest = Relay(request, emit), Counter[tuple[str, str]]()
-        model, loose = await self._name(request)
-        resumed, asked = self.directory().is_awaited(model), False
+        directory, model, loose = await self._name(request)
+        resumed, asked, fresh = directory.is_awaited(model), False, True
         deadline = anyio.current_time() + self._patience
         while True:
-            directory, start = self.directory(), anyio.current_time()
+            directory, fresh = directory if fresh else self.directory(), False
+            start = anyio.current_time()
             if loose and not relay.transcript.weights:  # its purpose may not have been known
                 model, loose = _same_or_better(directory, request, model)
             best = partial(self._least_busy, replace(request, model=model))
@@ -111,14 +113,18 @@ class Router:
             asked = False
             await self._mesh.changed(within=min(left, 1))
 
-    async def _name(self, request: Request) -> tuple[str, bool]:
+    async def _name(self, request: Request) -> tuple[Directory, str, bool]:
         """A node that has just started cannot yet say that the mesh has no such model."""
-        if request.model not in self._catalog.models:
-            await self._catalog.stored.refresh()
+        with suppress(RequestError):
+            model, loose = (directory := self.directory()).name(request.model, made_for(request))
+            if not (loose and request.model):
+                return directory, model, loose
+        await self._catalog.stored.refresh()  # it may have been pulled just now
         deadline = anyio.current_time() + self._patience
         while True:
             try:
-                return self.directory().name(request.model, made_for(request))
+                directory = self.directory()
+                return directory, *directory.name(request.model, made_for(request))
             except RequestError:
                 if not self._mesh.joining(serves=bool(self._catalog.models)):
                     raise
@@ -180,7 +186,8 @@ class Router:
                     emit(event)
         finally:
             model.life.stay.ended(anyio.current_time())
-            self._mesh.notify()
+            if model.life.why is Why.GUEST:
+                self._mesh.notify()
 
     def _least_busy(self, request: Request, heads: Mapping[str, ModelStatus]) -> str:
         """A conversation stays where it is cached, if there is room. The first wins a tie."""

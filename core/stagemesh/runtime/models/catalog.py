@@ -68,10 +68,10 @@ class Catalog:
             self._add(Wish(named, replace(settings, model=named.ref), Why.CONFIGURED))
         for order in self._state.orders if self._settings.computes else ():
             try:
-                named = naming.ordered(order.id, order.model, self._plugins, self._sources.store)
+                named = naming.ordered(order, self._plugins, self._sources.store)
                 settings = settings_for(named.ref, order.settings, self._settings, self._plugins)
-                if order.id not in self.models:  # its disk may only be unplugged, so it is retried
-                    self._add(Wish(named, settings, Why.LOADED, order.settings)).life.proven = True
+                if order.id not in self.models:
+                    self._add(Wish(named, settings, Why.LOADED, order.settings)).life.lasting = True
             except UsageError as error:
                 log.error("model not loaded", model=order.id, reason=str(error))
 
@@ -108,20 +108,22 @@ class Catalog:
         settings = await disk.run(settings_for, named.ref, fields, self._settings, self._plugins)
         wish = Wish(named, settings, Why.LOADED if keep else Why.GUEST, fields)
         self._check_aliases(wish)
-        while model := self.models.get(named.id):
-            if not model.scope.cancel_called:
-                if self._will_do(model, wish):
-                    break
-                if model.life.why is Why.LOADED:
-                    before = Wish(named, model.settings, Why.LOADED, model.fields)
-            await self._remove(model)
-        if not model:
-            model = self._add(wish, before)
-        elif keep and model.life.why is Why.GUEST:
-            model.life.why, model.life.ticket = Why.LOADED, 0
-            self._orders[model.id] = Order(model.id, named.ref, dict(model.fields))
-            self._mesh.announce()
-        await self._save_orders()
+        with anyio.CancelScope(shield=True):  # or a hang-up could leave neither model served
+            while model := self.models.get(named.id):
+                if not model.scope.cancel_called:
+                    if self._will_do(model, wish):
+                        break
+                    if model.life.why is Why.LOADED:
+                        before = Wish(named, model.settings, Why.LOADED, model.fields)
+                await self._remove(model)
+            if not model:
+                model = self._add(wish, before)
+            elif keep and model.life.why is Why.GUEST:
+                model.life.why, model.life.ticket = Why.LOADED, 0
+                self._orders[model.id] = Order(model.id, named.ref, dict(model.fields), True)
+                self._mesh.announce()
+            await self._save_orders()
+        assert model
         return model
 
     async def unload(self, name: str) -> bool:
@@ -191,7 +193,7 @@ class Catalog:
         model = WantedModel(wish, life, self._mesh, self._sources, self._lock)
         self.models[key] = model
         if wish.why is Why.LOADED:
-            self._orders[key] = Order(key, wish.named.ref, dict(wish.fields))
+            self._orders[key] = Order(key, wish.named.ref, dict(wish.fields), True)
         self._unloaded.pop(key, None)
         self._mesh.announce()
         self._tasks.start_soon(self._serve, model, before)
@@ -216,7 +218,7 @@ class Catalog:
             del self._orders[model.id]
             if before:
                 with suppress(UsageError):  # another model has taken its alias meanwhile
-                    self._add(before).life.proven = True
+                    self._add(before).life.lasting = True
             await self._save_orders()
 
     async def _remove(self, model: WantedModel) -> None:

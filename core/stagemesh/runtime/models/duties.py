@@ -18,6 +18,8 @@ class Duties(Struct, frozen=True):
     """If it is a guest: another model needs its memory, or another node serves it for good."""
     hash: bool
     """Another node may have to finish its answers, and must be able to tell its weights."""
+    shadowed_by: str
+    """The node that gets its requests, if that has other weights under the same name."""
 
 
 def duties(model: str, node: str, adverts: Mapping[str, Advert], locked: bool | None) -> Duties:
@@ -40,7 +42,12 @@ def duties(model: str, node: str, adverts: Mapping[str, Advert], locked: bool | 
     needed = any(claim and (node, model) in claim.guests for claim in claims)
     named = any(entry.why.named for entry in others.values())
     shared = any(entry.stored or entry.phase is not Phase.ENDED for entry in others.values())
-    return Duties(head, needed or named, shared and own.phase is Phase.READY)
+    ready = {k: e.weights for k, e in (rivals | {node: own}).items() if e.phase is Phase.READY}
+    mine, first = ready.get(node), ready.get(leader := min(ready, default=node))
+    differ = mine and first and mine.sha256 and first.sha256 and not mine.matches(first)
+    return Duties(
+        head, needed or named, shared and node in ready, adverts[leader].name * bool(differ)
+    )
 
 
 def _is_next(node: str, rivals: Mapping[str, Entry]) -> bool:

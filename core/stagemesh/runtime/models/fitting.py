@@ -47,7 +47,7 @@ class Fitter:
         self.served = False
         """Whether a topology has been ready."""
         self.layout = layout
-        """That of the last one, which may have been before a restart."""
+        """That of the last split, which may have been before a restart."""
         self.speculation = speculation
         self.wants_split = settings.split
         self._placer = placer
@@ -164,7 +164,6 @@ class Fitter:
             shunned=shunned,
             freed=freed,
             previous=self.layout,
-            loyal=not (self.served and freed),
         )
 
     async def _assess(self, context: int, parallel: int, slots: int) -> Fit:

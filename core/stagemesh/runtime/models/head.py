@@ -275,8 +275,9 @@ class Head:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(pipeline.drive, ring, costs)
                     tasks.start_soon(self._doubt_on, pipeline, topology.workers)
-                    fitter.served, fitter.layout = True, topology.plan.layout
+                    fitter.served = True
                     if topology.workers:
+                        fitter.layout = topology.plan.layout
                         self._state.keep_layout(self.id, topology.plan.layout)
                     self.life.loaded()
                     self._report()

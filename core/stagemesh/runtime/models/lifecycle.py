@@ -113,6 +113,10 @@ class Lifecycle:
         """About how many seconds to leave before the next topology."""
         self.proven = False
         """It has been ready, here or at another head. So its failure is not a user's mistake."""
+        self.lasting = False
+        """It was loaded before, so it is tried again whatever fails: a disk may be unplugged."""
+        self.failure = ""
+        """Why its head last failed, until it is ready."""
         self.rest = 0
         """Seconds to stay in FAILED."""
         self.patience = patience
@@ -160,6 +164,7 @@ class Lifecycle:
     def loaded(self) -> None:
         self._move(Phase.READY, Phase.LOADING, reason="")
         self.proven, self.rest, self.claim, self._refusals = True, 0, None, 0
+        self.failure = ""
 
     def lost(self, loss: Loss | None, now: float) -> bool:
         """A topology has failed or, with no loss, given way. Returns whether this is a failover."""
@@ -205,6 +210,7 @@ class Lifecycle:
 
     def failed(self, reason: str) -> None:
         self._move(Phase.FAILED, Phase.STANDING_BY, reason=reason)
+        self.failure = reason
         self.rest = min(2 * self.rest or 1, LONGEST_REST)
 
     def rested(self) -> None:

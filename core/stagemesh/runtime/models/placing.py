@@ -85,7 +85,6 @@ class Placer:
         split: bool = False,
         shunned: Collection[str] = (),
         previous: Layout = (),
-        loyal: bool = True,
     ) -> Plan:
         """`freed` is counted as free."""
 
@@ -108,7 +107,6 @@ class Placer:
             split=split,
             max_rtt=self._max_rtt,
             previous=previous,
-            loyal=loyal,
         )
 
 

@@ -53,12 +53,16 @@ class WantedModel:
         self._locked_to = lock and lock.stages[0].node
         own = mesh.id, mesh.name.casefold()
         self._locked = self._locked_to.casefold() in own if self._locked_to else None
+        self._shadowed = ""
         self._followed: Weights | None = None
         """What it would take over with."""
 
     def entry(self) -> Entry:
         life, head, now = self.life, self.head, anyio.current_time()
         status, guest = head.status() if head else None, life.why is Why.GUEST
+        if status and self._shadowed and not status.reason:
+            cause = f"it gets no requests, since {self._shadowed} serves other weights by that name"
+            status = replace(status, reason=cause)
         if status and guest:
             left = life.stay.left(now)
             status = replace(status, on_request=True, expires_in=left if left < math.inf else None)
@@ -69,6 +73,7 @@ class WantedModel:
             status,
             head.weights.identity if head and head.weights else None,
             fetches=self._locked is None and not self.named.is_path,
+            failure="" if life.proven else life.failure,
             claim=life.claim,
             idle=life.stay.idle(now) * guest,
             leaving=self._is_leaving,
@@ -109,6 +114,7 @@ class WantedModel:
             while True:
                 adverts, leaving = mesh.adverts(), life.stay.leaving
                 duty = duties(self.id, mesh.id, adverts, self._locked)
+                self._shadowed = duty.shadowed_by
                 if life.is_over(anyio.current_time(), duty.make_way):
                     why = "its place is needed" if life.stay.leaving else "it is not in use"
                     log.info("unloading", model=self.id, reason=why)
@@ -150,7 +156,7 @@ class WantedModel:
         if not error:
             return
         mistake = isinstance(error, MeshError) and not isinstance(error, CannotLoadError)
-        if not life.proven and (mistake or life.why is not Why.CONFIGURED):
+        if not (life.proven or life.lasting) and (mistake or life.why is not Why.CONFIGURED):
             raise error
         life.failed(explained(error, "model failed", model=self.id))
         log.warning("model will start again", model=self.id, reason=life.reason)

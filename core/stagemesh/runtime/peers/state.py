@@ -62,6 +62,8 @@ class Order(Struct, frozen=True):
     id: str
     model: str
     settings: dict[str, Any] = {}
+    located: bool = False
+    """False for one of version 0.1, whose `model` may be a relative path."""
 
 
 class ModelsRecord(Versioned, frozen=True, kw_only=True):

@@ -47,7 +47,7 @@ class Library:
         self.store = store
         self.known: dict[tuple[str, str], Weights] = {}
         """By hash and by id, since neither determines the other."""
-        self.in_use: Counter[str] = Counter()
+        self._in_use: Counter[str] = Counter()
         """The hashes of the blobs of stages that are loading or running. They are not evicted."""
         self._sources: list[Source] = []
         """The newest first."""
@@ -63,15 +63,15 @@ class Library:
     def using(self, blobs: Sequence[Blob]) -> Iterator[None]:
         hashes = Counter(blob.sha256 for blob in blobs)
         with self._changing:
-            self.in_use = self.in_use + hashes
+            self._in_use += hashes
         try:
             with self.pinned(blobs):
                 yield
         finally:
             with self._changing:
-                self.in_use = self.in_use - hashes
-            for sha256 in hashes:
-                self.store.seals.use(Path(sha256))
+                self._in_use -= hashes
+            for blob in (blob for blob in blobs if not self._holding([blob])):
+                self.store.seals.use(Path(blob.sha256))
 
     @contextmanager
     def pinned(self, blobs: Sequence[Blob]) -> Iterator[None]:
@@ -80,6 +80,11 @@ class Library:
             for source in self._holding(blobs):
                 stack.enter_context(source.pinned())
             yield
+
+    def make_room(self, missing: Sequence[Blob], beside: Sequence[Blob], reserve: int) -> None:
+        with self._changing:
+            keep = {*self._in_use, *(blob.sha256 for blob in beside)}
+            self.store.make_room(missing, keep, reserve)
 
     def know(self, model_id: str, manifest: Manifest) -> Weights:
         weights = Weights(model_id, manifest)

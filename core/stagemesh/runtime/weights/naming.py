@@ -13,6 +13,7 @@ from stagemesh.backend import Backend, Progress
 from stagemesh.config.installed import Plugins
 from stagemesh.config.spelling import match
 from stagemesh.errors import UsageError
+from stagemesh.runtime.peers.state import Order
 from stagemesh.runtime.weights.records import Record, own_files
 from stagemesh.runtime.weights.store import ModelStore
 
@@ -44,11 +45,13 @@ def named(typed: str, plugins: Plugins, store: ModelStore, name: str = "") -> Na
     return Named(name, ref, backend)
 
 
-def ordered(name: str, ref: str, plugins: Plugins, store: ModelStore) -> Named:
-    """What a load meant. Version 0.1 may have kept a relative path, which only the store knows."""
-    if Path(ref).is_absolute() or store.find(ref) or not store.records.get(name):
-        return Named(name, ref, plugins.backend_for(ref))
-    return named(name, plugins, store)
+def ordered(order: Order, plugins: Plugins, store: ModelStore) -> Named:
+    """What a load meant. Of a relative path, only the store knows where it led."""
+    ref = order.model
+    plain = order.located or "://" in ref or Path(ref).is_absolute() or store.find(ref)
+    if plain or not store.records.get(order.id):
+        return Named(order.id, ref, plugins.backend_for(ref))
+    return named(order.id, plugins, store)
 
 
 def record_of(model: Named, store: ModelStore) -> Record | None:

@@ -64,7 +64,9 @@ class Record(Struct, frozen=True):
             record = replace(record, stamps=older)
         # Its one backend kept a file under each REF that was no path. A relative path has lost its
         # working folder, so it now means the files that it led to then.
-        fetched = (path.parent.parent / "files" / file_name(record.ref)).exists()
+        fetched = (
+            "://" in record.ref or (path.parent.parent / "files" / file_name(record.ref)).exists()
+        )
         relative = not (record.stand_in or fetched or Path(record.ref).is_absolute())
         if relative and record.model.manifest.backend == "llama":
             return replace(record, ref=str(own_files(record.model)[0]))

@@ -48,8 +48,8 @@ class StoredModels:
 
     def _read(self) -> dict[str, Entry]:
         if (now := stamp(self._records.folder)) != self._seen:
-            self._seen = now
             self._models = [(r.id, self._entry(r), paths_of(r.model)) for r in self._records]
+            self._seen = now
         return {
             key: entry if all(map(stamp, paths)) else Entry(Why.MISSING)
             for key, entry, paths in self._models

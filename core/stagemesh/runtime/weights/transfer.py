@@ -127,8 +127,7 @@ class Transfers:
             raise MeshError(f"The files of {weights.model} have changed or gone.")
         async with self._fetching[sha256]:
             missing = await disk.run(library.missing, blobs)
-            in_use = {*library.in_use, *(blob.sha256 for blob in blobs)}
-            await disk.run(library.store.make_room, missing, in_use, reserve)
+            await disk.run(library.make_room, missing, blobs, reserve)
             await disk.run(library.store.learnt.put, Learnt(weights.model, weights.manifest))
             total, cause = sum(blob.size for blob in missing), "no member has them"
 
