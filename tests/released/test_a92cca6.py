@@ -139,13 +139,12 @@ def test_a_load_comes_back_with_its_settings_and_every_stored_model_answers(
 
 
 def test_a_relative_path_whose_file_has_gone_is_not_taken_for_another(
-    start, files, monkeypatch, tmp_path
+    lab, files, monkeypatch, tmp_path
 ):
     (tmp_path / "models").mkdir()
     (files / OWN_FILES["relative"]).rename(tmp_path / OWN_FILES["relative"])
     monkeypatch.chdir(tmp_path)
-    (files / "head-state/models.json").unlink()
-    head = start("head", "--no-default-model")
+    head = lab.node("a", "--no-default-model", "--cache-dir", files / "head-store")
     refused = head.http("POST", "/v1/completions", json={"model": "relative", "prompt": " w1"})
     assert (refused.status_code, "moved or deleted" in refused.text) == (404, True)
     loaded = head.http("POST", "/api/models", json={"model": "relative"})

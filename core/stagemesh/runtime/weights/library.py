@@ -52,9 +52,10 @@ class Library:
         self._sources: list[Source] = []
         """The newest first."""
         self._changing, self._checking = threading.Lock(), threading.Lock()
+        held = store.peer_hashes()
         for learnt in store.learnt:
             # The blobs that every stage needs may be shared with another model.
-            if learnt.ref or any(b.layers and store.locate(b) for b in learnt.manifest.blobs):
+            if learnt.ref or any(b.layers and b.sha256 in held for b in learnt.manifest.blobs):
                 self.know(learnt.id, learnt.manifest)
             else:
                 store.learnt.remove(learnt.key)

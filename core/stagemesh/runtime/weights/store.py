@@ -115,7 +115,10 @@ class ModelStore:
         made = [
             (path, seal.sha256) for path in self._files.iterdir() if (seal := self.seals.get(path))
         ]
-        return sorted([*made, *((path, path.name) for path in self._peers.glob(HASHED))])
+        return sorted([*made, *((self._peers / name, name) for name in self.peer_hashes())])
+
+    def peer_hashes(self) -> set[str]:
+        return {path.name for path in self._peers.glob(HASHED)}
 
     def locate(self, blob: Blob) -> Extent | None:
         """A peer's blob that was kept here, whether or not its seal holds."""
