@@ -7,7 +7,9 @@ import time
 import numpy as np
 
 from stagemesh import Blob, Manifest, Traits
-from stagemesh.placement.planner import Candidate, NoPlanError, plan
+from stagemesh.placement.costs import Candidate
+from stagemesh.placement.offload import Gpus
+from stagemesh.placement.planner import NoPlanError, plan
 
 GIB = 2**30
 
@@ -43,7 +45,7 @@ def mesh(count: int) -> list[Candidate]:
                 id=name,
                 name=name,
                 ram=rng.choice([8, 16, 32]) * GIB,
-                vram=vram,
+                gpus=Gpus((vram,) if vram else ()),
                 speed=rng.uniform(3e11, 1e12) if vram else cpu_speed,
                 cpu_speed=cpu_speed,
                 rtts=dict(zip(ids, abs(places - place).tolist(), strict=True)),

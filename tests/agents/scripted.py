@@ -113,7 +113,7 @@ def _scripted_stage(real):
 
     async def run(windows, activations):
         output = await real.run([for_real(window) for window in windows], activations)
-        pairs = zip([window for window in windows if window.tokens], output.outcomes, strict=True)
+        pairs = zip(windows, output.outcomes, strict=True)
         return replace(output, outcomes=[verified(*pair) for pair in pairs])
 
     return _Standing(real, run=run)
