@@ -52,13 +52,8 @@ def configure(flags: Mapping[str, object], config: Path | None) -> tuple[NodeSet
     """Read every source of settings, start logging as they say, and load the plugins."""
     file = sources.from_file(config) if config else sources.ConfigFile()
     overrides = sources.from_environment(os.environ, flags) | sources.from_flags(flags)
-    layer = file.common | overrides
-    configure_logs(
-        *(
-            layer[n].value if n in layer else SETTINGS[n].default
-            for n in ("log_format", "log_level")
-        )
-    )
+    given = sources.values_of(file.common | overrides, SETTINGS)
+    configure_logs(*(given.get(n, SETTINGS[n].default) for n in ("log_format", "log_level")))
     sources.warn_of_misspelt_variables(os.environ)
     plugins = load_plugins(file.plugins)
     settings = merge(file, overrides, plugins, os.environ)

@@ -23,7 +23,6 @@ from stagemesh.runtime.models.fitting import CPU_WIDTH, with_projector
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
 from stagemesh.runtime.weights import naming, resolving, verifying
-from stagemesh.runtime.weights.naming import Named
 from stagemesh.runtime.weights.records import Record, paths_of
 from stagemesh.runtime.weights.store import ModelStore
 
@@ -81,7 +80,10 @@ async def pull(
             f"--name is {name!r}, but must be text with no space around it, and not *."
         )
     store = ModelStore(settings.cache_dir)
-    summary = _summary(await _pull(naming.named(whole_ref(ref), plugins, store, name or ""), store))
+    named = naming.named(whole_ref(ref), plugins, store, name or "")
+    with show_progress() as progress:
+        record = await resolving.pull(named, store, progress)
+        summary = _summary(store.records.put(record.hashed(progress)))
     if json:
         print_json(summary)
     else:
@@ -120,10 +122,9 @@ async def show(
     store, asked = ModelStore(settings.cache_dir), settings.defaults
     named = naming.named(whole_ref(ref), plugins, store)
     record, backend = store.records.get(named.id), named.backend
-    if not (record and record.ref == named.ref and record.present and not record.changed()):
-        with show_progress() as progress:
-            record = await resolving.resolve(named, store, progress)
     with show_progress() as progress:
+        if not (record and record.ref == named.ref and record.present and not record.changed()):
+            record = await resolving.resolve(named, store, progress)
         naming.remember(record := record.hashed(progress), store)
     manifest = record.model.manifest
     context, slots, _ = choices(manifest, asked.ctx_size, asked.parallel or 1)[0]
@@ -204,12 +205,6 @@ def verify(settings: NodeSettings, plugins: Plugins, *, json: Json = False) -> i
     lines.append(f"Checked {format_size(verdict.checked_bytes)}: {len(verdict.damaged)} damaged.")
     out.print(printable("\n".join(lines)), soft_wrap=True)
     return int(bool(verdict.damaged))
-
-
-async def _pull(named: Named, store: ModelStore) -> Record:
-    with show_progress() as progress:
-        record = await resolving.pull(named, store, progress)
-        return store.records.put(record.hashed(progress))
 
 
 def _summary(record: Record) -> Summary:

@@ -17,6 +17,7 @@ from stagemesh.config.values import format_size, read_text
 from stagemesh.errors import UsageError
 from stagemesh.placement.described import Described, parse_machines
 from stagemesh.placement.offload import Offload
+from stagemesh.placement.planner import Placement
 from stagemesh.runtime.models.preview import Preview, Question, preview_described
 from stagemesh.runtime.node import open_node
 from stagemesh.runtime.peers.state import State
@@ -24,14 +25,6 @@ from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
 from stagemesh.runtime.weights import naming
 from stagemesh.runtime.weights.store import ModelStore
-
-
-class _Stage(msgspec.Struct):
-    node: str
-    layer_start: int
-    layer_end: int
-    gpu_layers: int
-    cpu_expert_layers: int
 
 
 @configured("split", "ctx_size", "parallel", "cache_dir")
@@ -76,8 +69,8 @@ def plan(
     if lock:
         print_json(preview.lock)
     elif json:
-        speed = 1 / preview.plan.seconds
-        print_json({**asdict(preview), "stages": _stages(preview), "tokens_per_second": speed})
+        stages, speed = list(map(_stage, preview.plan.stages)), 1 / preview.plan.seconds
+        print_json({**asdict(preview), "stages": stages, "tokens_per_second": speed})
     else:
         _print(preview)
 
@@ -123,11 +116,14 @@ async def _alone(settings: NodeSettings, plugins: Plugins, question: Question) -
 _LENT = ("threads", "max_memory", "max_vram", "device", "gpu_layers", "cpu_moe")
 
 
-def _stages(preview: Preview) -> list[_Stage]:
-    return [
-        _Stage(s.name, s.start, s.end, sum(s.offload.layers), s.offload.cpu_expert_layers)
-        for s in preview.plan.stages
-    ]
+def _stage(stage: Placement) -> dict[str, object]:
+    return {
+        "node": stage.name,
+        "layer_start": stage.start,
+        "layer_end": stage.end,
+        "gpu_layers": sum(stage.offload.layers),
+        "cpu_expert_layers": stage.offload.cpu_expert_layers,
+    }
 
 
 def _print(preview: Preview) -> None:

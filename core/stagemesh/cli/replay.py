@@ -16,13 +16,14 @@ from stagemesh.cli.output import Json, out, print_json, table
 from stagemesh.config.settings import DEFAULT_MODEL, NodeSettings, Strategy
 from stagemesh.config.strategy import resolve_strategy
 from stagemesh.config.values import read_template
+from stagemesh.decoding.simulation import SimulatedRing
 from stagemesh.errors import UsageError
 from stagemesh.proposer import BatchSpec, ProposerSpec
 from stagemesh.runtime.models.draft_model import DraftModel
 from stagemesh.runtime.models.fitting import CPU_WIDTH
 from stagemesh.runtime.models.speculation import bounds_for, hire
 from stagemesh.runtime.plugins import Plugins
-from stagemesh.runtime.replay.scoring import Ring, Score, score, turns_of
+from stagemesh.runtime.replay.scoring import Score, score, turns_of
 from stagemesh.runtime.replay.traces import read_trace
 from stagemesh.runtime.resources import hardware_of
 from stagemesh.runtime.serving.ring import LocalStage
@@ -86,10 +87,7 @@ async def replay(
         raise UsageError(f"The trace {trace} is empty. Record one with mesh serve --record FILE.")
 
     token_ms = token_ms or max(model.manifest.size / MEMORY_SPEED * 1000, 1)
-    ring = Ring(
-        vocabulary=tokenizer.size, stages=stages, step_seconds=token_ms / 1000, rtt=rtt / 1000
-    )
-    scores = []
+    scores, vocabulary = [], tokenizer.size
     async with AsyncExitStack() as stack:
         small = None
         if (ref := chosen.strategy.draft_model) and any(each.batch for each in strategies.values()):
@@ -98,7 +96,8 @@ async def replay(
         for name, each in strategies.items():
             proposers = [hire(each.proposer, each, tokenizer)] if each.proposer else []
             proposers += [hire(each.batch, each, tokenizer, small)] if each.batch else []
-            scores.append(await score(name, proposers, bounds_for(each), turns, ring))
+            ring = SimulatedRing(bounds_for(each), vocabulary, stages, token_ms / 1000, rtt / 1000)
+            scores.append(await score(name, proposers, turns, ring, vocabulary))
     report = Report(
         answers=len(turns),
         tokens=sum(len(answer) for _, answer in turns),
@@ -134,21 +133,16 @@ def _strategies(names: Sequence[str], given: Strategy, plugins: Plugins) -> dict
         spec = plugins.proposers.get(name.lower())
         modelled = given.draft_model and (name.lower() == "auto" or isinstance(spec, BatchSpec))
         table = {"strategy": name} | ({"draft_model": given.draft_model} if modelled else {})
-        usual = None if name.lower() in needy else resolve_strategy(table, plugins)
-        sources = (
-            tuple(filter(None, (usual.proposer, usual.batch if modelled else None)))
-            if usual
-            else ()
-        )
-        if not (usual and sources) or (usual.attached and not usual.auto):
+        usual = Strategy(sources=()) if name.lower() in needy else resolve_strategy(table, plugins)
+        sources = tuple(filter(None, (usual.proposer, usual.batch if modelled else None)))
+        if not sources or (usual.attached and not usual.auto):
             raise UsageError(
                 f"{name} cannot be replayed with a tokenizer alone. Choose from {', '.join(able)}, "
                 "give a --speculative-draft-model, or measure it with mesh bench."
             )
         bounded = given if given.proposer is usual.proposer else usual
-        strategies[
-            "auto" if usual.auto and modelled else (usual.proposer or usual.sources[-1]).name
-        ] = replace(
+        label = "auto" if usual.auto and modelled else (usual.proposer or usual.sources[-1]).name
+        strategies[label] = replace(
             given, sources=sources, ngram_min=bounded.ngram_min, ngram_max=bounded.ngram_max
         )
     return strategies

@@ -3,8 +3,8 @@
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 import anyio
@@ -16,7 +16,7 @@ from stagemesh.cli.flags import configure, whole_ref, with_model_flags
 from stagemesh.cli.loading import load_and_wait
 from stagemesh.cli.output import err
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect, is_this_machine, read_status
-from stagemesh.cli.trial.node import MESH, LocalNode
+from stagemesh.cli.trial.node import LocalNode
 from stagemesh.config.spelling import match
 from stagemesh.errors import UsageError
 
@@ -56,9 +56,7 @@ def run(
     ref = whole_ref(ref)
     with ExitStack() as stack:
         if _is_vacant(url):
-            settings, plugins = configure({"cache_dir": cache_dir and str(cache_dir)}, None)
-            anyio.run(fetch, ref, settings, plugins)
-            stack.enter_context(_own_node(url, cache_dir))
+            _start_node(stack, url, ref, cache_dir)
         client = stack.enter_context(connect(url))
         talk(client, _have(client, ref, fields), prompt, system, image, max_tokens=max_tokens)
 
@@ -86,20 +84,17 @@ def _have(client: httpx.Client, ref: str, fields: Mapping[str, object]) -> str:
     return load_and_wait(client, {"model": ref, "keep": False, **fields}).id
 
 
-@contextmanager
-def _own_node(url: str, cache_dir: Path | None) -> Iterator[None]:
-    settings, _ = configure({"cache_dir": cache_dir and str(cache_dir)}, None)
-    with tempfile.TemporaryDirectory() as folder, connect(url) as client:
-        node = LocalNode(settings.name, Path(folder))
+def _start_node(stack: ExitStack, url: str, ref: str, cache_dir: Path | None) -> None:
+    """The model is fetched here first, where its progress can be shown."""
+    settings, plugins = configure({"cache_dir": cache_dir and str(cache_dir)}, None)
+    anyio.run(fetch, ref, settings, plugins)
+    node = LocalNode(settings.name, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+    with connect(url) as client:
         node.port, node.cache_dir = client.base_url.port or 80, settings.cache_dir
-        err.print(f"Starting a node at {node.url}, until this ends.", style="dim", soft_wrap=True)
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
-        flags = [word for pair in node.flags.items() for word in pair]
-        # In a session of its own, so that the Ctrl-C which stops an answer does not reach it.
-        node.launch([*MESH, "serve", *flags, "--no-default-model"], {}, detach=True)
-        try:
-            node.wait("/health")
-            yield
-        finally:
-            node.kill()
+    err.print(f"Starting a node at {node.url}, until this ends.", style="dim", soft_wrap=True)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    # In a session of its own, so that the Ctrl-C which stops an answer does not reach it.
+    node.serve("--no-default-model", detach=True)
+    stack.callback(node.kill)
+    node.wait("/health")

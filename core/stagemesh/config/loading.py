@@ -12,9 +12,8 @@ from stagemesh.config.settings import (
     ModelSettings,
     NodeSettings,
 )
-from stagemesh.config.sources import Given, Rank
+from stagemesh.config.sources import Given, Rank, from_flags, values_of
 from stagemesh.config.spelling import suggest
-from stagemesh.config.values import convert
 from stagemesh.errors import UsageError
 
 FIELDS = {
@@ -28,13 +27,10 @@ def settings_for(
     ref: str, fields: Mapping[str, object], node: NodeSettings, plugins: Plugins
 ) -> ModelSettings:
     """What is not given is as the node's own defaults have it."""
-    layer = {}
-    for name, raw in fields.items():
-        if not (setting := FIELDS.get(name)):
-            raise UsageError(f"{name[:100]} is not a model's setting. {suggest(name, FIELDS)}")
-        if raw is not None:
-            layer[setting.name] = Given(convert(setting, raw, setting.flags[0]), setting.flags[0])
-    own = {name: given.value for name, given in layer.items() if name in MODEL_SETTINGS}
+    if (name := next((name for name in fields if name not in FIELDS), None)) is not None:
+        raise UsageError(f"{name[:100]} is not a model's setting. {suggest(name, FIELDS)}")
+    layer = from_flags({FIELDS[name].name: raw for name, raw in fields.items()})
+    own = values_of(layer, MODEL_SETTINGS)
     if layer.keys() & SPECULATIVE_SETTINGS.keys():
         inherited = {
             name: Given(value, f"the node's speculative.{name}", Rank.FILE)

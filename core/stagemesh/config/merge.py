@@ -4,7 +4,6 @@ import socket
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 from msgspec.structs import replace
@@ -19,7 +18,7 @@ from stagemesh.config.settings import (
     NodeSettings,
     Speculative,
 )
-from stagemesh.config.sources import ConfigFile, Layer
+from stagemesh.config.sources import ConfigFile, Layer, values_of
 from stagemesh.config.values import read_text
 from stagemesh.errors import UsageError
 
@@ -34,7 +33,7 @@ def merge(
 ) -> NodeSettings:
     """`overrides` is the environment's layer, with the flags' over it."""
     layer = file.common | overrides
-    node = {name: given.value for name, given in layer.items() if name in NODE_SETTINGS}
+    node = values_of(layer, NODE_SETTINGS)
     node.setdefault("name", socket.gethostname())
     for name in _FOLDERS.keys() - node.keys():
         node[name] = _usual_folder(name, environ)
@@ -42,7 +41,7 @@ def merge(
 
     def model(ref: str, table: Layer) -> ModelSettings:
         merged = file.common | table | overrides
-        values: dict[str, Any] = {n: g.value for n, g in merged.items() if n in MODEL_SETTINGS}
+        values = values_of(merged, MODEL_SETTINGS)
         if lock := merged.get("split_topology_lock"):
             if values.get("split") is False and merged["split"].rank >= lock.rank:
                 raise UsageError(
@@ -59,15 +58,14 @@ def merge(
     for ref, count in Counter(refs).items():
         if count > 1:
             raise UsageError(f"The model {ref} is listed {count} times. List it once.")
-    if (alias := (file.common | overrides).get("alias")) and len(refs) != 1:
+    if (alias := layer.get("alias")) and len(refs) != 1:
         raise UsageError(
             f"{alias.origin} names one model, but {len(refs)} are listed. Give it with one "
             "--model, in a [[models]] table, or to `mesh load`."
         )
-    written = {name: given.value for name, given in layer.items() if name in SPECULATIVE_SETTINGS}
     return NodeSettings(
         **node,
-        speculative=Speculative(**written),
+        speculative=Speculative(**values_of(layer, SPECULATIVE_SETTINGS)),
         models=tuple(model(ref, tables.get(ref, {})) for ref in refs),
         defaults=replace(model("", {}), alias=()),
         plugins=file.plugins,

@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from difflib import get_close_matches
 from enum import IntEnum
 from pathlib import Path
@@ -26,6 +26,11 @@ _MODEL_KEYS = {
     for key in setting.keys
 }
 _DEFAULT_KEYS = {key: setting for key, setting in _MODEL_KEYS.items() if setting.name != "model"}
+_VARIABLES = {
+    variable(flag): (setting, flag in setting.negative_flags)
+    for setting in SETTINGS.values()
+    for flag in setting.flags + setting.negative_flags
+}
 
 
 class Rank(IntEnum):
@@ -47,6 +52,10 @@ class Given(Struct, frozen=True):
 Layer = dict[str, Given]
 
 
+def values_of(layer: Layer, among: Container[str]) -> dict[str, Any]:
+    return {name: given.value for name, given in layer.items() if name in among}
+
+
 class ConfigFile(Struct, frozen=True):
     common: Layer = {}
     """The node's keys and `[defaults]`."""
@@ -63,26 +72,19 @@ def from_flags(flags: Mapping[str, object]) -> Layer:
     }
 
 
-def from_environment(
-    environ: Mapping[str, str], flags: Mapping[str, object] | None = None
-) -> Layer:
+def from_environment(environ: Mapping[str, str], flags: Mapping[str, object]) -> Layer:
     """Every spelling of a flag has a variable. An empty one is unset, and a list has commas.
 
     `flags` are a command's own. A variable is not read at all if its flag was typed.
     """
-    known = {
-        variable(flag): (setting, flag in setting.negative_flags)
-        for setting in SETTINGS.values()
-        for flag in setting.flags + setting.negative_flags
-    }
     layer: Layer = {}
     for name, text in sorted(environ.items()):
-        if name in known and text.strip():
-            setting, negative = known[name]
-            if flags is not None and flags.get(setting.name) is not None:
+        if name in _VARIABLES and text.strip():
+            setting, negative = _VARIABLES[name]
+            if flags.get(setting.name) is not None:
                 continue
             if setting.kind is int and _SERVICE_LINK.match(text):
-                if flags is not None and setting.name not in flags:
+                if setting.name not in flags:
                     continue
                 raise UsageError(
                     f"{name} is {text[:200]!r}, which Kubernetes or Docker sets for a service of "
@@ -96,8 +98,7 @@ def from_environment(
 
 def warn_of_misspelt_variables(environ: Mapping[str, str]) -> None:
     """Other programs share the prefix, so an unknown variable cannot be refused."""
-    known = [variable(f) for s in SETTINGS.values() for f in s.flags + s.negative_flags]
-    known += ["MESH_CONFIG", "MESH_API_KEY", "MESH_URL"]
+    known = [*_VARIABLES, "MESH_CONFIG", "MESH_API_KEY", "MESH_URL"]
     for name in sorted(environ.keys() - known):
         if name.startswith("MESH_") and (near := get_close_matches(name, known, 1, cutoff=0.85)):
             structlog.get_logger().warning(f"{name} is not a setting. Did you mean {near[0]}?")

@@ -9,9 +9,9 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 import anyio
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from stagemesh.errors import LinkError, NotAdmittedError
+from stagemesh.runtime.peers.state import node_id
 from stagemesh.transport import MAX_MESSAGE, Link, Transport, TransportContext, TransportSpec
 
 
@@ -136,8 +136,7 @@ class _Listener:
         self.port = port
         self.context = context
         self.address = f"{network.name}://{host}:{port}"
-        key = Ed25519PrivateKey.from_private_bytes(context.key)
-        self.id = key.public_key().public_bytes_raw().hex()
+        self.id = node_id(context.key)
         self._backlog: deque[Link] = deque()
         self._arrivals = _Signal()
 

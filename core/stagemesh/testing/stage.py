@@ -111,21 +111,20 @@ class FakeStage(Stage):
         slot = self._slots[move.slot]
         slot.sampling = None
         match move:
-            case Save(position=position, file=file):
-                self._go_back(slot, min(position, len(slot.states)))
-                return _save(msgspec.msgpack.encode(slot), Path(file))
-            case Fork() | Load():
-                forks = isinstance(move, Fork)
-                state = (
-                    msgspec.msgpack.encode(self._slots[move.source])
-                    if isinstance(move, Fork)
-                    else _load(Path(move.file))
-                )
-                slot = self._slots[move.slot] = msgspec.msgpack.decode(state, type=_Slot)
-                slot.sampling = None
-                if self._backend.rewind is not None:  # what takes a slot back is not copied
-                    slot.floor = len(slot.states) + forks
-                self._go_back(slot, move.position)
+            case Close():
+                return ""
+            case Save():
+                self._go_back(slot, min(move.position, len(slot.states)))
+                return _save(msgspec.msgpack.encode(slot), Path(move.file))
+            case Fork():
+                state = msgspec.msgpack.encode(self._slots[move.source])
+            case Load():
+                state = _load(Path(move.file))
+        slot = self._slots[move.slot] = msgspec.msgpack.decode(state, type=_Slot)
+        slot.sampling = None
+        if self._backend.rewind is not None:  # what takes a slot back is not copied
+            slot.floor = len(slot.states) + isinstance(move, Fork)
+        self._go_back(slot, move.position)
         return ""
 
     async def _go_ahead(self, window: AnyWindow, first: Outcome) -> Outcome:

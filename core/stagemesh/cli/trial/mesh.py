@@ -12,6 +12,7 @@ import anyio
 import httpx
 
 from stagemesh import ModelStatus, UsageError
+from stagemesh.cli.fetching import fetch
 from stagemesh.cli.output import spinner
 from stagemesh.cli.remote import connect, read_status
 from stagemesh.cli.status import doing
@@ -19,9 +20,7 @@ from stagemesh.cli.trial.link import slow_link
 from stagemesh.cli.trial.node import LOOPBACK, POLL_SECONDS, LocalNode
 from stagemesh.config.settings import DEFAULT_MODEL, SETTINGS, NodeSettings
 from stagemesh.runtime.plugins import Plugins
-from stagemesh.runtime.progress import show_progress
 from stagemesh.runtime.resources import cores
-from stagemesh.runtime.weights.store import ModelStore
 
 HARDWARE = ("threads", "device", "gpu_layers", "cpu_moe")
 WAITING_POLLS = 600
@@ -46,38 +45,36 @@ class Trials:
         with ExitStack() as stack:
             with spinner() as tell:
                 tell("starting the head")
-                nodes = [stack.enter_context(self._node("head", options, rtt_ms, mbit))]
+                nodes = [head := self._start(stack, "head", options, rtt_ms, mbit)]
                 if split:
                     tell("starting the worker")
-                    worker = self._node("worker", {}, rtt_ms, mbit, nodes[0].token())
-                    nodes.append(stack.enter_context(worker))
-                client = stack.enter_context(connect(nodes[0].url))
+                    nodes.append(self._start(stack, "worker", {}, rtt_ms, mbit, head.token()))
+                client = stack.enter_context(connect(head.url))
                 model = _ready(client, nodes, tell)
             yield client, model
 
-    @contextmanager
-    def _node(
+    def _start(
         self,
+        stack: ExitStack,
         name: str,
         options: Mapping[str, object],
         rtt_ms: float | None,
         mbit: float,
         token: str = "",
-    ) -> Iterator[LocalNode]:
+    ) -> LocalNode:
         node = LocalNode(name, Path(tempfile.mkdtemp(dir=self._folder)))
         node.cache_dir = self._folder / "worker-store" if token else self._settings.cache_dir
         own = {setting: getattr(self._settings, setting) for setting in HARDWARE}
         if rtt_ms is not None:
             own["threads"] = own["threads"] or max(1, cores() // 2)
-        with ExitStack() as stack:
-            if rtt_ms is not None and (rtt_ms or mbit < math.inf):
+            if rtt_ms or mbit < math.inf:
                 port = stack.enter_context(slow_link(node.bind_port, rtt_ms, mbit))
                 own["advertise"] = f"{LOOPBACK}:{port}"
                 own["max_rtt_ms"] = SETTINGS["max_rtt_ms"].default + 2 * rtt_ms
-            node.serve(*_flags({**own, **options}), token=token)
-            stack.callback(node.kill)
-            node.wait("/health")
-            yield node
+        node.serve(*_flags({**own, **options}), token=token)
+        stack.callback(node.kill)
+        node.wait("/health")
+        return node
 
 
 @contextmanager
@@ -89,7 +86,7 @@ def open_trials(ref: str, settings: NodeSettings, plugins: Plugins) -> Iterator[
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, signal.default_int_handler)
                 stack.callback(signal.signal, number, signal.SIG_DFL)
-        _fetch(ref, settings, plugins)
+        anyio.run(fetch, ref, settings, plugins)
         folder = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="stagemesh-", ignore_cleanup_errors=True)
         )
@@ -102,11 +99,6 @@ def the_model(settings: NodeSettings) -> str:
             f"This runs one model, but {len(settings.models)} are named. Pass one --model."
         )
     return settings.models[0].model if settings.models else DEFAULT_MODEL
-
-
-def _fetch(ref: str, settings: NodeSettings, plugins: Plugins) -> None:
-    with show_progress() as progress:
-        anyio.run(plugins.backend_for(ref).resolve, ref, ModelStore(settings.cache_dir), progress)
 
 
 def _ready(

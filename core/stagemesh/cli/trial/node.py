@@ -1,4 +1,4 @@
-"""Throwaway `mesh serve` processes on loopback, for the demo and the benchmark."""
+"""Throwaway `mesh serve` processes on loopback, for `mesh run`, the demo and the benchmark."""
 
 import os
 import random
@@ -65,9 +65,9 @@ class LocalNode:
             "--cache-dir": self.cache_dir,
         }
 
-    def serve(self, *flags: object, token: str = "") -> None:
+    def serve(self, *flags: object, token: str = "", detach: bool = False) -> None:
         own = [word for pair in self.flags.items() for word in pair]
-        self.launch([*MESH, "serve", *own, *flags], {"MESH_JOIN": token})
+        self.launch([*MESH, "serve", *own, *flags], {"MESH_JOIN": token}, detach=detach)
 
     def launch(
         self, command: Sequence[object], variables: Mapping[str, str], *, detach: bool = False

@@ -10,7 +10,6 @@ from itertools import takewhile
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stagemesh.decoding.controller import Bounds
 from stagemesh.decoding.simulation import SimulatedRing
 from stagemesh.decoding.steps import Job
 from stagemesh.errors import RequestError, UsageError
@@ -31,15 +30,6 @@ _ROOM = 1 << 16  # Drafts may run on past an end token, as they do live.
 
 Turn = tuple[Job, Sequence[int]]
 """A request, and the answer that it got."""
-
-
-class Ring(Struct, frozen=True, kw_only=True):
-    """The one that is imagined."""
-
-    vocabulary: int
-    stages: int
-    step_seconds: float
-    rtt: float
 
 
 class Score(Struct, frozen=True, kw_only=True):
@@ -116,12 +106,11 @@ async def _tokens(chat: Chat, tokenizer: Tokenizer) -> Sequence[int]:
 async def score(
     name: str,
     proposers: Sequence[Hired],
-    bounds: Bounds,
     turns: Sequence[Turn],
-    ring: Ring,
+    simulated: SimulatedRing,
+    vocabulary: int,
 ) -> Score:
     """Every proposer is called on this thread, so that it is timed and never late."""
-    simulated = SimulatedRing(bounds, ring.vocabulary, ring.stages, ring.step_seconds, ring.rtt)
     lookups: list[float] = []
 
     class Examined(SequenceDrafter):
@@ -139,7 +128,7 @@ async def score(
             raise error
 
     at_once = [Inline(h.name, h.proposer) if isinstance(h, Threaded) else h for h in proposers]
-    drafting = Drafting(simulated.scheduler, at_once, ring.vocabulary, Examined)
+    drafting = Drafting(simulated.scheduler, at_once, vocabulary, Examined)
     for job, answer in turns:
         await simulated.run(job, answer, drafting)
     counters, seconds = simulated.counters, simulated.seconds + sum(lookups)
