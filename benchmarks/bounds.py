@@ -32,12 +32,10 @@ from typing import Any, NamedTuple
 import psutil
 from PIL import Image
 
+from harness import tiny_projectors
+from harness.lab import Lab, Node, until
 from loopback import SMALL_MODEL, STORE, resolve
 from stagemesh.cli.trial.node import LOOPBACK
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import tiny_projectors
-from lab import Lab, Node, until
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 INSIDE = "STAGEMESH_ISOLATED"
