@@ -54,6 +54,19 @@ layers = [
 ]
 
 [[tool.importlinter.contracts]]
+name = "The llama plugin's layers import downwards"
+type = "layers"
+containers = ["stagemesh_llama"]
+exhaustive = true
+layers = [
+  "backend | child",
+  "fetch | text | vision",
+  "grammar | stage",
+  "process",
+  "binding | calls | channel",
+]
+
+[[tool.importlinter.contracts]]
 name = "Decoding, placement and a model's life cycle do no I/O"
 type = "forbidden"
 source_modules = [

@@ -27,7 +27,7 @@ import psutil
 from harness import upstream
 from harness.grammar_walk import Walk, wander
 from stagemesh import Chat, Message, RequestError
-from stagemesh_llama.text import NativeText
+from stagemesh_llama.text.native import NativeText
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent

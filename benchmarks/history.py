@@ -13,7 +13,7 @@ import anyio
 from harness import upstream
 from harness.parrot import READ, Parrot, serving
 from stagemesh.runtime.logs import configure_logs
-from stagemesh_llama.tokenizer import load_tokenizer
+from stagemesh_llama.text.tokenizer import load_tokenizer
 
 
 def body_of(messages: int) -> bytes:

@@ -18,7 +18,7 @@ from harness.lab import until
 from harness.parrot import READ, Parrot, serving
 from stagemesh.cli.trial.node import LOOPBACK, free_port
 from stagemesh.runtime.logs import configure_logs
-from stagemesh_llama.tokenizer import load_tokenizer
+from stagemesh_llama.text.tokenizer import load_tokenizer
 
 CALL = {"name": "read", "arguments": json.dumps({"path": "a.py"})}
 BODY = {

@@ -13,9 +13,9 @@ from harness import upstream
 from loopback import SMALL_MODEL, mesh, resolve
 from stagemesh import Chat, Message, Sampling
 from stagemesh.cli.completion import complete
-from stagemesh_llama.survey import header_file
-from stagemesh_llama.text import NativeText
-from stagemesh_llama.tokenizer import load_tokenizer
+from stagemesh_llama.stage.survey import header_file
+from stagemesh_llama.text.native import NativeText
+from stagemesh_llama.text.tokenizer import load_tokenizer
 
 CHAT = Chat(messages=(Message("user", "Why is the sky blue?"),))
 HOSTS = ("amber", "birch", "cedar", "delta", "ember", "fjord", "grove", "heron")

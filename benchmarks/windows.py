@@ -17,8 +17,8 @@ from loopback import resolve
 from stagemesh import Hardware, Opening, Sampling, StageOptions, Window
 from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.binding import library
-from stagemesh_llama.stage import NativeStage
-from stagemesh_llama.survey import assess
+from stagemesh_llama.stage.native import NativeStage
+from stagemesh_llama.stage.survey import assess
 
 WIDEST = 512
 PAGES = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))

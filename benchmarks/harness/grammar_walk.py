@@ -7,7 +7,7 @@ import numpy as np
 
 from harness import upstream
 from stagemesh_llama.binding import checked, ffi, library, text
-from stagemesh_llama.text import NativeText
+from stagemesh_llama.text.native import NativeText
 
 END = 258
 _OFTEN = b'"}],'

@@ -15,7 +15,7 @@ from stagemesh.runtime.answering.calls import call
 from stagemesh.runtime.http import listen, serve_http
 from stagemesh.runtime.plugins import load_plugins
 from stagemesh.testing.language import FakeTokenizer
-from stagemesh_llama.tokenizer import load_tokenizer
+from stagemesh_llama.text.tokenizer import load_tokenizer
 
 
 class Parrot:

@@ -9,7 +9,7 @@ import pytest
 from harness import real_shapes, tiny_models
 from plugins.llama.chains import Chain, resolve, window
 from stagemesh import Hardware
-from stagemesh_llama.devices import probe
+from stagemesh_llama.stage.devices import probe
 
 SIZES = {"layers": 6, "width": 512, "inner": 512, "heads": 8, "head_size": 64, "vocabulary": 1000}
 WIDTHS = 1, 2, 8, 12  # past 8, a GPU multiplies with other kernels

@@ -14,10 +14,10 @@ from reference import checkpoints as made
 from reference.texts import SCRIPTS, TEXTS, queries
 from stagemesh import Pack, Window
 from stagemesh.runtime.weights.store import ModelStore
-from stagemesh_llama import refs
-from stagemesh_llama.projector import NativeProjector
-from stagemesh_llama.survey import header_file
-from stagemesh_llama.text import NativeText
+from stagemesh_llama.fetch import refs
+from stagemesh_llama.stage.survey import header_file
+from stagemesh_llama.text.native import NativeText
+from stagemesh_llama.vision.native import NativeProjector
 
 torch.set_grad_enabled(False)
 

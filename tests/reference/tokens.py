@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 from plugins.llama.chains import resolve
 from reference import checkpoints as made
 from reference.texts import TEXTS, every_character, mixtures
-from stagemesh_llama.survey import header_file
-from stagemesh_llama.text import NativeText
+from stagemesh_llama.stage.survey import header_file
+from stagemesh_llama.text.native import NativeText
 
 CASED = "google-bert/bert-base-cased"
 KINDS = {

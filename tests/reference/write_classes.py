@@ -1,4 +1,4 @@
-"""Prints plugins/llama/native/wordpiece_classes.h, from what the `tokenizers` package does."""
+"""Prints plugins/llama/native/text/wordpiece_classes.h, from what the `tokenizers` package does."""
 
 import textwrap
 import unicodedata

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from harness.architectures import write_model
 from stagemesh import Hardware, MeshError, Model, StageOptions, Window
-from stagemesh_llama.manifest import describe, read_index
-from stagemesh_llama.stage import NativeStage
-from stagemesh_llama.survey import assess, header_file, survey
+from stagemesh_llama.stage.manifest import describe, read_index
+from stagemesh_llama.stage.native import NativeStage
+from stagemesh_llama.stage.survey import assess, header_file, survey
 
 OPTIONS = StageOptions(context=1280, slots=3, width=64, drafts=True)
 TEXTS = np.random.default_rng(0).integers(0, 128, (OPTIONS.slots + 1, OPTIONS.context)).tolist()

@@ -9,9 +9,9 @@ if(NOT TARGET llama-common)
   include(cmake/llama.cmake)
 endif()
 
-file(GLOB own_sources CONFIGURE_DEPENDS *.cpp)
-file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
-add_library(stagemesh-llama SHARED ${own_sources} ${kernel_sources})
+file(GLOB_RECURSE own_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS stage/kernels/*.cpp)
+add_library(stagemesh-llama SHARED ${own_sources})
 # The kernels' bits must not depend on which products and sums a compiler would fuse.
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_include_directories(stagemesh-llama PRIVATE . "${LLAMA_SOURCE}/src" "${LLAMA_SOURCE}/ggml/src")

@@ -1,7 +1,7 @@
 #include "support.h"
 
 #include "common.h"
-#include "kernels/kernels.h"
+#include "stage/kernels/kernels.h"
 #include "llama.h"
 #include "log.h"
 #include "mtmd.h"

@@ -34,10 +34,8 @@ from stagemesh import (
     Traits,
     UsageError,
 )
-from stagemesh_llama import refs
-from stagemesh_llama.attaching import SideFile, attach, attach_projector
 from stagemesh_llama.binding import NativeError, gpu_backend, gpu_library, library, text
-from stagemesh_llama.child import (
+from stagemesh_llama.calls import (
     Assess,
     Call,
     Open,
@@ -47,19 +45,28 @@ from stagemesh_llama.child import (
     ReadSideFile,
     TryProjector,
 )
-from stagemesh_llama.devices import first_layers_gpu
-from stagemesh_llama.driver import why_no_gpu
-from stagemesh_llama.manifest import BACKEND, Index, describe, keep_model, recall_model, versions
-from stagemesh_llama.naming import label
+from stagemesh_llama.fetch import refs
+from stagemesh_llama.fetch.naming import label
 from stagemesh_llama.process import Child, open_child, start_ahead
-from stagemesh_llama.projector_process import open_projector
-from stagemesh_llama.stage import Report
-from stagemesh_llama.survey import header_file, scratch_file
-from stagemesh_llama.tokenizer import load_tokenizer
+from stagemesh_llama.stage.attaching import SideFile, attach, attach_projector
+from stagemesh_llama.stage.devices import first_layers_gpu
+from stagemesh_llama.stage.driver import why_no_gpu
+from stagemesh_llama.stage.manifest import (
+    BACKEND,
+    Index,
+    describe,
+    keep_model,
+    recall_model,
+    versions,
+)
+from stagemesh_llama.stage.native import Report
+from stagemesh_llama.stage.survey import header_file, scratch_file
+from stagemesh_llama.text.tokenizer import load_tokenizer
+from stagemesh_llama.vision.process import open_projector
 
 T = TypeVar("T")
 log = structlog.get_logger()
-_OUTLINE = "stagemesh_llama.outline"
+_OUTLINE = "stagemesh_llama.fetch.outline"
 """It is imported late, since the hub's client is slow to import."""
 
 

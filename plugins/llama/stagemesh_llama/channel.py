@@ -1,7 +1,7 @@
 """How a node calls a child process: one call at a time, over a socket.
 
 A message is a header, a body, and bulk data that needs no encoding, such as activations or token
-ids. `native/serve.cpp` speaks this too.
+ids. `native/stage/serve.cpp` speaks this too.
 """
 
 import os

@@ -15,96 +15,33 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
 
-from stagemesh import Device, Hardware, MeshError, Model, StageOptions
-from stagemesh_llama.attaching import read_side_file
+from stagemesh import MeshError
 from stagemesh_llama.binding import library
+from stagemesh_llama.calls import (
+    ABANDON,
+    Assess,
+    Call,
+    EncodeTile,
+    LayOut,
+    Open,
+    OpenProjector,
+    Probe,
+    ReadIndex,
+    ReadSideFile,
+    TryProjector,
+)
 from stagemesh_llama.channel import ANSWER, ERROR, PROGRESS, parent, receive, send
-from stagemesh_llama.devices import probe
-from stagemesh_llama.manifest import read_index
-from stagemesh_llama.projector import NativeProjector
-from stagemesh_llama.stage import NativeStage
-from stagemesh_llama.survey import assess
+from stagemesh_llama.stage.attaching import read_side_file
+from stagemesh_llama.stage.devices import probe
+from stagemesh_llama.stage.manifest import read_index
+from stagemesh_llama.stage.native import NativeStage
+from stagemesh_llama.stage.survey import assess
+from stagemesh_llama.vision.native import NativeProjector
 
-ABANDON = signal.SIGUSR1
-"""Has a child that has opened a projector stop decoding an image."""
 _PROGRESS_SECONDS = 0.2
 _MOST_FILES = 10240
 """A stage keeps its files open, and a worker has one for each tensor. macOS allows no more."""
-
-
-class _Call(Struct, frozen=True, tag=True, array_like=True):
-    pass
-
-
-class ReadIndex(_Call, frozen=True):
-    paths: list[str]
-    header: str
-    whole: bool = True
-    """False if the files may end after their headers."""
-
-
-class ReadSideFile(_Call, frozen=True):
-    paths: list[str]
-    header: str
-
-
-class Probe(_Call, frozen=True):
-    hardware: Hardware
-
-
-class Assess(_Call, frozen=True):
-    model: Model
-    options: StageOptions
-
-
-class Open(_Call, frozen=True):
-    model: Model
-    start: int
-    end: int
-    options: StageOptions
-    hardware: Hardware
-    gpus: list[Device]
-
-
-class TryProjector(_Call, frozen=True):
-    model: Model
-    path: str
-
-
-class OpenProjector(_Call, frozen=True):
-    """Answered by the version of the file that was read."""
-
-    model: Model
-    path: str
-    gpu: str
-    threads: int
-
-
-class LayOut(_Call, frozen=True):
-    """Like `EncodeTile`, for a child that has opened a projector."""
-
-    image: bytes
-
-
-class EncodeTile(_Call, frozen=True):
-    image: bytes | None
-    """None for the image of the call before, unless that was its last tile."""
-    number: int
-
-
-Call = (
-    ReadIndex
-    | ReadSideFile
-    | Probe
-    | Assess
-    | Open
-    | TryProjector
-    | OpenProjector
-    | LayOut
-    | EncodeTile
-)
 
 
 @contextmanager

@@ -14,9 +14,8 @@ from anyio import to_thread
 
 from stagemesh import AnyWindow, Move, StageOutput
 from stagemesh_llama.binding import NativeError
+from stagemesh_llama.calls import Call, Open, OpenProjector, decode_outcomes
 from stagemesh_llama.channel import ERROR, Channel, Reply, spawn
-from stagemesh_llama.child import Call, Open, OpenProjector
-from stagemesh_llama.stage import decode_outcomes
 
 T = TypeVar("T")
 IDLE_SECONDS = 2.0

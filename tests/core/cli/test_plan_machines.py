@@ -7,7 +7,7 @@ import pytest
 from harness import real_shapes, tiny_projectors
 from stagemesh.placement.described import parse_machines
 from stagemesh.runtime.serving.projecting import KEPT_BYTES
-from stagemesh_llama import outline
+from stagemesh_llama.fetch import outline
 from stand_in_hub import StandInHub
 
 GIB = 1 << 30

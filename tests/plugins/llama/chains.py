@@ -8,7 +8,7 @@ import numpy as np
 from stagemesh import Hardware, Model, Opening, Sampling, StageOptions, Window
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama.backend import LlamaBackend
-from stagemesh_llama.stage import NativeStage
+from stagemesh_llama.stage.native import NativeStage
 
 GREEDY = Opening(Sampling(temperature=0, seed=0), b"", ())
 ONE_THREAD = Hardware(threads=1)

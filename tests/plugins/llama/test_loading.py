@@ -12,9 +12,11 @@ from msgspec.structs import replace
 from harness.architectures import HEADERS, write_model
 from stagemesh import Hardware, StageError, StageOptions
 from stagemesh.runtime.weights.store import ModelStore
-from stagemesh_llama import process, stage, survey
+from stagemesh_llama import process
 from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.binding import NativeError, checked, library
+from stagemesh_llama.stage import native as stage
+from stagemesh_llama.stage import survey
 
 pytestmark = pytest.mark.anyio
 

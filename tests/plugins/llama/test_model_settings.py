@@ -12,7 +12,7 @@ from harness.parrot import Parrot, serving
 from plugins.llama.chains import Chain, resolve, window
 from stagemesh import Opening, Sampling, UsageError
 from stagemesh.runtime.models.reach import reach_of
-from stagemesh_llama.tokenizer import load_tokenizer
+from stagemesh_llama.text.tokenizer import load_tokenizer
 
 RECOMMENDED = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "penalty_repeat": 1.1, "penalty_last_n": 8}
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}

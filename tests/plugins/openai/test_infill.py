@@ -6,7 +6,7 @@ import pytest
 
 from harness import tiny_models
 from harness.parrot import Parrot
-from stagemesh_llama.tokenizer import load_tokenizer
+from stagemesh_llama.text.tokenizer import load_tokenizer
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:deprecated")]
 

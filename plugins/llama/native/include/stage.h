@@ -12,7 +12,7 @@ typedef struct {
     size_t       activation_bytes;
 } sm_output;
 
-// `settings` is JSON: see stagemesh_llama/stage.py.
+// `settings` is JSON: see stagemesh_llama/stage/native.py.
 sm_stage * sm_stage_open(const char * settings);
 void       sm_stage_close(sm_stage * stage);
 

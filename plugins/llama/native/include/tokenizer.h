@@ -8,7 +8,7 @@ typedef struct sm_chat sm_chat;
 sm_tokenizer * sm_tokenizer_load(const char * path, const char * chat_template);
 void sm_tokenizer_free(sm_tokenizer * tokenizer);
 
-// JSON: see Facts in stagemesh_llama/text.py.
+// JSON: see Facts in stagemesh_llama/text/native.py.
 const char * sm_tokenizer_facts(const sm_tokenizer * tokenizer);
 
 // JSON: the token ids.
@@ -32,7 +32,7 @@ const char * sm_chat_text(const sm_tokenizer * tokenizer, const char * chat);
 // JSON: the prompt's token ids.
 const char * sm_chat_tokens(const sm_chat * chat);
 
-// JSON: see _Opened in stagemesh_llama/text.py.
+// JSON: see _Opened in stagemesh_llama/text/native.py.
 const char * sm_chat_prompt(const sm_chat * chat);
 
 // Takes more of the answer as JSON, [[token, text], ...], and parses all of it again.

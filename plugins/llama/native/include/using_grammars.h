@@ -10,7 +10,7 @@ void sm_locate_llguidance(const char * path);
 sm_constraint * sm_constraint_open(const sm_tokenizer * tokenizer, const char * constraint, int32_t reasoning_budget);
 void            sm_constraint_free(sm_constraint * constraint);
 
-// See constraint.h. What is allowed is 1, what is not 2, and a failure 0.
+// See grammar/constraint.h. What is allowed is 1, what is not 2, and a failure 0.
 int  sm_constraint_allows(const sm_constraint * constraint, int32_t token);
 bool sm_constraint_mask(sm_constraint * constraint, float * logits);
 bool sm_constraint_accept(sm_constraint * constraint, int32_t token);

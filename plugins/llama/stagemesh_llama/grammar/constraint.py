@@ -33,7 +33,7 @@ class Format(Struct, frozen=True):
 
 
 class Thinking(Struct, frozen=True):
-    """Where the answer's parser reads reasoning: see `native/thinking.cpp`."""
+    """Where the answer's parser reads reasoning: see `native/grammar/thinking.cpp`."""
 
     start: str
     ends: Sequence[str]
@@ -46,7 +46,7 @@ class Thinking(Struct, frozen=True):
 
 
 class Constraint(Struct, frozen=True, kw_only=True):
-    """What travels to the last stage: see `native/constraint.cpp`."""
+    """What travels to the last stage: see `native/grammar/constraint.cpp`."""
 
     grammars: Sequence[str] = ()
     """In llguidance's dialect of Lark. The answer must fit one. They are followed side by side,

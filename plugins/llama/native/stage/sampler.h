@@ -1,0 +1,56 @@
+// Picks one sequence's tokens, at the last stage.
+#pragma once
+
+#include "grammar/constraint.h"
+#include "draw.h"
+#include "sampling.h"
+#include "support.h"
+
+namespace stagemesh {
+
+class Sampler {
+  public:
+    // `opening` is a stagemesh.Opening. Only one with a constraint needs an alphabet.
+    Sampler(llama_context * context, const json & opening, const Alphabet * alphabet = nullptr);
+
+    // The token after batch entry `index`, which is at `position`. The sampler takes it as given.
+    llama_token pick(int index, llama_pos position);
+
+    // How sure a proposer may be of the token that it has just picked.
+    float chance() const { return last->picked.chance; }
+
+    // The tokens that its constraint forces after the last one that it picked.
+    std::vector<llama_token> forced() { return constraint ? constraint->forced() : std::vector<llama_token>(); }
+
+    bool ends(llama_token token) const;
+
+    bool wants_logprobs() const { return n_logprobs >= 0; }
+
+    // [id, log probability] of the token, then of the likeliest tokens, before any sampling setting.
+    json logprobs(int index, llama_token token) const;
+
+  private:
+    void accept(llama_token token);
+
+    // The draw, as the end of llama.cpp's chain.
+    struct LastStep {
+        Draw               draw;
+        std::vector<float> logits;
+        llama_pos          position;
+        Draw::Pick         picked;
+
+        llama_sampler * link();
+        void            apply(llama_token_data_array & candidates);
+    };
+
+    llama_context *           context;
+    const llama_vocab *       vocab;
+    std::unique_ptr<LastStep> last;
+    common_sampler_ptr        chain;
+    std::optional<Constraint> constraint;
+    int                       n_logprobs;
+    llama_pos                 skipped;
+    bool                      unedited;  // no bias or penalty changes the logits
+};
+
+}  // namespace stagemesh

@@ -1,0 +1,87 @@
+"""This node's devices, and a stage's share of them in llama.cpp's terms."""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from stagemesh import Device, Hardware, Machine, UsageError
+from stagemesh_llama.binding import checked, library, text
+from stagemesh_llama.stage.survey import Survey
+
+
+class Found(Struct, frozen=True):
+    device: Device
+    speed: float
+    instructions: str
+
+
+class Offload(Struct, frozen=True):
+    """The GPUs take a number of layers from the model's end, and share them out in order."""
+
+    gpus: Sequence[str] = ()
+    gpu_shares: Sequence[int] = ()
+    gpu_layers: int = 0
+    cpu_expert_layers: Sequence[int] = ()
+
+
+def probe(hardware: Hardware) -> Machine:
+    listed = text(checked(library().sm_devices(hardware.threads)))
+    return choose(msgspec.json.decode(listed, type=list[Found]), hardware)
+
+
+def choose(found: Sequence[Found], hardware: Hardware) -> Machine:
+    cpu = next(each for each in found if not each.device.gpu)
+    gpus = [each for each in found if each.device.gpu]
+    if hardware.devices is None:
+        # An integrated GPU is hardly faster than the CPU, and would set a card's pace.
+        gpus = [each for each in gpus if not each.device.shared] or gpus
+    else:
+        known = [each.device.name for each in found]
+        for name in hardware.devices:
+            if name.lower() not in {*map(str.lower, known), "none"}:
+                raise UsageError(
+                    f"--device {name} is not on this machine, which has {', '.join(known)}."
+                )
+        gpus = [gpu for gpu in gpus if gpu.device.name.lower() in map(str.lower, hardware.devices)]
+    if hardware.gpu_layers and not gpus:
+        raise UsageError("--gpu-layers is set, but this build finds no GPU. Run `mesh doctor`.")
+    if hardware.gpu_layers == 0:
+        gpus = []
+    gpus.sort(key=lambda each: -each.speed)
+    return Machine(
+        devices=tuple(each.device for each in (*gpus, cpu)),
+        arithmetic="" if gpus else cpu.instructions,
+        speed=min(each.speed for each in gpus or [cpu]),
+        cpu_speed=cpu.speed,
+    )
+
+
+def _used(layers: range, hardware: Hardware, gpus: Sequence[Device]) -> list[tuple[str, int]]:
+    """Follow the plan, but give the GPUs as many layers as the user has asked for."""
+    planned = hardware.gpu_shares
+    shares = [len(layers)] if planned is None else list(planned) or [0]
+    if hardware.gpu_layers is not None:
+        roomiest = shares.index(max(shares))
+        shares[roomiest] += min(hardware.gpu_layers, len(layers)) - sum(shares)
+    return [(gpu.name, share) for gpu, share in zip(gpus, shares, strict=False) if share]
+
+
+def first_layers_gpu(layers: range, hardware: Hardware, gpus: Sequence[Device]) -> str:
+    """Empty if the stage's first layer is on the CPU."""
+    used = _used(layers, hardware, gpus)
+    return used[-1][0] if sum(share for _, share in used) >= len(layers) else ""
+
+
+def offload(found: Survey, layers: range, hardware: Hardware, gpus: Sequence[Device]) -> Offload:
+    if not (used := _used(layers, hardware, gpus)):
+        return Offload()
+    names, shares = [name for name, _ in reversed(used)], [share for _, share in reversed(used)]
+    first = layers.stop - sum(shares)
+    # Every later layer counts too, up to the output layer, though it may hold nothing here.
+    after = found.layers + found.mtp_layers + 1
+    shares[-1] += after - layers.stop
+    experts_from = layers.stop - sum(hardware.gpu_shares or ()) + hardware.cpu_expert_layers
+    in_ram = range(first, after if hardware.cpu_moe else experts_from)
+    spills = hardware.cpu_moe or hardware.cpu_expert_layers
+    return Offload(names, shares, after - first, list(in_ram) if spills else [])

@@ -1,0 +1,99 @@
+"""A stage in this process. It blocks, and llama.cpp may abort it: see `child.py`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import psutil
+from msgspec import Struct
+
+from stagemesh import AnyWindow, Device, Hardware, Model, Move, StageOptions, StageOutput
+from stagemesh_llama.binding import checked, ffi, library, text
+from stagemesh_llama.calls import decode_outcomes
+from stagemesh_llama.stage.devices import offload
+from stagemesh_llama.stage.survey import ATTACHED, HEADER, attached_file, header_file, recall
+
+
+class Report(Struct, frozen=True):
+    graphs_reused: int
+    looks_at_files: int
+    pooled: bool
+    weight_bytes: dict[str, int]
+    cache_bytes: dict[str, int]
+
+
+class NativeStage:
+    def __init__(
+        self,
+        model: Model,
+        layers: range,
+        options: StageOptions,
+        hardware: Hardware,
+        gpus: Sequence[Device] = (),
+    ) -> None:
+        self._vocabulary = model.manifest.vocabulary
+        with header_file(model) as header, attached_file(model, options) as attached:
+            found, extents = recall(header, options, attached), _extents(model, layers)
+            own = {
+                n.removeprefix(ATTACHED): e for n, e in extents.items() if n.startswith(ATTACHED)
+            }
+            settings = {
+                "header": str(header),
+                "extents": extents,
+                "files": sorted({path for path, _, _ in extents.values()}),
+                "attached": {"header": str(attached), "extents": own} if attached and own else None,
+                "taps": found.taps if attached else (),
+                "options": options,
+                "start": layers.start,
+                "end": layers.stop,
+                "layers": found.layers,
+                "inputs": found.cuts[layers.start] if layers.start else [],
+                "outputs": found.cuts[layers.stop] if layers.stop < found.layers else [],
+                "pooled": found.pooled,
+                "packs": found.packs,
+                "journaled": found.journaled,
+                "repack": not (options.exact or found.window_kernels),
+                "threads": hardware.threads,
+                **msgspec.structs.asdict(offload(found, layers, hardware, gpus)),
+            }
+            opened = checked(library().sm_stage_open(msgspec.json.encode(settings)))
+        self._stage = ffi.gc(opened, library().sm_stage_close)
+        self.row_bytes = found.row_bytes(layers.start, options.activation_type)
+
+    def run(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
+        output = self._give(windows, activations)
+        rows = ffi.buffer(output.activations, output.activation_bytes)[:]
+        return StageOutput(rows, decode_outcomes(ffi.string(output.outcomes)))
+
+    def move(self, move: Move) -> str:
+        return msgspec.json.decode(ffi.string(self._give(move, b"").outcomes), type=str)
+
+    def _give(self, message: object, activations: bytes) -> Any:
+        encoded = msgspec.msgpack.encode(message)
+        frame = encoded, len(encoded), activations, len(activations)
+        return checked(library().sm_stage_run(self._stage, *frame))
+
+    def serve(self, socket: int) -> None:
+        """Answer frames until the socket ends."""
+        library().sm_stage_serve(self._stage, socket)
+
+    def logits(self, index: int) -> memoryview:
+        """After the last frame's token number `index`, which must have been an output."""
+        pointer = checked(library().sm_stage_logits(self._stage, index))
+        return memoryview(ffi.buffer(pointer, 4 * self._vocabulary)[:])
+
+    def report(self) -> Report:
+        return msgspec.json.decode(text(library().sm_stage_report(self._stage)), type=Report)
+
+    def close(self) -> None:
+        ffi.release(self._stage)
+
+
+def _extents(model: Model, layers: range) -> dict[str, tuple[str, int, bool]]:
+    """Tensors are read ahead of the first frame as far as memory allows, and experts last."""
+    extents, room = {}, psutil.virtual_memory().available
+    for blob in sorted(model.manifest.needed(layers), key=lambda blob: "_exps." in blob.name):
+        if blob.name.removeprefix(ATTACHED) not in (HEADER, model.manifest.PROJECTOR):
+            extent, room = model.extents[blob.sha256], room - blob.size
+            extents[blob.name] = extent.path, extent.offset, room >= 0
+    return extents

@@ -1,0 +1,186 @@
+"""What a dry run of a model's graph shows, and what follows from it for the core."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from stagemesh import CHECKPOINTS, Manifest, Model, Purpose, StageOptions, Traits, UsageError
+from stagemesh_llama.binding import checked, library, text
+
+HEADER = "header"
+"""The blob that holds a model's metadata and its tensors' shapes. Every other is one tensor."""
+
+ATTACHED = Manifest.ATTACHED
+
+_ALIGNMENT = 32
+_ROW_BLOCKS = {"f32": (1, 4), "bf16": (1, 2), "q8": (32, 34)}
+"""For each type of activations, how many floats a block holds, and in how many bytes."""
+_GPU_BYTES = 512 << 20
+"""The driver's context for a process, its pools, and the graphs that are kept for narrow frames."""
+_EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(up|down|gate|gate_up)_(ch)?exps")
+
+
+class Crossing(Struct, frozen=True):
+    inner: int
+    outer: int
+
+
+class Survey(Struct, frozen=True):
+    architecture: str
+    layers: int
+    mtp_layers: int
+    """Those that follow the last, in llama.cpp's count."""
+    context: int
+    vocabulary: int
+    mtp: bool
+    cuts: dict[int, list[Crossing]]
+    weights: dict[str, tuple[int, ...]]
+    """The layers that read each weight."""
+    work_bytes: tuple[int, ...]
+    cache_bytes: tuple[int, ...]
+    scratch_bytes: int
+    checkpoint_bytes: tuple[int, ...]
+    """For each layer, of one slot."""
+    rewind: int
+    slides: bool
+    """Whether some layers forget cells within the context."""
+    journaled: bool
+    """Whether it has recurrent state, all of which a journal can take back."""
+    indexed: bool
+    """Whether it attends to a chosen few positions."""
+    opaque: bool
+    """Whether it has any other state, which only llama.cpp can take back, if at all."""
+    pooled: bool
+    """Whether the slots share one cache."""
+    listed: bool
+    """Whether attention reads cells in the order of their positions, wherever they lie."""
+    flash_attention: bool
+    window_kernels: bool
+    """Whether they cover every matrix."""
+    taps: tuple[int, ...] = ()
+    """The layers whose inputs an attached drafter reads. They cross every later cut."""
+    purpose: Purpose = "generate"
+    causal: bool = True
+    packs: int = 0
+    averages: bool = False
+    """Whether llama.cpp's graph takes the mean of an input's tokens."""
+
+    def row_bytes(self, layer: int, activation_type: str) -> int:
+        floats = sum(tensor.inner * tensor.outer for tensor in self.cuts.get(layer, ()))
+        block, size = _ROW_BLOCKS[activation_type]
+        return -(-floats // block) * size
+
+
+@contextmanager
+def header_file(model: Model, name: str = HEADER) -> Iterator[Path]:
+    """The header as a GGUF file, with a hole where llama.cpp's size check expects the weights."""
+    blobs = model.manifest.blobs
+    header = next(blob for blob in blobs if blob.name == name)
+    extent = model.extents[header.sha256]
+    with Path(extent.path).open("rb") as source, scratch_file() as file:
+        source.seek(extent.offset)
+        file.write_bytes(source.read(header.size))
+        make_room(file, [blob.size for blob in blobs])
+        yield file
+
+
+def attached_file(model: Model, options: StageOptions) -> AbstractContextManager[Path | None]:
+    """The header of its side file, if it has one and is to draft with it."""
+    used = model.manifest.has_side_file and options.attached_tokens
+    return header_file(model, ATTACHED + HEADER) if used else nullcontext()
+
+
+@contextmanager
+def scratch_file() -> Iterator[Path]:
+    """One that child processes can open too. It is in memory, as the disk may be full."""
+    if hasattr(os, "memfd_create"):  # not on a Mac, nor in conda's Python
+        with os.fdopen(os.memfd_create("header")) as memory:
+            yield Path(f"/proc/{os.getpid()}/fd/{memory.fileno()}")
+    else:
+        with tempfile.NamedTemporaryFile() as file:
+            yield Path(file.name)
+
+
+def make_room(header: Path, sizes: list[int]) -> None:
+    os.truncate(header, header.stat().st_size + sum(size + _ALIGNMENT for size in sizes))
+
+
+def survey(header: Path, options: StageOptions, attached: Path | None = None) -> Survey:
+    given = msgspec.structs.asdict(options) | ({"attached": str(attached)} if attached else {})
+    found = checked(library().sm_survey(os.fsencode(header), msgspec.json.encode(given)))
+    return msgspec.json.decode(text(found), type=Survey)
+
+
+def recall(header: Path, options: StageOptions, attached: Path | None) -> Survey:
+    """The head's survey, if it has sent one."""
+    if options.notes:
+        with suppress(msgspec.DecodeError):  # another version's
+            return msgspec.msgpack.decode(options.notes, type=Survey)
+    return survey(header, options, attached)
+
+
+def _lookup_tables(names: list[str]) -> tuple[str, ...]:
+    """llama.cpp keeps these in RAM. Embeddings that are the output layer too are copied."""
+    tables = {"per_layer_token_embd.weight", "position_embd.weight"}
+    if "output.weight" in names:
+        tables.add("token_embd.weight")
+    return tuple(name for name in names if name in tables)
+
+
+def assess(model: Model, options: StageOptions) -> Traits:
+    with header_file(model) as header, attached_file(model, options) as attached:
+        found = survey(header, options, attached)
+
+    inexact = _why_inexact(found)
+    saved = CHECKPOINTS * options.slots
+    # The core takes a rewind as long as the context to be a free one.
+    rewind = min(found.rewind, options.context - found.journaled)
+    names = [blob.name for blob in model.manifest.blobs]
+    if not found.causal and "position_embd.weight" in names and options.context > found.context:
+        raise UsageError(f"it has {found.context} positions, so --ctx-size cannot be more")
+    side = (b for b in model.manifest.blobs if b.name.startswith(ATTACHED) and "embd" not in b.name)
+    drafting = sum(blob.size for blob in side if blob.layers and attached)
+    return Traits(
+        cache_bytes=tuple(
+            held + saved * checkpoint
+            for held, checkpoint in zip(found.cache_bytes, found.checkpoint_bytes, strict=True)
+        ),
+        work_bytes=(*found.work_bytes[:-1], found.work_bytes[-1] + drafting),
+        scratch_bytes=found.scratch_bytes,
+        rewind=rewind,
+        pipelined=rewind > 0 and not found.opaque,
+        drafts_only=found.journaled,
+        copies=found.purpose == "generate",
+        packs=found.packs,
+        gpu_bytes=_GPU_BYTES,
+        ram_blobs=_lookup_tables(names),
+        expert_blobs=tuple(
+            name for name in names if (own := _EXPERTS.match(name)) and int(own[1]) < found.layers
+        ),
+        row_bytes=max(
+            (found.row_bytes(cut, options.activation_type) for cut in found.cuts), default=0
+        ),
+        activation_types=tuple(_ROW_BLOCKS),
+        inexact=inexact,
+        notes=msgspec.msgpack.encode(msgspec.structs.replace(found, weights={})),
+        # Without a list, a window's cells stay in order only if the whole context is kept.
+        exact_is_free=not inexact and found.window_kernels and (found.listed or not found.slides),
+    )
+
+
+def _why_inexact(found: Survey) -> str:
+    if found.opaque:
+        return "its state is summed in one order for a token, and in another for a window"
+    if not found.flash_attention:
+        return "that needs flash attention on an x86-64 CPU with AVX2"
+    if found.averages:
+        return "its mean is summed in an order that depends on the other inputs"
+    if found.pooled and not found.listed:
+        return "its attention sums cells in an order that depends on the other slots"
+    return ""

@@ -1,0 +1,1 @@
+"""From an image's file to the rows that a model reads in place of tokens."""
