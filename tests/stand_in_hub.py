@@ -23,6 +23,8 @@ class StandInHub(ThreadingHTTPServer):
         """By repository and commit, the files."""
         self.branches = defaultdict(dict)
         """By repository and branch, the commits, the latest last."""
+        self.about = {}
+        """What else it says of every repository, such as its `pipeline_tag`."""
         self.gated = set()
         self.status = None
         """With which it answers every request, if it has trouble."""
@@ -124,7 +126,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.json([{"id": each, **about} for each in reversed(history)])
         if not name:
             siblings = [{"rfilename": name} for name in files]
-            return self.json({"id": repo, "sha": commit, "siblings": siblings})
+            return self.json({"id": repo, "sha": commit, "siblings": siblings, **hub.about})
         if repo in hub.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
         if name not in files:

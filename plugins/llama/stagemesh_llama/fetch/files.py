@@ -9,6 +9,8 @@ from stagemesh import UsageError
 
 PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
 """What a repository of several GGUF files means when no quant is named."""
+ENCODER_QUANTS = ("F16", "FP16", "BF16", "F32", "FP32", "Q8_0", "Q6_K", "Q5_K_M", *PREFERRED_QUANTS)
+"""The same for an encoder: even eight bits change the order of documents."""
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d|B?F\d\d|FP\d\d|[A-Z]{2}FP4)[A-Z0-9_]*)$")
@@ -74,7 +76,11 @@ def side_files(names: Sequence[str], model: str) -> dict[str, str]:
 
 
 def choose(
-    names: Sequence[str], place: str, quant: str | None, file: str | None = None
+    names: Sequence[str],
+    place: str,
+    quant: str | None,
+    file: str | None = None,
+    preferred: Sequence[str] = PREFERRED_QUANTS,
 ) -> list[str]:
     """The shards of the model that a file name or a quant tag picks among `names`."""
     models = variants(names)
@@ -89,7 +95,7 @@ def choose(
             tags = listing(sorted({tag(name) or name for name in models}))
             raise UsageError(f"{place} has no {quant} file. It has {tags}.")
     else:
-        picked = next(filter(None, (_tagged(models, each) for each in PREFERRED_QUANTS)), models)
+        picked = next(filter(None, (_tagged(models, each) for each in preferred)), models)
     if len(picked) > 1:
         raise UsageError(f"{place} has {listing(picked)}. Name one, as in {place}/{picked[0]}.")
     for name in shards(picked[0]):

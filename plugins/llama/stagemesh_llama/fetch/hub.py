@@ -5,6 +5,7 @@ puts a file into its cache. So weights that the cache lacks are downloaded into 
 """
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http.client import responses
@@ -19,12 +20,14 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from stagemesh import MeshError, Progress, Store, UsageError
 from stagemesh_llama.fetch.download import Remote, download
-from stagemesh_llama.fetch.files import listing, visible
+from stagemesh_llama.fetch.files import ENCODER_QUANTS, PREFERRED_QUANTS, listing, visible
 from stagemesh_llama.fetch.naming import label
 from stagemesh_llama.fetch.notes import SHA256, File, linked_hash
 
 TIMEOUT_SECONDS = 15
 _WEIGHTS = (".gguf", ".safetensors")
+_ENCODER_TASKS = ("feature-extraction", "sentence-similarity", "text-ranking")
+_ENCODER_ARCHITECTURE = re.compile(r"bert|-embed(ding\d*)?$")
 
 
 class HubError(UsageError):
@@ -50,6 +53,7 @@ class Repository:
         self.label = repo
         self.outage: UsageError | None = None
         self.used: dict[str, File] = {}
+        self.preferred_quants: tuple[str, ...] = PREFERRED_QUANTS
         self._revision = revision or "main"
         self._pinned = commit
         self._earlier = earlier
@@ -63,6 +67,9 @@ class Repository:
                 )
             self.commit = info.sha or self._revision
             self.names = visible(file.rfilename for file in info.siblings or ())
+            architecture = str((info.gguf or {}).get("architecture"))
+            if info.pipeline_tag in _ENCODER_TASKS or _ENCODER_ARCHITECTURE.search(architecture):
+                self.preferred_quants = ENCODER_QUANTS
         except _UnreachableError as error:
             self.outage = error
             folder = _snapshot(repo, commit or self._revision)

@@ -41,7 +41,10 @@ def _remotes(ref: str, store: Store) -> tuple[list[Remote], dict[str, str]]:
         case naming.Hub(repo, file, quant, revision) as hub:
             repository = Repository(repo, revision, store, note.commit if note else None)
             if not repository.outage and (file or files.variants(repository.names)):
-                names = files.choose(repository.names, repo, quant, file)
+                earlier = list(note.files) if note and not note.imported else []
+                names = earlier or files.choose(
+                    repository.names, repo, quant, file, repository.preferred_quants
+                )
                 remotes = [repository.remote(name) for name in names]
                 return remotes, hub.side_files(repository.names, names[0], repository.commit)
     return [], {}

@@ -72,8 +72,9 @@ def _from_hub(source: Hub, earlier: Note | None, store: Store, progress: Progres
 
 
 def _choose(source: Hub, repository: Repository) -> list[str]:
-    names = files.choose(repository.names, source.repo, source.quant, source.file)
-    wanted = source.quant or files.PREFERRED_QUANTS[0]
+    preferred = repository.preferred_quants
+    names = files.choose(repository.names, source.repo, source.quant, source.file, preferred)
+    wanted = source.quant or preferred[0]
     if repository.outage and not source.file and files.tag(names[0]) != wanted:
         raise UsageError(
             f"there is no {wanted} file, and the hub may have one. "

@@ -13,7 +13,7 @@ from harness.architectures import HEADERS, write_model
 from stagemesh import UsageError
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama.backend import LlamaBackend
-from stagemesh_llama.fetch import download, importer, refs
+from stagemesh_llama.fetch import download, importer, outline, refs
 from stagemesh_llama.fetch.importer import conversion
 from stand_in_hub import StandInHub, commit_of
 
@@ -140,6 +140,33 @@ def test_shards_and_side_files_are_of_one_commit(fetch, hub, store):
 
     store.find(REPO).unlink()  # as `remove` does
     assert fetch(sides(REPO, store)["mmproj"]) == [f"3 {PROJECTOR}"]
+
+
+@pytest.mark.parametrize(
+    ("about", "quants", "chosen"),
+    [
+        ({"pipeline_tag": "text-ranking"}, "Q4_K_M Q8_0 F32 F16", "F16"),
+        ({"pipeline_tag": "sentence-similarity"}, "Q4_K_M Q8_0 F32", "F32"),
+        ({"gguf": {"architecture": "nomic-bert"}}, "Q4_K_M Q8_0 FP16", "FP16"),
+        ({"gguf": {"architecture": "gemma-embedding"}}, "Q4_K_M Q6_K Q8_0", "Q8_0"),
+        ({"gguf": {"architecture": "pangu-embedded"}}, "Q4_K_M F16", "Q4_K_M"),
+        ({"pipeline_tag": "text-generation"}, "Q4_K_M F16", "Q4_K_M"),
+    ],
+)
+def test_an_encoder_is_pulled_and_planned_for_unquantized(
+    fetch, hub, store, tmp_path, about, quants, chosen
+):
+    hub.about = about
+    publish(hub, 2, [f"tiny-{quant}.gguf" for quant in quants.split()])
+    (start,), _ = outline.fetch_starts(REPO, store, tmp_path)
+    assert fetch(REPO) == [Path(start).read_text()[4:]] == [f"2 tiny-{chosen}.gguf"]
+
+
+def test_an_encoder_that_was_pulled_quantized_stays_so(fetch, hub, store, tmp_path):
+    refs.fetch(REPO, store, quietly)[0].unlink()
+    hub.about = {"pipeline_tag": "text-ranking"}
+    (start,), _ = outline.fetch_starts(REPO, store, tmp_path)
+    assert fetch(REPO) == [Path(start).read_text()[4:]] == [f"1 {MODEL}"]
 
 
 def test_an_outage_changes_neither_the_quant_nor_the_side_files(fetch, hub, store):
