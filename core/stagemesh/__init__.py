@@ -20,6 +20,7 @@ from stagemesh.backend import (
     Store,
     Traits,
 )
+from stagemesh.config.values import parse_duration
 from stagemesh.counts import check_count
 from stagemesh.errors import (
     LinkError,
@@ -29,9 +30,10 @@ from stagemesh.errors import (
     StageError,
     UsageError,
 )
-from stagemesh.exchange import Endpoint, Exchange, sse
+from stagemesh.exchange import Endpoint, Exchange, mend_surrogates, sse
 from stagemesh.frontend import FrontendSpec, Mesh, ServiceSpec
 from stagemesh.hooks import hookimpl
+from stagemesh.memory_files import memory_file
 from stagemesh.proposer import (
     Ask,
     AttachedSpec,
@@ -220,5 +222,8 @@ __all__ = [
     "Window",
     "check_count",
     "hookimpl",
+    "memory_file",
+    "mend_surrogates",
+    "parse_duration",
     "sse",
 ]

@@ -45,17 +45,25 @@ def _comment() -> bytes:
     return b": keep-alive\n\n"
 
 
-async def _whole_characters(json: bytes) -> bytes:
+def mend_surrogates(json: bytes) -> bytes:
     """JavaScript cuts strings between the halves of an emoji. Such a half becomes U+FFFD."""
-    if b"\0" in json or not re.search(rb"\\u[dD]", json):
+    if b"\xff" in json:  # no UTF-8 does, so that byte can stand for an escaped backslash meanwhile
+        return json
+    masked = json.replace(b"\\\\", b"\xff")
+    return _HALF_A_PAIR.sub("\ufffd".encode(), masked).replace(b"\xff", b"\\\\")
+
+
+async def _whole_characters(json: bytes) -> bytes:
+    """Mends a body piece by piece, so that a large one holds up no other task."""
+    if not re.search(rb"\\u[dD]", json):
         return json
     pieces, rest = [], b""
     for start in range(0, len(json), _PIECE):
-        # No JSON holds a NUL, so one can stand for an escaped backslash meanwhile.
-        text = (rest + json[start : start + _PIECE]).replace(b"\\\\", b"\0")
-        unfinished = _UNFINISHED.search(text, len(text) - 12)
+        text = rest + json[start : start + _PIECE]
+        # An escaped backslash begins no other escape.
+        unfinished = _UNFINISHED.search(text.replace(b"\\\\", b"__"), len(text) - 12)
         end = unfinished.start() if unfinished and start + _PIECE < len(json) else len(text)
-        pieces.append(_HALF_A_PAIR.sub("\ufffd".encode(), text[:end]).replace(b"\0", b"\\\\"))
+        pieces.append(mend_surrogates(text[:end]))
         rest = text[end:]
         await anyio.lowlevel.checkpoint()
     return b"".join(pieces)

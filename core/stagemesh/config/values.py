@@ -14,6 +14,9 @@ from stagemesh.errors import UsageError
 MAX_FILE_CHARACTERS = 1 << 20
 
 _UNITS = "BKMGT"
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_NUMBER = r"[0-9]{1,19}(?:\.[0-9]{0,19})?|\.[0-9]{1,19}"
+_TERM = f"({_NUMBER})({'|'.join(_SECONDS)})"
 _SWITCH = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -30,14 +33,15 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `90`, `30m` or `1h30m`. `never`, or a negative number, is for ever."""
-    text, units = text.lower().replace(" ", ""), {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
-    number = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
-    if re.fullmatch(f"never|inf|-{number}[dhms]?", text):
+    """Seconds, from `90`, `500ms` or `1h30m`. `never`, or a time below zero, is for ever."""
+    text = text.lower().replace(" ", "")
+    if text in ("never", "inf"):
         return math.inf
-    if not re.fullmatch(f"{number}|(?:{number}[dhms]){{1,4}}", text):
+    if not re.fullmatch(f"[+-]?(?:{_NUMBER}|(?:{_TERM}){{1,7}})", text):
         raise ValueError("a time such as 90s, 30m or 1h30m, or never")
-    return sum(float(n) * units[unit] for n, unit in re.findall(f"({number})([dhms]?)", text))
+    terms = re.findall(_TERM, text) or [(text.lstrip("+-"), "s")]
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in terms)
+    return math.inf if seconds and text.startswith("-") else seconds
 
 
 def format_size(size: float) -> str:

@@ -1,12 +1,21 @@
 """The fields that Ollama's routes share. Null always means the default."""
 
 import math
-import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from stagemesh import Chat, Exchange, Generate, Infill, Message, RequestError, Sampling, Tool
+from stagemesh import (
+    Chat,
+    Exchange,
+    Generate,
+    Infill,
+    Message,
+    RequestError,
+    Sampling,
+    Tool,
+    parse_duration,
+)
 
 Int = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Budget = Annotated[int, Meta(ge=-1, lt=2**31)]
@@ -18,8 +27,6 @@ _SAMPLING = (
 _OTHER_SAMPLERS = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}
 """Each with the value that turns it off."""
 NEEDS_TEMPLATE = "it needs the chat template, which raw and suffix leave out"
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_TERM = r"(\d{1,19}(?:\.\d{0,19})?|\.\d{1,19})(ns|us|µs|ms|s|m|h)"
 
 
 def unsupported(param: str, why: str) -> RequestError:
@@ -75,12 +82,11 @@ class Named(Struct, kw_only=True):
         """`keep_alive` is seconds or a duration as Go writes one. Below zero it is for ever."""
         given = self.keep_alive
         if isinstance(given, str):
-            if not re.fullmatch(rf"[+-]?(?:\d{{1,19}}|(?:{_TERM}){{1,7}})", given):
+            try:
+                return parse_duration(given)
+            except ValueError:
                 message = 'keep_alive must be seconds, or a duration such as "5m" or "1h30m".'
-                raise RequestError(message, param="keep_alive")
-            terms = re.findall(_TERM, given) or [(given.lstrip("+-"), "s")]
-            sign = -1 if given.startswith("-") else 1
-            given = sign * sum(float(number) * _SECONDS[unit] for number, unit in terms)
+                raise RequestError(message, param="keep_alive") from None
         return math.inf if given is not None and given < 0 else given
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from stagemesh import RequestError, Tool
+from stagemesh import RequestError, Tool, mend_surrogates
 
 MAX_GRAMMAR = 256 << 10
 
@@ -77,5 +77,5 @@ class InputReader:
         whole = _WHOLE_CHARACTERS.match(self._unread)
         assert whole is not None
         self._unread = self._unread[whole.end() :]
-        text: str = json.loads(f'"{whole[0]}"', strict=False)
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        text: str = json.loads(mend_surrogates(f'"{whole[0]}"'.encode()).decode(), strict=False)
+        return text

@@ -114,7 +114,18 @@ async def test_a_failure_in_mid_stream_is_raised_by_the_client(client, parrot):
 
 @pytest.mark.parametrize(
     ("given", "seconds"),
-    [(None, None), (0, 0), ("0", 0), ("1h30m", 5400), ("1.5s", 1.5), ("-1m", math.inf)],
+    [
+        (None, None),
+        (0, 0),
+        ("0", 0),
+        ("1h30m", 5400),
+        ("1.5s", 1.5),
+        ("-1m", math.inf),
+        ("1m500ms", 60.5),
+        ("+.5h", 1800),
+        ("-0s", 0),
+        ("-1h30m", math.inf),
+    ],
 )
 def test_a_time_to_live_is_seconds_or_a_duration(given, seconds):
     assert replace(Named(), keep_alive=given).seconds == seconds

@@ -3,7 +3,6 @@
 The head says what to save and load. A node only drops the longest unused when it runs out of room.
 """
 
-import ctypes
 import os
 import sys
 import tempfile
@@ -19,6 +18,7 @@ import structlog
 from stagemesh.config.settings import NodeSettings
 from stagemesh.decoding.prefixes import MOST_SAVED
 from stagemesh.errors import UsageError
+from stagemesh.memory_files import memory_file
 from stagemesh.runtime import disk
 from stagemesh.runtime.resources import Ledger, free_memory
 from stagemesh.runtime.serving.prefix_files import PrefixFiles
@@ -32,7 +32,6 @@ log = structlog.get_logger()
 
 TRIM_SECONDS = 10.0
 """How often it looks whether other programs need its RAM."""
-_CLOSE_ON_EXEC = 1
 
 
 class _Entry:
@@ -44,11 +43,7 @@ class _Entry:
             descriptor, name = tempfile.mkstemp(PART, dir=files.prepare())
             self.path = Path(name)
         else:
-            # Conda's Python, built for an old glibc, has no `os.memfd_create`.
-            descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"prefix", _CLOSE_ON_EXEC)
-            if descriptor < 0:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-            self.path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+            descriptor, self.path = memory_file("prefix")
         weakref.finalize(self, _release, descriptor, self.path if files else None).atexit = False
         os.ftruncate(descriptor, min(room, 1 << 40))  # a hole, which tells the stage its room
 

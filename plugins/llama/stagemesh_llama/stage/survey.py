@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -10,7 +11,16 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from stagemesh import CHECKPOINTS, Manifest, Model, Purpose, StageOptions, Traits, UsageError
+from stagemesh import (
+    CHECKPOINTS,
+    Manifest,
+    Model,
+    Purpose,
+    StageOptions,
+    Traits,
+    UsageError,
+    memory_file,
+)
 from stagemesh_llama.binding import checked, library, text
 
 HEADER = "header"
@@ -99,9 +109,10 @@ def attached_file(model: Model, options: StageOptions) -> AbstractContextManager
 @contextmanager
 def scratch_file() -> Iterator[Path]:
     """One that child processes can open too. It is in memory, as the disk may be full."""
-    if hasattr(os, "memfd_create"):  # not on a Mac, nor in conda's Python
-        with os.fdopen(os.memfd_create("header")) as memory:
-            yield Path(f"/proc/{os.getpid()}/fd/{memory.fileno()}")
+    if sys.platform == "linux":
+        descriptor, path = memory_file("header")
+        with os.fdopen(descriptor):
+            yield path
     else:
         with tempfile.NamedTemporaryFile() as file:
             yield Path(file.name)
