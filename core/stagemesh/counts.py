@@ -8,12 +8,19 @@ MAX_MESSAGES = 20_000
 MAX_PARTS = 50_000
 MAX_TOOLS = 256
 MAX_INPUTS = 2048
+MAX_BIASES = 100_000
 
-_LIMITS = {"messages": MAX_MESSAGES, "parts": MAX_PARTS, "tools": MAX_TOOLS, "inputs": MAX_INPUTS}
+_LIMITS = {
+    "messages": MAX_MESSAGES,
+    "parts": MAX_PARTS,
+    "tools": MAX_TOOLS,
+    "inputs": MAX_INPUTS,
+    "biases": MAX_BIASES,
+}
 
 
 def check_count(
-    what: Literal["messages", "parts", "tools", "inputs"], count: int, param: str
+    what: Literal["messages", "parts", "tools", "inputs", "biases"], count: int, param: str
 ) -> None:
     """`parts` are those of all messages together, with their calls."""
     at_most(count, _LIMITS[what], what, param)

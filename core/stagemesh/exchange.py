@@ -11,6 +11,7 @@ import anyio
 import msgspec
 
 from stagemesh.errors import RequestError, first_error, internal_error
+from stagemesh.turns import take_turn
 
 if TYPE_CHECKING:
     from starlette.types import Receive, Scope, Send
@@ -55,7 +56,7 @@ def mend_surrogates(json: bytes) -> bytes:
 
 async def _whole_characters(json: bytes) -> bytes:
     """Mends a body piece by piece, so that a large one holds up no other task."""
-    if not re.search(rb"\\u[dD]", json):
+    if not (b"\\ud" in json or b"\\uD" in json):
         return json
     pieces, rest = [], b""
     for start in range(0, len(json), _PIECE):
@@ -65,7 +66,7 @@ async def _whole_characters(json: bytes) -> bytes:
         end = unfinished.start() if unfinished and start + _PIECE < len(json) else len(text)
         pieces.append(mend_surrogates(text[:end]))
         rest = text[end:]
-        await anyio.lowlevel.checkpoint()
+        await take_turn(len(text))
     return b"".join(pieces)
 
 
@@ -166,6 +167,7 @@ class Endpoint:
     async def __call__(self, scope: "Scope", receive: "Receive", send: "Send") -> None:
         # The runtime has read the whole body, so the only message left is the hang-up.
         exchange = Exchange(scope, await _whole_characters((await receive())["body"]), send)
+        await take_turn(len(exchange._body))
         token = _current.set(exchange)
 
         async def cancel_on_hang_up() -> None:

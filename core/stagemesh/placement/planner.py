@@ -95,7 +95,7 @@ def plan(
     if fits and not split and (single.on_gpus or not any(node.vram for node in others)):
         return single
 
-    # numpy takes a tenth of a second to import, which a node that serves alone is spared.
+    # numpy takes a tenth of a second to import, which a node's start does not wait for.
     from stagemesh.placement.cutting import Cutter
 
     objections = {node.id: _objection(head, node, max_rtt) for node in others}

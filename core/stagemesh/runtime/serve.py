@@ -1,12 +1,15 @@
 """A node as a process: the event loop, signals, the HTTP server and services."""
 
+import ctypes
 import gc
 import signal
 import time
+from importlib import import_module
 
 import anyio
 import structlog
 import uvloop
+from anyio import to_thread
 
 from stagemesh.config.settings import NodeSettings
 from stagemesh.frontend import ServiceSpec
@@ -17,6 +20,8 @@ from stagemesh.runtime.node import Node, open_node
 from stagemesh.runtime.peers.state import open_state
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.progress import show_progress
+
+TRIM_SECONDS = 5
 
 log = structlog.get_logger()
 
@@ -45,18 +50,33 @@ async def _serve(settings: NodeSettings, plugins: Plugins) -> None:
             anyio.create_task_group() as tasks,
         ):
             tasks.start_soon(serve_http, node, settings, plugins.frontends, sock, state.mesh.id)
+            tasks.start_soon(_give_memory_back)
+            if settings.computes:  # or the first plan that needs numpy would hold up the loop
+                tasks.start_soon(_import, "stagemesh.placement.cutting")
             for service in plugins.services:
                 tasks.start_soon(_run_service, service, node)
             host, port = sock.getsockname()[:2]
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             log.info("node started", name=settings.name, url=url)
             gc.freeze()  # or each full collection would walk every imported module, in mid-answer
+            gc.set_threshold(20_000)  # or parsing one large body would set off several
 
             if await anext(signals) == signal.SIGTERM:
                 log.info("draining")
                 tasks.start_soon(_drain, node, tasks.cancel_scope)
                 await anext(signals)
             tasks.cancel_scope.cancel()
+
+
+async def _import(module: str) -> None:
+    await to_thread.run_sync(import_module, module)
+
+
+async def _give_memory_back() -> None:
+    """glibc keeps what large requests have freed for as long as anything lives above it."""
+    while trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        await anyio.sleep(TRIM_SECONDS)
+        await to_thread.run_sync(trim, ctypes.c_size_t(0))
 
 
 async def _run_service(service: ServiceSpec, node: Node) -> None:

@@ -102,6 +102,7 @@ def _first(*values: T | None) -> T | None:
 
 def _biases(given: Biases) -> tuple[tuple[int, float], ...]:
     """llama.cpp's clients ban a token with `false`."""
+    check_count("biases", len(given), "logit_bias")
     pairs = tuple(given.items() if isinstance(given, dict) else given)
     if any(bias is True for _, bias in pairs):
         raise RequestError("A value in logit_bias must be a number or false.", param="logit_bias")

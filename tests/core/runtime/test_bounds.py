@@ -5,12 +5,13 @@ import json
 import random
 import tracemalloc
 from contextlib import AsyncExitStack, suppress
+from itertools import pairwise
 
 import anyio
 import pytest
 
 from harness.parrot import Parrot, serving, settings_with
-from stagemesh import RequestError, exchange
+from stagemesh import RequestError, exchange, turns
 from stagemesh.runtime.answering import shape
 from stagemesh.runtime.http import bodies, connections
 from stagemesh.runtime.http.server import application
@@ -102,6 +103,36 @@ async def test_unfinished_uploads_are_capped_and_end_and_keep_nobody_out():
     assert statuses.pop("whole") == (200, 1)
     assert {status for status, _ in statuses.values()} == {408, 429}
     assert max(time for _, time in statuses.values()) < bodies.PAUSE_SECONDS + 2
+
+
+async def test_bodies_that_come_together_are_parsed_apart_and_count_while_they_wait(monkeypatch):
+    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 8)
+    app, statuses = application(Parrot(), settings_with(), load_plugins().frontends), {}
+    passes, parsed_in = 0, []
+
+    def parse(*_):
+        parsed_in.append(passes)
+        raise RequestError("No.")
+
+    monkeypatch.setattr(exchange.Exchange, "parse", parse)
+    async with anyio.create_task_group() as tasks:
+        for number in range(10):
+            tasks.start_soon(upload, app, statuses, number, 2, [b"{}"])
+        while len(statuses) < 10:
+            await anyio.lowlevel.checkpoint()
+            passes += 1
+    assert [status for status, _ in statuses.values()] == [429] * 4 + [400] * 6
+    assert all(later - earlier >= turns.PASSES for earlier, later in pairwise(parsed_in))
+
+
+async def test_a_body_counts_for_about_what_its_objects_take():
+    text = json.dumps([{"a": n} for n in range(10_000)]).encode()
+    await (counted := shape.Shape()).read(text, "It")
+    tracemalloc.start()
+    json.loads(text)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 0.5 < counted.weight / peak < 2
 
 
 async def is_closed(stream):

@@ -105,6 +105,11 @@ async def test_an_update_changes_the_tools(post, parrot, updates, offered):
     assert [tool.name for tool in parrot.jobs[0].brief.tools] == offered.split()
 
 
+async def test_biases_are_counted_before_they_are_read(post):
+    response = await post(CHAT, logit_bias=[[1, True]] * 100_001)
+    assert response.json()["error"]["code"] == "limit_exceeded"
+
+
 async def test_unknown_fields_become_no_objects(http):
     body = json.dumps(ASK[RESPONSES] | {f"k{n}": 1 for n in range(100_000)}).encode()
     (await http.post(RESPONSES, json=ASK[RESPONSES])).raise_for_status()

@@ -2,15 +2,15 @@
 
 from itertools import accumulate
 
-from anyio.lowlevel import checkpoint
-
 from stagemesh.errors import RequestError
+from stagemesh.turns import take_turn
 
 MAX_NESTING = 64
 """Parsers recurse, and llama.cpp's would overflow the stack."""
 MAX_CONTAINERS = 200_000
 MAX_STRINGS = 400_000
 MAX_VALUES = 1_200_000
+VALUE_BYTES, CONTAINER_BYTES = 32, 192
 
 _PIECE = 64 << 10
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'{}[],"'))
@@ -23,19 +23,22 @@ class Shape:
         self._depth = self._brackets = self._quotes = 0
         self._escape = b""
 
+    @property
+    def weight(self) -> int:
+        """About how many bytes its objects will take, beside their text."""
+        return VALUE_BYTES * self.values + CONTAINER_BYTES * (self._brackets // 2)
+
     async def read(self, json: bytes, what: str, param: str | None = None) -> None:
         """Take more of the text, and refuse it as soon as it is past a limit."""
         for start in range(0, len(json), _PIECE):
-            if start:
-                await checkpoint()
-            if excess := self._count(json[start : start + _PIECE]):
+            await take_turn(len(piece := json[start : start + _PIECE]))
+            if excess := self._count(piece):
                 raise RequestError(f"{what} {excess}.", code="limit_exceeded", param=param)
 
     async def read_another(self, json: bytes, what: str, param: str) -> None:
         """A text of its own, which counts towards the same limits. The last may have been cut."""
         self._depth, self._quotes, self._escape = 0, self._quotes + self._quotes % 2, b""
         await self.read(json, what, param)
-        await checkpoint()
 
     def _count(self, piece: bytes) -> str:
         text = (self._escape + piece).replace(b"\\\\", b"")

@@ -13,8 +13,6 @@ from stagemesh.runtime.answering.shape import Shape
 
 MAX_HELD_BYTES = 128 << 20
 """Of the bodies of all requests that have not ended."""
-VALUE_BYTES = 32
-"""What each JSON value counts for besides, since it becomes an object."""
 SMALL_BYTES = 64 << 10
 """A body that counts for no more is always let in. The limit on connections bounds those."""
 PAUSE_SECONDS = 30
@@ -61,19 +59,19 @@ class Bodies:
                 chunks.append(chunk)
                 size += len(chunk)
                 await shape.read(chunk, "The body")
-                self._hold(held, max(size, declared), limit, shape.values)
+                self._hold(held, max(size, declared), limit, shape.weight)
                 due = min(anyio.current_time(), start + size / SLOWEST_UPLOAD)
                 patience.deadline = due + PAUSE_SECONDS
             return b"".join(chunks)
         message = f"The body stopped coming after {size:,} bytes, or came too slowly."
         raise RequestError(message, status=408, code="request_timeout")
 
-    def _hold(self, held: _Held, size: int, limit: int, values: int = 0) -> None:
+    def _hold(self, held: _Held, size: int, limit: int, weight: int = 0) -> None:
         """If there is no room, the largest upload gives way, which may be this one."""
         if size > limit:
             message = f"The body is larger than {limit / 2**20:g} MiB."
             raise RequestError(message, status=413, code="request_too_large")
-        held.size = size + VALUE_BYTES * values
+        held.size = size + weight
         if held.size > SMALL_BYTES and not held.reading.cancel_called:
             self._held.add(held)
             while sum(each.size for each in self._held) > MAX_HELD_BYTES:

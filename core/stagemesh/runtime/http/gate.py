@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -68,21 +69,32 @@ class Gate:
 
     async def _handle(self, route: BaseRoute, request: Request, send: Send, public: bool) -> None:
         """The route gets the whole body in one message."""
-        async with self._bodies.read(request, public) as body:
-            unread: list[Message] = [{"type": "http.request", "body": body}]
+        unread: list[Message] = []
 
-            async def receive() -> Message:
-                return unread.pop() if unread else await request.receive()
+        async def arriving() -> Message:
+            """A request counts from its last byte, since it may then have to wait for its turn."""
+            message = await request.receive()
+            if not (message.get("more_body") or public):
+                if self._requests >= self._most_requests:
+                    raise busy(f"is answering its limit of {self._most_requests} requests")
+                self._requests += 1
+                stack.callback(self._ended)
+            return message
 
-            if self._requests >= self._most_requests and not public:
-                raise busy(f"is answering its limit of {self._most_requests} requests")
-            self._requests += 1
-            try:
-                if request.method == "GET" and not public:
-                    await self._refresh()
-                await route.handle(request.scope, receive, send)
-            finally:
-                self._requests -= 1
+        async def receive() -> Message:
+            return unread.pop() if unread else await request.receive()
+
+        async with AsyncExitStack() as stack:
+            reading = self._bodies.read(Request(request.scope, arriving), public)
+            unread.append(
+                {"type": "http.request", "body": await stack.enter_async_context(reading)}
+            )
+            if request.method == "GET" and not public:
+                await self._refresh()
+            await route.handle(request.scope, receive, send)
+
+    def _ended(self) -> None:
+        self._requests -= 1
 
     def _find(self, scope: Scope) -> tuple[Match, BaseRoute | None, FrontendSpec | None]:
         """Starlette's router would not say whose route it is, and so in which shape to refuse."""
