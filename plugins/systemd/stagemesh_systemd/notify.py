@@ -8,6 +8,8 @@ import structlog
 from stagemesh import Mesh, ModelStatus, Status
 
 REFRESH_SECONDS = 1.0
+EXTEND_SECONDS = 30
+"""The node ends a drain by itself once no answer goes on, so systemd need not."""
 
 
 async def report(mesh: Mesh, *, address: str, watchdog_seconds: float) -> None:
@@ -35,6 +37,8 @@ def message(status: Status) -> str:
     lines = ["STOPPING=1" if status.draining else "READY=1", f"STATUS={summary(status)}"]
     if not status.stalled:
         lines.append("WATCHDOG=1")
+        if status.draining:
+            lines.append(f"EXTEND_TIMEOUT_USEC={EXTEND_SECONDS * 10**6}")
     return "\n".join(lines)
 
 

@@ -82,6 +82,15 @@ async def test_draining_is_reported_as_stopping(systemd):
         assert systemd()[-1][0] == "STOPPING=1"
 
 
+@pytest.mark.parametrize(
+    ("draining", "stalled", "asks"),
+    [(True, False, True), (True, True, False), (False, False, False)],
+)
+def test_a_node_that_finishes_its_answers_asks_for_more_time(draining, stalled, asks):
+    lines = message(replace(STATUS, draining=draining, stalled=stalled)).split("\n")
+    assert ("EXTEND_TIMEOUT_USEC=30000000" in lines) == asks
+
+
 async def test_a_missing_socket_is_logged_once_and_the_node_goes_on(monkeypatch):
     monkeypatch.setenv("NOTIFY_SOCKET", "/no/such/socket")
     with capture_logs() as logs:
