@@ -19,8 +19,6 @@ from stagemesh.placement.costs import (
 from stagemesh.placement.offload import Offload
 from stagemesh.placement.routes import routes
 
-__all__ = ["Candidate", "NoPlanError", "Placement", "Plan", "lay_out", "plan"]
-
 SLACK = 0.10
 """How much of a token's time may be given up for a faster slowest stage."""
 

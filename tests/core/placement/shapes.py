@@ -1,7 +1,7 @@
 """Models and meshes for the planner's tests."""
 
 from stagemesh import Blob, Manifest, Traits
-from stagemesh.placement.planner import Candidate
+from stagemesh.placement.costs import Candidate
 
 MIB = 2**20
 

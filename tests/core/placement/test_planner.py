@@ -5,10 +5,10 @@ from itertools import combinations, pairwise, permutations
 import pytest
 
 from core.placement.shapes import MIB, mesh, model
-from stagemesh.placement.costs import HOP_SECONDS
+from stagemesh.placement.costs import HOP_SECONDS, Candidate
 from stagemesh.placement.fit import choices
 from stagemesh.placement.offload import Gpus
-from stagemesh.placement.planner import Candidate, NoPlanError, plan
+from stagemesh.placement.planner import NoPlanError, plan
 
 
 def planned(shape, nodes, split=False, max_rtt=0.25):

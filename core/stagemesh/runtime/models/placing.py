@@ -8,9 +8,10 @@ from anyio.lowlevel import checkpoint
 from msgspec.structs import replace
 
 from stagemesh.backend import Manifest, Traits
+from stagemesh.placement.costs import Candidate
 from stagemesh.placement.described import Described
 from stagemesh.placement.lock import Lock, follow
-from stagemesh.placement.planner import Candidate, Layout, Plan, plan
+from stagemesh.placement.planner import Layout, Plan, plan
 from stagemesh.runtime.peers.adverts import Advert
 from stagemesh.runtime.peers.view import MeshView
 
