@@ -3,6 +3,8 @@
 import gc
 import json
 import random
+import select
+import socket
 import tracemalloc
 from contextlib import AsyncExitStack, suppress
 from itertools import pairwise
@@ -168,6 +170,25 @@ async def test_requests_past_the_limit_are_refused_and_health_is_not(monkeypatch
             await stack.enter_async_context(streamed)
         assert (await client.post(CHAT, json=HELLO)).status_code == 429
         assert (await client.get("/health")).is_success
+
+
+@pytest.mark.parametrize(("most", "statuses"), [(1024, {b"200"}), (16, {b"200", b"429"})])
+async def test_health_is_answered_before_a_crowd_that_came_first(monkeypatch, most, statuses):
+    monkeypatch.setattr(connections, "MAX_CONNECTIONS", most)
+    async with serving(Parrot()) as client, AsyncExitStack() as stack:
+        assert (await client.get("/health")).is_success
+        socks = []
+        # These block, so that the server finds them all waiting.
+        for path in [b"/v1/models"] * 100 + [b"/health"]:
+            sock = socket.create_connection(("127.0.0.1", client.base_url.port))
+            socks.append(stack.enter_context(sock))
+            sock.sendall(b"GET %b HTTP/1.1\r\nhost: localhost\r\n\r\n" % path)
+        await anyio.wait_readable(socks[-1])
+        answered = select.select(socks, [], [], 0)[0]
+        assert sum(b" 200 " in sock.recv(20, socket.MSG_PEEK) for sock in answered) < 20
+        for sock in socks:
+            await anyio.wait_readable(sock)
+        assert {sock.recv(12)[-3:] for sock in socks} == statuses
 
 
 async def test_endless_headers_are_refused():

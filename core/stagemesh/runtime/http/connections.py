@@ -1,8 +1,8 @@
 """Bounds the API's connections in number, and ends those that wait for a client for too long."""
 
-import asyncio
 import resource
 from dataclasses import dataclass
+from typing import Protocol
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -21,9 +21,15 @@ def most_connections() -> int:
     return min(MAX_CONNECTIONS, files // 2) if files > 0 else MAX_CONNECTIONS
 
 
+class Transport(Protocol):
+    def get_write_buffer_size(self) -> int: ...
+
+    def abort(self) -> None: ...
+
+
 @dataclass(eq=False)
 class _Connection:
-    transport: asyncio.Transport
+    transport: Transport
     seconds_left: int = HEADER_SECONDS
     """For the next request's headers."""
     requests: int = 0
@@ -42,15 +48,14 @@ class Connections:
         self._open: dict[object, _Connection] = {}
         """By the client's address. The one that has been quiet for longest comes first."""
 
-    def opened(self, client: object, transport: asyncio.Transport) -> None:
+    def opened(self, client: object, transport: Transport) -> None:
         """At the limit, a newcomer takes the place of one that the node is waiting for."""
         self._open[client] = _Connection(transport)
         if len(self._open) > self._most:
-            waiting = (key for key, each in self._open.items() if not each.answering)
-            quiet = min(waiting, key=lambda key: bool(self._open[key].unread))
-            self._open.pop(quiet).transport.abort()
+            quiet = (key for key, each in self._open.items() if not (each.answering or each.unread))
+            self._open.pop(next(quiet)).transport.abort()
 
-    def closed(self, client: object, transport: asyncio.Transport) -> None:
+    def closed(self, client: object, transport: Transport) -> None:
         if client in self._open and self._open[client].transport is transport:
             del self._open[client]
 

@@ -18,6 +18,7 @@ from stagemesh.errors import UsageError
 from stagemesh.frontend import FrontendSpec
 from stagemesh.runtime.http.access import Access
 from stagemesh.runtime.http.connections import IDLE_SECONDS, Connections
+from stagemesh.runtime.http.door import Door
 from stagemesh.runtime.http.gate import Gate
 from stagemesh.runtime.http.routes import NodeApi, own_routes
 
@@ -35,7 +36,10 @@ def listen(settings: NodeSettings) -> socket.socket:
         both = family == socket.AF_INET6 and not settings.host.strip(":0")
         address = settings.host, settings.port
         sock = socket.create_server(
-            address, family=family, dualstack_ipv6=both and socket.has_dualstack_ipv6()
+            address,
+            family=family,
+            backlog=socket.SOMAXCONN,
+            dualstack_ipv6=both and socket.has_dualstack_ipv6(),
         )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
@@ -77,17 +81,17 @@ async def serve_http(
     mesh_id: bytes = b"",
 ) -> None:
     """Serves until it is cancelled."""
-    server = _Server(Connections(application(node, settings, frontends, mesh_id)))
+    server = _Server(Connections(application(node, settings, frontends, mesh_id)), sock)
     try:
-        await server.serve([sock])
+        await server.serve(sockets=[])
     finally:
+        sock.close()
         with anyio.CancelScope(shield=True):
             await server.stop()
-        sock.close()
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, connections: Connections) -> None:
+    def __init__(self, connections: Connections, listener: socket.socket) -> None:
         # Unlike httptools, h11 bounds the headers, and reads the body of a request that offers
         # `Upgrade: h2c`, as Java's client does.
         class Counted(H11Protocol):
@@ -114,7 +118,8 @@ class _Server(uvicorn.Server):
             timeout_keep_alive=IDLE_SECONDS,
         )
         super().__init__(config)
-        self._connections = connections
+        self._connections, self._listener = connections, listener
+        self._door = Door(connections, lambda: Counted(config, self.server_state, {}))
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -122,13 +127,14 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         """A tick only renews the Date header, and uvicorn's ten a second would slow decoding."""
-        while not await self.on_tick(0):
-            await anyio.sleep(1)
-            self._connections.tick()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._door.accept, self._listener)
+            tasks.start_soon(self._door.let_in)
+            while not await self.on_tick(0):
+                await anyio.sleep(1)
+                self._connections.tick()
 
     async def stop(self) -> None:
-        for listener in self.servers if self.started else ():
-            listener.close()
         await self._wait_for_handlers()
         self._connections.abort()  # their handlers see a hang-up
         await self._wait_for_handlers()
