@@ -80,7 +80,7 @@ forbidden_modules = ["anyio", "httpx", "socket", "subprocess", "threading", "tim
 allow_indirect_imports = true
 
 [[tool.importlinter.contracts]]
-name = "The core uses only anyio's clock and tasks"
+name = "Only the server and the process import asyncio"
 type = "forbidden"
 source_modules = ["stagemesh"]
 forbidden_modules = ["asyncio"]

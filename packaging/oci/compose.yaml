@@ -8,7 +8,7 @@ x-node: &node
   tmpfs: [/tmp]
   cap_drop: [ALL]
   security_opt: [no-new-privileges]
-  stop_grace_period: 90s # a node finishes its requests first
+  stop_grace_period: 1h # a node finishes its answers first, and gives up on stalled ones by itself
   healthcheck: # Podman does not read the image's own, and would give a lone word to a shell
     test: [CMD, python3, /opt/stagemesh/bin/mesh-health]
     interval: 10s
