@@ -159,6 +159,7 @@ def _link(tasks, delay, deliver):
                 deliver(msgspec.msgpack.decode(message, type=Frame))
 
     async def put(frame):
+        await anyio.lowlevel.checkpoint_if_cancelled()
         send.send_nowait((anyio.current_time() + delay(), msgspec.msgpack.encode(frame)))
 
     tasks.start_soon(carry)

@@ -73,7 +73,10 @@ GOOD = [
             "tools": [{"name": "f", "input_schema": SCHEMA}],
         },
     ),
-    ("/v1/embeddings", {"input": ["a", [1]], "encoding_format": "float", "model_token_ids": True}),
+    (
+        "/v1/embeddings",
+        {"model": "smol", "input": ["a", [1]], "encoding_format": "float", "model_token_ids": True},
+    ),
     ("/tokenize", {"content": "a", "with_pieces": True}),
     ("/detokenize", {"tokens": [1, 2]}),
 ]

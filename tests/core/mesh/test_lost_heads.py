@@ -207,7 +207,7 @@ async def kill_at(head, tokens):
 async def test_embeddings_go_on_from_the_next_input(cluster):
     await appliances(cluster, "abc")
     client = await client_of(cluster)
-    request = Embed(inputs=tuple(f"{n} {PROMPT}" for n in range(5)))
+    request = Embed(model="fake", inputs=tuple(f"{n} {PROMPT}" for n in range(5)))
     right = await events_of(client, request)
     assert [type(event) for event in right] == [Embedding] * 5
     assert await events_of(client, request, strike_after=2) == right

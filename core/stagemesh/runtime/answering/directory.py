@@ -112,7 +112,8 @@ class Directory(Struct, frozen=True):
         if not ready and (host := self._host(model, entries, resumed)):
             return host
         named = [entry.failure for entry in entries.values() if entry.why.named]
-        if named and all(named) and not any(s.progress or s.stages for s in statuses.values()):
+        hopeful = weights or any(status.progress or status.stages for status in statuses.values())
+        if named and all(named) and not hopeful:
             return unavailable(f"{model} cannot be loaded: {named[0]}")
         if status := next(iter(statuses.values()), None):
             return Wait(status.reason or "it is loading", status)

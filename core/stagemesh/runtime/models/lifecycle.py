@@ -116,7 +116,7 @@ class Lifecycle:
         self.lasting = False
         """It was loaded before, so it is tried again whatever fails: a disk may be unplugged."""
         self.failure = ""
-        """Why its head last failed, until it is ready."""
+        """Why it cannot be restored, until it is. One failure may be a passing fault."""
         self.rest = 0
         """Seconds to stay in FAILED."""
         self.patience = patience
@@ -210,7 +210,7 @@ class Lifecycle:
 
     def failed(self, reason: str) -> None:
         self._move(Phase.FAILED, Phase.STANDING_BY, reason=reason)
-        self.failure = reason
+        self.failure = reason if self.lasting and self.rest else ""
         self.rest = min(2 * self.rest or 1, LONGEST_REST)
 
     def rested(self) -> None:

@@ -87,7 +87,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     fetches: bool = False
     """It may take over, and would then need another head's weights."""
     failure: str = ""
-    """Why it has failed, if it has never been ready. No request waits for it then."""
+    """Why it cannot be restored after a restart. No new request waits for it then."""
     claim: Claim | None = None
     idle: float = 0.0
     leaving: bool = False
