@@ -73,7 +73,7 @@ def _print_nodes(state: Status) -> None:
     links = [peer.problem or _link(peer) for peer in state.peers]
     rows = table("node", "id", "version", "link", "free to lend")
     for node, link in zip((state.node, *state.peers), (here, *links), strict=True):
-        lends = f"{format_size(node.memory_free)} RAM" if node.computes else "nothing: a client"
+        lends = f"{format_size(node.memory_free)} RAM" if node.computes else "nothing"
         lends += f", {format_size(node.vram_free)} VRAM" if node.vram_free else ""
         rows.add_row(*map(printable, (node.name, node.id[:8], node.version, link, lends)))
     out.print(rows)
