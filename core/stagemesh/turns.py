@@ -3,7 +3,7 @@
 import anyio
 from anyio.lowlevel import RunVar, checkpoint
 
-PASSES = 8
+PASSES = 12
 """Of the event loop, before each turn. They let it accept and answer a connection."""
 
 _queue = RunVar[anyio.Lock]("turns")

@@ -9,6 +9,7 @@ from stagemesh.counts import MAX_INPUTS, MAX_MESSAGES, MAX_TOOLS, at_most
 from stagemesh.errors import RequestError
 from stagemesh.requests import Chat, Embed, Generate, Request, Rerank, Sampling
 from stagemesh.runtime.answering.shape import Shape
+from stagemesh.turns import take_turn
 
 MAX_BODY_BYTES = 16 << 20
 MAX_SCHEMA_BYTES = 256 << 10
@@ -36,6 +37,7 @@ async def check_request(request: Request, vocabulary: int) -> None:
     prompts = request.inputs if isinstance(request, Embed) else (request.prompt,)
     param = "documents" if isinstance(request, Rerank) else "input"
     at_most(len(prompts), MAX_INPUTS, "inputs", param)
+    await take_turn(sum(len(each) for each in prompts if not isinstance(each, Chat | str)))
     for prompt in prompts:
         if isinstance(prompt, Chat):
             await _check_chat(prompt)
