@@ -1,10 +1,11 @@
 """An iroh endpoint. Its addresses are `quic://ID@HOST:PORT?relay=URL`; the ID may be left out."""
 
+import asyncio
 import hmac
 import math
 import socket
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import anyio
@@ -86,9 +87,12 @@ class QuicTransport:
     async def _screen(self, incoming: iroh.Incoming) -> None:
         secret = self._context.secret()
         self._endpoint.set_alpns([protocol_name(secret)])
-        with suppress(iroh.IrohError, LinkError), self._strangers.hearing():
-            connection = await (await incoming.accept()).connect()
+        with suppress(iroh.IrohError, LinkError), self._strangers.hearing(), ExitStack() as refusal:
+            # iroh leaks the connection of a call that is cancelled just as it succeeds.
+            connection = await asyncio.shield(_greet(incoming))
+            refusal.callback(connection.close, 0, b"")
             link = await self._prove(connection, await connection.accept_bi(), secret)
+            refusal.pop_all()
             with suppress(anyio.ClosedResourceError):
                 self._admit.send_nowait(link)
 
@@ -104,6 +108,10 @@ class QuicTransport:
         link = QuicLink(connection, stream, peer)
         self._tasks.start_soon(link.run)
         return link
+
+
+async def _greet(incoming: iroh.Incoming) -> iroh.Connection:
+    return await (await incoming.accept()).connect()
 
 
 async def _resolve(address: str, secret: bytes) -> iroh.EndpointAddr:

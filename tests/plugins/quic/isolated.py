@@ -1,6 +1,6 @@
 """iroh multicasts by itself, so `test_quic.py` runs this file in a network namespace."""
 
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import anyio
 import iroh
@@ -70,6 +70,29 @@ async def test_the_oldest_unfinished_handshake_makes_way(spec, monkeypatch):
                 await connection.closed()
         assert silent[-1].close_reason() is None
         await join(member, node)
+
+
+async def test_a_crowd_of_unfinished_handshakes_leaves_none_open(spec, monkeypatch):
+    monkeypatch.setattr(admission, "MAX_STRANGERS", 2)
+    monkeypatch.setattr(transport, "HANDSHAKE_SECONDS", 3600)
+    async with listen(spec) as node, listen(spec) as member:
+        target = await transport._resolve(node.addresses()[0], SECRET)
+        waiting = set(range(200))
+
+        async def call(number):
+            await anyio.sleep(number / 1000)
+            with suppress(iroh.IrohError):
+                connection = await member._endpoint.connect(target, admission.protocol_name(SECRET))
+                await connection.closed()
+            waiting.remove(number)
+            if len(waiting) == 2:
+                tasks.cancel_scope.cancel()
+
+        with anyio.move_on_after(20):
+            async with anyio.create_task_group() as tasks:
+                for number in waiting:
+                    tasks.start_soon(call, number)
+        assert len(waiting) <= 2
 
 
 @pytest.mark.parametrize("relay", ["relay.example", "https://"])
