@@ -4,12 +4,13 @@ import hashlib
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from pathlib import Path
-from typing import ClassVar, Literal, Protocol
+from typing import ClassVar, Literal, NoReturn, Protocol
 
 import msgspec
 from msgspec import Struct
 
 from stagemesh.errors import UsageError
+from stagemesh.sharing import Crew, Division
 from stagemesh.tokenizer import Tokenizer
 from stagemesh.windows import AnyWindow, Move, Outcome, Tile
 
@@ -114,6 +115,8 @@ class Model(Struct, frozen=True):
     extents: Mapping[str, Extent]
     side_files: Mapping[str, str] = {}
     """The REFs of drafters and projectors that were published beside it, by kind."""
+    slices: Mapping[str, Extent] = {}
+    """For a shared stage: this node's slice of each blob that is not here whole, by name."""
 
 
 class Store(Protocol):
@@ -231,6 +234,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     """The names of those that can stay in RAM while the rest of their layer is on a GPU."""
     row_bytes: int = 0
     """The most that crosses a cut for one token."""
+    division: Division | None = None
+    """Set if several nodes can compute one stage."""
     notes: bytes = b""
     """What the backend has learnt, for each of its stages, so that they need not learn it again."""
 
@@ -240,6 +245,8 @@ class StageOutput(Struct, frozen=True, array_like=True):
     """From a stage before the last: one row of equal length for each token, in order."""
     outcomes: Sequence[Outcome] = ()
     """From the last stage: one for each window."""
+    computing: Sequence[float] = ()
+    """From a shared stage: by rank, the seconds in which each node was not waiting for another."""
 
 
 class Projector(Protocol):
@@ -274,6 +281,16 @@ class Stage(Protocol):
 
     async def move(self, move: Move) -> str:
         """Empty, or why it could not be made. That costs only computing again."""
+
+
+class SharedStage(Stage, Protocol):
+    """The leader's `run` has all compute. It raises `LinkError` if one is lost, or stays silent.
+
+    Each node makes every move on its own share, between two of the leader's runs.
+    """
+
+    async def follow(self) -> NoReturn:
+        """For the others: raises as `run` would, once their share can no longer be computed."""
 
 
 class Backend(Protocol):
@@ -344,3 +361,15 @@ class Backend(Protocol):
 
         It may take as long as it reports `progress`, at least every two minutes.
         """
+
+    def shared_stage(
+        self,
+        model: Model,
+        layers: range,
+        options: StageOptions,
+        hardware: Hardware,
+        crew: Crew,
+        progress: Progress,
+    ) -> AbstractAsyncContextManager[SharedStage]:
+        """The same for a share, if the traits have a `Division`. The core closes the wires."""
+        raise UsageError(f"The {self.name} backend cannot share a stage among nodes.")

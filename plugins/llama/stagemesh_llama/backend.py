@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from stagemesh import (
     AnyWindow,
+    Backend,
     Device,
     Hardware,
     Machine,
@@ -70,7 +71,7 @@ _OUTLINE = "stagemesh_llama.fetch.outline"
 """It is imported late, since the hub's client is slow to import."""
 
 
-class LlamaBackend:
+class LlamaBackend(Backend):
     name = BACKEND
 
     def __init__(self) -> None:
