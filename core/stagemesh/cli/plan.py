@@ -119,6 +119,7 @@ _LENT = ("threads", "max_memory", "max_vram", "device", "gpu_layers", "cpu_moe")
 def _stage(stage: Placement) -> dict[str, object]:
     return {
         "node": stage.name,
+        "nodes": [member.name for member in stage.members],
         "layer_start": stage.start,
         "layer_end": stage.end,
         "gpu_layers": sum(stage.offload.layers),

@@ -18,6 +18,7 @@ from stagemesh.placement.costs import (
 )
 from stagemesh.placement.offload import Offload
 from stagemesh.placement.routes import routes
+from stagemesh.sharing import Share
 
 SLACK = 0.10
 """How much of a token's time may be given up for a faster slowest stage."""
@@ -29,16 +30,52 @@ Layout = Sequence[tuple[str, int]]
 """Each stage's node and first layer."""
 
 
-class Placement(Struct, frozen=True):
+class Member(Struct, frozen=True):
+    """One node of a stage."""
+
     node: str
     """The node's id."""
     name: str
-    start: int
-    end: int
+    weight: int
+    """Its share of the stage, in proportion to the others'."""
     memory: int
-    seconds: float
     ram: int = 0
     offload: Offload = Offload()
+
+
+class Placement(Struct, frozen=True):
+    """A stage. Its `node`, `name`, `memory`, `ram` and `offload` are those of its leader."""
+
+    members: tuple[Member, ...]
+    """The leader first. A plain stage has no other."""
+    start: int
+    end: int
+    seconds: float
+    alike: bool = True
+    """Whether all compute on CPUs with equal arithmetic."""
+
+    def share(self, rank: int) -> Share:
+        return Share(tuple(member.weight for member in self.members), rank, self.alike)
+
+    @property
+    def node(self) -> str:
+        return self.members[0].node
+
+    @property
+    def name(self) -> str:
+        return self.members[0].name
+
+    @property
+    def memory(self) -> int:
+        return self.members[0].memory
+
+    @property
+    def ram(self) -> int:
+        return self.members[0].ram
+
+    @property
+    def offload(self) -> Offload:
+        return self.members[0].offload
 
 
 class Plan(Struct, frozen=True):
@@ -48,13 +85,18 @@ class Plan(Struct, frozen=True):
     reasons: tuple[str, ...]
 
     @property
+    def members(self) -> tuple[Member, ...]:
+        """Every node of every stage, the head first."""
+        return tuple(member for stage in self.stages for member in stage.members)
+
+    @property
     def layout(self) -> tuple[tuple[str, int], ...]:
         return tuple((stage.node, stage.start) for stage in self.stages)
 
     @property
     def on_gpus(self) -> bool:
         """Whether no layer and no expert is computed from RAM."""
-        return all(stage.offload.whole(stage.end - stage.start) for stage in self.stages)
+        return all(m.offload.whole(s.end - s.start) for s in self.stages for m in s.members)
 
 
 class NoPlanError(MeshError):
@@ -179,9 +221,8 @@ def lay_out(
     stages = []
     for node, (start, end) in zip(route, pairwise(bounds), strict=True):
         memory, cost = sizes.memory(start, end), sizes.cost(node, start, end)
-        stages.append(
-            Placement(node.id, node.name, start, end, memory, cost.seconds, cost.ram, cost.offload)
-        )
+        member = Member(node.id, node.name, 1, memory, cost.ram, cost.offload)
+        stages.append(Placement((member,), start, end, cost.seconds))
     seconds = sum(stage.seconds for stage in stages) + ring_seconds(route)
     return Plan(tuple(stages), seconds, tuple(reasons))
 

@@ -112,7 +112,7 @@ def test_a_projector_is_counted_as_a_node_counts_it(ask, lab, tmp_path, monkeypa
     def memory(ref):
         ended = ask(ref, machine("a", "32G"), "--json", *sizes)
         assert ended.code == 0, ended.err
-        return json.loads(ended.out)["plan"]["stages"][0]["memory"]
+        return json.loads(ended.out)["plan"]["stages"][0]["members"][0]["memory"]
 
     served = lab.serve(model, *sizes).status()["models"][0]["stages"][0]["memory"]
     assert memory(model) == served

@@ -20,7 +20,7 @@ async def outlived(
 ) -> None:
     """Returns once a draining worker can be spared, a split that was asked for can form, or a GPU
     has joined that would make the model much quicker."""
-    used = [stage.node for stage in plan.stages]
+    used = [member.node for member in plan.members]
     weighed: set[str] = set()
     while True:
         await mesh.changed(within=1)
@@ -36,5 +36,5 @@ async def outlived(
             with suppress(NoPlanError):
                 _, other = await fitter.choose(life.shunned(anyio.current_time()), held_by(plan))
                 quicker = other.seconds < WORTH_MOVING * plan.seconds
-                if leaving or quicker or (unsplit and len(other.stages) > 1):
+                if leaving or quicker or (unsplit and len(other.members) > 1):
                     return

@@ -25,7 +25,7 @@ class Held(NamedTuple):
 
 
 def held_by(plan: Plan | None) -> list[Held]:
-    return [Held(s.node, s.ram, s.offload.memory) for s in plan.stages] if plan else []
+    return [Held(s.node, s.ram, s.offload.memory) for s in plan.members] if plan else []
 
 
 class Placer:
