@@ -97,7 +97,14 @@ from stagemesh.telemetry import (
     StageSpan,
 )
 from stagemesh.tokenizer import Prompt, Tokenizer
-from stagemesh.transport import MAX_MESSAGE, Link, Transport, TransportContext, TransportSpec
+from stagemesh.transport import (
+    MAX_MESSAGE,
+    Link,
+    Transport,
+    TransportContext,
+    TransportSpec,
+    Wiring,
+)
 from stagemesh.windows import (
     CHECKPOINTS,
     Ahead,
@@ -230,6 +237,7 @@ __all__ = [
     "UsageError",
     "Window",
     "Wire",
+    "Wiring",
     "check_count",
     "hookimpl",
     "memory_file",

@@ -1,5 +1,6 @@
 """A transport gives authenticated, encrypted, ordered links between holders of the mesh secret."""
 
+import socket
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
@@ -49,6 +50,17 @@ class Transport(Protocol):
         """The next link from a node that has proved that it holds the secret."""
 
 
+class Wiring(Protocol):
+    """What a transport adds if each of its links is a TCP connection, which a stage could use."""
+
+    def strip(self, link: Link) -> socket.socket:
+        """End `link`, and give up its connection: blocking, with TCP_NODELAY and keepalive.
+
+        Both ends do so after their last message. What the other end writes from then on must be
+        left for the socket. Raises `LinkError` if the link has ended.
+        """
+
+
 class TransportContext(Struct, frozen=True, kw_only=True):
     key: bytes
     """This node's Ed25519 private key: its 32-byte seed."""
@@ -68,3 +80,5 @@ class TransportSpec(Struct, frozen=True):
     """Listens until the block ends. Raises `OSError` if the port cannot be bound."""
     relays: bool = False
     """Whether it uses `TransportContext.relays`."""
+    wiring: Wiring | None = None
+    """Without it, the nodes that it joins can split a model only by layers."""

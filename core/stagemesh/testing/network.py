@@ -3,6 +3,7 @@
 import errno
 import math
 import random
+import socket
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -12,6 +13,7 @@ import anyio
 
 from stagemesh.errors import LinkError, NotAdmittedError
 from stagemesh.runtime.peers.state import node_id
+from stagemesh.sharing import Wire
 from stagemesh.transport import MAX_MESSAGE, Link, Transport, TransportContext, TransportSpec
 
 
@@ -19,9 +21,15 @@ class Network:
     """Hosts are names. `delay` is one way, and each message takes up to `jitter` seconds more."""
 
     def __init__(
-        self, delay: float = 0.0, jitter: float = 0.0, seed: int = 0, name: str = "memory"
+        self,
+        delay: float = 0.0,
+        jitter: float = 0.0,
+        seed: int = 0,
+        name: str = "memory",
+        wires: bool = True,
     ) -> None:
         self.name = name
+        self._wiring = _Wiring() if wires else None
         self.opening = 0.0
         """Seconds that a new link takes to open, on top of its round trip."""
         self._default = delay, jitter
@@ -39,7 +47,7 @@ class Network:
 
     def spec(self, host: str) -> TransportSpec:
         """The transport of a node on `host`. Its address is `NAME://HOST:PORT`."""
-        return TransportSpec(self.name, partial(self._listen, host))
+        return TransportSpec(self.name, partial(self._listen, host), wiring=self._wiring)
 
     def delay(self, a: str, b: str, seconds: float, jitter: float = 0.0) -> None:
         self._delays[frozenset((a, b))] = seconds, jitter
@@ -225,6 +233,17 @@ class _End:
             self._post(None)
             self._activity.notify()
 
+    def succeed(self) -> "_End":
+        """A new end takes over the connection, and this one is spent."""
+        if self._closed:
+            raise LinkError("the link has ended")
+        heir = _End(self.owner)
+        heir.other, heir._inbox, self.other.other = self.other, self._inbox, heir
+        self._network._ends[self._network._ends.index(self)] = heir
+        self._closed = True
+        self._activity.notify()
+        return heir
+
     def _passable(self) -> bool:
         return self._network._passable(self.owner.host, self.other.owner.host)
 
@@ -235,3 +254,31 @@ class _End:
         )
         self.other._inbox.append((anyio.current_time() + latency, message))
         self.other._activity.notify()
+
+
+class _Cord(socket.socket):
+    """A wire's socket, with no descriptor behind it."""
+
+    def __init__(self, end: _End) -> None:
+        self.end = end
+
+    def shutdown(self, how: int) -> None:
+        self.end.close()
+
+    def close(self) -> None:
+        self.end.close()
+
+    def __exit__(self, *_: object) -> None:
+        self.end.close()
+
+
+class _Wiring:
+    def strip(self, link: Link) -> socket.socket:
+        assert isinstance(link, _End)
+        return _Cord(link.succeed())
+
+
+def carrier(wire: Wire) -> Link:
+    """How a fake stage uses a wire of a `Network`: for whole messages, on the same clock."""
+    assert isinstance(wire.socket, _Cord), "the fake backend needs the network in memory"
+    return wire.socket.end

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 
 from stagemesh import Transport, TransportContext, TransportSpec, hookimpl
+from stagemesh_tcp.wiring import TcpWiring
 
 
 def _open(context: TransportContext) -> AbstractAsyncContextManager[Transport]:
@@ -14,4 +15,4 @@ def _open(context: TransportContext) -> AbstractAsyncContextManager[Transport]:
 
 @hookimpl
 def stagemesh_transports() -> Iterable[TransportSpec]:
-    return [TransportSpec("tcp", _open)]
+    return [TransportSpec("tcp", _open, wiring=TcpWiring())]

@@ -4,6 +4,7 @@ The socket is used directly, with no stream layer between: a message that fits t
 is on the wire before `send` first yields.
 """
 
+import socket
 import ssl
 from collections.abc import Callable
 
@@ -60,6 +61,16 @@ class TcpLink:
 
     async def aclose(self) -> None:
         self.end("it was closed")
+
+    def strip(self) -> socket.socket:
+        """OpenSSL reads no further than the record that it needs, so the rest is the kernel's."""
+        if self._ended or self._received or self.connection.pending():
+            raise self.end("more was sent than was expected")
+        anyio.notify_closing(self.connection)
+        bare = socket.socket(fileno=self.connection.detach())
+        self._ended = "it has become a wire"
+        self._hang_up(self)
+        return bare
 
     def end(self, reason: str) -> LinkError:
         if not self._ended:

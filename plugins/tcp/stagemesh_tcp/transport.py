@@ -114,7 +114,7 @@ class TcpTransport:
 
     def _hang_up(self, link: TcpLink) -> None:
         self._links.discard(link)
-        if self._closed:
+        if self._closed or link.connection.fileno() < 0:
             link.connection.close()
         else:
             self._tasks.start_soon(_linger, link.connection)

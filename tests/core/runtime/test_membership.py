@@ -1,6 +1,7 @@
 """Whole meshes, in memory and on a virtual clock."""
 
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from itertools import permutations
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from stagemesh.runtime.peers.contact import Beat, Gossip, Greeting, Hello
 from stagemesh.runtime.peers.membership import SETTLE_SECONDS, open_membership
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.peers.token import MeshSecret, Token
-from stagemesh.testing.network import Network
+from stagemesh.testing.network import Network, carrier
 from stagemesh.testing.transport_suite import listen
 
 pytestmark = [pytest.mark.anyio, pytest.mark.virtual_clock]
@@ -41,13 +42,16 @@ class Mesh:
     def __init__(self, tasks):
         self.network = Network(delay=0.01)
         self.states, self.nodes, self.adverts, self.scopes = {}, {}, {}, {}
-        self.tasks = tasks
+        self.tasks, self.wires = tasks, {}
+
+    async def _take_wire(self, name, link):
+        self.wires[name] = await self.nodes[name].wire(link)
 
     def open(self, name, host=None, **flags):
         state = self.states.setdefault(name, State(name.encode().ljust(32)))
         flags = NodeSettings(name=name, state_dir=Path(), cache_dir=Path(), defaults=None, **flags)
         transports = {"memory": self.network.spec(host or name)}
-        handlers = {"echo": echo, "decode": decode}
+        handlers = {"echo": echo, "decode": decode, "wire": partial(self._take_wire, name)}
         return open_membership(
             flags, transports, state, lambda: self.adverts.get(name, b""), handlers
         )
@@ -436,3 +440,31 @@ def test_nothing_that_a_member_sends_harms_a_node(valid, noise):
             await round_trip(a, b)
 
     trio.run(scenario, clock=trio.testing.MockClock(autojump_threshold=0))
+
+
+@pytest.mark.parametrize("ends", ["ab", "ba"])
+async def test_a_wire_outlives_its_link_and_ends_with_its_peer(mesh, ends):
+    await mesh.form("ab")
+    one, other = (mesh.nodes[name] for name in ends)
+    assert one.peers()[other.id].wirable
+    near = await one.wire(await one.connect(other.id, "wire"))
+    await anyio.sleep(10)
+    far, start = mesh.wires[ends[1]], anyio.current_time()
+    assert near.sending_key == far.receiving_key != far.sending_key == near.receiving_key
+    await carrier(near).send(b"sums")
+    assert await carrier(far).receive() == b"sums"
+    assert anyio.current_time() - start == pytest.approx(0.01)
+    mesh.network.cut("a", "b")
+    for wire in near, far:
+        with pytest.raises(LinkError), anyio.fail_after(10):
+            await carrier(wire).receive()
+
+
+async def test_a_transport_without_wiring_carries_no_wires(mesh):
+    mesh.network = Network(delay=0.01, wires=False)
+    a, b = await mesh.form("ab")
+    assert not a.peers()[b.id].wirable
+    with pytest.raises(LinkError, match="carries no wires"):
+        await a.wire(await a.connect(b.id, "wire"))
+    await anyio.sleep(10)
+    assert mesh.network.open_links() == 1

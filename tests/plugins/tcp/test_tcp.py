@@ -9,6 +9,7 @@ from anyio.streams.tls import TLSStream
 from cryptography import x509
 
 from stagemesh import MAX_MESSAGE, LinkError
+from stagemesh.runtime.peers.wires import make_wire
 from stagemesh.testing.transport_suite import SECRET, TransportSuite, join, linked, listen
 from stagemesh_tcp import stagemesh_transports, transport
 from stagemesh_tcp.credentials import Credentials
@@ -101,3 +102,36 @@ async def test_loopback_is_offered_only_when_there_is_nothing_else(spec):
         hosts = [address.rpartition(":")[0] for address in node.addresses()]
         assert hosts == ["tcp://127.0.0.1"] or "tcp://127.0.0.1" not in hosts
         await other.connect(f"tcp://127.0.0.1:{node.port}")
+
+
+async def test_a_wire_is_the_bare_connection_with_nothing_lost_or_left_over(spec):
+    wires = {}
+
+    async def make(link):
+        wires[link] = await make_wire(link, spec.wiring)
+        wires[link].socket.sendall(link.peer.encode())  # perhaps before the other has read the key
+
+    async with linked(spec) as ends:
+        async with anyio.create_task_group() as tasks:
+            for end in ends:
+                tasks.start_soon(make, end)
+        with pytest.raises(LinkError, match="become a wire"):
+            await ends[0].send(b"late")
+    near, far = (wires[end] for end in ends)  # they outlive their links and transports
+    assert near.sending_key == far.receiving_key != far.sending_key == near.receiving_key
+    with near.socket, far.socket:
+        for wire, sender in zip((far, near), ends, strict=True):
+            assert wire.socket.recv(999) == sender.peer.encode()
+            assert wire.socket.getblocking()
+            assert wire.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+            assert wire.socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+
+
+async def test_bare_bytes_right_behind_the_last_message_are_left_for_the_socket(spec):
+    async with linked(spec) as (near, far):
+        await near.send(b"last")
+        with spec.wiring.strip(near) as sender:
+            sender.sendall(b"bare")
+            assert await far.receive() == b"last"
+            with spec.wiring.strip(far) as receiver:
+                assert receiver.recv(99) == b"bare"

@@ -4,6 +4,7 @@
 together can still say so.
 """
 
+import socket
 from collections import deque
 from collections.abc import Callable
 from statistics import median_low
@@ -74,6 +75,10 @@ class Beat(Struct, frozen=True, omit_defaults=True):
     """The last `clock` heard, plus the time for which it was held here."""
     rates: dict[str, Annotated[float, Meta(ge=1, le=1e15)]] = {}
     """Bytes a second from the sender to its peers, where it has measured that."""
+    wirables: frozenset[str] = frozenset()
+    """The sender's peers to which a link can become a wire."""
+    wifis: frozenset[str] = frozenset()
+    """Those that it reaches over a wireless hop."""
 
 
 class Contact:
@@ -93,6 +98,9 @@ class Contact:
         self.settled = False
         self.links: WeakSet[Link] = WeakSet()
         """Closed when the contact ends, so that nothing waits for ever on a silent peer."""
+        self.wires: WeakSet[socket.socket] = WeakSet()
+        """Severed then, for the same reason."""
+        self.wirable = self.wifi = False
         self.openings: set[anyio.CancelScope] = set()
         """Links that are being opened. Cancelled when the contact ends."""
         self.measured = anyio.Event()

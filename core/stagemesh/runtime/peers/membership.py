@@ -29,7 +29,9 @@ from stagemesh.runtime.peers.switchboard import (
     transport_of,
 )
 from stagemesh.runtime.peers.token import Token, parse_token
+from stagemesh.runtime.peers.wires import make_wire, sever
 from stagemesh.runtime.wakeup import Wakeup
+from stagemesh.sharing import Wire
 from stagemesh.transport import Link, TransportSpec
 
 FLAP_SECONDS = 60.0
@@ -57,6 +59,12 @@ class Peer(Struct, frozen=True):
     """Bytes a second from this node to it, once measured."""
     rates: Mapping[str, float] = {}
     """Its own, to other peers."""
+    wirable: bool = False
+    """Whether a link to it can become a wire."""
+    wirables: frozenset[str] = frozenset()
+    wifi: bool = False
+    """Whether the way to it has a wireless hop."""
+    wifis: frozenset[str] = frozenset()
 
 
 class Refused(NamedTuple):
@@ -132,6 +140,18 @@ class Membership:
             raise LinkError(f"node {peer[:8]} is not connected")
         return await self._linker.connect(contact, purpose)
 
+    async def wire(self, link: Link) -> Wire:
+        """Both ends call it, and then own the wire. It is severed if the peer is lost."""
+        contact = self._contacts.get(link.peer)
+        if not contact or link not in contact.links:
+            await link.aclose()
+            raise LinkError(f"node {link.peer[:8]} is not connected")
+        wire = await make_wire(link, self._board.wirings.get(contact.transport))
+        contact.wires.add(wire.socket)
+        if contact.ended.is_set():
+            sever(wire.socket)
+        return wire
+
     async def _accept(self, transport: str) -> None:
         while True:
             link = await self._board.transports[transport].accept()
@@ -178,6 +198,7 @@ class Membership:
                 return
             self._drop(earlier, "it has connected again")
         contact = self._contacts[link.peer] = Contact(link, hello, transport, address)
+        contact.wirable = transport in self._board.wirings
         try:
             if decides:
                 await channel.send(self._hello)
@@ -205,6 +226,8 @@ class Membership:
         contact.ended.set()
         for opening in contact.openings:
             opening.cancel()
+        for wire in contact.wires:
+            sever(wire)
         self._change.notify()
 
     def _compose(self) -> Beat:
@@ -212,7 +235,14 @@ class Membership:
         members = {each.id: self._state.node.members.get(each.id, ()) for each in alive}
         gossip = Gossip(self._state.mesh, members | {self.id: self._state.node.addresses})
         rates = {each.id: each.rate for each in alive if each.rate}
-        return Beat(self._advert(), {each.id: each.rtt for each in alive}, gossip, rates=rates)
+        return Beat(
+            self._advert(),
+            {each.id: each.rtt for each in alive},
+            gossip,
+            rates=rates,
+            wirables=frozenset(each.id for each in alive if each.wirable),
+            wifis=frozenset(each.id for each in alive if each.wifi),
+        )
 
     def _hear(self, contact: Contact, beat: Beat) -> None:
         before, contact.heard = contact.heard, beat
@@ -270,6 +300,10 @@ def _describe(contact: Contact) -> Peer:
         advert=contact.heard.advert,
         rate=contact.rate,
         rates=contact.heard.rates,
+        wirable=contact.wirable,
+        wirables=contact.heard.wirables,
+        wifi=contact.wifi,
+        wifis=contact.heard.wifis,
     )
 
 

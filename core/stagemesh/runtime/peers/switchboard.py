@@ -12,7 +12,7 @@ import structlog
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import LinkError, NotAdmittedError, UsageError
 from stagemesh.runtime.peers.state import State
-from stagemesh.transport import Link, Transport, TransportContext, TransportSpec
+from stagemesh.transport import Link, Transport, TransportContext, TransportSpec, Wiring
 
 DEFAULT_PORT = 9338
 DEFAULT_TRANSPORT = "tcp"
@@ -26,8 +26,10 @@ log = structlog.get_logger()
 
 
 class Switchboard:
-    def __init__(self, transports: Mapping[str, Transport]) -> None:
+    def __init__(self, transports: Mapping[str, Transport], wirings: Mapping[str, Wiring]) -> None:
         self.transports = transports
+        self.wirings = wirings
+        """Of the transports that carry wires."""
 
     @classmethod
     async def open(
@@ -37,7 +39,8 @@ class Switchboard:
         settings: NodeSettings,
         state: State,
     ) -> Self:
-        board = cls({spec.name: await _listen(stack, spec, settings, state) for spec in specs})
+        transports = {spec.name: await _listen(stack, spec, settings, state) for spec in specs}
+        board = cls(transports, {spec.name: spec.wiring for spec in specs if spec.wiring})
         ports = {name: transport.port for name, transport in board.transports.items()}
         state.remember(ports=ports, addresses=board.addresses())
         log.info("listening for peers", at=" ".join(state.node.addresses))

@@ -11,6 +11,7 @@ import msgspec
 from stagemesh.runtime.peers.adverts import Advert
 from stagemesh.runtime.peers.membership import Membership, Peer
 from stagemesh.runtime.wakeup import Wakeup
+from stagemesh.sharing import Wire
 from stagemesh.transport import Link
 
 JOIN_SECONDS = 5.0
@@ -102,6 +103,9 @@ class MeshView:
 
     async def connect(self, peer: str, purpose: str) -> Link:
         return await self.membership.connect(peer, purpose)
+
+    async def wire(self, link: Link) -> Wire:
+        return await self.membership.wire(link)
 
     def announce(self) -> None:
         """Something about this node has changed."""
