@@ -119,6 +119,8 @@ class _Request(Struct, frozen=True, kw_only=True, tag=True):
     """A model id. None means the mesh's only model."""
     caller: str = ""
     """Who asks. One caller's text never feeds another's drafts or prefix cache."""
+    caller_name: str = ""
+    """The caller's name in the log. The runtime sets it."""
     id: str = ""
     """Names the request in logs and traces."""
     keep_alive: float | None = None
