@@ -76,12 +76,23 @@ from stagemesh.requests import (
     Tool,
     ToolCall,
 )
-from stagemesh.sharing import MAX_SHARES, Crew, DividedLayer, Division, Share, Slicing, Wire
+from stagemesh.sharing import (
+    MAX_SHARES,
+    SILENT_SECONDS,
+    Crew,
+    DividedLayer,
+    Division,
+    Share,
+    SilenceError,
+    Slicing,
+    Wire,
+)
 from stagemesh.status import (
     Counters,
     ModelStatus,
     NodeStatus,
     PeerStatus,
+    ShareStatus,
     StageStatus,
     Status,
     StoredStatus,
@@ -129,6 +140,7 @@ __all__ = [
     "CHECKPOINTS",
     "MAX_MESSAGE",
     "MAX_SHARES",
+    "SILENT_SECONDS",
     "Ahead",
     "AnyWindow",
     "Ask",
@@ -204,7 +216,9 @@ __all__ = [
     "Save",
     "ServiceSpec",
     "Share",
+    "ShareStatus",
     "SharedStage",
+    "SilenceError",
     "Sink",
     "SinkSpec",
     "Slicing",

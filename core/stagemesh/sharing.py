@@ -9,7 +9,20 @@ from itertools import accumulate
 
 from msgspec import Struct
 
+from stagemesh.errors import LinkError
+
 MAX_SHARES = 8
+
+SILENT_SECONDS = 15.0
+"""How long a node waits for another in the middle of a frame."""
+
+
+class SilenceError(LinkError):
+    """Another node of the stage is there, but sends nothing. The next plan passes it over."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__(f"it sent nothing for {SILENT_SECONDS:.0f} s in the middle of a frame")
+        self.rank = rank
 
 
 class Share(Struct, frozen=True):

@@ -34,13 +34,31 @@ class Transfer(Struct, frozen=True):
     total: int
 
 
+class ShareStatus(Struct, frozen=True, kw_only=True):
+    """One node's part in a stage."""
+
+    node: str
+    node_id: str
+    share: float = 1.0
+    """Its fraction of what the stage's nodes divide among them."""
+    memory: int = 0
+    computing_seconds: float = 0.0
+    waiting_seconds: float = 0.0
+    """The rest of the stage's `busy_seconds`, in which it waited for the other nodes."""
+    progress: Transfer | None = None
+
+
 class StageStatus(Struct, frozen=True, kw_only=True):
     node: str
-    """The node's name."""
+    """The name of the node that leads it, which is the first of `nodes`."""
     node_id: str
+    nodes: tuple[str, ...] = ()
+    shares: tuple[ShareStatus, ...] = ()
+    """One for each of `nodes`."""
     layer_start: int
     layer_end: int
     memory: int = 0
+    """On all its nodes."""
     busy_seconds: float = 0.0
     progress: Transfer | None = None
 

@@ -3,12 +3,13 @@
 import re
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from stagemesh.backend import StageOptions, StageOutput
 from stagemesh.errors import LinkError
+from stagemesh.sharing import MAX_SHARES
 from stagemesh.windows import (
     CHECKPOINTS,
     AnyWindow,
@@ -59,6 +60,8 @@ class Visit(Struct, frozen=True, array_like=True):
     tokens: int
     waited: float
     busy: float
+    computing: Annotated[Sequence[float], Meta(max_length=MAX_SHARES)] = ()
+    """For each of its nodes, the part of `busy` that was not spent waiting for another."""
 
 
 class Frame(Struct, tag=True, omit_defaults=True):

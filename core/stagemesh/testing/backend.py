@@ -26,8 +26,11 @@ from stagemesh.backend import (
 from stagemesh.errors import UsageError
 from stagemesh.hooks import hookimpl
 from stagemesh.requests import Chat, Sampling
+from stagemesh.sharing import DividedLayer, Division, Slicing
 from stagemesh.testing import language
 from stagemesh.testing.stage import FakeStage
+
+UNITS = 8
 
 
 @dataclass(eq=False)
@@ -53,6 +56,8 @@ class FakeBackend(Backend):
     activation_types: tuple[str, ...] = ("f32", "bf16", "q8")
     """Those that it accepts. Its rows are the same in each."""
     copies: bool = True
+    divides: bool = False
+    """Whether several nodes can compute one stage."""
     mtp: bool = False
     arithmetic: str = "fake"
     speed: float = 1e6
@@ -133,8 +138,9 @@ class FakeBackend(Backend):
 
     async def assess(self, model: Model, options: StageOptions) -> Traits:
         _read(model, range(0))
+        cache_bytes = options.context * options.slots // 16
         return Traits(
-            cache_bytes=(options.context * options.slots // 16,) * self.layers,
+            cache_bytes=(cache_bytes,) * self.layers,
             work_bytes=(self.layer_bytes,) * self.layers,
             scratch_bytes=options.width,
             rewind=options.context if self.rewind is None else self.rewind,
@@ -143,6 +149,15 @@ class FakeBackend(Backend):
             exact_is_free=True,
             activation_types=self.activation_types,
             copies=self.copies,
+            division=self._division(cache_bytes) if self.divides else None,
+        )
+
+    def _division(self, cache_bytes: int) -> Division:
+        layer = DividedLayer({UNITS: self.layer_bytes}, {UNITS: cache_bytes}, 1, 8)
+        return Division(
+            layers=(layer,) * self.layers,
+            sliced={f"layer.{n}": Slicing(UNITS, (self.layer_bytes,)) for n in range(self.layers)},
+            led=frozenset({"embeddings"}),
         )
 
     async def tokenizer(

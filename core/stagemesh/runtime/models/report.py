@@ -7,7 +7,7 @@ from stagemesh.runtime.models.fitting import Fit
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.pipeline import Pipeline
 from stagemesh.runtime.serving.topology import Topology
-from stagemesh.status import ModelStatus, StageStatus
+from stagemesh.status import ModelStatus, ShareStatus, StageStatus
 from stagemesh.tokenizer import Tokenizer
 
 
@@ -42,23 +42,40 @@ def with_decoding(status: ModelStatus, fit: Fit, pipeline: Pipeline) -> ModelSta
 def with_topology(
     status: ModelStatus, topology: Topology, pipeline: Pipeline, mesh: MeshView, arithmetic: str
 ) -> ModelStatus:
-    stages, members = topology.plan.stages, mesh.members()
-    busy = dict(enumerate(pipeline.busy_seconds))
-    arithmetics = {members[s.node].advert.arithmetic for s in stages if s.node in members}
+    plan, peers = topology.plan, mesh.members()
+    arithmetics = {peers[m.node].advert.arithmetic for m in plan.members if m.node in peers}
     return replace(
         status,
-        stages=tuple(
-            StageStatus(
-                node=stage.name,
-                node_id=stage.node,
-                layer_start=stage.start,
-                layer_end=stage.end,
-                memory=stage.memory,
-                busy_seconds=busy.get(index, 0.0),
-                progress=topology.transfers.get(stage.node),
-            )
-            for index, stage in enumerate(stages)
-        ),
+        stages=tuple(_stage(index, topology, pipeline) for index in range(len(plan.stages))),
         generation=topology.generation,
         exact=status.exact and arithmetics <= {arithmetic},
+    )
+
+
+def _stage(index: int, topology: Topology, pipeline: Pipeline) -> StageStatus:
+    stage, shares = topology.plan.stages[index], []
+    busy = dict(enumerate(pipeline.busy_seconds)).get(index, 0.0)
+    for rank, member in enumerate(stage.members):
+        computing = min(pipeline.computing_seconds[index, rank], busy)
+        shares.append(
+            ShareStatus(
+                node=member.name,
+                node_id=member.node,
+                share=member.weight / sum(each.weight for each in stage.members),
+                memory=member.memory,
+                computing_seconds=computing,
+                waiting_seconds=busy - computing,
+                progress=topology.transfers.get(member.node),
+            )
+        )
+    return StageStatus(
+        node=stage.name,
+        node_id=stage.node,
+        nodes=tuple(share.node for share in shares),
+        shares=tuple(shares),
+        layer_start=stage.start,
+        layer_end=stage.end,
+        memory=sum(share.memory for share in shares),
+        busy_seconds=busy,
+        progress=next((share.progress for share in shares if share.progress), None),
     )

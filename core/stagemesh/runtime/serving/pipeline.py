@@ -1,5 +1,6 @@
 """The one decode path, for one stage or many: the scheduler, joined to a ring and to requests."""
 
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -38,6 +39,8 @@ class Pipeline:
         self.projecting = projecting
         self.busy_seconds: list[float] = []
         """For each stage of this topology."""
+        self.computing_seconds = defaultdict[tuple[int, int], float](float)
+        """By the stage, and the rank of its node."""
         self.latest_speed = 0.0
         self.not_finite = Wakeup()
         """A sequence has failed in the way that damaged weights make it fail."""
@@ -89,6 +92,7 @@ class Pipeline:
     async def drive(self, ring: Ring, costs: Costs) -> None:
         """Decode on this topology until it fails. The caller then calls `disconnect`."""
         self.busy_seconds = [0.0] * len(ring.names)
+        self.computing_seconds.clear()
         mover = ring.first.mover
         if (notes := await mover.notes()) is not None:
             left = self.scheduler.left_behind(self._kept_as)
@@ -170,6 +174,8 @@ class Pipeline:
             self.not_finite.notify()
         for index, visit in enumerate(frame.visits):
             self.busy_seconds[index] += visit.busy
+            for rank, seconds in enumerate(visit.computing):
+                self.computing_seconds[index, rank] += seconds
         if flight and flight.width:
             self._tracer.add(flight, frame.visits, now, committed)
         if not self.scheduler.active:

@@ -63,7 +63,8 @@ class LocalStage:
                 output = await self._stage.run(windows, frame.activations)
             self._watchdog.disarm()
         self._inbox.finish(frame, output)
-        frame.visits.append(Visit(tokens, start - arrived, anyio.current_time() - start))
+        busy = anyio.current_time() - start
+        frame.visits.append(Visit(tokens, start - arrived, busy, output.computing or (busy,)))
         return frame
 
     async def _move(self, frame: Frame) -> None:
