@@ -3,13 +3,15 @@
 import hashlib
 import inspect
 import os
+from types import SimpleNamespace
 
+import anyio
 import pytest
 from msgspec.structs import replace
 
 from core.mesh.cluster import Cluster
 from stagemesh import Model
-from stagemesh.runtime.weights import resolving
+from stagemesh.runtime.weights import resolving, transfer
 from stagemesh.runtime.weights.stamps import stamp
 from stagemesh.testing import FakeBackend
 
@@ -41,6 +43,27 @@ def stand_ins(monkeypatch):
 
     monkeypatch.setattr(FakeBackend, "resolve", unhashed)
     monkeypatch.setattr(resolving, "HASHED_AT_ONCE", 0)
+
+
+@pytest.fixture
+def pieces(monkeypatch):
+    """The sizes of the pieces of weights that are sent. Each is small, and takes 0.1 s."""
+    sizes, give = [], transfer.Transfers.give
+
+    async def slowly(self, link):
+        async def send(message):
+            if answered:
+                await anyio.sleep(0.1)
+            await link.send(message)
+            sizes.extend([len(message)] if answered else [])
+            answered.append(True)
+
+        answered = []
+        await give(self, SimpleNamespace(peer=link.peer, receive=link.receive, send=send))
+
+    monkeypatch.setattr(transfer, "PIECE", 128)
+    monkeypatch.setattr(transfer.Transfers, "give", slowly)
+    return sizes
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -42,7 +42,7 @@ async def rot(member):
 def hashed(monkeypatch):
     """The sizes of the stored blobs that have been hashed."""
     sizes, digest = [], hashing.digest
-    monkeypatch.setattr(hashing, "digest", lambda e, size: sizes.append(size) or digest(e, size))
+    monkeypatch.setattr(hashing, "digest", lambda *a: sizes.append(a[1]) or digest(*a))
     return sizes
 
 

@@ -1,5 +1,4 @@
 from contextlib import aclosing
-from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -16,27 +15,6 @@ def held(member):
 
 def hashes(member, layers):
     return {blob.sha256 for blob in member.backend.model().manifest.needed(layers)}
-
-
-@pytest.fixture
-def pieces(monkeypatch):
-    """The sizes of the pieces of weights that are sent. Each is small, and takes 0.1 s."""
-    sizes, give = [], transfer.Transfers.give
-
-    async def slowly(self, link):
-        async def send(message):
-            if answered:
-                await anyio.sleep(0.1)
-            await link.send(message)
-            sizes.extend([len(message)] if answered else [])
-            answered.append(True)
-
-        answered = []
-        await give(self, SimpleNamespace(peer=link.peer, receive=link.receive, send=send))
-
-    monkeypatch.setattr(transfer, "PIECE", 128)
-    monkeypatch.setattr(transfer.Transfers, "give", slowly)
-    return sizes
 
 
 async def test_a_worker_gets_only_its_own_blobs_and_keeps_them_across_a_restart(cluster, pieces):

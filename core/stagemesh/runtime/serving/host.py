@@ -19,7 +19,7 @@ from stagemesh.runtime.serving.moves import Mover
 from stagemesh.runtime.serving.prefix_store import PrefixStore
 from stagemesh.runtime.serving.ring import LocalStage
 from stagemesh.runtime.serving.watchdog import Watchdog
-from stagemesh.runtime.weights.guard import Guard
+from stagemesh.runtime.weights.guard import Guard, guarded
 from stagemesh.runtime.weights.transfer import Transfers
 
 LOAD_SECONDS = 120.0
@@ -75,40 +75,37 @@ class StageHost:
         """Lend a stage its memory, fetch its weights and load it, until the block ends."""
         if assign.generation in self.leases:
             raise LinkError("it already holds a stage of this topology")
-        blobs = assign.manifest.needed(range(assign.start, assign.end))
+        needs = assign.model, assign.manifest, range(assign.start, assign.end), assign.portion
         lease = Lease(assign.model, not assign.start, assign.ram, assign.offload.memory)
         with self._ledger.grant(lease.ram, lease.vram):
             self.leases[assign.generation] = lease, (watchdog := Watchdog())
             self._prefixes.trim()
             try:
-                async with disk.within(self._library.using(blobs)):
-                    weights = self._library.know(assign.model, assign.manifest)
-                    await self._transfers.fetch(weights, blobs, progress, head)
-                    async with self._load(assign, watchdog, progress) as stage:
-                        yield stage
+                async with (
+                    guarded(self._transfers, *needs, progress, head) as guard,
+                    self._load(assign, guard, watchdog, progress) as stage,
+                ):
+                    yield stage
             finally:
                 del self.leases[assign.generation]
 
     @asynccontextmanager
     async def _load(
-        self, assign: Assign, watchdog: Watchdog, progress: Progress
+        self, assign: Assign, guard: Guard, watchdog: Watchdog, progress: Progress
     ) -> AsyncIterator[LocalStage]:
         def note(what: str, done: int, total: int) -> None:
             watchdog.feed()
             progress(f"{what} of {assign.model}", done, total)
 
         manifest, layers, options = assign.manifest, range(assign.start, assign.end), assign.options
-        backend, doubts = self._backend_named(manifest.backend), self._transfers.doubts
-        heard, hardware = doubts.count, self._share(assign.offload)
-        model = await disk.run(self._library.model, manifest, layers)
-        guard = await disk.run(Guard, self._library, manifest.needed(layers), model)
+        backend, hardware = self._backend_named(manifest.backend), self._share(assign.offload)
         watchdog.arm(anyio.current_time(), LOAD_SECONDS)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(watchdog.run)
-            async with backend.stage(model, layers, options, hardware, note) as stage:
+            async with backend.stage(guard.model, layers, options, hardware, note) as stage:
                 await disk.run(guard.loaded)
                 watchdog.disarm()
-                tasks.start_soon(guard.run, doubts, heard)
+                tasks.start_soon(guard.run)
                 identity = self._identity(backend, assign)
                 mover = Mover(stage, self._prefixes, identity, assign.generation)
                 try:

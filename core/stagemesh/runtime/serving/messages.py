@@ -8,6 +8,7 @@ from stagemesh.backend import Manifest, StageOptions
 from stagemesh.errors import LinkError, StageError
 from stagemesh.placement.offload import Offload
 from stagemesh.runtime.serving.watchdog import StuckError
+from stagemesh.runtime.weights.slices import Portion
 from stagemesh.status import Transfer
 
 STAGE, RING = "stage", "ring"
@@ -32,6 +33,7 @@ class Assign(Struct, frozen=True, kw_only=True, tag=True):
     end: int
     ram: int
     offload: Offload = Offload()
+    portion: Portion = Portion()
     after: str | None = None
     """The worker that sends it frames. None: the head does, on this link."""
     before: str | None = None

@@ -1,10 +1,13 @@
-"""Hashes blobs where they lie, on a few threads. All of it blocks."""
+"""Reads and hashes blobs where they lie, on a few threads. All of it blocks."""
 
+import errno
 import hashlib
+import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -15,19 +18,39 @@ CHECKING = "Checking the weights"
 THREADS = 4
 _PIECE = 1 << 20
 
+T = TypeVar("T")
+Result = TypeVar("Result")
 
-def digest(extent: Extent, size: int, advance: Callable[[int], None] = lambda _: None) -> str:
+
+def pieces(
+    extent: Extent, ranges: Iterable[range], size: int, skip: int = 0
+) -> Generator[bytes, None, None]:
+    """Those ranges of a blob, joined and less their first `skip` bytes, in pieces of `size`."""
+    parts: list[bytes] = []
+    room = size
+    with Path(extent.path).open("rb", buffering=0) as file:
+        for span in ranges:
+            start, skip = span.start + skip, max(skip - len(span), 0)
+            while start < span.stop:
+                part = os.pread(file.fileno(), min(room, span.stop - start), extent.offset + start)
+                if not part:
+                    raise OSError(errno.EIO, "It ends too soon", extent.path)
+                parts.append(part)
+                start, room = start + len(part), room - len(part)
+                if not room:
+                    yield b"".join(parts)
+                    parts, room = [], size
+    if parts:
+        yield b"".join(parts)
+
+
+def digest(extent: Extent, size: int, advance: Callable[[bytes], None] = lambda _: None) -> str:
     """Empty if the bytes cannot all be read."""
     hasher = hashlib.sha256()
     try:
-        with Path(extent.path).open("rb") as file:
-            file.seek(extent.offset)
-            for start in range(0, size, _PIECE):
-                wanted = min(_PIECE, size - start)
-                if len(piece := file.read(wanted)) < wanted:
-                    return ""
-                hasher.update(piece)
-                advance(wanted)
+        for piece in pieces(extent, [range(size)], _PIECE):
+            hasher.update(piece)
+            advance(piece)
     except OSError:
         return ""
     return hasher.hexdigest()
@@ -35,23 +58,37 @@ def digest(extent: Extent, size: int, advance: Callable[[int], None] = lambda _:
 
 def digests(parts: Sequence[tuple[Blob, Extent]], what: str, progress: Progress) -> dict[str, str]:
     """By the hash that each blob claims, the one that its bytes have."""
-    total = sum(blob.size for blob, _ in parts)
+
+    def one(part: tuple[Blob, Extent], advance: Callable[[bytes], None]) -> str:
+        return digest(part[1], part[0].size, advance)
+
+    found = in_parallel(one, parts, sum(blob.size for blob, _ in parts), what, progress)
+    return {blob.sha256: each for (blob, _), each in zip(parts, found, strict=True)}
+
+
+def in_parallel(
+    work: Callable[[T, Callable[[bytes], None]], Result],
+    items: Sequence[T],
+    total: int,
+    what: str,
+    progress: Progress,
+) -> list[Result]:
+    """The work reports each piece that it has read, of `total` bytes for all the items."""
     if total <= _PIECE:
-        return {blob.sha256: digest(extent, blob.size) for blob, extent in parts}
+        return [work(item, lambda _: None) for item in items]
     done, counting, over = 0, threading.Lock(), False
 
-    def advance(size: int) -> None:
+    def advance(piece: bytes) -> None:
         nonlocal done
         with counting:
             if over:
-                raise InterruptedError
-            done += size
+                raise CancelledError
+            done += len(piece)
             progress(what, done, total)
 
     with ThreadPoolExecutor(THREADS) as pool:
         try:
-            found = pool.map(lambda part: digest(part[1], part[0].size, advance), parts)
-            return {blob.sha256: each for (blob, _), each in zip(parts, found, strict=True)}
+            return list(pool.map(lambda item: work(item, advance), items))
         finally:
             over = True
 

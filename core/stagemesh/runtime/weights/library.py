@@ -1,10 +1,10 @@
 """The models of which this node has blobs, where those lie, and whether they can be trusted.
 
-All of it blocks, but for `know`.
+All of it blocks, but for `know` and `blobs_of`.
 """
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,7 +16,8 @@ from stagemesh.errors import UsageError
 from stagemesh.runtime.peers.adverts import Identity
 from stagemesh.runtime.weights import naming
 from stagemesh.runtime.weights.hashing import CHECKING, digests
-from stagemesh.runtime.weights.records import Record
+from stagemesh.runtime.weights.records import Learnt, Record
+from stagemesh.runtime.weights.slices import Slice
 from stagemesh.runtime.weights.source import Source
 from stagemesh.runtime.weights.stamps import Seal, stamp
 from stagemesh.runtime.weights.store import ModelStore
@@ -51,14 +52,18 @@ class Library:
         """The hashes of the blobs of stages that are loading or running. They are not evicted."""
         self._sources: list[Source] = []
         """The newest first."""
+        self._slices = defaultdict[str | StandIn, dict[str, Blob]](dict)
+        """By their manifest's hash and their own. Some may have been evicted."""
         self._changing, self._checking = threading.Lock(), threading.Lock()
         held = store.peer_hashes()
         for learnt in store.learnt:
             # The blobs that every stage needs may be shared with another model.
-            if learnt.ref or any(b.layers and b.sha256 in held for b in learnt.manifest.blobs):
+            if learnt.ref or any(b.layers and b.sha256 in held for b in learnt.blobs):
                 self.know(learnt.id, learnt.manifest)
+                self._slices[learnt.manifest.sha256] |= {b.sha256: b for b in learnt.slices}
             else:
                 store.learnt.remove(learnt.key)
+        store.sweep_slice_hashes()
 
     @contextmanager
     def using(self, blobs: Sequence[Blob]) -> Iterator[None]:
@@ -93,6 +98,20 @@ class Library:
             self.known.setdefault((key, model_id), weights) if (key := weights.sha256) else weights
         )
 
+    def learn(self, weights: Weights, coming: Sequence[Blob]) -> None:
+        """Record whose these blobs are, so that they are offered as that model's."""
+        manifest = weights.manifest
+        new = (Blob(b.name, b.sha256, b.size, b.layers) for b in coming if isinstance(b, Slice))
+        with self._changing:
+            earlier = self._slices[manifest.sha256].values()
+            kept = (b for b in earlier if b.sha256 in self._in_use or self.store.locate(b))
+            self._slices[manifest.sha256] = slices = {b.sha256: b for b in (*kept, *new)}
+            self.store.learnt.put(Learnt(weights.model, manifest, slices=(*slices.values(),)))
+
+    def blobs_of(self, manifest: Manifest) -> tuple[Blob, ...]:
+        """With the slices of them that have come here."""
+        return (*manifest.blobs, *self._slices[manifest.sha256].values())
+
     def add(self, model_id: str, record: Record) -> Weights:
         """A model that was resolved here, and so is whole. Its files may have replaced others."""
         manifest = record.model.manifest
@@ -120,9 +139,16 @@ class Library:
 
     def located(self, blobs: Sequence[Blob]) -> dict[str, Extent]:
         """Those that are on this node, by hash. `check` them before computing with them."""
-        found = self._in_sources(blobs)
+        found = self.in_sources(blobs)
         rest = (blob for blob in blobs if blob.sha256 not in found)
         return found | {b.sha256: extent for b in rest if (extent := self.store.locate(b))}
+
+    def in_sources(self, blobs: Sequence[Blob]) -> dict[str, Extent]:
+        """Those that lie in the files of a model that was resolved here."""
+        found: dict[str, Extent] = {}
+        for source in reversed(self._holding(blobs)):
+            found |= source.extents()
+        return {blob.sha256: found[blob.sha256] for blob in blobs if blob.sha256 in found}
 
     def missing(self, blobs: Sequence[Blob]) -> list[Blob]:
         found = self.located(blobs)
@@ -178,15 +204,9 @@ class Library:
     def _holding(self, blobs: Sequence[Blob]) -> list[Source]:
         return [source for source in self._sources if any(blob in source for blob in blobs)]
 
-    def _in_sources(self, blobs: Sequence[Blob]) -> dict[str, Extent]:
-        found: dict[str, Extent] = {}
-        for source in reversed(self._holding(blobs)):
-            found |= source.extents()
-        return {blob.sha256: found[blob.sha256] for blob in blobs if blob.sha256 in found}
-
     def _kept(self, blobs: Sequence[Blob]) -> dict[Blob, Path]:
         """Those that are read from the store's copies of peers' blobs."""
-        own = self._in_sources(blobs)
+        own = self.in_sources(blobs)
         rest = {blob.sha256: blob for blob in blobs if blob.sha256 not in own}.values()
         return {blob: Path(extent.path) for blob in rest if (extent := self.store.locate(blob))}
 

@@ -11,7 +11,7 @@ import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stagemesh.backend import Manifest, Model, Progress, StandIn
+from stagemesh.backend import Blob, Manifest, Model, Progress, StandIn
 from stagemesh.errors import UsageError
 from stagemesh.runtime.weights.hashing import true_hashes, with_hashes
 from stagemesh.runtime.weights.stamps import Stamp, stamp
@@ -80,16 +80,34 @@ class Learnt(Struct, frozen=True):
     manifest: Manifest
     ref: str = ""
     """Under which this node was asked for the model too, if it was."""
+    slices: tuple[Blob, ...] = ()
+    """Those of its blobs' slices that were fetched."""
 
     @property
     def key(self) -> str:
         return self.ref or str(self.manifest.sha256)
 
+    @property
+    def blobs(self) -> tuple[Blob, ...]:
+        return self.manifest.blobs + self.slices
+
     def migrated(self, path: Path) -> "Learnt":
         return self
 
 
-Entry = TypeVar("Entry", Record, Learnt)
+class Sliced(Struct, frozen=True):
+    """The hashes of slices of a model's blobs, which are slow to find again."""
+
+    id: str
+    key: str
+    """Its manifest's `bare_sha256`."""
+    hashes: dict[str, str]
+
+    def migrated(self, path: Path) -> "Sliced":
+        return self
+
+
+Entry = TypeVar("Entry", Record, Learnt, Sliced)
 
 
 class Entries(Generic[Entry]):

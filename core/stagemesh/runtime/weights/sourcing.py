@@ -85,7 +85,7 @@ class Sources:
 
     async def doubt(self, weights: Weights, peers: Iterable[str]) -> None:
         """Have this node and those peers check their blobs, whatever their stamps say."""
-        await self._transfers.doubt(weights.manifest.blobs)
+        await self._transfers.doubt(weights.manifest)
         with anyio.move_on_after(DOUBT_SECONDS):
             async with anyio.create_task_group() as tasks:
                 for peer in peers:

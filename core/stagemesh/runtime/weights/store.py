@@ -2,13 +2,14 @@
 
 version       the layout's version
 files/        what backends have made, by key
-peers/        other nodes' blobs, by hash; the least recently used are evicted
+peers/        other nodes' blobs and slices of them, by hash; the least recently used are evicted
 seals/        for each of those two's files, its hash and its stamp when it had that hash
 models/       one record for each model that was resolved here
 manifests/    those of the models that peers' blobs belong to
+slices/       for each model that was shared out from here, the hashes of its slices
 unfinished/   files being written
 
-A store may lack `seals/` and `manifests/`, and a reader may ignore them.
+A store may lack `seals/`, `manifests/` and `slices/`, and a reader may ignore them.
 """
 
 import hashlib
@@ -25,7 +26,7 @@ import structlog
 from stagemesh.backend import Blob, Extent
 from stagemesh.errors import MeshError, UsageError
 from stagemesh.runtime.weights.hashing import digest
-from stagemesh.runtime.weights.records import Entries, Learnt, Record, own_files, paths_of
+from stagemesh.runtime.weights.records import Entries, Learnt, Record, Sliced, own_files, paths_of
 from stagemesh.runtime.weights.stamps import Seal, Seals, stamp
 from stagemesh.runtime.weights.unfinished import HASHED, NAMED, Unfinished, file_name
 
@@ -36,6 +37,10 @@ IDLE_PEER_BYTES = 32 << 30
 """With no limit given, how much is kept of the peers' blobs that no stage is using."""
 
 log = structlog.get_logger()
+
+
+class NoRoomError(MeshError):
+    pass
 
 
 class Receiver:
@@ -69,6 +74,7 @@ class ModelStore:
         self.seals = Seals(self.folder / "seals")
         self.records = Entries(self.folder / "models", Record, self._unfinished)
         self.learnt = Entries(self.folder / "manifests", Learnt, self._unfinished)
+        self.sliced = Entries(self.folder / "slices", Sliced, self._unfinished)
         try:
             self._open()
         except OSError as error:
@@ -155,7 +161,7 @@ class ModelStore:
 
         excess = coming + reserve - shutil.disk_usage(self.folder).free
         if excess > evictable:
-            raise MeshError(
+            raise NoRoomError(
                 f"The disk of {self.folder} is {_megabytes(excess - evictable)} short for these "
                 "layers. Free some space, or name another folder with --cache-dir."
             )
@@ -164,7 +170,7 @@ class ModelStore:
         else:
             total = coming + sum(stat.st_size for _, stat in held)
             if total - evictable > self._peer_limit:
-                raise MeshError(
+                raise NoRoomError(
                     f"This node would keep {_megabytes(total - evictable)} of its peers' weights, "
                     f"but --max-peer-cache allows {_megabytes(self._peer_limit)}. Raise it."
                 )
@@ -196,7 +202,16 @@ class ModelStore:
         self.records.remove(record.id)
         self.learnt.remove(record.ref)
         self._discard_unused(paths, files)
+        self.sweep_slice_hashes()
         return sorted(path for path in paths if not self.owns(path))
+
+    def sweep_slice_hashes(self) -> None:
+        """Drop those of models that the store no longer knows."""
+        if stale := {each.key for each in self.sliced}:
+            stale -= {record.model.manifest.bare_sha256 for record in self.records}
+            stale -= {each.manifest.bare_sha256 for each in self.learnt}
+        for key in stale:
+            self.sliced.remove(key)
 
     def _discard_unused(self, paths: set[Path], files: Callable[[str], Iterable[Path]]) -> None:
         used = {path for r in self.records for path in (*paths_of(r.model), *files(r.ref))}

@@ -31,7 +31,7 @@ class Verdict(Struct):
 
 def verify(store: ModelStore, progress: Progress) -> Verdict:
     verdict, records, sealed = Verdict(), list(store.records), dict(store.sealed())
-    owners = {blob.sha256: each.id for each in store.learnt for blob in each.manifest.blobs}
+    owners = {blob.sha256: each.id for each in store.learnt for blob in each.blobs}
     owners |= {path.name: record.id for record in records for path in paths_of(record.model)}
 
     stamps = {path: now for path in sealed if (now := stamp(path))}
