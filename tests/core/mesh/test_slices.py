@@ -11,13 +11,15 @@ from core.mesh.cluster import model
 from core.mesh.test_weights import hashes, held
 from stagemesh import Extent, LinkError, StageError
 from stagemesh.errors import MeshError
+from stagemesh.runtime.peers.adverts import Advert
 from stagemesh.runtime.peers.channel import Channel
-from stagemesh.runtime.weights import apportioning, hashing, slice_hashes, transfer
+from stagemesh.runtime.weights import apportioning, hashing, slice_hashes, spares, transfer
 from stagemesh.runtime.weights.guard import guarded
 from stagemesh.runtime.weights.slices import Cut, Portion
-from stagemesh.runtime.weights.stamps import WatchedFile
+from stagemesh.runtime.weights.stamps import WatchedFile, stamp
 from stagemesh.runtime.weights.verifying import verify
 from stagemesh.sharing import Division, Share, Slicing
+from stagemesh.status import ModelStatus, ShareStatus, StageStatus
 
 LAYERS = range(8)
 SLICING = Slicing(8, (64, 192), 4)
@@ -74,6 +76,12 @@ def is_share(cluster, given, share):
         name: b"".join(whole[name][r.start : r.stop] for r in SLICING.ranges(share))
         for name in DIVISION.sliced
     }
+
+
+def rot(store, extent):
+    seal = store.seals.get(path := Path(extent.path))
+    path.write_bytes(bytes(path.stat().st_size))
+    store.seals.put(path, replace(seal, stamp=stamp(path)))
 
 
 async def restart(member):
@@ -159,13 +167,10 @@ async def test_a_damaged_slice_is_found_and_fetched_again(cluster, monkeypatch):
     monkeypatch.setattr(WatchedFile, "written", False)  # as when a disk rots
     monkeypatch.setattr(WatchedFile, "touched", False)
     async with holding(member, portion) as guard:
-        Path(guard.model.slices["layer.3"].path).write_bytes(bytes(512))
+        rot(store, guard.model.slices["layer.3"])
         assert [each.model for each in verify(store, quiet).damaged] == ["fake"]
         await take(member, portion)
-        path = Path(guard.model.slices["layer.4"].path)
-        seal = store.seals.get(path)
-        path.write_bytes(bytes(512))
-        store.seals.put(path, replace(seal, stamp=type(seal.stamp).of(path.stat())))
+        rot(store, guard.model.slices["layer.4"])
         await head.node.transfers.holdings(member.state.id, cluster.model.manifest.sha256, True)
         with anyio.fail_after(1), pytest.raises(StageError, match=r"layer\.4 is damaged"):
             await guard.run()
@@ -233,6 +238,19 @@ async def test_the_hashes_of_slices_go_with_their_model(cluster):
     assert len(list(store.sliced)) == 1
     store.forget(store.records.get("fake"))
     assert not list(store.sliced)
+
+
+@pytest.mark.parametrize(("ram", "layers"), [(99, ()), (100, range(4)), (200, range(8))])
+def test_a_spare_wants_the_stages_in_which_it_could_take_a_workers_share(ram, layers):
+    def stage(start, *memory):
+        shares = tuple(ShareStatus(node="", node_id="", memory=each) for each in memory)
+        return StageStatus(
+            node="", node_id="", shares=shares, layer_start=start, layer_end=start + 4
+        )
+
+    stages = stage(0, 50, 100), stage(4, 300, 200)
+    status = ModelStatus(id="fake", state="ready", head="a", stages=stages)
+    assert [*spares._worth_having(Advert(ram=ram), status)] == [*layers]
 
 
 @pytest.mark.parametrize("piece", [1, 7, 48, 100, 5000])

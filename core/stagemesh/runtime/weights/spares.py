@@ -1,6 +1,6 @@
 """Fetches weights ahead of need, so that stepping in for a lost node is a short pause."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import anyio
 import structlog
@@ -10,7 +10,7 @@ from stagemesh.errors import MeshError
 from stagemesh.runtime.peers.adverts import Advert
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.weights.transfer import Transfers
-from stagemesh.status import ModelStatus
+from stagemesh.status import ModelStatus, ShareStatus
 
 RESERVE = 2 << 30
 """Of the disk, what weights that nobody needs yet must leave free."""
@@ -53,11 +53,17 @@ def _worth_having(own: Advert, status: ModelStatus) -> range:
         return range(status.stages[-1].layer_end if entry.fetches else 0)
     if own.lent:
         return range(0)
-    start = end = status.stages[0].layer_end
-    for stage in status.stages[1:]:
-        if stage.memory <= own.ram + own.vram and end == stage.layer_start:
+
+    def fits(shares: Sequence[ShareStatus]) -> bool:
+        return any(share.memory <= own.ram + own.vram for share in shares)
+
+    # Whole blobs, even of a shared stage: its shares will depend on which nodes are left.
+    first, *others = status.stages
+    end = first.layer_end
+    for stage in others:
+        if fits(stage.shares) and end == stage.layer_start:
             end = stage.layer_end
-    return range(start, end)
+    return range(0 if fits(first.shares[1:]) else first.layer_end, end)
 
 
 async def _fetch(
