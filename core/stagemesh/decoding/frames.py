@@ -82,8 +82,8 @@ class Frame(Struct, tag=True, omit_defaults=True):
     """The keys of saved prefixes that are not wanted once the moves have been made."""
     missed: Sequence[tuple[int, int]] = ()
     """The slot and epoch of each move whose source a stage did not have."""
-    keep: bool = False
-    """Whether stages should keep these slots if the topology fails."""
+    keep: Sequence[int] = ()
+    """Slots that it writes to, and that stages should keep if the topology fails."""
 
     @property
     def windows(self) -> Sequence[AnyWindow]:
@@ -173,7 +173,8 @@ class Inbox:
             return f"it has {width} tokens and {len(frame.activations)} bytes of activations"
         if len({window.slot for window in windows}) < len(windows):
             return "a slot has two windows"
-        if not all(0 <= each.slot < self._options.slots for each in (*frame.moves, *windows)):
+        slots = *frame.keep, *(each.slot for each in (*frame.moves, *windows))
+        if not all(0 <= slot < self._options.slots for slot in slots):
             return "there is no such slot"
         if not all(map(_KEY.fullmatch, frame.dropped)):
             return "it drops a prefix by something other than a key"

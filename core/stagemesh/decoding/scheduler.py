@@ -216,7 +216,7 @@ class Scheduler:
         rows = b"".join(s.tiles.take(w.position, len(w.tokens)) for s, w in tiles)
         frame = Frame(flight.number, work_of(sent), patience, rows, closing)
         if self._slots:
-            self._slots.lead(frame, split=len(self.costs.stages) > 1)
+            self._slots.lead(frame)
         return frame
 
     @property

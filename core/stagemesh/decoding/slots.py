@@ -12,7 +12,7 @@ import msgspec
 
 from stagemesh.backend import StageOptions, Traits
 from stagemesh.decoding.ahead import further
-from stagemesh.decoding.frames import Frame
+from stagemesh.decoding.frames import Frame, Inputs
 from stagemesh.decoding.prefixes import (
     CHECKPOINT_MARGIN,
     WORTH_A_COPY,
@@ -243,9 +243,10 @@ class Slots:
         slot.busy = False
         slot.epoch += 1
 
-    def lead(self, frame: Frame, split: bool) -> None:
+    def lead(self, frame: Frame) -> None:
         """Put the moves that have been decided on at the start of this frame."""
-        frame.keep = split and self.saves
+        if self.saves and not isinstance(frame.work, Inputs):
+            frame.keep = [window.slot for window in frame.windows]
         if self.moves:
             saved, frame.moves = self.saved, [*self.moves, *frame.moves]
             frame.notes, frame.dropped = saved.notes, saved.dropped

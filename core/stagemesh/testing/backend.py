@@ -1,13 +1,16 @@
 """A backend with no threads and no model, so that a whole mesh can run on a virtual clock."""
 
 import hashlib
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from io import FileIO
 from pathlib import Path
+from typing import TypeVar
 
 import anyio
+from msgspec.structs import replace
 
 from stagemesh.backend import (
     Backend,
@@ -19,6 +22,7 @@ from stagemesh.backend import (
     Manifest,
     Model,
     Progress,
+    ProjectorNeeds,
     StageOptions,
     Store,
     Traits,
@@ -26,11 +30,12 @@ from stagemesh.backend import (
 from stagemesh.errors import UsageError
 from stagemesh.hooks import hookimpl
 from stagemesh.requests import Chat, Sampling
-from stagemesh.sharing import DividedLayer, Division, Slicing
+from stagemesh.sharing import Crew, DividedLayer, Division, Share, Slicing
 from stagemesh.testing import language
+from stagemesh.testing.share import UNITS, FakeShare
 from stagemesh.testing.stage import FakeStage
 
-UNITS = 8
+S = TypeVar("S", bound=FakeStage)
 
 
 @dataclass(eq=False)
@@ -133,6 +138,18 @@ class FakeBackend(Backend):
         progress(f"Writing {ref}", size, size)
         return model
 
+    async def attach_projector(
+        self, model: Model, ref: str, store: Store, progress: Progress
+    ) -> Model:
+        """Any REF will do."""
+        data = hashlib.shake_128(ref.encode()).digest(16)
+        blob = Blob(Manifest.PROJECTOR, hashlib.sha256(data).hexdigest(), len(data), (0,))
+        if not (path := self.folder / f"{blob.sha256}.fake").exists():
+            path.write_bytes(data)
+        blobs, needs = (*model.manifest.blobs, blob), ProjectorNeeds(blob.size)
+        manifest = replace(model.manifest, blobs=blobs, projector=needs)
+        return Model(manifest, {**model.extents, blob.sha256: Extent(str(path))})
+
     async def probe(self, hardware: Hardware) -> Machine:
         return Machine((Device("CPU", "fake", False, 2**30, 2**30),), self.arithmetic, self.speed)
 
@@ -157,7 +174,7 @@ class FakeBackend(Backend):
         return Division(
             layers=(layer,) * self.layers,
             sliced={f"layer.{n}": Slicing(UNITS, (self.layer_bytes,)) for n in range(self.layers)},
-            led=frozenset({"embeddings"}),
+            led=frozenset({"embeddings", Manifest.PROJECTOR}),
         )
 
     async def tokenizer(
@@ -176,10 +193,39 @@ class FakeBackend(Backend):
         progress: Progress = lambda what, done, total: None,
     ) -> AsyncIterator[FakeStage]:
         weights = _weights(_read(model, layers), layers)
+        with self._open(model, layers, partial(FakeStage, self, layers, weights, options)) as stage:
+            yield stage
+
+    @asynccontextmanager
+    async def shared_stage(
+        self,
+        model: Model,
+        layers: range,
+        options: StageOptions,
+        hardware: Hardware,
+        crew: Crew,
+        progress: Progress,
+    ) -> AsyncIterator[FakeShare]:
+        if not self.divides:
+            raise UsageError("This fake model does not divide.")
+        division, slices = self._division(0), []
+        for blob in model.manifest.needed(layers):
+            if division.needs_whole(blob.name, crew.share):
+                _extent(model, blob)
+            elif slicing := division.sliced.get(blob.name):
+                slices.append(_slice(model, blob, slicing, crew.share))
+        make = partial(FakeShare, self, layers, slices, options, crew=crew)
+        with self._open(model, layers, make) as stage:
+            yield stage
+
+    @contextmanager
+    def _open(self, model: Model, layers: range, make: Callable[[list[int]], S]) -> Iterator[S]:
+        blobs = model.manifest.needed(layers)
+        extents = (model.slices.get(b.name) or model.extents.get(b.sha256) for b in blobs)
         with ExitStack() as stack:
-            paths = {model.extents[blob.sha256].path for blob in model.manifest.needed(layers)}
-            files = [stack.enter_context(FileIO(path)).fileno() for path in paths]
-            self.stages.append(stage := FakeStage(self, layers, weights, options, files))
+            paths = {extent.path for extent in extents if extent}
+            stage = make([stack.enter_context(FileIO(path)).fileno() for path in paths])
+            self.stages.append(stage)
             stack.callback(self.stages.remove, stage)
             yield stage
 
@@ -188,13 +234,13 @@ class FakeBackend(Backend):
     ) -> list[int]:
         """At most `n` tokens, decoded one at a time with no cache. An end token is included."""
         weights = _weights(self._contents(ref), range(self.layers))
-        tokens = language.tokens_of(prompt)
+        inputs = language.inputs_of(prompt)
         history, states = "", [0] * self.layers
         answer: list[int] = []
         while len(answer) < n and (sampling.ignore_eos or language.END not in answer[-1:]):
-            for token in answer[-1:] or tokens:
+            for token, value in [(token, token) for token in answer[-1:]] or inputs:
                 history += chr(token)
-                states = language.advance(weights, states, token)
+                states = language.advance(weights, states, value)
             answer.append(
                 language.pick(history, states[-1], sampling, len(answer), self.mean_length)
             )
@@ -216,15 +262,26 @@ class FakeBackend(Backend):
 
 
 def _read(model: Model, layers: range) -> dict[str, bytes]:
-    contents = {}
-    for blob in model.manifest.needed(layers):
-        if (extent := model.extents.get(blob.sha256)) is None:
-            raise UsageError(f"The blob {blob.name} is not on this machine.")
-        with Path(extent.path).open("rb") as file:
-            file.seek(extent.offset)
-            contents[blob.name] = file.read(blob.size)
-    return contents
+    return {b.name: _bytes(_extent(model, b), b.size) for b in model.manifest.needed(layers)}
+
+
+def _extent(model: Model, blob: Blob) -> Extent:
+    if (extent := model.extents.get(blob.sha256)) is None:
+        raise UsageError(f"The blob {blob.name} is not on this machine.")
+    return extent
+
+
+def _slice(model: Model, blob: Blob, slicing: Slicing, share: Share) -> bytes:
+    if extent := model.slices.get(blob.name):
+        return _bytes(extent, slicing.size(share))
+    return b"".join(_bytes(_extent(model, blob), len(r), r.start) for r in slicing.ranges(share))
+
+
+def _bytes(extent: Extent, size: int, start: int = 0) -> bytes:
+    with Path(extent.path).open("rb") as file:
+        file.seek(extent.offset + start)
+        return file.read(size)
 
 
 def _weights(contents: dict[str, bytes], layers: range) -> list[int]:
-    return [int.from_bytes(hashlib.sha256(contents[f"layer.{n}"]).digest()[:8]) for n in layers]
+    return [language.weight(contents[f"layer.{n}"]) for n in layers]

@@ -1,7 +1,10 @@
 """The fake model's language: every token depends on the whole history, yet most repeat it."""
 
+import base64
+import hashlib
 import math
 from collections.abc import Sequence
+from itertools import count
 
 from stagemesh.requests import Chat, Delta, Sampling
 from stagemesh.tokenizer import Prompt, Tokenizer
@@ -17,6 +20,14 @@ _NOVELTY = 12
 def mix(a: int, b: int) -> int:
     value = (a * 0x9E3779B97F4A7C15 + b + 1) * 0xBF58476D1CE4E5B9 % 2**64
     return value ^ value >> 29
+
+
+def weight(layer: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(layer).digest()[:8])
+
+
+def rows_of(image: bytes) -> list[int]:
+    return [mix(byte, END) for byte in image]
 
 
 def advance(weights: Sequence[int], before: Sequence[int], value: int) -> list[int]:
@@ -87,6 +98,23 @@ class FakeTokenizer(Tokenizer):
 
 
 def tokens_of(prompt: Chat | str | Sequence[int]) -> list[int]:
-    if isinstance(prompt, Chat):
-        prompt = "".join(f"{m.role}: {m.content}\n" for m in prompt.messages) + "assistant: "
-    return list(prompt.encode() if isinstance(prompt, str) else prompt)
+    if not isinstance(prompt, Chat):
+        return list(prompt.encode() if isinstance(prompt, str) else prompt)
+    tokens: list[int] = []
+    images = count(-1, -1)
+    for message in prompt.messages:
+        for part in (f"{message.role}: ", *message.parts, "\n"):
+            tokens += part.encode() if isinstance(part, str) else [next(images)]
+    return [*tokens, *b"assistant: "]
+
+
+def inputs_of(prompt: Chat | str | Sequence[int]) -> list[tuple[int, int]]:
+    """For each position, its token and what the first layer is given."""
+    images = [i for m in prompt.messages for i in m.images] if isinstance(prompt, Chat) else []
+    inputs = []
+    for token in tokens_of(prompt):
+        if token < 0:
+            inputs += [(ord(" "), row) for row in rows_of(base64.b64decode(images[~token].source))]
+        else:
+            inputs.append((token, token))
+    return inputs

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from stagemesh.backend import Stage, StageOptions, StageOutput
 from stagemesh.errors import StageError
 from stagemesh.requests import Sampling
+from stagemesh.sharing import Share
 from stagemesh.testing import language
 from stagemesh.windows import (
     CHECKPOINTS,
@@ -25,6 +26,8 @@ from stagemesh.windows import (
     Move,
     Outcome,
     Save,
+    Tile,
+    TileWindow,
     Window,
 )
 
@@ -46,8 +49,19 @@ class _Slot:
     answered: int = 0
 
 
+class FakeProjector:
+    """An image is any bytes, with a row for each."""
+
+    async def lay_out(self, image: bytes) -> Sequence[int | Tile]:
+        return [Tile(len(image), len(image))]
+
+    async def encode(self, image: bytes, tile: int) -> bytes:
+        return b"".join(map(_ROW.pack, language.rows_of(image)))
+
+
 class FakeStage(Stage):
     row_bytes = 0
+    projector: FakeProjector | None = None
 
     def __init__(
         self,
@@ -61,7 +75,10 @@ class FakeStage(Stage):
         self._written = {file: os.fstat(file).st_mtime_ns for file in files}
         self.layers = layers
         self.row_bytes = _ROW.size if layers.start else 0
+        self.projector = FakeProjector() if options.images and not layers.start else None
         self._backend = backend
+        self._share = Share()
+        self._fraction = len(layers) / backend.layers
         self._weights = weights
         self._options = options
         self._last = layers.stop == backend.layers
@@ -75,26 +92,17 @@ class FakeStage(Stage):
         return sum(slot.sampling is not None for slot in self._slots)
 
     async def run(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
-        backend = self._backend
+        return await self._pass(windows, activations)
+
+    async def _pass(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
         tokens = [token for window in windows for token in window.tokens]
         self._check(windows, tokens, activations)
         self._running = True
         try:
-            share = len(self.layers) / backend.layers
-            cost = backend.frame_seconds + backend.token_seconds * len(tokens)
-            await anyio.sleep(cost * share)
-            if backend.hung or (self._last and backend.hang_token in tokens):
-                await anyio.sleep_forever()
+            await self._spend(windows, activations)
         finally:
             self._running = False
-        if backend.crash_token in tokens and self._last:
-            self._crashed = True
-            backend.crashes += 1
-        if self._crashed or backend.broken:
-            raise StageError("The fake stage has crashed.")
-        if any(os.fstat(file).st_mtime_ns != then for file, then in self._written.items()):
-            raise StageError("its weights were written to while they were in use")
-        backend.computed += len(tokens)
+        self._backend.computed += len(tokens)
 
         inputs = iter([row for (row,) in _ROW.iter_unpack(activations)] or tokens)
         rows, outcomes = [], []
@@ -104,6 +112,22 @@ class FakeStage(Stage):
             if self._last:
                 outcomes.append(await self._go_ahead(window, self._sample(slot, window)))
         return StageOutput(b"" if self._last else b"".join(map(_ROW.pack, rows)), outcomes)
+
+    async def _spend(self, windows: Sequence[AnyWindow], activations: bytes) -> None:
+        """Take the frame's time, and meet whatever fault has been arranged."""
+        backend = self._backend
+        tokens = [token for window in windows for token in window.tokens]
+        cost = backend.frame_seconds + backend.token_seconds * len(tokens)
+        await anyio.sleep(cost * self._fraction)
+        if backend.hung or (self._last and backend.hang_token in tokens):
+            await anyio.sleep_forever()
+        if backend.crash_token in tokens and self._last:
+            self._crashed = True
+            backend.crashes += 1
+        if self._crashed or backend.broken:
+            raise StageError("The fake stage has crashed.")
+        if any(os.fstat(file).st_mtime_ns != then for file, then in self._written.items()):
+            raise StageError("its weights were written to while they were in use")
 
     async def move(self, move: Move) -> str:
         copies = self._backend.copies or isinstance(move, Close)
@@ -115,13 +139,14 @@ class FakeStage(Stage):
                 return ""
             case Save():
                 self._go_back(slot, min(move.position, len(slot.states)))
-                return _save(msgspec.msgpack.encode(slot), Path(move.file))
+                return _save(msgspec.msgpack.encode((self._share, slot)), Path(move.file))
             case Fork():
-                state = msgspec.msgpack.encode(self._slots[move.source])
+                state = msgspec.msgpack.encode((self._share, self._slots[move.source]))
             case Load():
                 state = _load(Path(move.file))
-        slot = self._slots[move.slot] = msgspec.msgpack.decode(state, type=_Slot)
-        slot.sampling = None
+        share, slot = msgspec.msgpack.decode(state, type=tuple[Share, _Slot])
+        self._refuse({"it was given another share's cache": share != self._share})
+        self._slots[move.slot], slot.sampling = slot, None
         if self._backend.rewind is not None:  # what takes a slot back is not copied
             slot.floor = len(slot.states) + isinstance(move, Fork)
         self._go_back(slot, move.position)
@@ -137,7 +162,7 @@ class FakeStage(Stage):
         position = window.position + len(window.tokens) - window.outputs + len(first.tokens)
         left = Ahead(most - len(first.tokens))
         following = Window(window.slot, 0, position, first.tokens[-1:], 1, ahead=left)
-        (rest,) = (await self.run([following], b"")).outcomes
+        (rest,) = (await self._pass([following], b"")).outcomes
         tokens, logprobs = [*first.tokens, *rest.tokens], [*first.logprobs, *rest.logprobs]
         return replace(rest, tokens=tokens, logprobs=logprobs)
 
@@ -145,11 +170,12 @@ class FakeStage(Stage):
         self, windows: Sequence[AnyWindow], tokens: Sequence[int], activations: bytes
     ) -> None:
         options = self._options
+        row_bytes = _ROW.size if isinstance(windows[0], TileWindow) else self.row_bytes
         rules = {
             "calls overlap": self._running,
             "a slot has two windows": len({window.slot for window in windows}) < len(windows),
             "the frame is too wide": len(tokens) > options.width,
-            "activations have the wrong length": len(activations) != len(tokens) * self.row_bytes,
+            "activations have the wrong length": len(activations) != len(tokens) * row_bytes,
             "a window is empty": not all(window.tokens for window in windows),
             "no such token": any(not 0 <= token <= language.END for token in tokens),
             "no such slot": any(not 0 <= w.slot < options.slots for w in windows),

@@ -5,6 +5,7 @@ import json
 import math
 import random
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import anyio
 import trio
@@ -61,6 +62,17 @@ def locked(folder, *names):
         for node, (start, end) in zip(names, bounds, strict=True)
     ]
     (folder / "lock.json").write_text(json.dumps({"version": 1, "model": "fake", "stages": stages}))
+    return {"split_topology_lock": folder / "lock.json"}
+
+
+def shared(folder, *stages):
+    """A lock for these stages, of equal depth: each is its nodes' shares."""
+    ends = [8 * n // len(stages) for n in range(len(stages) + 1)]
+    pinned = [
+        {"node": next(iter(shares)), "layer_start": start, "layer_end": end, "shares": shares}
+        for shares, (start, end) in zip(stages, pairwise(ends), strict=True)
+    ]
+    (folder / "lock.json").write_text(json.dumps({"version": 2, "model": "fake", "stages": pinned}))
     return {"split_topology_lock": folder / "lock.json"}
 
 
@@ -184,7 +196,7 @@ class Member:
         """Start a request, which ends with this node if not before."""
         right = self.backend.plain(prompt, sampling, tokens, ref)
         text = bytes(token for token in right if token != language.END).decode()
-        reply = Reply(text, (len(prompt), len(right)))
+        reply = Reply(text, (len(language.inputs_of(prompt)), len(right)))
         name = self.backend.identify(ref)
         request = Generate(model=name, prompt=prompt, sampling=sampling, max_tokens=tokens, **more)
         self._clients.start_soon(self._read, request, reply, read_seconds)
@@ -216,9 +228,10 @@ class Member:
         return next((m for m in self.node.status().models if m.id == name), None)
 
     def layout(self, name="fake"):
-        """The stages' nodes in order, if the model is ready."""
+        """The stages in order, if the model is ready. Each is its nodes' names, joined."""
         status = self.model(name)
-        return [stage.node for stage in status.stages] if status and status.state == "ready" else []
+        stages = status.stages if status and status.state == "ready" else ()
+        return ["".join(stage.nodes) for stage in stages]
 
     def serving(self):
         return any(m.id == "fake" and m.state == "ready" for m in self.node.status().models)
@@ -278,8 +291,9 @@ class Cluster:
         running = [member for member in self.members.values() if member.node]
         heads = [s for m in running for s in m.node.status().models if s.head == m.name]
         found = [f"{s.head} has requests" for s in heads if s.active_requests or s.queued_requests]
+        shares = [share for s in heads for stage in s.stages for share in stage.shares]
         for member in self.members.values():
-            stages = [stage for s in heads for stage in s.stages if stage.node == member.name]
+            stages = [share for share in shares if share.node == member.name]
             found += member.backend.misuses
             if len(member.backend.stages) != len(stages):
                 found.append(f"{member.name} holds {len(member.backend.stages)} stages")
@@ -289,6 +303,8 @@ class Cluster:
                 found.append(f"{member.name} has a sequence open")
         pairs = math.comb(len(running), 2)
         needed = pairs + sum(max(2 * len(s.stages) - 3, 0) for s in heads)
+        for followers in (len(stage.nodes) - 1 for s in heads for stage in s.stages):
+            needed += 2 * followers + math.comb(followers + 1, 2)  # leases, moves and wires
         if self.network.open_links() > needed:
             found.append(f"{self.network.open_links()} links are open, not {needed}")
         return found

@@ -107,6 +107,7 @@ def lease_in_turn(attempts):
                         await link.send(message)
                         reports.append(await channel.receive())
             await until(lambda: not cluster["b"].lent, 5)
+        await anyio.sleep(0.01)  # for the last close to arrive
         assert not cluster.leaks()
 
     with tempfile.TemporaryDirectory() as folder:

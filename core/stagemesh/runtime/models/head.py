@@ -45,6 +45,7 @@ from stagemesh.runtime.serving.warm_up import warm_up
 from stagemesh.runtime.weights.library import Weights
 from stagemesh.runtime.weights.naming import Named
 from stagemesh.runtime.weights.sourcing import Sources
+from stagemesh.sharing import SilenceError
 from stagemesh.status import ModelStatus, Transfer
 from stagemesh.telemetry import Measurement, StageLost
 from stagemesh.tokenizer import Tokenizer
@@ -136,7 +137,7 @@ class Head:
                 while self.weights is weights:
                     self.life.prepared()
                     fit, plan = await self._plan(fitter)
-                    if len(plan.stages) > 1 and not weights.sha256:
+                    if len(plan.members) > 1 and not weights.sha256:
                         self.life.claim = None
                         if not await self._sources.hash(weights, self._note):
                             break
@@ -145,7 +146,9 @@ class Head:
                         pipeline = await self._open_pipeline(fit, fitter, tasks)
                         if fit.draft:  # which has now taken its part of the head's memory
                             fit, plan = await self._plan(fitter)
-                    topology = Topology(self.id, weights.manifest, fit.options, plan)
+                    topology = Topology(
+                        self.id, weights.manifest, fit.options, plan, fit.traits.division
+                    )
                     loss = await self._serve_on(topology, pipeline, fitter)
                     await self._recover(topology, pipeline, loss)
                     await self._obtain_again()
@@ -264,14 +267,14 @@ class Head:
         self.topology, error = topology, None
         self.life.planned()
         if self.life.claim:  # it stands until all can see what it has taken
-            nodes = tuple(stage.node for stage in topology.plan.stages)
+            nodes = tuple(member.node for member in topology.plan.members)
             self.life.claim = Claim(self.life.ticket, (), topology.generation, nodes)
         self._report()
         self._mesh.announce()
         try:
             async with topology.form(self._mesh, self._host, self._note) as ring:
                 costs = await warm_up(ring, topology.options, embed=self.purpose != "generate")
-                costs.few_widths = any(any(stage.offload.layers) for stage in topology.plan.stages)
+                costs.few_widths = any(any(m.offload.layers) for m in topology.plan.members)
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(pipeline.drive, ring, costs)
                     tasks.start_soon(self._doubt_on, pipeline, topology.workers)
@@ -288,6 +291,8 @@ class Head:
         self.topology = None
         if isinstance(error, UsageError):
             raise error
+        if isinstance(error, SilenceError):
+            error = topology.blame(topology.head, Failed.of(error))
         if isinstance(error, WorkerError):
             return Loss(str(error), error.failure.cause, error.node)
         not_finite = isinstance(error, NotFiniteError)
@@ -334,7 +339,8 @@ class Head:
             self._log.info(
                 "model ready",
                 stages=", ".join(
-                    f"{s.node} {s.layer_start} to {s.layer_end - 1}" for s in status.stages
+                    f"{'+'.join(s.nodes)} {s.layer_start} to {s.layer_end - 1}"
+                    for s in status.stages
                 ),
                 ctx_size=status.ctx_size,
                 parallel=status.parallel,

@@ -7,7 +7,7 @@ import msgspec
 from stagemesh.errors import LinkError
 from stagemesh.transport import MAX_MESSAGE, Link
 
-PROTOCOL = 3
+PROTOCOL = 4
 """Nodes work together only if this is equal. Adding a field with a default does not raise it."""
 
 MOST_PARTS = 32

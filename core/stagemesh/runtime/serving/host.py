@@ -18,6 +18,7 @@ from stagemesh.runtime.serving.messages import Assign
 from stagemesh.runtime.serving.moves import Mover
 from stagemesh.runtime.serving.prefix_store import PrefixStore
 from stagemesh.runtime.serving.ring import LocalStage
+from stagemesh.runtime.serving.ties import Mates
 from stagemesh.runtime.serving.watchdog import Watchdog
 from stagemesh.runtime.weights.guard import Guard, guarded
 from stagemesh.runtime.weights.transfer import Transfers
@@ -44,7 +45,7 @@ class StageHost:
         self._hardware = hardware
         self._prefixes = prefixes
         self._ledger = ledger
-        self._transfers = transfers
+        self.transfers = transfers
         self._library = transfers.library
         self._backend_named = backend_named
 
@@ -70,20 +71,21 @@ class StageHost:
 
     @asynccontextmanager
     async def open(
-        self, assign: Assign, progress: Progress, head: str = ""
+        self, assign: Assign, progress: Progress, head: str = "", mates: Mates | None = None
     ) -> AsyncIterator[LocalStage]:
         """Lend a stage its memory, fetch its weights and load it, until the block ends."""
         if assign.generation in self.leases:
             raise LinkError("it already holds a stage of this topology")
         needs = assign.model, assign.manifest, range(assign.start, assign.end), assign.portion
-        lease = Lease(assign.model, not assign.start, assign.ram, assign.offload.memory)
+        first = not (assign.start or assign.share.rank)
+        lease = Lease(assign.model, first, assign.ram, assign.offload.memory)
         with self._ledger.grant(lease.ram, lease.vram):
             self.leases[assign.generation] = lease, (watchdog := Watchdog())
             self._prefixes.trim()
             try:
                 async with (
-                    guarded(self._transfers, *needs, progress, head) as guard,
-                    self._load(assign, guard, watchdog, progress) as stage,
+                    guarded(self.transfers, *needs, progress, head) as guard,
+                    self._load(assign, mates, guard, watchdog, progress) as stage,
                 ):
                     yield stage
             finally:
@@ -91,7 +93,12 @@ class StageHost:
 
     @asynccontextmanager
     async def _load(
-        self, assign: Assign, guard: Guard, watchdog: Watchdog, progress: Progress
+        self,
+        assign: Assign,
+        mates: Mates | None,
+        guard: Guard,
+        watchdog: Watchdog,
+        progress: Progress,
     ) -> AsyncIterator[LocalStage]:
         def note(what: str, done: int, total: int) -> None:
             watchdog.feed()
@@ -99,17 +106,22 @@ class StageHost:
 
         manifest, layers, options = assign.manifest, range(assign.start, assign.end), assign.options
         backend, hardware = self._backend_named(manifest.backend), self._share(assign.offload)
+        followers = mates.channels if mates and not assign.share.rank else ()
         watchdog.arm(anyio.current_time(), LOAD_SECONDS)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(watchdog.run)
-            async with backend.stage(guard.model, layers, options, hardware, note) as stage:
+            async with (
+                backend.shared_stage(guard.model, layers, options, hardware, mates.crew, note)
+                if mates
+                else backend.stage(guard.model, layers, options, hardware, note)
+            ) as stage:
                 await disk.run(guard.loaded)
                 watchdog.disarm()
                 tasks.start_soon(guard.run)
                 identity = self._identity(backend, assign)
                 mover = Mover(stage, self._prefixes, identity, assign.generation)
                 try:
-                    yield LocalStage(stage, manifest, layers, options, watchdog, mover)
+                    yield LocalStage(stage, manifest, layers, options, watchdog, mover, followers)
                 finally:
                     await (mover.drop_all() if guard.failed else mover.keep(options.context))
             tasks.cancel_scope.cancel()
@@ -118,7 +130,7 @@ class StageHost:
         """Of all that the bits of a stage's cache depend on, besides its tokens."""
         kernels = stagemesh.__version__, backend.version, self.machine and self.machine.arithmetic
         options = replace(assign.options, slots=0, width=0, notes=b"")
-        layers = assign.start, assign.end, assign.offload.layers
+        layers = assign.start, assign.end, assign.share, assign.offload.layers
         return key_of(assign.manifest.sha256, layers, options, kernels)
 
     def _share(self, offload: Offload) -> Hardware:

@@ -9,13 +9,15 @@ from stagemesh.errors import LinkError, StageError
 from stagemesh.placement.offload import Offload
 from stagemesh.runtime.serving.watchdog import StuckError
 from stagemesh.runtime.weights.slices import Portion
+from stagemesh.sharing import Share, SilenceError
 from stagemesh.status import Transfer
 
 STAGE, RING = "stage", "ring"
-"""The purposes of a head's link to a worker, and of one worker's to the next."""
+"""The purposes of a head's link to a worker, and of links between a topology's nodes."""
 
-Cause = Literal["crash", "stuck", "link", "refusal"]
-"""A request may be behind a crash or a stuck stage. Nobody is blamed for a link."""
+Cause = Literal["crash", "stuck", "link", "silence", "refusal"]
+"""A request may be behind a crash or a stuck stage. Nobody is blamed for a link, and for silence
+only the node that kept it."""
 
 
 class NotFiniteError(StageError):
@@ -34,6 +36,9 @@ class Assign(Struct, frozen=True, kw_only=True, tag=True):
     ram: int
     offload: Offload = Offload()
     portion: Portion = Portion()
+    share: Share = Share()
+    crew: tuple[str, ...] = ()
+    """The nodes of a shared stage, by rank. Only the first has the next two."""
     after: str | None = None
     """The worker that sends it frames. None: the head does, on this link."""
     before: str | None = None
@@ -51,9 +56,13 @@ class Loaded(Struct, frozen=True, tag=True):
 class Failed(Struct, frozen=True, tag=True):
     reason: str
     cause: Cause
+    rank: int | None = None
+    """That of the node at fault, if it is another of the same stage."""
 
     @classmethod
     def of(cls, error: BaseException) -> "Failed":
+        if isinstance(error, SilenceError):
+            return cls(str(error), "silence", error.rank)
         if isinstance(error, StageError):
             return cls(str(error), "stuck" if isinstance(error, StuckError) else "crash")
         return cls(str(error), "link" if isinstance(error, LinkError) else "refusal")

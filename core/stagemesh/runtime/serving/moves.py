@@ -74,7 +74,7 @@ class Mover:
         """Before an interrupted stage ends: save its slots as they are, in RAM."""
         if not self.interrupted:
             return
-        with anyio.move_on_after(KEEP_SECONDS, shield=True), suppress(StageError):
+        with anyio.move_on_after(KEEP_SECONDS, shield=True), suppress(StageError, LinkError):
             for slot in sorted(self.written):
                 await self._save(Save(slot, 0, context, self.kept_as(slot)), b"", lasting=False)
 

@@ -101,7 +101,8 @@ class Pipeline:
         self.scheduler.connect(costs, notes)
         self._tracer.use(ring.names)
         async with anyio.create_task_group() as tasks:
-            if ring.send or mover.lasting:  # a worker may have a disk, even if the head has none
+            # A worker may have a disk, even if the head has none.
+            if ring.send or ring.first.followers or mover.lasting:
                 tasks.start_soon(self._save_when_idle)
             if ring.send:
                 tasks.start_soon(self._collect, ring)

@@ -7,54 +7,70 @@ from contextlib import aclosing, asynccontextmanager
 
 import anyio
 from anyio.streams.memory import MemoryObjectSendStream
+from msgspec.structs import replace
 
 from stagemesh.backend import Manifest, Progress, StageOptions
 from stagemesh.decoding.frames import MAX_FRAMES, Frame
 from stagemesh.errors import LinkError, MeshError
-from stagemesh.placement.planner import Placement, Plan
+from stagemesh.placement.planner import Plan
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.host import StageHost
 from stagemesh.runtime.serving.messages import STAGE, Assign, Failed, Loaded, Loading
 from stagemesh.runtime.serving.ring import LocalStage, Ring
+from stagemesh.runtime.serving.ties import tied
+from stagemesh.runtime.weights.apportioning import apportion
+from stagemesh.sharing import Division
 from stagemesh.status import Transfer
 
 Report = Loading | Loaded | Failed | Frame
 
 
 class WorkerError(MeshError):
-    def __init__(self, stage: Placement, failure: Failed) -> None:
-        super().__init__(f"the stage on {stage.name} has ended: {failure.reason}")
-        self.node = stage.node
+    def __init__(self, node: str, name: str, failure: Failed) -> None:
+        super().__init__(f"the stage on {name} has ended: {failure.reason}")
+        self.node = node
         self.failure = failure
 
 
 class Topology:
-    def __init__(self, model: str, manifest: Manifest, options: StageOptions, plan: Plan) -> None:
+    def __init__(
+        self,
+        model: str,
+        manifest: Manifest,
+        options: StageOptions,
+        plan: Plan,
+        division: Division | None,
+    ) -> None:
         self.plan = plan
         self.options = options
-        self.workers = [stage.node for stage in plan.stages[1:]]
+        self.head, *self.workers = (member.node for member in plan.members)
         self.generation = secrets.token_hex(8)
         """Never used twice, even by a head that has restarted."""
         self.transfers: dict[str, Transfer] = {}
         """By node, while it fetches or reads its weights."""
-        workers = [None, *self.workers, None]
-        self._assigns = [
-            Assign(
+        leaders = [None, *(stage.node for stage in plan.stages[1:]), None]
+        self._assigns = {
+            member.node: Assign(
                 model=model,
                 manifest=manifest,
                 options=options,
                 generation=self.generation,
                 start=stage.start,
                 end=stage.end,
-                ram=stage.ram,
-                offload=stage.offload,
-                after=workers[index - 1] if index else None,
-                before=workers[index + 1],
+                ram=member.ram,
+                offload=member.offload,
+                share=stage.share(rank),
+                crew=tuple(each.node for each in stage.members),
+                after=leaders[index - 1] if index and not rank else None,
+                before=None if rank else leaders[index + 1],
             )
             for index, stage in enumerate(plan.stages)
-        ]
-        self._channels: dict[int, Channel[Report]] = {}
+            for rank, member in enumerate(stage.members)
+        }
+        self._division = division
+        self._channels: dict[str, Channel[Report]] = {}
+        self._loaded = {node: anyio.Event() for node in self.workers}
         self._first: LocalStage | None = None
 
     @asynccontextmanager
@@ -62,43 +78,61 @@ class Topology:
         self, mesh: MeshView, host: StageHost, progress: Progress
     ) -> AsyncIterator[Ring]:
         """The block is cancelled with a `WorkerError` as soon as any worker fails."""
-        loaded = [anyio.Event() for _ in self.plan.stages[1:]]
+        await self._apportion(host, progress)
+        own = self._assigns[self.head]
         returning, returned = anyio.create_memory_object_stream[Frame](MAX_FRAMES)
         with returning, returned:
-            async with anyio.create_task_group() as tasks:
-                for index, event in enumerate(loaded, 1):
-                    tasks.start_soon(self._lease, mesh, index, event, returning)
-                async with host.open(self._assigns[0], progress) as first:
+            async with tied(mesh, own) as ties, anyio.create_task_group() as tasks:
+                for node in self.workers:
+                    tasks.start_soon(self._lease, mesh, node, returning)
+                async with host.open(own, progress, mates=await ties.mates()) as first:
                     self._first = first
-                    for event in loaded:
+                    for event in self._loaded.values():
                         await event.wait()
                     names = tuple(stage.name for stage in self.plan.stages)
-                    send = self._channels[1].send if loaded else None
+                    send = self._channels[own.before].send if own.before else None
                     with first.mover.interruptible():
                         yield Ring(names, first, send, returned.receive, self.plan.seconds)
                 tasks.cancel_scope.cancel()
 
+    async def _apportion(self, host: StageHost, progress: Progress) -> None:
+        """Name the slices of the weights that each node of a shared stage needs."""
+        for leader in (self._assigns[s.node] for s in self.plan.stages if s.members[1:]):
+            assert self._division
+            of = leader.model, leader.manifest, range(leader.start, leader.end), self._division
+            crew, weights = leader.crew, leader.share.weights
+            portions = await apportion(host.transfers, *of, crew, weights, progress)
+            for node, portion in zip(crew, portions, strict=True):
+                self._assigns[node] = replace(self._assigns[node], portion=portion)
+
+    def blame(self, witness: str, failure: Failed) -> WorkerError:
+        """A failure is that of the node which reports it, unless it names another of its stage."""
+        crew = enumerate(self._assigns[witness].crew)
+        node = next((node for rank, node in crew if rank == failure.rank), witness)
+        return WorkerError(node, next(m.name for m in self.plan.members if m.node == node), failure)
+
     async def _lease(
-        self, mesh: MeshView, index: int, loaded: anyio.Event, frames: MemoryObjectSendStream[Frame]
+        self, mesh: MeshView, node: str, frames: MemoryObjectSendStream[Frame]
     ) -> None:
-        stage = self.plan.stages[index]
         try:
-            async with aclosing(await mesh.connect(stage.node, STAGE)) as link:
-                channel = self._channels[index] = Channel[Report](link, Report)
-                await channel.send(self._assigns[index])
+            async with aclosing(await mesh.connect(node, STAGE)) as link:
+                channel = self._channels[node] = Channel[Report](link, Report)
+                await channel.send(self._assigns[node])
                 while True:
                     match await channel.receive():
-                        case Frame() as frame:
+                        case Frame() as frame if node == self.plan.stages[-1].node:
                             frames.send_nowait(frame)
+                        case Frame():
+                            raise LinkError("it sent a frame, and does not lead the last stage")
                         case Loading(transfer):
-                            self.transfers[stage.node] = transfer
+                            self.transfers[node] = transfer
                         case Loaded():
-                            self.transfers.pop(stage.node, None)
-                            loaded.set()
+                            self.transfers.pop(node, None)
+                            self._loaded[node].set()
                         case Failed() as failure:
-                            raise WorkerError(stage, failure)
+                            raise self.blame(node, failure)
         except (LinkError, anyio.WouldBlock) as error:
-            raise WorkerError(stage, Failed(str(error), "link")) from None
+            raise self.blame(node, Failed(str(error), "link")) from None
         finally:
             if self._first and isinstance(sys.exception(), WorkerError):
                 self._first.mover.interrupted = True
