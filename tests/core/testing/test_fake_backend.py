@@ -1,8 +1,17 @@
 import pytest
 
-from stagemesh import Hardware, Opening, Sampling, StageError, StageOptions, Window
-from stagemesh.testing import FakeBackend
+from stagemesh import (
+    Hardware,
+    Opening,
+    Sampling,
+    StageError,
+    StageOptions,
+    TransportContext,
+    Window,
+)
+from stagemesh.testing import FakeBackend, Network
 from stagemesh.testing.backend_suite import BackendSuite
+from stagemesh.testing.sharing_suite import SharingSuite
 
 OPTIONS = StageOptions(context=256, slots=1, width=64)
 GREEDY = Sampling(temperature=0, ignore_eos=True)
@@ -16,6 +25,27 @@ class TestFakeBackend(BackendSuite):
     @pytest.fixture
     def ref(self):
         return "fake"
+
+
+class TestSharedFakeBackend(SharingSuite):
+    @pytest.fixture
+    def backend(self, tmp_path):
+        return FakeBackend(tmp_path, divides=True, frame_seconds=0.001, token_seconds=0)
+
+    @pytest.fixture
+    def ref(self):
+        return "fake"
+
+    @pytest.fixture
+    async def connect(self):
+        spec, context = Network().spec("a"), TransportContext(key=bytes(32), secret=bytes)
+
+        async def in_memory():
+            links = await transport.connect(*transport.addresses()), await transport.accept()
+            return tuple(map(spec.wiring.strip, links))
+
+        async with spec.open(context) as transport:
+            yield in_memory
 
 
 def whole(backend):
