@@ -1,8 +1,9 @@
 """`mesh status` and `mesh ps`."""
 
+from rich.padding import Padding
 from rich.text import Text
 
-from stagemesh import ModelStatus, PeerStatus, Status, Transfer
+from stagemesh import ModelStatus, PeerStatus, StageStatus, Status, Transfer
 from stagemesh.cli.output import Json, out, print_json, printable, table
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect, read_status
 from stagemesh.config.values import format_size
@@ -41,7 +42,7 @@ def ps(*, url: Url = DEFAULT_URL, json: Json = False) -> None:
     for model in models:
         memory = format_size(sum(stage.memory for stage in model.stages))
         name = " ".join([model.id, *(f"({alias})" for alias in model.aliases)])
-        nodes = ", ".join(stage.node for stage in model.stages)
+        nodes = ", ".join(" + ".join(stage.nodes) for stage in model.stages)
         rows.add_row(
             *map(
                 printable, (name, model.state, memory, nodes, f"{model.ctx_size:,}", _until(model))
@@ -86,8 +87,20 @@ def print_model(model: ModelStatus) -> None:
     for line in _facts(model) if model.state == "ready" else [doing(model)]:
         out.print(f"  {printable(line)}", soft_wrap=True)
     for stage in model.stages:
-        layers = f"layers {stage.layer_start} to {stage.layer_end - 1}"
+        _print_stage(stage)
+
+
+def _print_stage(stage: StageStatus) -> None:
+    layers = f"layers {stage.layer_start} to {stage.layer_end - 1}"
+    if len(stage.shares) < 2:
         out.print(f"  {layers} on {printable(stage.node)}, {format_size(stage.memory)}")
+        return
+    out.print(f"  {layers} shared by {len(stage.shares)} nodes")
+    rows = table("node", ">share", ">memory", ">computing", ">waiting")
+    for each in stage.shares:
+        times = (f"{seconds:,.1f} s" for seconds in (each.computing_seconds, each.waiting_seconds))
+        rows.add_row(printable(each.node), f"{each.share:.0%}", format_size(each.memory), *times)
+    out.print(Padding.indent(rows, 4))
 
 
 def _facts(model: ModelStatus) -> list[str]:

@@ -9,7 +9,7 @@ from anyio.from_thread import start_blocking_portal
 from msgspec.structs import replace
 
 from harness.parrot import Parrot, serving
-from stagemesh import MeshError, PeerStatus
+from stagemesh import MeshError, PeerStatus, ShareStatus, StageStatus
 from stagemesh.cli.completion import complete
 from stagemesh.cli.remote import connect
 from stagemesh.cli.trial.node import free_port
@@ -68,6 +68,32 @@ def test_a_peers_name_stays_text(mesh, url_of):
     out = mesh("status", "--url", url_of(parrot)).out
     assert "[red]b[2J" in out
     assert "tcp, 20.4 ms" in out
+
+
+def test_each_node_of_a_shared_stage_has_its_share_and_its_times(mesh, url_of):
+    def stage(start, *shares):
+        nodes, layers = (
+            tuple(s.node for s in shares),
+            {"layer_start": start, "layer_end": start + 4},
+        )
+        return StageStatus(node=nodes[0], node_id="", nodes=nodes, shares=shares, **layers)
+
+    a = ShareStatus(node="a", node_id="", share=0.75, memory=3072, computing_seconds=9)
+    b = replace(a, node="[red]b", share=0.25, memory=1024, computing_seconds=6, waiting_seconds=3)
+    parrot = Parrot()
+    stages = stage(0, a, b), stage(4, ShareStatus(node="c", node_id=""))
+    status = replace(parrot.status(), models=(replace(parrot.status().models[0], stages=stages),))
+    parrot.status = lambda: status
+    url = "--url", url_of(parrot)
+    lines = [line for line in mesh("status", *url).out.splitlines() if "─" not in line]
+    assert [" ".join(line.split()) for line in lines[-5:]] == [
+        "layers 0 to 3 shared by 2 nodes",
+        "node share memory computing waiting",
+        "a 75% 3.0 KiB 9.0 s 0.0 s",
+        "[red]b 25% 1.0 KiB 6.0 s 3.0 s",
+        "layers 4 to 7 on c, 0 B",
+    ]
+    assert "a + [red]b, c" in mesh("ps", *url).out
 
 
 def test_load_sends_a_local_path_whole_and_unload_any_id(mesh, url_of, tmp_path, monkeypatch):

@@ -79,6 +79,44 @@ def test_two_nodes_with_one_name_are_two(page, twins):
     expect(page.locator("#lanes")).to_have_text("The console on twin shows them.")
 
 
+def test_each_node_of_a_shared_stage_has_its_share_and_its_times_and_is_missed(
+    page, photograph, twins
+):
+    twins.chat("Hello")
+    view = twins.http("GET", "/console/view").json()
+    status, (model,) = view["status"], view["status"]["models"]
+    status["peers"].append(status["peers"][0] | {"id": "f" * 64, "name": "attic"})
+    first = model["stages"][0]
+    times = {"computing_seconds": 9, "waiting_seconds": 3}
+    leader = first["shares"][0] | times | {"share": 0.75, "memory": 3072}
+    follower = leader | {"node": "attic", "node_id": "f" * 64, "share": 0.25, "memory": 1024}
+    follower |= {"computing_seconds": 6, "waiting_seconds": 6}
+    first |= {"nodes": ["twin", "attic"], "shares": [leader, follower], "memory": 4096}
+    page.route("**/console/view", lambda route: route.fulfill(json=view))
+    page.goto(twins.url)
+
+    layers = f"layers 0 to {first['layer_end'] - 1}"
+    roles = [f"75% of {layers}", f"25% of {layers}", f"layers {first['layer_end']} to 7"]
+    expect(page.locator("#nodes .role")).to_have_text(roles)
+    expect(page.locator("#nodes i")).to_have_text(["1", "1", "2"])
+    expect(page.locator("#nodes small")).to_contain_text(["3.0 KiB used", "1.0 KiB used"])
+    expect(page.locator("#nodes .time")).to_contain_text(
+        ["9.0 s computing, 3.0 s waiting", "6.0 s computing, 6.0 s waiting"]
+    )
+    expect(page.locator(".lane b")).to_have_text(["twin +1", "twin"])
+    expect(page.locator("#shelf")).to_contain_text("ready on twin, attic and twin")
+    bands = page.locator("#ring path")
+    assert [re.findall(r"A([\d.]+)", each.get_attribute("d")) for each in bands.all()] == [
+        ["100", "77.5"],
+        ["77.5", "70"],
+        ["100", "70"],
+    ]
+    assert len({each.evaluate("e => getComputedStyle(e).fill") for each in bands.all()}) == 3
+    photograph("shared")
+    status["peers"].pop()
+    expect(page.locator("#notice")).to_contain_text("attic left the mesh.")
+
+
 def test_a_worker_shows_the_heads_speed_and_says_what_it_is(page, twins, hold):
     def shows(speed):
         return abs(float(page.text_content("#speed")) - speed) <= 0.5

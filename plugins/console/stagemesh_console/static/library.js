@@ -75,7 +75,7 @@ function facts(model, { node, peers, lost }) {
     return `stored on ${listed(holders.map(({ name }) => name))}`;
   }
   const stages = model.replicas.flatMap((replica) => replica.stages);
-  const names = stages.length ? stages.map((stage) => stage.node) : [model.head].filter(Boolean);
+  const names = stages.length ? stages.flatMap((stage) => stage.nodes) : [model.head].filter(Boolean);
   const minutes = model.expires_in && Math.ceil(model.expires_in / 60);
   return [
     names.length ? `${model.state} on ${listed(names)}` : model.state,

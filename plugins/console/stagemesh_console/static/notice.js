@@ -1,6 +1,6 @@
 // What has happened to the chosen model, and what happens next, in plain words.
 
-import { listed, nodesOf } from "./page.js";
+import { listed, nodesOf, sharesOf } from "./page.js";
 
 // The stages that each replica was last ready on, as one run of this node has seen them.
 let known = {};
@@ -25,7 +25,7 @@ export function noteLosses(started, status) {
   if (!known.stages.every(isHere)) tell([...news, ...known.stages.filter((stage) => !isHere(stage))]);
   const stagesOf = ({ id: model, head_id: head, state, stages }) =>
     state === "ready"
-      ? stages.map(({ node, node_id }) => ({ model, head, node, node_id }))
+      ? sharesOf(stages).map(({ node, node_id }) => ({ model, head, node, node_id }))
       : known.stages.filter((stage) => stage.model === model && stage.head === head);
   known.stages = status.models.flatMap(stagesOf).filter(isHere);
 }
@@ -39,7 +39,7 @@ function newsOf(status, models) {
   return [
     away && `${away} left the mesh.`,
     back && `${back} left the mesh, and came back.`,
-    ...moved.map(({ id, stages }) => `${id} now runs on ${listed(stages.map((stage) => stage.node))}.`),
+    ...moved.map(({ id, stages }) => `${id} now runs on ${listed(stages.flatMap((stage) => stage.nodes))}.`),
   ];
 }
 

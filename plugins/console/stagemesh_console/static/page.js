@@ -68,6 +68,9 @@ for (const type of ["click", "keydown"]) addEventListener(type, ignoreRepeats, {
 
 export const nodesOf = (status) => new Map([status.node, ...status.peers].map((node) => [node.id, node]));
 
+// Every node's part in these stages, in order, each with its stage.
+export const sharesOf = (stages) => stages.flatMap((stage) => stage.shares.map((share) => ({ ...share, stage })));
+
 export const listed = (names) => new Intl.ListFormat("en-GB").format(names);
 
 export const percent = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");

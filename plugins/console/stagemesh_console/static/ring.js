@@ -1,13 +1,17 @@
 // The ring: an arc for each stage, as long as its share of the layers, and a list of the nodes.
+// The nodes that share a stage each have a band of its arc, as wide as their share.
 
-import { byId, counted, fill, html, nodesOf, size, svg, write } from "./page.js";
+import { byId, counted, fill, html, nodesOf, percent, sharesOf, size, svg, write } from "./page.js";
 
 const [INNER, OUTER] = [70, 100];
 const MIDDLE = (INNER + OUTER) / 2;
 const TIP = 0.022;
 const GAP = 0.005;
 
-export const hue = (index) => (index < 0 ? "idle" : `hue${index % 6}`);
+export function hue(stages, id) {
+  const index = sharesOf(stages).findIndex((share) => share.node_id === id);
+  return index < 0 ? "idle" : `hue${index % 6}`;
+}
 
 const point = (turn, radius) => [
   radius * Math.sin(2 * Math.PI * turn),
@@ -15,13 +19,15 @@ const point = (turn, radius) => [
 ];
 
 // Shaped like an arrow, since frames go round one way.
-function arc(start, end) {
+function arc(start, end, inner, outer) {
   const [from, to] = [start + GAP - TIP / 2, end - GAP - TIP / 2];
   const large = Number(to - from > 0.5);
+  const edge = (turn, radius) => point(turn + TIP * (1 - Math.abs(radius - MIDDLE) / (OUTER - MIDDLE)), radius);
+  const tip = Math.min(Math.max(MIDDLE, inner), outer);
   return [
-    `M${point(from, OUTER)}A${OUTER},${OUTER} 0 ${large} 1 ${point(to, OUTER)}`,
-    `L${point(to + TIP, MIDDLE)}L${point(to, INNER)}`,
-    `A${INNER},${INNER} 0 ${large} 0 ${point(from, INNER)}L${point(from + TIP, MIDDLE)}Z`,
+    `M${edge(from, outer)}A${outer},${outer} 0 ${large} 1 ${edge(to, outer)}`,
+    `L${edge(to, tip)}L${edge(to, inner)}`,
+    `A${inner},${inner} 0 ${large} 0 ${edge(from, inner)}L${edge(from, tip)}Z`,
   ].join("");
 }
 
@@ -34,22 +40,40 @@ function drawRing(stages) {
   const arcs = stages.map((stage, index) => {
     const [start, end] = [stage.layer_start / layers, stage.layer_end / layers];
     const [x, y] = point((start + end) / 2, MIDDLE);
-    const shape = svg("path", { d: arc(start, end) }, svg("title", {}, stage.node));
-    return svg("g", { class: hue(index) }, shape, svg("text", { x, y }, String(index + 1)));
+    let inner = OUTER;
+    const bands = stage.shares.map(({ node, node_id: id, share }) => {
+      const outer = inner;
+      inner -= share * (OUTER - INNER);
+      return svg("path", { class: hue(stages, id), d: arc(start, end, inner, outer) }, svg("title", {}, node));
+    });
+    return svg("g", {}, ...bands, svg("text", { x, y }, String(index + 1)));
   });
   const total = svg("text", { class: "total", y: -8 }, String(layers));
   return [...arcs, total, svg("text", { class: "caption", y: 20 }, "layers")];
 }
 
+function roleOf({ share, stage }) {
+  const layers = `layers ${stage.layer_start} to ${stage.layer_end - 1}`;
+  return stage.shares.length > 1 ? `${percent(share, 1)} of ${layers}` : layers;
+}
+
+// Only in a shared stage does a node wait for others in mid-frame.
+function timeOf({ stage, computing_seconds: computing, waiting_seconds: waiting }) {
+  if (stage.shares.length < 2 || !(computing + waiting)) return "";
+  const bar = Object.assign(html("meter", ""), { value: computing / (computing + waiting) });
+  const seconds = (value) => `${value.toFixed(value < 100 ? 1 : 0)} s`;
+  return html("label", "time", `${seconds(computing)} computing, ${seconds(waiting)} waiting for the others`, bar);
+}
+
 function nodeRow(node, status, model) {
-  const index = model?.stages.findIndex((stage) => stage.node_id === node.id) ?? -1;
-  const replicas = model?.replicas ?? [];
-  const stage = replicas.flatMap(({ stages }) => stages).find((each) => each.node_id === node.id);
+  const [stages, replicas] = [model?.stages ?? [], model?.replicas ?? []];
+  const index = stages.findIndex(({ shares }) => shares.some((each) => each.node_id === node.id));
+  const own = sharesOf(replicas.flatMap((replica) => replica.stages)).find((each) => each.node_id === node.id);
   const idle = node.computes ? "no layers" : "client";
-  const role = stage ? `layers ${stage.layer_start} to ${stage.layer_end - 1}` : idle;
+  const role = own ? roleOf(own) : idle;
   const link = node.transport ? `${node.rtt_ms.toFixed(1)} ms over ${node.transport}` : "";
   const facts = [
-    stage?.memory && `${size(stage.memory)} used`,
+    own?.memory && `${size(own.memory)} used`,
     node.computes && `${size(node.memory_free)} free`,
     node.vram_free && `${size(node.vram_free)} free on GPU`,
     node === status.node ? "this node" : link,
@@ -61,15 +85,16 @@ function nodeRow(node, status, model) {
     "",
     html("p", "", html("b", "", node.name), twin && html("span", "tag", node.id.slice(0, 8)), head, html("span", "role", role)),
     html("small", "", facts.filter(Boolean).join(" · ")),
+    own && timeOf(own),
     node.problem && html("small", "error", node.problem),
   );
-  return html("li", hue(index), html("i", "", index >= 0 && String(index + 1)), body);
+  return html("li", hue(stages, node.id), html("i", "", index >= 0 && String(index + 1)), body);
 }
 
 export function showRing(status, model) {
   const stages = model?.stages ?? [];
   const known = nodesOf(status);
-  const staged = stages.map(
+  const staged = sharesOf(stages).map(
     ({ node_id: id, node: name }) => known.get(id) ?? { id, name, problem: "out of reach" },
   );
   const nodes = [...new Set([...staged, ...known.values()])];

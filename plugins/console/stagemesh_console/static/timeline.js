@@ -53,8 +53,9 @@ export function showTimeline(model, frames, headed) {
       return block;
     });
     const busy = percent(own.reduce((sum, span) => sum + span.seconds, 0), seconds);
-    const index = model.stages[place]?.node === name ? place : -1;
-    const label = html("p", hue(index), html("b", "", name), html("small", "", `${busy} busy`));
+    const stage = model.stages[place]?.node === name ? model.stages[place] : undefined;
+    const others = stage?.nodes.length > 1 ? ` +${stage.nodes.length - 1}` : "";
+    const label = html("p", hue(model.stages, stage?.node_id), html("b", "", name + others), html("small", "", `${busy} busy`));
     return html("div", "lane", label, html("div", "track", ...blocks));
   });
   const elsewhere = !headed && model?.head;
