@@ -9,7 +9,8 @@ import numpy as np
 from stagemesh import Blob, Manifest, Traits
 from stagemesh.placement.costs import Candidate
 from stagemesh.placement.offload import Gpus
-from stagemesh.placement.planner import NoPlanError, plan
+from stagemesh.placement.planner import plan
+from stagemesh.placement.plans import NoPlanError
 
 GIB = 2**30
 

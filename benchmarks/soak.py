@@ -28,7 +28,7 @@ from stagemesh.cli.completion import complete
 from stagemesh.decoding.prefixes import MOST_SAVED
 from stagemesh_llama.text.clerks import MOST_CLERKS
 
-SERVED = ("--split", "--exact", "--ctx-size", 1024, "--parallel", 4)
+SERVED = ("--split", "--split-mode", "layer", "--exact", "--ctx-size", 1024, "--parallel", 4)
 ROWS = [f"Row {n}: the shelf holds {n * 7} boxes.\n" for n in range(40)]
 PROMPTS = [
     "Name three rivers.",

@@ -128,7 +128,12 @@ class Lab:
         return self.start("a", "--model", model, *flags, **options).wait()
 
     def split(self, model, *flags, **options):
-        """The head `a` and the worker `b`, with the model ready. The flags are the head's."""
+        """The head `a` and the worker `b`, with the model ready. The flags are the head's.
+
+        It is split by layers unless they say how, since on loopback either way may be quicker.
+        """
+        if not {"--split-mode", "--split-topology-lock"} & set(flags):
+            flags += ("--split-mode", "layer")
         head = self.node("a", "--model", model, "--split", *flags, **options)
         worker = self.node("b", "--join", head.token(), **options)
         return head.wait(), worker

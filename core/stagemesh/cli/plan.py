@@ -15,9 +15,10 @@ from stagemesh.cli.remote import DEFAULT_URL, Url, connect
 from stagemesh.config.settings import NodeSettings
 from stagemesh.config.values import format_size, read_text
 from stagemesh.errors import UsageError
-from stagemesh.placement.described import Described, parse_machines
+from stagemesh.placement.costs import Candidate
+from stagemesh.placement.described import parse_machines
 from stagemesh.placement.offload import Offload
-from stagemesh.placement.planner import Placement
+from stagemesh.placement.plans import Placement
 from stagemesh.runtime.models.preview import Preview, Question, preview_described
 from stagemesh.runtime.node import open_node
 from stagemesh.runtime.peers.state import State
@@ -27,7 +28,7 @@ from stagemesh.runtime.weights import naming
 from stagemesh.runtime.weights.store import ModelStore
 
 
-@configured("split", "ctx_size", "parallel", "cache_dir")
+@configured("split", "split_mode", "ctx_size", "parallel", "cache_dir")
 def plan(
     settings: NodeSettings,
     plugins: Plugins,
@@ -39,7 +40,7 @@ def plan(
     lock: bool = False,
     json: Json = False,
 ) -> None:
-    """Show which node would hold which layers of a model, and why.
+    """Show which node would hold which layers or share of a model, and why.
 
     A running node plans for its mesh, with itself as the head. If none is running, the plan is
     for this machine alone. Either way the model is fetched first.
@@ -55,7 +56,8 @@ def plan(
     """
     ref = whole_ref(ref)
     wanted = next((model for model in settings.models if model.model == ref), settings.defaults)
-    question = Question(ref, wanted.split or lock, wanted.ctx_size, wanted.parallel)
+    mode = None if wanted.split_mode == "auto" else wanted.split_mode
+    question = Question(ref, wanted.splits or lock, wanted.ctx_size, wanted.parallel, mode)
     if machines and lock:
         raise UsageError("--lock pins a running mesh, so it cannot go with --machines.")
     if machines:
@@ -75,7 +77,7 @@ def plan(
         _print(preview)
 
 
-def _read_machines(path: Path) -> Described:
+def _read_machines(path: Path) -> tuple[Candidate, ...]:
     try:
         return parse_machines(read_text(path, "file of machines"))
     except (ValueError, RecursionError) as error:
@@ -120,6 +122,7 @@ def _stage(stage: Placement) -> dict[str, object]:
     return {
         "node": stage.name,
         "nodes": [member.name for member in stage.members],
+        "shares": [member.weight / _weight(stage) for member in stage.members],
         "layer_start": stage.start,
         "layer_end": stage.end,
         "gpu_layers": sum(stage.offload.layers),
@@ -133,16 +136,34 @@ def _print(preview: Preview) -> None:
         f"{printable(preview.model)} {'runs' if preview.running else 'would run'} like this, with"
         f" --ctx-size {preview.ctx_size} and --parallel {preview.parallel}:\n"
     )
-    gpus = any(stage.offload.layers for stage in plan.stages)
-    rows = table("node", "layers", ">memory", ">ms a token", *["on GPUs"] * gpus)
+    gpus = any(member.offload.layers for member in plan.members)
+    shares = [">share"] * plan.shares
+    rows = table("node", "layers", *shares, ">memory", ">ms a token", *["on GPUs"] * gpus)
     for stage in plan.stages:
-        layers, memory = f"{stage.start} to {stage.end - 1}", format_size(stage.memory)
-        cells = [printable(stage.name), layers, memory, f"{stage.seconds * 1000:.1f}"]
-        rows.add_row(*cells, *[_on_gpus(stage.offload)] * gpus)
+        for member in stage.members:
+            rows.add_row(
+                printable(member.name),
+                f"{stage.start} to {stage.end - 1}",
+                *[f"{member.weight / _weight(stage):.0%}"] * plan.shares,
+                format_size(member.memory),
+                f"{stage.seconds * 1000:.1f}" if member is stage.members[0] else "",
+                *[_on_gpus(member.offload)] * gpus,
+            )
     out.print(rows)
     out.print(f"\nAbout {1 / plan.seconds:.1f} tokens a second if no draft is right, by estimate.")
-    for reason in filter(None, (*plan.reasons, preview.drafts)):
+    faster = [
+        f"Cables of {each.mbit:,.0f} Mbit and {each.rtt_ms:g} ms would give about"
+        f" {each.tokens_per_second:.1f} tokens a second, on {each.nodes} nodes."
+        for each in preview.faster or ()
+    ]
+    if preview.faster == ():
+        faster = ["Faster links would not make a token much quicker."]
+    for reason in filter(None, (*plan.reasons, *faster, preview.drafts)):
         out.print(printable(reason), soft_wrap=True)
+
+
+def _weight(stage: Placement) -> int:
+    return sum(member.weight for member in stage.members)
 
 
 def _on_gpus(offload: Offload) -> str:

@@ -19,6 +19,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 NO_PROJECTOR = "none"
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 9337
 
+SplitMode = Literal["auto", "layer", "tensor"]
+
 MODEL, SPECULATION, HTTP, MESH, HARDWARE, NODE = Topic
 
 
@@ -185,8 +187,18 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     split: Annotated[
-        bool, Option(MODEL, "", "Use at least two stages even if the model fits. Waits for a peer.")
+        bool, Option(MODEL, "", "Use at least two nodes even if the model fits. Waits for a peer.")
     ] = False
+    split_mode: Annotated[
+        SplitMode,
+        Option(
+            MODEL,
+            "MODE",
+            "How nodes divide a model: `layer` by layers, `tensor` by shares of every layer, on all"
+            " the nodes that can, or `auto` for the quicker. `tensor` waits for a peer.",
+            parse=str.lower,
+        ),
+    ] = "auto"
     chat_template_file: Annotated[
         Path | None, Option(MODEL, "FILE", "A Jinja template to use in place of the model's.")
     ] = None
@@ -258,6 +270,11 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             key="sampling.reasoning_budget",
         ),
     ] = None
+
+    @property
+    def splits(self) -> bool:
+        """Whether it waits for a peer."""
+        return self.split or self.split_mode == "tensor"
 
 
 class NodeSettings(Struct, frozen=True, kw_only=True):

@@ -17,6 +17,9 @@ HOP_SECONDS = 0.0005
 SPEED_NOISE = 0.25
 """Measured speeds that are this close are taken to be equal."""
 
+ASSUMED_RATE = 1e9 / 8
+"""Bytes a second, for a link that has not been measured."""
+
 
 class Candidate(Struct, frozen=True, kw_only=True):
     """A node that could hold a stage."""
@@ -32,10 +35,13 @@ class Candidate(Struct, frozen=True, kw_only=True):
     """The same, for the layers that are in RAM."""
     rtts: Mapping[str, float]
     """Seconds, by node id. A pair with no entry either way has no link."""
-    row_seconds: float = 0.0
-    """How long its link takes to carry one token's activations."""
     rates: Mapping[str, float] = {}
     """Bytes a second that it sends, by node id, where that has been measured."""
+    wirables: frozenset[str] = frozenset()
+    """The nodes to which its link can carry a shared stage's exchanges."""
+    wifis: frozenset[str] = frozenset()
+    """Those to which it goes over Wi-Fi."""
+    arithmetic: str = ""
     row_bytes: int = 0
 
     @property
@@ -59,33 +65,46 @@ class Cost(Struct, frozen=True):
     seconds: float
 
 
+class Spans:
+    """Amounts that each count once in a range that has any of their layers. With none, in all."""
+
+    def __init__(self, layers: int, amounts: Mapping[tuple[int, ...], int]) -> None:
+        self.always = amounts.get((), 0)
+        self.before = [0, *accumulate(amounts.get((n,), 0) for n in range(layers))]
+        self.several = {key: amount for key, amount in amounts.items() if len(key) > 1}
+
+    @classmethod
+    def by_layer(cls, amounts: Sequence[int]) -> "Spans":
+        return cls(len(amounts), {(n,): amount for n, amount in enumerate(amounts)})
+
+    def of(self, start: int, end: int) -> int:
+        total = self.always + self.before[end] - self.before[start]
+        for layers, amount in self.several.items():
+            total += amount * any(start <= n < end for n in layers)
+        return total
+
+
 class Sizes:
     """The bytes that any range of a model's layers takes, and those that a token reads there."""
 
     def __init__(self, manifest: Manifest, traits: Traits) -> None:
         self.layers = manifest.layers
         self.bounds = (0, *sorted(manifest.cuts), manifest.layers)
-        weights: Counter[tuple[int, ...]] = Counter()
+        held = Counter[tuple[int, ...]]({(n,): size for n, size in enumerate(traits.cache_bytes)})
+        held[()] = traits.scratch_bytes
         for blob in manifest.blobs:
-            weights[blob.layers] += blob.size
-        own = (weights.pop((n,), 0) + cache for n, cache in enumerate(traits.cache_bytes))
-        self._own = [0, *accumulate(own)]
-        self._always = weights.pop((), 0) + traits.scratch_bytes
-        self._shared = weights
-        self._work = [0, *accumulate(traits.work_bytes)]
-        self._offloader = Offloader(manifest, traits)
+            held[blob.layers] += blob.size
+        self.held, self.read = Spans(self.layers, held), Spans.by_layer(traits.work_bytes)
+        self.offloader = Offloader(manifest, traits)
 
     def memory(self, start: int, end: int) -> int:
-        shared = sum(
-            size for layers, size in self._shared.items() if any(start <= n < end for n in layers)
-        )
-        return self._always + shared + self._own[end] - self._own[start]
+        return self.held.of(start, end)
 
     def work(self, start: int, end: int) -> int:
-        return self._work[end] - self._work[start]
+        return self.read.of(start, end)
 
     def cost(self, node: Candidate, start: int, end: int) -> Cost:
-        offload, moved, on_gpus = self._offloader.fill(start, end, node.gpus)
+        offload, moved, on_gpus = self.offloader.fill(start, end, node.gpus)
         ram = self.memory(start, end) - moved + node.gpus.shared * sum(offload.memory)
         return Cost(max(0, ram), offload, node.seconds(self.work(start, end), on_gpus))
 
@@ -103,8 +122,7 @@ def hop_seconds(a: Candidate, b: Candidate, max_rtt: float = math.inf, rows: boo
     seconds = rtt(a, b)
     if seconds > max_rtt:
         return math.inf
-    measured = rows * a.row_bytes / a.rates.get(b.id, math.inf)
-    return seconds / 2 + HOP_SECONDS + max(a.row_seconds, b.row_seconds, measured)
+    return seconds / 2 + HOP_SECONDS + rows * a.row_bytes / a.rates.get(b.id, ASSUMED_RATE)
 
 
 def ring_seconds(route: Sequence[Candidate], max_rtt: float = math.inf) -> float:
@@ -112,11 +130,11 @@ def ring_seconds(route: Sequence[Candidate], max_rtt: float = math.inf) -> float
     return onward + hop_seconds(route[-1], route[0], max_rtt, rows=False)
 
 
-def level_speeds(nodes: Sequence[Candidate]) -> list[Candidate]:
+def level_speeds(nodes: Sequence[Candidate], noise: float = SPEED_NOISE) -> list[Candidate]:
     """Give nodes of nearly equal speed the same one, so that noise makes no lopsided split."""
     groups: list[list[float]] = []
     for speed in sorted({s for node in nodes for s in (node.speed, node.cpu_speed)}, reverse=True):
-        if not groups or speed < groups[-1][0] * (1 - SPEED_NOISE):
+        if not groups or speed < groups[-1][0] * (1 - noise):
             groups.append([])
         groups[-1].append(speed)
     level: dict[float, float] = {}

@@ -7,8 +7,10 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import NDArray
 
-from stagemesh.placement.costs import Candidate, Sizes
+from stagemesh.placement.costs import Candidate, Sizes, Spans
 from stagemesh.placement.offload import Gpus
+from stagemesh.placement.shares import Terms
+from stagemesh.placement.teams import Team
 
 Table = NDArray[np.float64]
 """A stage's cost, by the numbers of the bounds where it starts and ends. Infinite: impossible."""
@@ -17,17 +19,16 @@ Table = NDArray[np.float64]
 class Cutter:
     def __init__(self, sizes: Sizes) -> None:
         self._sizes = sizes
-        self._bounds = bounds = sizes.bounds
-        self._memory = np.full((len(bounds), len(bounds)), math.inf)
-        self._work = np.zeros_like(self._memory)
-        for i, start in enumerate(bounds):
-            self._memory[i, i + 1 :] = [sizes.memory(start, end) for end in bounds[i + 1 :]]
-            self._work[i, i + 1 :] = [sizes.work(start, end) for end in bounds[i + 1 :]]
+        self._bounds = sizes.bounds
+        self._tables: dict[Spans, Table] = {}
+        self._backwards = np.where(np.tri(len(sizes.bounds)), math.inf, 0)
+        self._memory = self._table(sizes.held) + self._backwards
+        self._work = self._table(sizes.read)
         self._seconds: dict[str, Table] = {}
         self._costs: dict[tuple[Gpus, float, float], tuple[Table, Table]] = {}
 
     def fastest(
-        self, route: Sequence[Candidate], slowest: float = math.inf
+        self, route: Sequence[Candidate | Team], slowest: float = math.inf
     ) -> tuple[float, list[int]]:
         """The least compute time with no stage over `slowest`, and the stages' bounds."""
         if self._surplus(route) < 0:
@@ -35,7 +36,7 @@ class Cutter:
         tables = map(self._seconds_on, route)
         return self._cheapest(np.where(table <= slowest, table, math.inf) for table in tables)
 
-    def balanced(self, route: Sequence[Candidate], budget: float) -> tuple[float, list[int]]:
+    def balanced(self, route: Sequence[Candidate | Team], budget: float) -> tuple[float, list[int]]:
         """The least time of the slowest stage with all within `budget`, and the stages' bounds."""
         times = np.unique([self._seconds_on(node) for node in route])
         low, high = 0, len(times) - 1
@@ -57,14 +58,48 @@ class Cutter:
             least = min(least, self._cheapest(tables)[0])
         return int(least)
 
-    def _surplus(self, route: Sequence[Candidate]) -> float:
+    def _surplus(self, route: Sequence[Candidate | Team]) -> float:
         return sum(node.memory for node in route) - float(self._memory[0, -1])
 
-    def _seconds_on(self, node: Candidate) -> Table:
-        if node.id not in self._seconds:
+    def _table(self, spans: Spans) -> Table:
+        if spans not in self._tables:
+            before = np.array(spans.before, float)[list(self._bounds)]
+            table = self._tables[spans] = spans.always + before - before[:, None]
+            for layers, amount in spans.several.items():
+                passed = np.searchsorted(sorted(layers), self._bounds)
+                table += amount * (passed > passed[:, None])
+        return self._tables[spans]
+
+    def _total(self, terms: Terms) -> Table:
+        return sum((factor * self._table(spans) for factor, spans in terms), np.zeros(1))
+
+    def _seconds_on(self, node: Candidate | Team) -> Table:
+        if node.id in self._seconds:
+            return self._seconds[node.id]
+        if isinstance(node, Team):
+            table = np.min([self._shared(node, weights) for weights in node.weightings], axis=0)
+        else:
             ram, seconds = self._ram_and_seconds(node)
-            self._seconds[node.id] = np.where(ram <= node.ram, seconds, math.inf)
-        return self._seconds[node.id]
+            table = np.where(ram <= node.ram, seconds, math.inf)
+        return self._seconds.setdefault(node.id, table)
+
+    def _shared(self, team: Team, weights: tuple[int, ...]) -> Table:
+        """GPUs are taken to fill evenly, which is near enough to choose cuts by."""
+        fits, on_gpus = self._backwards == 0, np.ones(1)
+        for rank, node in enumerate(team.nodes):
+            memory = self._total(team.divider.held(weights, rank))
+            room = team.divider.gpu_room(node, weights[rank] / sum(weights))
+            fits &= memory <= node.ram + (0 if node.gpus.shared else room)
+            if node.vram:
+                on_gpus = np.minimum(on_gpus, room / np.maximum(memory, 1))
+        seconds = self._total(team.waiting(weights))
+        for part, speeds in (
+            (on_gpus, [node.speed for node in team.nodes]),
+            (1 - on_gpus, [node.cpu_speed for node in team.nodes]),
+        ):
+            if part.any():
+                seconds = seconds + part * self._total(team.divider.computing(weights, speeds))
+        return np.where(fits, seconds, math.inf)
 
     def _ram_and_seconds(self, node: Candidate) -> tuple[Table, Table]:
         if not node.vram:

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from msgspec import Struct
+from msgspec.structs import replace
 
 from stagemesh.config.values import parse_size
-from stagemesh.placement.costs import Candidate
+from stagemesh.placement.costs import ASSUMED_RATE, Candidate
 from stagemesh.placement.offload import Gpus, lendable
 
 VERSION = 1
@@ -19,17 +19,11 @@ EFFICIENCY = 0.7
 """The share of its memory's rated speed at which a device is taken to read weights."""
 
 _TOP = ("version", "rtt_ms", "mbit", "machines")
-_MACHINE = ("name", "ram", "ram_gb_s", "vram", "vram_gb_s", "shared_memory")
+_MACHINE = ("name", "ram", "ram_gb_s", "vram", "vram_gb_s", "shared_memory", "wifi")
 
 
-class Described(Struct, frozen=True):
-    nodes: tuple[Candidate, ...]
-    """The first is the head."""
-    bytes_a_second: float
-
-
-def parse_machines(text: str) -> Described:
-    """Raises `ValueError`, which names the key at fault."""
+def parse_machines(text: str) -> tuple[Candidate, ...]:
+    """The first is the head. Raises `ValueError`, which names the key at fault."""
     top = _table(_document(text), _TOP, "")
     version = top.get("version", VERSION)
     if type(version) is not int:
@@ -46,7 +40,10 @@ def parse_machines(text: str) -> Described:
     for index, name in enumerate(names):
         if names.index(name) != index:
             raise ValueError(f"machines[{index}].name is {nodes[index].name!r}, as another's is")
-    return Described(nodes, _number(top, "mbit", "", default=1000) * 1e6 / 8)
+    rate, ids = _number(top, "mbit", "", default=ASSUMED_RATE / 125e3) * 125e3, frozenset(rtts)
+    # Of a link that is not described at all, nothing shows that a stage could be shared across it.
+    rates = dict.fromkeys(ids, rate) if top.keys() & {"rtt_ms", "mbit"} else {}
+    return tuple(replace(node, rates=rates, wirables=ids) for node in nodes)
 
 
 def _document(text: str) -> dict[str, Any]:
@@ -68,8 +65,9 @@ def _machine(given: object, index: int, rtts: Mapping[str, float]) -> Candidate:
     name, shared = table.get("name"), table.get("shared_memory", False)
     if not isinstance(name, str) or not name.strip():
         raise ValueError(f'{at}name must be a quoted name, such as "desk"')
-    if not isinstance(shared, bool):
-        raise ValueError(f"{at}shared_memory must be true or false")
+    for key in ("shared_memory", "wifi"):
+        if not isinstance(table.get(key, False), bool):
+            raise ValueError(f"{at}{key} must be true or false")
     ram, ram_speed = _size(table.get("ram"), f"{at}ram"), _number(table, "ram_gb_s", at)
     listed = table.get("vram", table["ram"] if shared else [])
     listed = listed if isinstance(listed, list) else [listed]
@@ -89,6 +87,7 @@ def _machine(given: object, index: int, rtts: Mapping[str, float]) -> Candidate:
         speed=(speed if cards else ram_speed) * 1e9 * EFFICIENCY,
         cpu_speed=ram_speed * 1e9 * EFFICIENCY,
         rtts=rtts,
+        wifis=frozenset(rtts if table.get("wifi") else ()),
     )
 
 
@@ -98,6 +97,8 @@ def _table(given: object, known: tuple[str, ...], at: str) -> dict[str, Any]:
     for key in given:
         if key in _TOP and at:
             raise ValueError(f"{at}{key} belongs at the top of the file, before any [[machines]]")
+        if key in _MACHINE and not at:
+            raise ValueError(f"{key} belongs in a machine's table, after its [[machines]]")
         if key not in known:
             (nearest,) = get_close_matches(key.lower()[:100], known, 1, 0)
             raise ValueError(f"{at}{key[:100]} is not a known key. The nearest is {nearest}")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stagemesh.backend import Manifest
-from stagemesh.placement.planner import Plan
+from stagemesh.placement.plans import Plan
 
 CONTEXT_FLOOR = 8192
 """The context is shortened as far as this for speed, and further only so that a model fits."""

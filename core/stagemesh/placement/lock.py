@@ -4,28 +4,40 @@ import json
 import math
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
 from stagemesh.backend import Manifest, Traits
+from stagemesh.config.settings import SplitMode
 from stagemesh.config.values import format_size
 from stagemesh.errors import UsageError
-from stagemesh.placement.costs import Candidate, Sizes, rtt
-from stagemesh.placement.planner import NoPlanError, Plan, lay_out
+from stagemesh.placement.costs import Candidate, rtt
+from stagemesh.placement.planner import lay_out
+from stagemesh.placement.plans import NoPlanError, Plan, Seat
+from stagemesh.placement.teams import is_wirable
+from stagemesh.sharing import MAX_SHARES
 
-VERSION = 1
+VERSION = 2
+"""Version 1 has no shares."""
 
 _Name = Annotated[str, Meta(min_length=1)]
 
 
-class LockedStage(Struct, frozen=True, forbid_unknown_fields=True):
+class LockedStage(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     node: _Name
     """A node's name or id."""
     layer_start: int
     layer_end: int
+    shares: dict[_Name, Annotated[int, Meta(ge=1, le=1000)]] | None = None
+    """The proportions of all the nodes that compute it, of which `node` leads."""
+
+    @property
+    def weights(self) -> dict[str, int]:
+        """By node, the leader first."""
+        return {self.node: 1} | (self.shares or {})
 
 
 class Lock(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -44,6 +56,8 @@ def parse_lock(text: str, source: str) -> Lock:
         if isinstance(version, int) and version > VERSION:
             raise ValueError(f"it has version {version}, which needs a newer stagemesh")
         lock = msgspec.convert(fields, Lock)
+        if lock.version < 2 and any(stage.shares for stage in lock.stages):
+            raise ValueError("`shares` needs version 2")
         _check_stages(lock.stages)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise UsageError(
@@ -53,44 +67,67 @@ def parse_lock(text: str, source: str) -> Lock:
 
 
 def follow(
-    lock: Lock, manifest: Manifest, traits: Traits, head: Candidate, others: Sequence[Candidate]
+    lock: Lock,
+    manifest: Manifest,
+    traits: Traits,
+    head: Candidate,
+    others: Sequence[Candidate],
+    mode: SplitMode = "auto",
 ) -> Plan:
     """Raise `UsageError` if the lock can never fit the model, `NoPlanError` if it cannot now."""
     _check_model(lock, manifest)
-    route = [_find(stage.node, [head, *others]) for stage in lock.stages]
-    if route[0].id != head.id:
+    _check_shares(lock, traits, mode)
+    teams = [[_find(name, [head, *others]) for name in stage.weights] for stage in lock.stages]
+    nodes = [node for team in teams for node in team]
+    if nodes[0].id != head.id:
         raise NoPlanError(
-            f"The topology lock gives the first stage to {route[0].name}, so the model must be"
+            f"The topology lock gives the first stage to {nodes[0].name}, so the model must be"
             f" served from there, not from {head.name}."
         )
-    for a, b in pairwise([*route, head]):
-        if sum(node.id == a.id for node in route) > 1:
+    for a, b in combinations(nodes, 2):
+        if a.id == b.id:
             raise NoPlanError(f"The topology lock names {a.name} twice, by name and by id.")
-        if rtt(a, b) == math.inf:
+    for a, b in pairwise([*(team[0] for team in teams), head]):
+        if a.id != b.id and rtt(a, b) == math.inf:
             raise NoPlanError(f"The topology lock needs a link from {a.name} to {b.name}.")
-    bounds = [0, *(stage.layer_end for stage in lock.stages)]
-    locked = lay_out(Sizes(manifest, traits), route, bounds, ["The topology lock sets the stages."])
-    for node, stage in zip(route, locked.stages, strict=True):
-        if (missing := stage.ram - node.ram) > 0:
+    for a, b in (pair for team in teams for pair in combinations(team, 2)):
+        if not is_wirable(a, b):
             raise NoPlanError(
-                f"{node.name} needs {format_size(missing)} more memory for layers {stage.start} to"
-                f" {stage.end - 1}, which the topology lock gives it. Raise its --max-memory,"
-                " lower --ctx-size or --parallel, or give it fewer layers.",
-                missing,
+                f"The topology lock has {a.name} and {b.name} share a stage, which needs a direct"
+                " TCP link between them."
             )
+    seats = [
+        Seat(node.id, stage.layer_start, weight)
+        for stage, team in zip(lock.stages, teams, strict=True)
+        for node, weight in zip(team, stage.weights.values(), strict=True)
+    ]
+    locked = lay_out(manifest, traits, seats, nodes, "The topology lock sets the stages.")
+    for team, stage in zip(teams, locked.stages, strict=True):
+        for node, member in zip(team, stage.members, strict=True):
+            if (missing := member.ram - node.ram) > 0:
+                less = "a smaller share" if team[1:] else "fewer layers"
+                raise NoPlanError(
+                    f"{node.name} needs {format_size(missing)} more memory for layers {stage.start}"
+                    f" to {stage.end - 1}, which the topology lock gives it. Raise its"
+                    f" --max-memory, lower --ctx-size or --parallel, or give it {less}.",
+                    missing,
+                )
     return locked
 
 
 def lock_for(model_id: str, manifest: Manifest, plan: Plan) -> Lock:
-    """The lock that pins a plan of two or more stages."""
-    names = Counter(stage.name.casefold() for stage in plan.stages)
-    stages = tuple(
-        LockedStage(s.name if names[s.name.casefold()] == 1 else s.node, s.start, s.end)
-        for s in plan.stages
-    )
+    """The lock that pins a plan of two or more nodes."""
+    names = Counter(member.name.casefold() for member in plan.members)
+    stages = []
+    for stage in plan.stages:
+        shares = {
+            m.name if names[m.name.casefold()] == 1 else m.node: m.weight for m in stage.members
+        }
+        leader, *rest = shares
+        stages.append(LockedStage(leader, stage.start, stage.end, shares if rest else None))
     sha256 = manifest.bare_sha256
     assert isinstance(sha256, str)
-    return Lock(version=VERSION, model=model_id, manifest_sha256=sha256, stages=stages)
+    return Lock(version=VERSION, model=model_id, manifest_sha256=sha256, stages=tuple(stages))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -101,8 +138,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _check_stages(stages: Sequence[LockedStage]) -> None:
-    if len(stages) < 2:
-        raise ValueError("`stages` needs at least two entries")
+    if len(stages) < 2 and not any(stage.shares is not None for stage in stages):
+        raise ValueError("`stages` needs at least two entries, or one with `shares`")
     reached, seen = 0, set()
     for index, stage in enumerate(stages):
         if stage.layer_start != reached:
@@ -112,10 +149,29 @@ def _check_stages(stages: Sequence[LockedStage]) -> None:
             )
         if stage.layer_end <= reached:
             raise ValueError(f"stages[{index}].layer_end must be above its layer_start")
-        if stage.node.casefold() in seen:
-            raise ValueError(f"stages[{index}].node is {stage.node!r}, which already has a stage")
+        if stage.shares is not None and not 2 <= len(stage.shares) <= MAX_SHARES:
+            raise ValueError(f"stages[{index}].shares needs from 2 to {MAX_SHARES} nodes")
+        if stage.shares and stage.node not in stage.shares:
+            raise ValueError(f"stages[{index}].shares lacks its leader, {stage.node!r}")
+        for node in stage.weights:
+            if node.casefold() in seen:
+                raise ValueError(f"stages[{index}] names {node!r}, which already has a stage")
+            seen.add(node.casefold())
         reached = stage.layer_end
-        seen.add(stage.node.casefold())
+
+
+def _check_shares(lock: Lock, traits: Traits, mode: SplitMode) -> None:
+    shares = any(stage.shares for stage in lock.stages)
+    if shares and not traits.division:
+        raise UsageError(
+            f"The topology lock has `shares`, but the layers of {lock.model} cannot be divided."
+            " Write a new one with `mesh plan REF --lock`."
+        )
+    if mode == ("layer" if shares else "tensor"):
+        raise UsageError(
+            f"--split-mode is {mode}, but the topology lock has {'' if shares else 'no '}`shares`."
+            " Leave one of them out."
+        )
 
 
 def _check_model(lock: Lock, manifest: Manifest) -> None:

@@ -95,6 +95,12 @@ class Offloader:
         held, work = (sums.of(first, end, experts_from) for sums in (self._held, self._work))
         return offload, held, work
 
+    def read_on_gpus(self, offload: Offload, end: int, layers: range) -> int:
+        """What a token reads there in some of the layers of a stage that ends at `end`."""
+        first = end - sum(offload.layers)
+        start = min(max(first, layers.start), layers.stop)
+        return self._work.of(start, layers.stop, first + offload.cpu_expert_layers)
+
     def _pack(self, start: int, end: int, gpus: Gpus, experts_from: int) -> list[int]:
         """`end`, and then the first layer on each GPU."""
         tops = [end]

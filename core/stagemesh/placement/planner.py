@@ -1,111 +1,30 @@
-"""Which nodes hold which layers. Values in, a value out: no clocks, links or files."""
+"""Chooses among one node, layers, shares and mixtures. Values in, a value out."""
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import combinations, groupby
 
-from msgspec import Struct
+from msgspec.structs import replace
 
 from stagemesh.backend import Manifest, Traits
+from stagemesh.config.settings import SplitMode
 from stagemesh.config.values import format_size
-from stagemesh.errors import MeshError
-from stagemesh.placement.costs import (
-    Candidate,
-    Sizes,
-    level_speeds,
-    ring_seconds,
-    rtt,
-)
-from stagemesh.placement.offload import Offload
-from stagemesh.placement.routes import routes
-from stagemesh.sharing import Share
+from stagemesh.errors import UsageError
+from stagemesh.placement import reasons
+from stagemesh.placement.costs import Candidate, Sizes, level_speeds, ring_seconds, rtt
+from stagemesh.placement.layers import SLACK, at_most, by_layers, objection, plain
+from stagemesh.placement.plans import Layout, NoPlanError, Plan
+from stagemesh.placement.shares import Divider
+from stagemesh.placement.teams import Team, obstacle
 
-SLACK = 0.10
-"""How much of a token's time may be given up for a faster slowest stage."""
+WORTH_MOVING = 0.75
+"""A model leaves the nodes that it has only if a token would then take this part of its time."""
 
-LOYALTY = 1.5
-"""Speeds that are measured on a busy machine differ by this much from one start to the next."""
+TWIN_NOISE = 1 / 3
+"""How much slower a processor seems if it is probed while its memory is busy."""
 
-Layout = Sequence[tuple[str, int]]
-"""Each stage's node and first layer."""
-
-
-class Member(Struct, frozen=True):
-    """One node of a stage."""
-
-    node: str
-    """The node's id."""
-    name: str
-    weight: int
-    """Its share of the stage, in proportion to the others'."""
-    memory: int
-    ram: int = 0
-    offload: Offload = Offload()
-
-
-class Placement(Struct, frozen=True):
-    """A stage. Its `node`, `name`, `memory`, `ram` and `offload` are those of its leader."""
-
-    members: tuple[Member, ...]
-    """The leader first. A plain stage has no other."""
-    start: int
-    end: int
-    seconds: float
-    alike: bool = True
-    """Whether all compute on CPUs with equal arithmetic."""
-
-    def share(self, rank: int) -> Share:
-        return Share(tuple(member.weight for member in self.members), rank, self.alike)
-
-    @property
-    def node(self) -> str:
-        return self.members[0].node
-
-    @property
-    def name(self) -> str:
-        return self.members[0].name
-
-    @property
-    def memory(self) -> int:
-        return self.members[0].memory
-
-    @property
-    def ram(self) -> int:
-        return self.members[0].ram
-
-    @property
-    def offload(self) -> Offload:
-        return self.members[0].offload
-
-
-class Plan(Struct, frozen=True):
-    stages: tuple[Placement, ...]
-    seconds: float
-    """For one token: every stage, and one trip around the ring."""
-    reasons: tuple[str, ...]
-
-    @property
-    def members(self) -> tuple[Member, ...]:
-        """Every node of every stage, the head first."""
-        return tuple(member for stage in self.stages for member in stage.members)
-
-    @property
-    def layout(self) -> tuple[tuple[str, int], ...]:
-        return tuple((stage.node, stage.start) for stage in self.stages)
-
-    @property
-    def on_gpus(self) -> bool:
-        """Whether no layer and no expert is computed from RAM."""
-        return all(m.offload.whole(s.end - s.start) for s in self.stages for m in s.members)
-
-
-class NoPlanError(MeshError):
-    """The nodes that are here now cannot run the model."""
-
-    def __init__(self, message: str, missing: int = 0) -> None:
-        super().__init__(message)
-        self.missing = missing
-        """Bytes of memory. 0 when memory is not the cause."""
+PROMPT_TOKENS = 2
+"""How many tokens of a prompt are taken to be computed for each one that is written."""
 
 
 def plan(
@@ -117,125 +36,154 @@ def plan(
     split: bool,
     max_rtt: float,
     previous: Layout = (),
+    mode: SplitMode = "auto",
 ) -> Plan:
-    """Of the plans within `SLACK` of the least time a token, that with the fastest slowest stage.
-
-    The head holds the first stage. Unless `split` is set, it keeps a model that it can hold,
-    except where a peer's GPU would be quicker than the head's RAM. Ties keep nodes in their places
-    in `previous`, the last topology, where they have the weights. Its cuts stay too
-    unless they are clearly worse, since saved prefixes fit no others.
-    """
-    sizes = Sizes(manifest, traits)
-    whole = sizes.memory(0, sizes.layers)
-    alone = (
-        f"The model needs {format_size(whole)}, and {head.name} lends {format_size(head.memory)}"
-    )
-    single = lay_out(sizes, [head], [0, sizes.layers], [f"{alone}, so it stays on one node."])
-    fits = single.stages[0].ram <= head.ram
-    if fits and not split and (single.on_gpus or not any(node.vram for node in others)):
-        return single
-
-    # numpy takes a tenth of a second to import, which a node's start does not wait for.
-    from stagemesh.placement.cutting import Cutter
-
-    objections = {node.id: _objection(head, node, max_rtt) for node in others}
-    left_out = _at_most(3, [text for text in objections.values() if text])
-    head, *peers = level_speeds([head, *(node for node in others if not objections[node.id])])
-    rings = routes(sizes, head, peers, max_rtt)
-    if split and not rings:
-        cause = "needs a peer: join one with `mesh invite`" if manifest.cuts else "is impossible"
-        detail = left_out if manifest.cuts else ["This model has no layer at which it can be cut."]
-        raise NoPlanError(" ".join([f"A split {cause}.", *detail]))
-
-    cutter = Cutter(sizes)
-    timed = [(cutter.fastest(ring)[0] + ring_seconds(ring), ring) for ring in rings]
-    least = min((seconds for seconds, _ in timed), default=math.inf)
-    if fits and not split and single.seconds <= least * (1 + SLACK):
-        return single
-    if least == math.inf:
-        missing = cutter.shortfall(rings if split else [(head,), *rings])
-        lent = format_size(sum(node.memory for node in (head, *peers)))
-        problem = (
-            f"The model needs {format_size(missing)} more memory: it takes {format_size(whole)} in"
-            f" one piece, and {'the nodes lend' if peers else f'{head.name} lends'} {lent}. Add a"
-            " node, raise --max-memory, lower --ctx-size or --parallel, or use a smaller model."
+    """With `split`, it has two nodes at least. The last topology, `previous`, stays unless it is
+    clearly worse, since its nodes have the weights and saved prefixes fit no other."""
+    sizes, forced = Sizes(manifest, traits), mode == "tensor"
+    if forced and not traits.division:
+        raise UsageError(
+            f"--split-mode tensor cannot hold, since the layers of this {manifest.architecture}"
+            " model cannot be divided among nodes. Use --split-mode layer or auto."
         )
-        raise NoPlanError(" ".join([problem, *left_out]), missing)
-
-    def moved(ring: Sequence[Candidate]) -> int:
-        return len(
-            {*enumerate(node for node, _ in previous)} - {*enumerate(node.id for node in ring)}
+    layered, problem = None, NoPlanError("")
+    try:
+        layered = by_layers(sizes, head, others, split=split, max_rtt=max_rtt, previous=previous)
+    except NoPlanError as error:
+        problem = error
+        if split and traits.division and mode != "layer" and not (manifest.cuts or others):
+            problem = NoPlanError("A split needs a peer: join one with `mesh invite`.")
+    # An encoder computes only wide frames, in which layers keep every node as busy.
+    wanted = forced or (mode == "auto" and manifest.purpose == "generate")
+    peers = [node for node in others if not objection(head, node, max_rtt)]
+    notes = [reasons.INDIVISIBLE] if wanted and peers else []
+    if wanted and traits.division and peers:
+        nodes = level([head, *peers])
+        found, missing = _with_shares(
+            manifest, traits, nodes, layered, forced=forced, max_rtt=max_rtt, previous=previous
         )
-
-    slowest, limit = math.inf, least * (1 + SLACK)
-    near = [(moved(ring), seconds, ring) for seconds, ring in timed if seconds <= limit]
-    for *_, ring in sorted(near, key=lambda entry: entry[:2]):
-        budget = limit - ring_seconds(ring)
-        # A later ring has to be clearly better balanced.
-        if cutter.fastest(ring, slowest * 0.99)[0] <= budget:
-            route = ring
-            slowest, bounds = cutter.balanced(ring, budget)
-    why = f"{alone}, so it is split."
-    if fits:
-        why = "A split was asked for." if split else f"GPUs are quicker than {head.name}'s RAM."
-    reasons = [
-        why,
-        f"The quickest plan takes {least * 1000:.1f} ms a token. Of those within {SLACK:.0%} of"
-        f" that, this one has the fastest slowest stage ({slowest * 1000:.1f} ms), which sets the"
-        " pace when windows are pipelined.",
-        f"Links take {ring_seconds(route) * 1000:.1f} ms of each token.",
-    ]
-    known, before = {node.id: node for node in (head, *peers)}, dict(previous)
-    new_gpu = any(node.vram and node.id not in before for node in route)
-    if (
-        before.get(head.id) == 0
-        and not new_gpu
-        and (kept := _again(sizes, previous, known, max_rtt))
-    ):
-        paces = kept.seconds / least, max(stage.seconds for stage in kept.stages) / slowest
-        if max(paces) <= LOYALTY and list(before.values()) != bounds[:-1]:
-            route, bounds = tuple(map(known.__getitem__, before)), [*before.values(), sizes.layers]
-            reasons[1:] = ["It keeps its last cuts, since no others are clearly better."]
-    used = {node.id for node in route}
-    spares = [f"{node.name} is a spare." for node in peers if node.id not in used]
-    return lay_out(sizes, route, bounds, [*reasons, *_at_most(3, spares), *left_out])
+        notes = at_most(3, reasons.obstacles(head, peers, forced))
+        kept = _kept(manifest, traits, previous, nodes, forced, max_rtt)
+        chosen = _choose(found, layered, kept, previous, forced)
+        if chosen and chosen.shares:
+            used = {member.node for member in chosen.members}
+            spares = [f"{node.name} is a spare." for node in peers if node.id not in used]
+            why = reasons.for_shares(chosen, layered, traits, forced, chosen is kept)
+            return replace(chosen, reasons=(*why, *at_most(3, spares), *notes))
+        if found and layered:
+            notes.insert(0, reasons.against_shares(min(found, key=_burden), layered))
+        if missing and (forced or not (layered or problem.missing)):
+            lack = f"The model needs about {format_size(missing)} more memory to be shared."
+            problem = NoPlanError(f"{lack} {reasons.MORE_MEMORY}", missing)
+        elif forced:
+            problem = NoPlanError(" ".join(["--split-mode tensor needs another peer.", *notes]))
+    if not layered or (forced and split):
+        raise problem
+    return replace(layered, reasons=(*layered.reasons, *notes))
 
 
-def _again(
-    sizes: Sizes, layout: Layout, nodes: Mapping[str, Candidate], max_rtt: float
-) -> Plan | None:
-    """That layout's plan, if it is a split that can still be had."""
-    bounds = [*(start for _, start in layout), sizes.layers]
-    if len(layout) < 2 or not all(n in nodes and at in sizes.bounds[:-1] for n, at in layout):
-        return None
-    route = [nodes[node] for node, _ in layout]
-    again = lay_out(sizes, route, bounds, ())
-    fits = all(stage.ram <= node.ram for stage, node in zip(again.stages, route, strict=True))
-    return again if fits and ring_seconds(route, max_rtt) < math.inf else None
+def level(nodes: Sequence[Candidate]) -> list[Candidate]:
+    """The slowest node sets a shared stage's pace, so processors of a kind get a wider margin."""
+    twins = {
+        node.id: node
+        for kind in {node.arithmetic for node in nodes} - {""}
+        for node in level_speeds([n for n in nodes if n.arithmetic == kind], TWIN_NOISE)
+    }
+    return level_speeds([twins.get(node.id, node) for node in nodes])
 
 
 def lay_out(
-    sizes: Sizes, route: Sequence[Candidate], bounds: Sequence[int], reasons: Sequence[str]
+    manifest: Manifest, traits: Traits, layout: Layout, nodes: Sequence[Candidate], *why: str
 ) -> Plan:
-    """The plan in which these nodes hold the layers between these bounds."""
-    stages = []
-    for node, (start, end) in zip(route, pairwise(bounds), strict=True):
-        memory, cost = sizes.memory(start, end), sizes.cost(node, start, end)
-        member = Member(node.id, node.name, 1, memory, cost.ram, cost.offload)
-        stages.append(Placement((member,), start, end, cost.seconds))
-    seconds = sum(stage.seconds for stage in stages) + ring_seconds(route)
-    return Plan(tuple(stages), seconds, tuple(reasons))
+    """That very layout, whether or not it fits."""
+    sizes, known = Sizes(manifest, traits), {node.id: node for node in nodes}
+    groups = [list(seats) for _, seats in groupby(layout, lambda seat: seat.start)]
+    ends, stages = [*(seats[0].start for seats in groups[1:]), sizes.layers], []
+    for seats, end in zip(groups, ends, strict=True):
+        if seats[1:]:
+            assert traits.division
+            members = level([known[seat.node] for seat in seats])
+            team = Team(Divider(manifest, traits, traits.division), members)
+            stages.append(team.stage(tuple(seat.weight for seat in seats), seats[0].start, end))
+        else:
+            stages.append(plain(sizes, known[seats[0].node], seats[0].start, end))
+    links = ring_seconds([known[stage.node] for stage in stages])
+    return Plan(tuple(stages), sum(stage.seconds for stage in stages) + links, why)
 
 
-def _objection(head: Candidate, node: Candidate, max_rtt: float) -> str:
-    seconds = rtt(head, node)
-    if seconds == math.inf:
-        return f"{node.name} has no link to {head.name}."
-    if seconds > max_rtt:
-        return f"{node.name} is {seconds * 1000:.0f} ms away; --max-rtt-ms is {max_rtt * 1000:.0f}."
-    return "" if node.memory > 0 else f"{node.name} has no memory left to lend."
+def _with_shares(
+    manifest: Manifest,
+    traits: Traits,
+    nodes: Sequence[Candidate],
+    layered: Plan | None,
+    *,
+    forced: bool,
+    max_rtt: float,
+    previous: Layout,
+) -> tuple[list[Plan], int]:
+    """The plans that fit, and the least memory that one of the others lacks."""
+    if not any(node.wirables for node in nodes):
+        return [], 0
+    # numpy takes a tenth of a second to import, which a node's start does not wait for.
+    from stagemesh.placement.grouping import Grouper
+
+    assert traits.division
+    sizes, divider = Sizes(manifest, traits), Divider(manifest, traits, traits.division)
+    grouper = Grouper(
+        sizes, divider, nodes[0], nodes[1:], forced=forced, max_rtt=max_rtt, previous=previous
+    )
+    return grouper.plans(layered.seconds if layered and not forced else math.inf), grouper.missing
 
 
-def _at_most(count: int, sentences: list[str]) -> list[str]:
-    more = len(sentences) - count
-    return [*sentences[:count], f"So it is with {more} more."] if more > 1 else sentences
+def _choose(
+    found: Sequence[Plan], layered: Plan | None, kept: Plan | None, previous: Layout, forced: bool
+) -> Plan | None:
+    if forced:
+        best = min(found, key=lambda plan: (*_spread(plan), _burden(plan)), default=kept)
+        kept = kept if kept and best and _spread(kept) <= _spread(best) else None
+    else:
+        alone = layered if layered and len(layered.members) == 1 else None
+        if layered and (alone or layered.layout == tuple(previous)):
+            found = [plan for plan in found if plan.seconds <= WORTH_MOVING * layered.seconds]
+        plans = [layered, *found] if layered else found
+        limit = min(map(_burden, plans), default=0) * (1 + SLACK / 2)
+        near = [plan for plan in plans if _burden(plan) <= limit]
+        best = min(near, key=lambda p: (p is layered, len(p.members), _burden(p)), default=kept)
+        if best and layered and _burden(layered) <= _burden(best):
+            best = layered
+        kept = None if kept and alone and _burden(kept) > _burden(alone) else kept
+    return kept if kept and best and _burden(best) >= WORTH_MOVING * _burden(kept) else best
+
+
+def _spread(plan: Plan) -> tuple[int, int]:
+    """Least for the most nodes in shares, and then for the fewest stages."""
+    return -plan.sharers, len(plan.stages)
+
+
+def _burden(plan: Plan) -> float:
+    """A token's time, and the time for which its part of a prompt is held up by links."""
+    held_up = (max(0, stage.sending - stage.prompting) for stage in plan.stages)
+    return plan.seconds + PROMPT_TOKENS * sum(held_up)
+
+
+def _kept(
+    manifest: Manifest,
+    traits: Traits,
+    layout: Layout,
+    nodes: Sequence[Candidate],
+    forced: bool,
+    max_rtt: float,
+) -> Plan | None:
+    """That layout's plan, if it has shares and can still be had."""
+    known, starts = {node.id: node for node in nodes}, {seat.start for seat in layout}
+    if len(starts) == len(layout) or layout[0].node != nodes[0].id:
+        return None
+    if not all(seat.node in known and seat.start in (0, *manifest.cuts) for seat in layout):
+        return None
+    for one, other in combinations(layout, 2):
+        a, b = known[one.node], known[other.node]
+        if one.start == other.start and (obstacle(a, b, forced) or rtt(a, b) > max_rtt):
+            return None
+    again = lay_out(manifest, traits, layout, nodes)
+    linked = ring_seconds([known[stage.node] for stage in again.stages], max_rtt) < math.inf
+    return again if linked and all(m.ram <= known[m.node].ram for m in again.members) else None

@@ -127,7 +127,7 @@ def toml(keys):
 
 
 def plugins_of(seen, folder, network):
-    backend = Witness(folder, seen=seen, mtp=True)
+    backend = Witness(folder, seen=seen, mtp=True, divides=True)
     truth = [*PROMPT.encode(), *backend.plain(PROMPT, GREEDY, LENGTH)]
 
     def proposer(name, most, kind=None, **traits):
@@ -162,7 +162,9 @@ async def observe(read, folder, keys):
     plugins = plugins_of(seen, folder, network)
     settings = read(toml(keys), plugins=plugins, cache_dir=str(folder / "a"))
     worker = read("name = 'b'\nbind_port = 7000", cache_dir=str(folder / "b"))
-    its_plugins = Plugins(backends=[FakeBackend(folder)], transports={"memory": network.spec("b")})
+    its_plugins = Plugins(
+        backends=[FakeBackend(folder, divides=True)], transports={"memory": network.spec("b")}
+    )
     async with (
         open_node(worker, its_plugins, State(mesh=MESH)),
         open_node(settings, plugins, State(mesh=MESH)) as node,
@@ -209,6 +211,7 @@ CASES = {
     "prefix_cache": Case(False, lambda s: s.timings[1].cache_n, 0),
     "exact": Case(False, lambda s: s.options.exact, False),
     "split": Case(True, lambda s: len(s.stages), 2, {"peer": "b:7000"}),
+    "split_mode": Case("Tensor", lambda s: s.model.stages[0].nodes, ("a", "b"), {"peer": "b:7000"}),
     "chat_template_file": Case("template", lambda s: s.template, FILES["template"]),
     "mmproj": Case("eyes", lambda s: "eyes" in s.resolved, True),
     "rope_scaling": Case("YaRN", lambda s: s.options.rope_scaling, "yarn"),

@@ -6,7 +6,8 @@ import pytest
 from core.placement.shapes import MIB, mesh, model
 from stagemesh import UsageError
 from stagemesh.placement.lock import follow, lock_for, parse_lock
-from stagemesh.placement.planner import NoPlanError, plan
+from stagemesh.placement.planner import plan
+from stagemesh.placement.plans import NoPlanError
 
 
 def text(*stages, **fields):
@@ -27,7 +28,7 @@ def followed(lock, nodes, shape=None):
         ("[]", "Expected `object`"),
         ("[" * 100_000, "recursion"),
         ('{"version": 1, "version": 1}', "'version' is given twice"),
-        (text(version=2, future=True), "newer stagemesh"),
+        (text(version=3, future=True), "newer stagemesh"),
         (text(version=0), "version"),
         (text(stage=[]), "unknown field `stage`"),
         (text(manifest_sha256="abc"), "manifest_sha256"),

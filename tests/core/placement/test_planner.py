@@ -8,7 +8,8 @@ from core.placement.shapes import MIB, mesh, model
 from stagemesh.placement.costs import HOP_SECONDS, Candidate
 from stagemesh.placement.fit import choices
 from stagemesh.placement.offload import Gpus
-from stagemesh.placement.planner import NoPlanError, plan
+from stagemesh.placement.planner import plan
+from stagemesh.placement.plans import NoPlanError, Seat
 
 
 def planned(shape, nodes, split=False, max_rtt=0.25):
@@ -72,7 +73,7 @@ def test_the_nearer_of_two_equal_peers_is_used_and_the_other_is_a_spare():
 @pytest.mark.parametrize("previous", ["abx", "axb"])
 def test_survivors_keep_their_places_and_so_their_weights(previous):
     head, *others = mesh(a=180, b=180, c=180)
-    layout = list(zip(previous, (0, 11, 23), strict=True))
+    layout = list(map(Seat, previous, (0, 11, 23)))
     chosen = plan(*model(cuts=(11, 23)), head, others, split=True, max_rtt=1, previous=layout)
     assert "".join(stage.name for stage in chosen.stages) == previous.replace("x", "c")
 

@@ -15,7 +15,8 @@ def test_a_split_model_is_shown_through_its_workers_death(
     page, photograph, say, lab, smol, tmp_path
 ):
     (tmp_path / "keys").write_text("open-sesame\n")
-    flags = ["--model", smol, "--split", "--ctx-size", 512, "--parallel", 1, "--temperature", 0]
+    flags = ["--model", smol, "--split", "--split-mode", "layer"]
+    flags += ["--ctx-size", 512, "--parallel", 1, "--temperature", 0]
     head = lab.node("study", *flags, "--api-key-file", tmp_path / "keys")
     assert head.http("GET", "/console/view").status_code == 401
     page.goto(head.url)

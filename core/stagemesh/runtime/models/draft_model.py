@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from stagemesh.backend import Backend, Model, StageOptions, Traits
 from stagemesh.decoding.frames import Frame, Text
 from stagemesh.errors import MeshError, StageError, UsageError, first_error
-from stagemesh.placement.planner import Placement
+from stagemesh.placement.plans import Placement
 from stagemesh.runtime.serving.messages import Assign
 from stagemesh.runtime.serving.ring import LocalStage, Ring
 from stagemesh.runtime.serving.warm_up import warm_up

@@ -1,24 +1,31 @@
 """Settles how a model will run: its sizes, exactness and drafts, and then where."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
+import anyio
 from msgspec import Struct
 from msgspec.structs import replace
 
 from stagemesh.backend import Backend, Manifest, Model, StageOptions, Traits
-from stagemesh.config.settings import ModelSettings
+from stagemesh.config.settings import ModelSettings, SplitMode
 from stagemesh.decoding import packing
 from stagemesh.errors import UsageError
+from stagemesh.placement.costs import Candidate, rtt
 from stagemesh.placement.fit import CONTEXT_FLOOR, choices, quickest
-from stagemesh.placement.planner import Layout, NoPlanError, Plan
+from stagemesh.placement.plans import Layout, NoPlanError, Plan
 from stagemesh.runtime.models.draft_model import DraftFit, DraftModel
 from stagemesh.runtime.models.placing import Held, Placer
 from stagemesh.runtime.models.reach import reach_of
+from stagemesh.runtime.models.restraint import Restraint
 from stagemesh.runtime.models.speculation import Speculation
 from stagemesh.runtime.serving.projecting import KEPT_BYTES
 
 CPU_WIDTH, FULL_WIDTH = 128, 512
 """The widest frame. A stage's buffers grow with it, and a CPU gains from more only with experts."""
+
+NEAR_SECONDS = 0.01
+"""A model that fits on its head does not wait for the measurement of a longer link."""
 
 
 class Fit(Struct, frozen=True):
@@ -30,6 +37,18 @@ class Fit(Struct, frozen=True):
     draft: DraftFit | None = None
     no_draft_model: str = ""
     """Why `auto` does without the one that it found."""
+
+    @property
+    def planned(self) -> Traits:
+        """With its draft model's time."""
+        return self.draft.added_to(self.traits) if self.draft else self.traits
+
+    @property
+    def for_draft(self) -> list[Held]:
+        """The memory of its draft model, as a debit."""
+        if not (taken := self.draft and self.draft.placement):
+            return []
+        return [Held(taken.node, -taken.ram, tuple(-n for n in taken.offload.memory))]
 
 
 class Fitter:
@@ -49,7 +68,9 @@ class Fitter:
         self.layout = layout
         """That of the last split, which may have been before a restart."""
         self.speculation = speculation
-        self.wants_split = settings.split
+        self.restraint = Restraint()
+        self.wants_split, self.mode = settings.splits, settings.split_mode
+        self.gauged = placer.gauged
         self._placer = placer
         self._backend = backend
         self._model = model
@@ -61,8 +82,12 @@ class Fitter:
         self._has_experts = False
         self._drafts: dict[tuple[int, int, int], DraftFit] = {}
 
-    def gpu_nodes(self) -> set[str]:
-        return {node.id for node in self._placer.nodes(bool(self._settings.exact)) if node.vram}
+    def nodes(self) -> Sequence[Candidate]:
+        return self._placer.nodes(bool(self._settings.exact))
+
+    def seconds_now(self, running: Plan) -> float:
+        assert self.fit
+        return self._placer.seconds_now(self._model.manifest, self.fit.planned, running)
 
     async def choose(
         self, shunned: Collection[str] = (), freed: Sequence[Held] = ()
@@ -91,14 +116,26 @@ class Fitter:
 
     def place(self, fit: Fit, shunned: Collection[str], freed: Sequence[Held]) -> Plan:
         try:
-            return self._place(fit, shunned, freed, alone=False, split=self._settings.split)
+            return self._place(fit, shunned, freed, alone=False, split=self.wants_split)
         except NoPlanError:
             # Having split once, a model carries on alone sooner than not at all.
-            if not (self._settings.split and self.served):
+            if not (self.wants_split and self.served):
                 raise
         return self._place(fit, shunned, freed, alone=False, split=False)
 
     async def _search(
+        self, shunned: Collection[str], freed: Sequence[Held], small: DraftModel | None
+    ) -> tuple[Fit, Plan]:
+        fit, plan = await self._size(shunned, freed, small)
+        head, *peers = self.nodes()
+        if len(plan.members) > 1 or not peers:
+            return fit, plan
+        # It has the sizes that fit on the head, which it can keep if it is left alone there.
+        if fit.traits.division and any(rtt(head, peer) < NEAR_SECONDS for peer in peers):
+            await self.gauged()
+        return fit, self._place(fit, shunned, freed, alone=False, split=False)
+
+    async def _size(
         self, shunned: Collection[str], freed: Sequence[Held], small: DraftModel | None
     ) -> tuple[Fit, Plan]:
         settings = self._settings
@@ -106,8 +143,8 @@ class Fitter:
             replace(self._model.manifest, context=self._reach), settings.ctx_size, settings.parallel
         )
         floor = min(CONTEXT_FLOOR, sizes[0][0])
-        spread = [False] if settings.split or self._placer.lock else [True, False]
-        any_gpu = bool(self.gpu_nodes())
+        spread = [False] if self.wants_split or self._placer.lock else [True, False]
+        any_gpu = any(node.vram for node in self.nodes())
         found: dict[Plan, Fit] = {}
         waited = False
         for alone in spread:
@@ -117,13 +154,13 @@ class Fitter:
                 if size not in self._fits:
                     self._fits[size] = await self._assess(*size)
                 fit = self._fits[size]
-                if fit.traits.row_bytes and not alone and not waited:
-                    waited = True
-                    await self._placer.gauged()
                 try:
                     if small and fit.options.drafts:
                         fit = replace(fit, draft=await self._place_draft(small, size, freed))
-                    plan = self._place(fit, shunned, freed, alone, settings.split)
+                    if (fit.traits.row_bytes or fit.traits.division) and not (alone or waited):
+                        waited = True
+                        await self.gauged()
+                    plan = self._place(fit, shunned, freed, alone, self.wants_split)
                 except NoPlanError as error:
                     problem = error
                     if error.missing:
@@ -153,18 +190,26 @@ class Fitter:
     def _place(
         self, fit: Fit, shunned: Collection[str], freed: Sequence[Held], alone: bool, split: bool
     ) -> Plan:
-        if fit.draft and (taken := fit.draft.placement) and not self.fit:  # later, it is loaded
-            freed = [*freed, Held(taken.node, -taken.ram, tuple(-n for n in taken.offload.memory))]
-        return self._placer.place(
-            self._model.manifest,
-            fit.draft.added_to(fit.traits) if fit.draft else fit.traits,
-            exact=bool(self._settings.exact),
-            alone=alone,
-            split=split,
-            shunned=shunned,
-            freed=freed,
-            previous=self.layout,
-        )
+        def place(mode: SplitMode) -> Plan:
+            return self._placer.place(
+                self._model.manifest,
+                fit.planned,
+                exact=bool(self._settings.exact),
+                alone=alone,
+                split=split,
+                shunned=shunned,
+                freed=freed if self.fit else [*freed, *fit.for_draft],  # later, it is loaded
+                previous=self.layout,
+                mode=mode,
+            )
+
+        wary = self.mode == "auto" and self.restraint.is_wary(anyio.current_time())
+        if wary and not self._placer.lock:
+            with suppress(NoPlanError):
+                plan = place("layer")
+                why = "Shared stages have failed again and again, so none is used for now."
+                return replace(plan, reasons=(*plan.reasons, why))
+        return place(self.mode)
 
     async def _assess(self, context: int, parallel: int, slots: int) -> Fit:
         settings, strategy, offer = self._settings, self._settings.strategy, self._placer.offer()

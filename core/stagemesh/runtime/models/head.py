@@ -16,7 +16,7 @@ from stagemesh.config.values import read_template
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import MeshError, UsageError, first_error
-from stagemesh.placement.planner import NoPlanError, Plan
+from stagemesh.placement.plans import NoPlanError, Plan
 from stagemesh.runtime import disk
 from stagemesh.runtime.faults import HeadLostError, unavailable
 from stagemesh.runtime.models import report
@@ -31,7 +31,7 @@ from stagemesh.runtime.models.speculation import (
     hire,
     strategy_name,
 )
-from stagemesh.runtime.peers.adverts import Claim, Identity
+from stagemesh.runtime.peers.adverts import Claim, Identity, Phase
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.drafter import Hired
@@ -167,7 +167,7 @@ class Head:
         settings, sources = self.settings, self._sources
         template = await disk.run(read_template, settings.chat_template_file, abandon=True)
         weights = await self._obtain()
-        while settings.split and not await sources.hash(weights, self._note):
+        while settings.splits and not await sources.hash(weights, self._note):
             weights = await self._obtain()
         backend, model = await sources.without_layers(weights)
         self.tokenizer = tokenizer = await backend.tokenizer(model, template)
@@ -289,6 +289,8 @@ class Head:
         except* MeshError as errors:
             error = first_error(errors)
         self.topology = None
+        if self.life.phase is Phase.LOADING:
+            fitter.restraint.never_loaded(topology.plan, anyio.current_time())
         if isinstance(error, UsageError):
             raise error
         if isinstance(error, SilenceError):

@@ -1,17 +1,18 @@
 """Gives the planner its nodes: the mesh as it is now, or machines that are only described."""
 
 import math
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import NamedTuple
 
 from anyio.lowlevel import checkpoint
 from msgspec.structs import replace
 
 from stagemesh.backend import Manifest, Traits
+from stagemesh.config.settings import SplitMode
 from stagemesh.placement.costs import Candidate
-from stagemesh.placement.described import Described
 from stagemesh.placement.lock import Lock, follow
-from stagemesh.placement.planner import Layout, Plan, plan
+from stagemesh.placement.planner import lay_out, plan
+from stagemesh.placement.plans import Layout, Plan
 from stagemesh.runtime.peers.adverts import Advert
 from stagemesh.runtime.peers.view import MeshView
 
@@ -37,7 +38,6 @@ class Placer:
         nodes: Callable[[bool], Sequence[Candidate]],
         lock: Lock | None = None,
         max_rtt: float = math.inf,
-        bytes_a_second: float = math.inf,
         gauged: Callable[[], Awaitable[None]] = checkpoint,
     ) -> None:
         self.offer = offer
@@ -48,7 +48,6 @@ class Placer:
         self.gauged = gauged
         """Returns once `nodes` has the bandwidth of their links, or has waited long enough."""
         self._max_rtt = max_rtt
-        self._bytes_a_second = bytes_a_second
 
     @classmethod
     def of_mesh(
@@ -56,10 +55,21 @@ class Placer:
     ) -> "Placer":
         def nodes(exact: bool) -> list[Candidate]:
             own, members = offer(), mesh.members().values()
-            rtts = {peer.id: peer.rtt for peer, _ in members}
-            rates = {peer.id: peer.rate for peer, _ in members if peer.rate}
-            return [_candidate(mesh.id, mesh.name, own, rtts, rates)] + [
-                _candidate(peer.id, peer.name, advert, peer.rtts, peer.rates)
+            head = replace(
+                _candidate(mesh.id, mesh.name, own),
+                rtts={peer.id: peer.rtt for peer, _ in members},
+                rates={peer.id: peer.rate for peer, _ in members if peer.rate},
+                wirables=frozenset(peer.id for peer, _ in members if peer.wirable),
+                wifis=frozenset(peer.id for peer, _ in members if peer.wifi),
+            )
+            return [head] + [
+                replace(
+                    _candidate(peer.id, peer.name, advert),
+                    rtts=dict(peer.rtts),
+                    rates=dict(peer.rates),
+                    wirables=peer.wirables,
+                    wifis=peer.wifis,
+                )
                 for peer, advert in members
                 if peer.settled and advert.computes and not advert.draining and advert.speed > 0
                 if not exact or advert.arithmetic == own.arithmetic
@@ -68,12 +78,27 @@ class Placer:
         return cls(offer, nodes, lock, max_rtt, gauged=mesh.gauged)
 
     @classmethod
-    def of_described(cls, described: Described) -> "Placer":
-        head = described.nodes[0]
-        offer = Advert(gpus=head.gpus, arithmetic="" if head.vram else "described")
-        return cls(
-            lambda: offer, lambda _: described.nodes, None, math.inf, described.bytes_a_second
-        )
+    def of_described(cls, machines: Sequence[Candidate]) -> "Placer":
+        offer = Advert(gpus=machines[0].gpus, arithmetic="" if machines[0].vram else "described")
+        return cls(lambda: offer, lambda _: machines)
+
+    def rewired(self, rtt: float, rate: float) -> "Placer":
+        """For the same nodes with no lock, if cables at least this good joined them all."""
+
+        def nodes(exact: bool) -> list[Candidate]:
+            ids = frozenset(node.id for node in self.nodes(exact))
+            return [
+                replace(
+                    node,
+                    rtts={key: min(rtt, node.rtts.get(key, rtt)) for key in ids},
+                    rates={key: max(rate, node.rates.get(key, rate)) for key in ids},
+                    wirables=ids,
+                    wifis=frozenset(),
+                )
+                for node in self.nodes(exact)
+            ]
+
+        return Placer(self.offer, nodes)
 
     def place(
         self,
@@ -86,20 +111,13 @@ class Placer:
         split: bool = False,
         shunned: Collection[str] = (),
         previous: Layout = (),
+        mode: SplitMode = "auto",
     ) -> Plan:
         """`freed` is counted as free."""
-
-        def lent(node: Candidate) -> Candidate:
-            for held in freed:
-                if held.node == node.id:
-                    node = replace(node, ram=node.ram + held.ram, gpus=node.gpus.plus(held.vram))
-            row_seconds = traits.row_bytes / self._bytes_a_second
-            return replace(node, row_seconds=row_seconds, row_bytes=traits.row_bytes)
-
-        head, *others = map(lent, self.nodes(exact))
+        head, *others = self._lent(traits, exact, freed)
         others = [] if alone else [node for node in others if node.id not in shunned]
         if self.lock and not alone:
-            return follow(self.lock, manifest, traits, head, others)
+            return follow(self.lock, manifest, traits, head, others, mode)
         return plan(
             manifest,
             traits,
@@ -108,12 +126,27 @@ class Placer:
             split=split,
             max_rtt=self._max_rtt,
             previous=previous,
+            mode=mode,
         )
 
+    def seconds_now(self, manifest: Manifest, traits: Traits, running: Plan) -> float:
+        """A token's time on a plan that is running, with its links as they were last measured."""
+        nodes = self._lent(traits, False, held_by(running))
+        if {member.node for member in running.members} <= {node.id for node in nodes}:
+            return lay_out(manifest, traits, running.layout, nodes).seconds
+        return running.seconds
 
-def _candidate(
-    node: str, name: str, advert: Advert, rtts: Mapping[str, float], rates: Mapping[str, float]
-) -> Candidate:
+    def _lent(self, traits: Traits, exact: bool, freed: Sequence[Held]) -> list[Candidate]:
+        def lent(node: Candidate) -> Candidate:
+            for held in freed:
+                if held.node == node.id:
+                    node = replace(node, ram=node.ram + held.ram, gpus=node.gpus.plus(held.vram))
+            return replace(node, row_bytes=traits.row_bytes)
+
+        return list(map(lent, self.nodes(exact)))
+
+
+def _candidate(node: str, name: str, advert: Advert) -> Candidate:
     return Candidate(
         id=node,
         name=name,
@@ -121,6 +154,6 @@ def _candidate(
         gpus=advert.gpus,
         speed=advert.speed,
         cpu_speed=advert.cpu_speed,
-        rtts=dict(rtts),
-        rates=dict(rates),
+        arithmetic=advert.arithmetic,
+        rtts={},
     )

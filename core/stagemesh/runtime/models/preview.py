@@ -1,22 +1,24 @@
 """Answers `mesh plan`: where a model is, or where it would go."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 from stagemesh.backend import Manifest, Progress, Store
-from stagemesh.config.settings import ModelSettings
+from stagemesh.config.settings import ModelSettings, SplitMode
 from stagemesh.config.values import format_size
 from stagemesh.errors import UsageError
-from stagemesh.placement.described import Described
+from stagemesh.placement.costs import Candidate
 from stagemesh.placement.lock import Lock, lock_for
-from stagemesh.placement.planner import NoPlanError, Plan
+from stagemesh.placement.plans import NoPlanError, Plan
 from stagemesh.runtime import disk
 from stagemesh.runtime.models import drafters
 from stagemesh.runtime.models.fitting import Fit, Fitter
 from stagemesh.runtime.models.head import Head
-from stagemesh.runtime.models.placing import Placer, held_by
+from stagemesh.runtime.models.placing import Held, Placer, held_by
 from stagemesh.runtime.models.speculation import Speculation, attached_drafter, find_drafters
 from stagemesh.runtime.weights import naming
 from stagemesh.runtime.weights.naming import Named
@@ -24,6 +26,11 @@ from stagemesh.runtime.weights.records import Record, own_files
 from stagemesh.runtime.weights.resolving import outline, resolve
 from stagemesh.runtime.weights.sourcing import Sources
 from stagemesh.runtime.weights.store import ModelStore
+
+CABLES = ((0.2, 2500), (0.1, 10000))
+"""The round trips, in ms, and the Mbit of the links that a plan is compared with."""
+
+WORTH_A_CABLE = 0.9
 
 
 class Question(Struct, frozen=True, forbid_unknown_fields=True):
@@ -33,6 +40,16 @@ class Question(Struct, frozen=True, forbid_unknown_fields=True):
     split: bool = False
     ctx_size: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     parallel: Annotated[int, Meta(ge=1, le=128)] | None = None
+    split_mode: SplitMode | None = None
+
+
+class Faster(Struct, frozen=True):
+    """What the same nodes would give, if such links joined them."""
+
+    rtt_ms: float
+    mbit: float
+    tokens_per_second: float
+    nodes: int
 
 
 class Preview(Struct, frozen=True):
@@ -43,9 +60,11 @@ class Preview(Struct, frozen=True):
     parallel: int
     plan: Plan
     lock: Lock | None
-    """None for a single stage."""
+    """None for a single node."""
     drafts: str = ""
     """What it drafts with, or what would pay."""
+    faster: tuple[Faster, ...] | None = None
+    """Only links that would help. None if there is no peer."""
 
 
 async def preview(
@@ -83,17 +102,47 @@ async def preview(
         model = (await sources.without_layers(weights))[1] if weights else record.model
     fit, now = (head.fit, head.topology.plan) if head and head.topology else (None, None)
     resized = question.ctx_size or question.parallel
-    if fit and now and not resized and len(now.stages) > question.split:
+    changed = resized or (head and settings.split_mode != head.settings.split_mode)
+    if fit and now and not changed and len(now.members) > question.split:
         plan = now
     else:
         backend, tokenizer = named.backend, head.tokenizer if head and head.fit else None
         finding = find_drafters(settings.strategy, backend, model, tokenizer, sources, progress)
         async with finding as found:
             fit, plan = await _choose(Fitter(placer, backend, model, settings, found), now)
-    pinned = lock_for(named.id, await hashed(), plan) if len(plan.stages) > 1 else None
-    return Preview(
-        named.id, plan is now, fit.options.context, fit.parallel, plan, pinned, _drafts(fit)
-    )
+    pinned = lock_for(named.id, await hashed(), plan) if len(plan.members) > 1 else None
+    freed = [*held_by(now), *([] if plan is now else fit.for_draft)]
+    faster = _faster(placer, model.manifest, settings, fit, plan, freed)
+    sizes = fit.options.context, fit.parallel
+    return Preview(named.id, plan is now, *sizes, plan, pinned, _drafts(fit), faster)
+
+
+def _faster(
+    placer: Placer,
+    manifest: Manifest,
+    settings: ModelSettings,
+    fit: Fit,
+    plan: Plan,
+    freed: Sequence[Held],
+) -> tuple[Faster, ...] | None:
+    exact, seconds, found = bool(settings.exact), plan.seconds, []
+    if len(placer.nodes(exact)) < 2:
+        return None
+    for rtt_ms, mbit in CABLES:
+        with suppress(NoPlanError):
+            other = placer.rewired(rtt_ms / 1000, mbit * 125e3).place(
+                manifest,
+                fit.planned,
+                alone=False,
+                freed=freed,
+                exact=exact,
+                split=settings.splits,
+                mode=settings.split_mode,
+            )
+            if other.seconds < WORTH_A_CABLE * seconds and len(other.members) > 1:
+                seconds = other.seconds
+                found.append(Faster(rtt_ms, mbit, 1 / seconds, len(other.members)))
+    return tuple(found)
 
 
 def _keep(record: Record, named: Named, store: ModelStore) -> None:
@@ -113,13 +162,19 @@ def _drafts(fit: Fit) -> str:
 
 
 async def preview_described(
-    named: Named, settings: ModelSettings, machines: Described, store: Store, progress: Progress
+    named: Named,
+    settings: ModelSettings,
+    machines: Sequence[Candidate],
+    store: Store,
+    progress: Progress,
 ) -> Preview:
     async with outline(named, store, progress, settings.mmproj) as model:
         own = Speculation(attached_drafter(settings.strategy, model.manifest))
-        fitter = Fitter(Placer.of_described(machines), named.backend, model, settings, own)
-        fit, plan = await _choose(fitter)
-    return Preview(named.id, False, fit.options.context, fit.parallel, plan, None, _drafts(fit))
+        placer = Placer.of_described(machines)
+        fit, plan = await _choose(Fitter(placer, named.backend, model, settings, own))
+    faster = _faster(placer, model.manifest, settings, fit, plan, ())
+    sizes = fit.options.context, fit.parallel
+    return Preview(named.id, False, *sizes, plan, None, _drafts(fit), faster)
 
 
 async def _choose(fitter: Fitter, freed: Plan | None = None) -> tuple[Fit, Plan]:

@@ -7,7 +7,7 @@ Guests plan in the order of their claims' tickets, so one that has just left can
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from stagemesh.placement.planner import NoPlanError, Plan
+from stagemesh.placement.plans import NoPlanError, Plan
 from stagemesh.runtime.models.fitting import Fit, Fitter
 from stagemesh.runtime.models.lifecycle import Lifecycle
 from stagemesh.runtime.models.placing import Held

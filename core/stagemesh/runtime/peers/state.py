@@ -21,6 +21,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec import Meta, Struct
 
 from stagemesh.errors import UsageError
+from stagemesh.placement.plans import Seat
 from stagemesh.runtime.peers.token import MeshSecret, Token
 from stagemesh.runtime.writing import writing
 
@@ -48,8 +49,8 @@ class NodeRecord(Versioned, frozen=True, kw_only=True):
     """The addresses of each node that it has met, the most recent first."""
     invited: bool = False
     """It has been started with a token, and so does not serve the default model."""
-    layouts: dict[str, tuple[tuple[str, int], ...]] = {}
-    """For the models that it last headed in a split: each stage's node and first layer."""
+    layouts: dict[str, tuple[Seat, ...]] = {}
+    """For the models that it last headed in a split."""
 
 
 class MeshRecord(Versioned, frozen=True, kw_only=True):
@@ -124,7 +125,7 @@ class State:
         except UsageError as error:
             log.warning("state not saved", reason=str(error))
 
-    def keep_layout(self, model: str, layout: tuple[tuple[str, int], ...]) -> None:
+    def keep_layout(self, model: str, layout: tuple[Seat, ...]) -> None:
         layouts = {model: layout} | self.node.layouts | {model: layout}
         self.remember(layouts=dict(islice(layouts.items(), KEPT_LAYOUTS)))
 

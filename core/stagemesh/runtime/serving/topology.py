@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stagemesh.backend import Manifest, Progress, StageOptions
 from stagemesh.decoding.frames import MAX_FRAMES, Frame
 from stagemesh.errors import LinkError, MeshError
-from stagemesh.placement.planner import Plan
+from stagemesh.placement.plans import Plan
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.host import StageHost
