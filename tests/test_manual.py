@@ -77,7 +77,7 @@ def test_every_config_example_is_accepted(text, tmp_path, monkeypatch):
 
 def test_the_example_of_described_machines_is_accepted():
     (text,) = [text for _, text in blocks("toml") if "[[machines]]" in text]
-    assert [node.name for node in parse_machines(text).nodes] == ["desk"]
+    assert [node.name for node in parse_machines(text)] == ["desk"]
 
 
 @pytest.mark.parametrize("words", list(command_examples()))

@@ -142,6 +142,8 @@ def test_a_projector_is_counted_as_a_node_counts_it(ask, lab, tmp_path, monkeypa
         ('vram = "12G"', "", "but not its vram"),
         ("vram =", "VRAM =", "The nearest is vram"),
         ("shared_memory = false", "mbit = 10", "at the top of the file"),
+        ("mbit = 1000", "wifi = true", "belongs in a machine's table"),
+        ("shared_memory = false", 'wifi = "no"', "wifi must be true or false"),
         ("[[machines]]", "[machines]", "[[machines]] tables"),
         ("false\n", "false\n" + machine("Desk", "1G"), "as another's is"),
         ('"desk"', "desk", "line 6"),
@@ -162,4 +164,4 @@ def test_the_file_may_be_saved_on_windows_and_typed_loosely(ask, models):
     loose = "\ufeff" + DESK.replace('"12G"', '" 12 gib"').replace("\n", "\r\n\r\n")
     flags = ("--ctx-size", 64, "--parallel", 1)
     assert ask(models["8B"], loose, *flags) == ask(models["8B"], DESK, *flags)
-    assert parse_machines(DESK).nodes[0].gpus.free == (11 * GIB,)
+    assert parse_machines(DESK)[0].gpus.free == (11 * GIB,)

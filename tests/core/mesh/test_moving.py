@@ -100,3 +100,20 @@ def test_moves_to_the_same_nodes_become_ever_rarer():
     restraint = Restraint()
     moves = [now for now in range(0, 10_000, 10) if restraint.moves_to(plan, now)]
     assert moves == [0, 30, 150, 630, 2550, 6150, 9750]
+
+
+def test_a_restart_keeps_the_shares_though_the_speeds_have_changed(cluster):
+    async def scenario():
+        await cluster.add("b", backend={"speed": 2e6})
+        head = await cluster.serve("", model(split=True))
+        assert head.state.node.layouts["fake"] == (
+            (head.state.id, 0, 1),
+            (cluster["b"].state.id, 0, 2),
+        )
+        before = head.state.node.layouts
+        await head.kill()
+        head.backend.speed = 1.4e6
+        await head.start()
+        assert (await head.ready(), head.state.node.layouts) == (["ab"], before)
+
+    cluster.run(scenario)

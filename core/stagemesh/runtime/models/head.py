@@ -284,7 +284,9 @@ class Head:
                         self._state.keep_layout(self.id, topology.plan.layout)
                     self.life.loaded()
                     self._report()
-                    await outlived(topology.plan, fitter, pipeline, self.life, self._mesh)
+                    assert self.weights
+                    hashing = partial(self._sources.hash, self.weights, self._progress)
+                    await outlived(topology.plan, fitter, pipeline, self.life, self._mesh, hashing)
                     tasks.cancel_scope.cancel()
         except* MeshError as errors:
             error = first_error(errors)

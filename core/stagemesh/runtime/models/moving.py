@@ -1,6 +1,7 @@
 """When a topology that works should give way to another."""
 
 import math
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import anyio
@@ -19,7 +20,12 @@ WEIGH_SECONDS = 30.0
 
 
 async def outlived(
-    plan: Plan, fitter: Fitter, pipeline: Pipeline, life: Lifecycle, mesh: MeshView
+    plan: Plan,
+    fitter: Fitter,
+    pipeline: Pipeline,
+    life: Lifecycle,
+    mesh: MeshView,
+    hash_weights: Callable[[], Awaitable[bool]],
 ) -> None:
     """Returns once a draining worker can be spared or, with no request running, a split that was
     asked for can form, or other nodes would make the model much quicker."""
@@ -50,8 +56,12 @@ async def outlived(
             _, other = await fitter.choose(life.shunned(now), held_by(plan))
             if leaving or (unsplit and len(other.members) > 1):
                 return
-            if _is_better(other, plan, fitter) and fitter.restraint.moves_to(other, now):
-                return
+            # Peers need the hashes, and those can be made while it still serves.
+            if _is_better(other, plan, fitter) and await hash_weights():
+                if pipeline.requests:
+                    chances, weighed = before, -math.inf
+                elif fitter.restraint.moves_to(other, anyio.current_time()):
+                    return
 
 
 def _wires(fitter: Fitter) -> set[frozenset[str]]:
