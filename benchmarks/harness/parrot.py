@@ -78,6 +78,8 @@ class Parrot:
 
 
 class _Steps:
+    queue_seconds = 0.0
+
     def __init__(self, parrot, job, tokens):
         self.parrot, self.job, self.sent = parrot, job, len(job.answered)
         self.tokens = [*tokens, min(parrot.tokenizer.ends)][: job.max_tokens]

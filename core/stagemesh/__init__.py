@@ -116,6 +116,7 @@ from stagemesh.transport import (
     TransportSpec,
     Wiring,
 )
+from stagemesh.turns import Lane
 from stagemesh.windows import (
     CHECKPOINTS,
     Ahead,
@@ -178,6 +179,7 @@ __all__ = [
     "Image",
     "Infill",
     "InformedDrafter",
+    "Lane",
     "Link",
     "LinkError",
     "Load",

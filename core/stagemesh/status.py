@@ -80,6 +80,8 @@ class Counters(Struct, kw_only=True):
     lookups: int = 0
     lookup_seconds: float = 0.0
     failovers: int = 0
+    pauses: int = 0
+    """Times that an answer has given its slot to another caller."""
     tiles_encoded: int = 0
     """Images, or parts of one, that have gone through the projector."""
 

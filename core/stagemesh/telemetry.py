@@ -39,6 +39,8 @@ class RequestEnded(Struct, frozen=True, kw_only=True):
     seconds: float
     outcome: str
     """The finish reason, `cancelled`, or an error's code."""
+    queue_seconds: float | None = None
+    """How long it waited for its first frame. None if it never came to the queue."""
     first_token_seconds: float | None = None
     timings: Timings | None = None
 

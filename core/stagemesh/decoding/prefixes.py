@@ -36,6 +36,8 @@ class Prefix:
 
     def common(self, caller: str | None, tokens: Sequence[int], most: int) -> int:
         """How many tokens the two begin with, up to `most`. Callers have none in common."""
+        if tokens is self.tokens:  # a paused sequence finds its own slot, even with no caller
+            return min(most, len(tokens))
         if caller is None or caller != self.caller:
             return 0
         low, high = 0, min(most, len(self.tokens), len(tokens))

@@ -11,31 +11,18 @@ from msgspec.structs import replace
 from stagemesh.backend import StageOptions, Traits
 from stagemesh.decoding import ahead
 from stagemesh.decoding.acceptance import FORCED, LEARNED, Source
-from stagemesh.decoding.controller import (
-    Bounds,
-    attached_pays,
-    chunk_length,
-    draft_length,
-    refill_pays,
-)
+from stagemesh.decoding.admission import Admission
+from stagemesh.decoding.controller import Bounds, attached_pays, draft_length, refill_pays
 from stagemesh.decoding.costs import Costs
 from stagemesh.decoding.frames import Frame, work_of
-from stagemesh.decoding.packing import sequence_of
 from stagemesh.decoding.sequence import Sequence
-from stagemesh.decoding.slots import Slots
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import LinkError, RequestError
 from stagemesh.proposer import Draft
 from stagemesh.status import Counters
-from stagemesh.windows import AnyWindow, Close, TileWindow, Window
-
-MAX_QUEUE = 64
-"""Requests that may wait behind those being served."""
+from stagemesh.windows import AnyWindow, TileWindow, Window
 
 LEAST_PATIENCE = 10.0
-
-MOST_MISSES = 3
-"""After so many saved prefixes have turned out to be lost, a sequence tries no more."""
 
 
 class Flight(Struct, frozen=True):
@@ -59,56 +46,30 @@ class Scheduler:
         self, options: StageOptions, traits: Traits, bounds: Bounds, parallel: int, reuse: bool
     ) -> None:
         self.counters = Counters()
-        self.queued: deque[Sequence] = deque()
-        self.active: list[Sequence] = []
-        """The one that has waited longest for a frame comes first."""
+        self._admission = admission = Admission(options, traits, parallel, reuse, self.counters)
+        self.queued, self.active, self._turns = admission.queued, admission.active, admission.turns
         self.flights: deque[Flight] = deque()
         self._options = options
         self._traits = traits
         self._bounds = bounds
-        self._parallel = parallel
-        self._reuse = reuse
         self._attached, self._grammar = Source(LEARNED), Source(FORCED)
         self._numbers = count()
-        self._slots: Slots | None = None
-        self._closing: dict[int, Close] = {}
+        self._giving_way: str | None = None
+        """A caller that sends nothing until one of its answers has been paused."""
         self._left: dict[int, bytes] = {}
         """Notes of what the slots held when the last topology ended."""
 
     def add(self, job: Job) -> Sequence:
-        """An answer that another head began has had its turn to wait, and goes first."""
-        if len(self.queued) + len(self.active) >= self._parallel + MAX_QUEUE and not job.answered:
-            raise RequestError(
-                f"The model is serving {self._parallel} requests, and {MAX_QUEUE} are waiting.",
-                status=429,
-                code="rate_limit_exceeded",
-                retry_after=1,
-            )
-        sequence = sequence_of(job)
-        (self.queued.appendleft if job.answered else self.queued.append)(sequence)
-        self.counters.requests += 1
-        self.counters.prompt_tokens += len(job.prompt)
-        self._admit()
-        return sequence
+        """Raises a 429 if its caller has filled the queue."""
+        return self._admission.add(job)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.queued:
-            self.queued.remove(sequence)
-        elif sequence in self.active:
-            self.active.remove(sequence)
-            slot = sequence.slot
-            if sequence.returns:
-                slot.lose_track()
-            slot.busy = False
-            slot.epoch += 1
-            self._closing[slot.number] = Close(slot.number, slot.epoch)
-            self._admit()
+        self._admission.remove(sequence)
 
     def connect(self, costs: Costs, notes: Mapping[str, bytes] | None = None) -> None:
         """`notes` are those of the prefixes that the first stage has saved. None: it saves none."""
         self.costs = costs
-        self._slots = Slots(self._options, self._traits, notes if self._reuse else None)
-        self._admit()
+        self._admission.connect(costs, notes)
 
     def left_behind(self, key: Callable[[int], str]) -> dict[str, bytes]:
         """Notes for what stages have kept of each slot since `disconnect`, by its key."""
@@ -116,45 +77,21 @@ class Scheduler:
 
     def save_a_slot(self) -> bool:
         """While there are no requests, have the next frame save one. False if none is left."""
-        return bool(self._slots and not self.active and self._slots.save_one())
+        slots = self._admission.slots
+        return bool(slots and not self.active and slots.save_one())
 
     def disconnect(self, crashed: bool) -> list[Sequence]:
         """Queue every sequence to be replayed, but those that have crashed a stage twice."""
         for sequence in self.active:
             sequence.strikes += crashed and bool(sequence.returns)
         culprits = [sequence for sequence in self.active if sequence.strikes > 1]
-        self.queued.extendleft(s for s in reversed(self.active) if s.strikes <= 1)
-        self._left = self._slots.notes() if self._slots else self._left
-        self.active, self._slots = [], None
+        if slots := self._admission.slots:
+            self._left = slots.notes()
+        self._admission.disconnect()
+        for sequence in culprits:
+            self.remove(sequence)
         self.flights.clear()
-        self._closing.clear()
         return culprits
-
-    def _admit(self) -> None:
-        """One that waits for another to compute what they share keeps its place."""
-        waiting = 0
-        while self._slots and waiting < min(len(self.queued), self._parallel - len(self.active)):
-            sequence = self.queued[waiting]
-            job, tokens = sequence.job, sequence.marks
-            caller = sequence.caller if self._reuse else None
-            if self._slots.is_coming(caller, tokens):
-                waiting += 1
-                continue
-            del self.queued[waiting]
-            slot, start = self._slots.take(
-                caller,
-                tokens,
-                len(job.prompt),
-                sequence.message_ends,
-                sequence.misses < MOST_MISSES,
-            )
-            self._closing.pop(slot.number, None)
-            self.counters.cached_tokens += start if sequence.cached is None else 0
-            sequence.start(slot, start)
-            # Chunks that are long enough for experts would stall other streams.
-            experts = bool(self._traits.expert_blobs) and not self.active
-            sequence.chunk = chunk_length(self.costs, sequence.behind, self._options.width, experts)
-            self.active.append(sequence)
 
     def lookup(self, sequence: Sequence, source: Source) -> tuple[list[int], int] | None:
         """The guesses after which to ask a source for a draft now, and for how many tokens.
@@ -187,23 +124,29 @@ class Scheduler:
         """Call it when the first stage is free, so that each choice is made as late as can be."""
         if self.ring_is_full:
             return None
+        admission, shared = self._admission, self._turns.shared
+        if shared:
+            self._giving_way = admission.share_out(now)
         if not (windows := self._committed_windows()):
             windows = self._refill(self._runnable(), now)
             self.counters.windows_refilled += len(windows)
-        if not (windows or self._closing or (self._slots and self._slots.moves)):
+        moves = bool(admission.slots and admission.slots.moves)
+        if not (windows or admission.closing or moves):
             return None
 
         width = sum(len(window.tokens) for _, window in windows)
         due = now + self.costs.trip(width)
+        if shared and windows:
+            self._count_work(windows, width)
         for sequence, _ in windows:
             self.counters.windows += 1
+            sequence.began = min(sequence.began, now)
             earlier = sequence.returns[-1] + self.costs.pace(width) if sequence.returns else due
             sequence.returns.append(max(due, earlier))
             if not sequence.strikes:
                 self.active.remove(sequence)
                 self.active.append(sequence)
-        moves = bool(self._slots and self._slots.moves)
-        closing = [self._closing.pop(slot) for slot in list(self._closing)]
+        closing = [admission.closing.pop(slot) for slot in list(admission.closing)]
         # Attention makes a token dearer further on, by more than the widths measured may show.
         depth = max((window.position for _, window in windows), default=0)
         patience = max(LEAST_PATIENCE, 10 * (due - now) * (1 + depth / 4096))
@@ -215,9 +158,21 @@ class Scheduler:
         tiles = ((s, w) for s, w in windows if isinstance(w, TileWindow))
         rows = b"".join(s.tiles.take(w.position, len(w.tokens)) for s, w in tiles)
         frame = Frame(flight.number, work_of(sent), patience, rows, closing)
-        if self._slots:
-            self._slots.lead(frame)
+        if admission.slots:
+            admission.slots.lead(frame)
         return frame
+
+    def _count_work(self, windows: list[tuple[Sequence, AnyWindow]], width: int) -> None:
+        """A frame is sent for its prompt, or else its first window. Others pay what they add."""
+        prompts = (each for each in windows if each[1].outputs < len(each[1].tokens))
+        fixed, (first, window) = self.costs.trip(1), next(prompts, windows[0])
+        each = max(self.costs.trip(width) - fixed, 0) / width
+        seconds = {first.job.caller: fixed * (1 + ahead.further(window))}
+        for sequence, window in windows:
+            caller = sequence.job.caller
+            seconds[caller] = seconds.get(caller, 0) + each * len(window.tokens)
+        for caller, spent in seconds.items():
+            self._turns.worked(caller, spent)
 
     @property
     def ring_is_full(self) -> bool:
@@ -226,25 +181,35 @@ class Scheduler:
 
     def _runnable(self) -> list[Sequence]:
         """After a crash, the suspects go one at a time, so that the next crash names its cause."""
-        return [s for s in self.active if s.strikes][:1] or self.active
+        sequences = [s for s in self.active if s.strikes][:1] or self.active
+        if not self._turns.shared:
+            return sequences
+        return self._turns.in_order([s for s in sequences if s.job.caller != self._giving_way])
 
     def next_group(self) -> list[Sequence]:
         """Those whose committed tokens go next. The groups are in different stages at any time."""
         sequences = self._runnable()
         waiting = [sequence for sequence in sequences if sequence.ready]
         share = math.ceil(len(sequences) / len(self.costs.stages))
-        return waiting[0].group(waiting, self._options.width, share) if waiting else []
+        if not (waiting and self._turns.shared):
+            return waiting[0].group(waiting, self._options.width, share) if waiting else []
+        waiting = self._turns.for_frame(waiting)
+        return self._turns.in_order(waiting[0].group(waiting, self._options.width, share))
 
     def _committed_windows(self) -> list[tuple[Sequence, AnyWindow]]:
         group, windows, width = self.next_group(), [], 0
+        reader = None  # a caller whose prompt is in the frame, which others' drafts would hold up
         for index, sequence in enumerate(group):
             later = len(group) - index - 1
             room = self._options.width - width - later
             committed, checkpoint = sequence.cut(room)
             drafted = 0
-            if committed == sequence.behind and sequence.draft.offer:
+            may_draft = sequence.draft.offer and reader in (None, sequence.job.caller)
+            if committed == sequence.behind and may_draft:
                 chances = sequence.draft.chances[: min(room - committed, self.draft_room(sequence))]
                 drafted = draft_length(self.costs, self._bounds, chances, sharing=width + later)
+            if committed > 1:
+                reader = sequence.job.caller
             further = 0 if drafted else self._ahead(sequence)
             windows.append((sequence, sequence.send(committed, drafted, checkpoint, further)))
             width += committed + drafted
@@ -285,7 +250,7 @@ class Scheduler:
         self.costs.observe(visits, now - flight.sent)
 
         for sequence in [s for s in self.active if (s.slot.number, s.slot.epoch) in frame.missed]:
-            self._start_again(sequence)
+            self._admission.start_again(sequence)
         outcomes = {outcome.slot: outcome for outcome in frame.outcomes}
         results: list[tuple[Sequence, Step | RequestError]] = []
         for sequence, window in flight.windows:
@@ -311,16 +276,5 @@ class Scheduler:
                 self.counters.accepted_tokens += step.accepted
                 if step.finish:
                     self.remove(sequence)
-        self._admit()
+        self._admission.fill()
         return results
-
-    def _start_again(self, sequence: Sequence) -> None:
-        """A stage did not have the prefix that it was to start from."""
-        assert self._slots
-        self._slots.missed(sequence.slot)
-        self.active.remove(sequence)
-        self.queued.appendleft(sequence)
-        sequence.misses += 1
-        if len(sequence.tokens) == len(sequence.job.prompt) + len(sequence.job.answered):
-            self.counters.cached_tokens -= sequence.cached or 0
-            sequence.cached = None

@@ -31,6 +31,8 @@ class Sequence:
         self.returns: deque[float] = deque()
         """When each of its windows in flight should be back."""
         self.cached: int | None = None
+        self.began = math.inf
+        """When its first window was sent."""
         self.chunk = 0
         self.strikes = 0
         """Stages that have crashed under it since it last made progress."""
@@ -48,11 +50,6 @@ class Sequence:
     @property
     def message_ends(self) -> list[int]:
         return message_ends(self.job.prompt, self.job.ends)
-
-    @property
-    def caller(self) -> str | None:
-        """Whose prefixes it may use, and adds to."""
-        return self.job.caller if self.job.reuse else None
 
     @property
     def behind(self) -> int:

@@ -230,6 +230,10 @@ class Slots:
             slot.go_back(end)
             self.moves.append(Save(slot.number, slot.epoch, end, key))
 
+    def set_aside(self, slot: Slot) -> None:
+        """Its sequence will go on later, so its answer is worth as much as its prompt."""
+        slot.messages, slot.last_used = slot.confirmed, self._requests
+
     def save_one(self) -> bool:
         """Save a slot that has changed, if there is one. For when the model is idle."""
         if slot := next((s for s in self.all if s.unsaved and not s.busy), None):

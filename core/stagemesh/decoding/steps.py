@@ -22,6 +22,8 @@ class Job(Struct, frozen=True, kw_only=True):
     caller: str = ""
     reuse: bool = True
     """Whether it takes part in its caller's prefix cache."""
+    alias: str = ""
+    """If set, proposers take this for its caller, so that it shares no text through them."""
     request: str = ""
     progress: bool = False
     """Each chunk of the prompt gives a step too."""

@@ -23,6 +23,7 @@ _TOTALS = {
     "windows": "Windows sent round the ring.",
     "windows_refilled": "Windows sent while another of their sequence was in flight.",
     "windows_wasted": "Windows that were stale when they came back.",
+    "pauses": "Times that an answer gave its slot to another caller.",
     "tiles_encoded": "Images, or parts of one, that went through the projector.",
     "failovers": "Times that a stage was lost while the model was ready.",
 }

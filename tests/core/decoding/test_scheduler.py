@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from fake_ring import Oracle, fake_ring, job
 from stagemesh import LinkError, RequestError, StageOptions, Traits
+from stagemesh.decoding.admission import MAX_QUEUE
 from stagemesh.decoding.ahead import SECONDS as AHEAD_SECONDS
 from stagemesh.decoding.controller import Bounds
 from stagemesh.decoding.costs import Costs
 from stagemesh.decoding.frames import Visit
-from stagemesh.decoding.scheduler import MAX_QUEUE, Scheduler
+from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.runtime.serving.pipeline import Pipeline
 from stagemesh.testing import FakeBackend
 from work import lines_run
@@ -234,8 +235,8 @@ async def test_stale_windows_are_dropped_when_a_sequence_restarts_in_another_slo
     scheduler = connected()
     sequence = scheduler.add(job("a" * 100, 5))
     first, second = scheduler.next_frame(0), scheduler.next_frame(0)
-    old, other = sequence.slot, scheduler._slots.all[1 - sequence.slot.number]
-    scheduler._slots.all.reverse()  # of two equal slots, the first is taken
+    old, other = sequence.slot, scheduler._admission.slots.all[1 - sequence.slot.number]
+    scheduler._admission.slots.all.reverse()  # of two equal slots, the first is taken
     first.missed = [(old.number, old.epoch)]
     for frame in (first, second):
         frame.visits = [Visit(0, 0, 0)] * 2

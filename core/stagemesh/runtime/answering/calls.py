@@ -33,7 +33,9 @@ from stagemesh.runtime.answering.mending import sampling_of, with_whole_calls
 from stagemesh.runtime.answering.transcript import Beginning, Transcript
 from stagemesh.runtime.faults import unavailable
 from stagemesh.runtime.models.served import Served
+from stagemesh.runtime.serving.outbox import Outbox
 from stagemesh.telemetry import Measurement, RequestEnded
+from stagemesh.turns import on_behalf_of
 
 log = structlog.get_logger()
 
@@ -48,11 +50,12 @@ async def call(
     """`Mesh.call`, for a model whose head is this node. It goes on from `transcript`."""
     running = _Call(served, request)
     try:
-        encoding.check_purpose(request, served)
-        await check_request(request, served.tokenizer.size)
-        if not isinstance(request, Embed) and isinstance(request.prompt, Chat):
-            request = replace(request, prompt=with_whole_calls(request.prompt))
         async with AsyncExitStack() as stack:
+            stack.enter_context(on_behalf_of(request.caller))
+            encoding.check_purpose(request, served)
+            await check_request(request, served.tokenizer.size)
+            if not isinstance(request, Embed) and isinstance(request.prompt, Chat):
+                request = replace(request, prompt=with_whole_calls(request.prompt))
             if isinstance(request, Generate):
                 events = await running.generate(request, transcript or Transcript(), stack)
             elif isinstance(request, Embed):
@@ -103,18 +106,25 @@ class _Call:
         self._start = anyio.current_time()
         self._first_token: float | None = None
         self._timings: Timings | None = None
+        self._jobs: list[Outbox] = []
         self.outcome = "cancelled"
+
+    @asynccontextmanager
+    async def _run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
+        async with self._served.run(job) as steps:
+            self._jobs.append(steps)
+            yield steps
 
     async def generate(
         self, request: Generate, transcript: Transcript, stack: AsyncExitStack
     ) -> AsyncGenerator[Event, None]:
         served, tokenizer = self._served, self._served.tokenizer
         sampling = sampling_of(request, served)
-        caller = request.caller if request.reuse else secrets.token_hex(8)
+        alias = "" if request.reuse else secrets.token_hex(8)
         param = "messages" if isinstance(request.prompt, Chat) else "prompt"
         given = await prompting.around(served, request.prompt, request.infill, param)
         prompt, tokens, tiles = await stack.enter_async_context(
-            prompting.prepared(served, given, sampling, caller)
+            prompting.prepared(served, given, sampling, alias or request.caller)
         )
         if not transcript.beginning:
             prompting.check_length(served, tokens, param)
@@ -129,7 +139,8 @@ class _Call:
             sampling=transcript.beginning.sampling,
             constraint=prompt.constraint,
             ends=frozenset() if sampling.ignore_eos else tokenizer.ends,
-            caller=caller,
+            caller=request.caller,
+            alias=alias,
             reuse=request.reuse,
             request=request.id,
             progress=request.progress,
@@ -142,7 +153,7 @@ class _Call:
                 raise unavailable(
                     "The model's head was lost, and the next has too short a context."
                 )
-            steps = await stack.enter_async_context(served.run(job))
+            steps = await stack.enter_async_context(self._run(job))
         told = await stack.enter_async_context(aclosing(_all_steps(transcript.steps, steps)))
         return self._answer(told, Answer(tokenizer, prompt, request.stop), job)
 
@@ -202,7 +213,7 @@ class _Call:
     async def embed(self, request: Embed, stack: AsyncExitStack) -> AsyncGenerator[Event, None]:
         inputs = await encoding.tokens_of(request, self._served)
         jobs = await stack.enter_async_context(AsyncExitStack())
-        return self._to_the_end(encoding.embeddings(inputs, request, self._served, jobs))
+        return self._to_the_end(encoding.embeddings(inputs, request, self._served, self._run, jobs))
 
     async def _to_the_end(self, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
         async with aclosing(events):
@@ -237,6 +248,7 @@ class _Call:
             start=self._unix_start,
             seconds=anyio.current_time() - self._start,
             outcome=self.outcome,
+            queue_seconds=sum(job.queue_seconds for job in self._jobs) if self._jobs else None,
             first_token_seconds=(
                 None if self._first_token is None else self._first_token - self._start
             ),
@@ -247,12 +259,17 @@ class _Call:
             "answer_tokens": self._timings.predicted_n,
             "tokens_per_second": round(self._timings.predicted_per_second, 1),
         }
+        waits = {
+            "queue_seconds": ended.queue_seconds,
+            "first_token_seconds": ended.first_token_seconds,
+        }
         log.info(
             "request ended",
             request=ended.request,
             model=ended.model,
             outcome=ended.outcome,
             seconds=round(ended.seconds, 3),
+            **{name: round(wait, 3) for name, wait in waits.items() if wait is not None},
             **(counts or {}),
         )
         return ended

@@ -1,12 +1,12 @@
 """An `Embed` at its model's head: texts to tokens, packed into jobs, and a vector for each."""
 
 import math
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 
 from stagemesh.backend import Purpose
 from stagemesh.decoding import packing
-from stagemesh.decoding.steps import Job
+from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import RequestError
 from stagemesh.requests import Embed, Embedding, Event, Generate, Request, Rerank
 from stagemesh.runtime.answering.limits import MAX_BODY_BYTES
@@ -108,7 +108,11 @@ def _cut(tokens: Sequence[int], frame: Sequence[int], context: int) -> Sequence[
 
 
 async def embeddings(
-    inputs: Sequence[Sequence[int]], request: Embed, served: Served, stack: AsyncExitStack
+    inputs: Sequence[Sequence[int]],
+    request: Embed,
+    served: Served,
+    run: Callable[[Job], AbstractAsyncContextManager[AsyncIterator[Step]]],
+    stack: AsyncExitStack,
 ) -> AsyncGenerator[Event, None]:
     """One job at a time is on `stack`, so that a large request takes turns with others."""
     for pack in packing.windows(inputs, max(served.packs, 1), served.context):
@@ -123,7 +127,7 @@ async def embeddings(
             embed=True,
             lengths=[len(tokens) for tokens in pack] if whole else (),
         )
-        step = await anext(await stack.enter_async_context(served.run(job)))
+        step = await anext(await stack.enter_async_context(run(job)))
         await stack.aclose()
         size = len(step.embedding) // len(pack)
         for index, tokens in enumerate(pack):

@@ -1,7 +1,7 @@
 """Serves one model from this node: the work of each phase of its life cycle."""
 
 import random
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 
@@ -14,7 +14,7 @@ from stagemesh.backend import Progress, Purpose
 from stagemesh.config.settings import ModelSettings
 from stagemesh.config.values import read_template
 from stagemesh.decoding.scheduler import Scheduler
-from stagemesh.decoding.steps import Job, Step
+from stagemesh.decoding.steps import Job
 from stagemesh.errors import MeshError, UsageError, first_error
 from stagemesh.placement.plans import NoPlanError, Plan
 from stagemesh.runtime import disk
@@ -38,6 +38,7 @@ from stagemesh.runtime.serving.drafter import Hired
 from stagemesh.runtime.serving.drafting import Drafting
 from stagemesh.runtime.serving.host import StageHost
 from stagemesh.runtime.serving.messages import Failed, NotFiniteError
+from stagemesh.runtime.serving.outbox import Outbox
 from stagemesh.runtime.serving.pipeline import Pipeline
 from stagemesh.runtime.serving.projecting import Projecting
 from stagemesh.runtime.serving.topology import Topology, WorkerError
@@ -97,7 +98,7 @@ class Head:
         self._log = log.bind(model=self.id)
         self._reported = life.state, life.reason
 
-    def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
+    def run(self, job: Job) -> AbstractAsyncContextManager[Outbox]:
         if not self.pipeline:  # it has ended since the request was sent here
             raise self._gone()
         return self.pipeline.run(job)

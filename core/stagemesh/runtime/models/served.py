@@ -1,12 +1,12 @@
 """What a request, or a proposer, may use of a model."""
 
-from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from stagemesh.backend import Purpose
 from stagemesh.config.settings import ModelSettings
-from stagemesh.decoding.steps import Job, Step
+from stagemesh.decoding.steps import Job
+from stagemesh.runtime.serving.outbox import Outbox
 from stagemesh.runtime.serving.projecting import Projecting
 from stagemesh.tokenizer import Tokenizer
 
@@ -42,5 +42,5 @@ class Served(Protocol):
     def projecting(self) -> Projecting | None:
         """None unless it takes images."""
 
-    def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
+    def run(self, job: Job) -> AbstractAsyncContextManager[Outbox]:
         """Entering queues the job or refuses it at once. Leaving cancels it."""

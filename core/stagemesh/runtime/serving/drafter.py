@@ -79,7 +79,8 @@ class SequenceDrafter:
             return
         with self.guarded():
             if not self._opened:
-                self.drafter = self.hired.proposer.open(self.sequence.job.caller)
+                job = self.sequence.job
+                self.drafter = self.hired.proposer.open(job.alias or job.caller)
                 self._opened = True
                 if isinstance(self.drafter, Begins):
                     self.drafter.begin(self.sequence.job.brief)

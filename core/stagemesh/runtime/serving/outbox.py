@@ -5,6 +5,8 @@ from stagemesh.runtime.mailbox import Mailbox
 
 
 class Outbox(Mailbox[Step]):
+    queue_seconds = 0.0
+    """How long the job waited for its first frame. It is set as the job ends."""
     _tokens = 0
     _first = _last = 0.0
 

@@ -56,10 +56,10 @@ class Pipeline:
         return len(self.scheduler.active) + len(self.scheduler.queued) + laying_out
 
     @asynccontextmanager
-    async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
+    async def run(self, job: Job) -> AsyncIterator[Outbox]:
         if job.sampling.seed is None:
             job = replace(job, sampling=replace(job.sampling, seed=0))
-        sequence = self.scheduler.add(job)
+        sequence, queued = self.scheduler.add(job), anyio.current_time()
         self._outboxes[sequence] = Outbox()
         drafting = None if job.embed else self._drafting
         self._wake.notify()
@@ -72,6 +72,7 @@ class Pipeline:
             if drafting:
                 drafting.close(sequence)
             (outbox := self._outboxes.pop(sequence)).clear()
+            outbox.queue_seconds = min(sequence.began, anyio.current_time()) - queued
             self.latest_speed = outbox.speed or self.latest_speed
             self._tracer.flush()  # sinks hear of a request's frames before its end
             self._wake.notify()

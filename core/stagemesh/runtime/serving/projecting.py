@@ -11,7 +11,9 @@ from stagemesh.decoding import sequence
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.tiles import Picture, Placed
 from stagemesh.errors import RequestError
+from stagemesh.fairness import RecentWork
 from stagemesh.runtime.wakeup import Wakeup
+from stagemesh.turns import current_caller
 from stagemesh.windows import Tile
 
 Layout = Sequence[int | Tile]
@@ -24,6 +26,7 @@ KEPT_BYTES = 128 << 20
 @dataclass(eq=False)
 class _Asked:
     picture: Picture
+    caller: str = field(default_factory=current_caller.get)
     answer: Layout | RequestError = ()
     answered: anyio.Event = field(default_factory=anyio.Event)
     work: anyio.CancelScope | None = None
@@ -41,6 +44,7 @@ class Projecting:
         self._rows: OrderedDict[tuple[bytes, int], bytes] = OrderedDict()
         self._last = b""
         self._work = Wakeup()
+        self._had = RecentWork()
 
     async def lay_out(self, picture: Picture) -> Layout:
         if (layout := self._layouts.pop(picture.key, None)) is None:
@@ -82,16 +86,20 @@ class Projecting:
         encoded: Callable[[], None],
         fail: Callable[[sequence.Sequence, RequestError], None],
     ) -> None:
-        """Layouts go first, so that a bad image waits for one tile at most."""
+        """Callers take turns. Each one's layouts go first, so a bad image waits for little."""
         while True:
-            if asked := next((each for each in self.asked if not each.answered.is_set()), None):
+            waiting = (each for each in self.asked if not each.answered.is_set())
+            asked = min(waiting, key=lambda each: self._had[each.caller], default=None)
+            due, start = self._due(), anyio.current_time()
+            if asked and not (due and self._had[due[0].job.caller] < self._had[asked.caller]):
                 try:
                     with anyio.CancelScope() as asked.work:
                         asked.answer = await projector.lay_out(asked.picture.data)
                 except RequestError as error:
                     asked.answer = _unusable(asked.picture, error)
                 asked.answered.set()
-            elif due := self._due():
+                self._had.add(asked.caller, anyio.current_time() - start)
+            elif due:
                 owner, placed = due
                 try:
                     owner.tiles.give(placed, await self._encode(projector, placed))
@@ -99,13 +107,18 @@ class Projecting:
                     if owner in self._scheduler.active or owner in self._scheduler.queued:
                         fail(owner, _unusable(placed.picture, error))
                 encoded()
+                self._had.add(owner.job.caller, anyio.current_time() - start)
             else:
                 await self._work.wait()
 
     def _due(self) -> tuple[sequence.Sequence, Placed] | None:
-        """The picture in hand is finished first, since the projector has it ready."""
+        """Of one caller's, the picture in hand is first, since the projector has it ready."""
         due = ((s, p) for s in self._scheduler.active if (p := s.tiles.wanted(s.sent)))
-        return min(due, key=lambda each: each[1].picture.key != self._last, default=None)
+        return min(
+            due,
+            key=lambda each: (self._had[each[0].job.caller], each[1].picture.key != self._last),
+            default=None,
+        )
 
     async def _encode(self, projector: Projector, placed: Placed) -> bytes:
         key = placed.picture.key, placed.number

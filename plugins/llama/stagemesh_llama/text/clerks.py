@@ -19,7 +19,7 @@ import anyio
 import msgspec
 from anyio import to_thread
 
-from stagemesh import Chat, Delta
+from stagemesh import Chat, Delta, Lane
 from stagemesh_llama.text.child import Call, Load, Prepare, Read, Resume
 from stagemesh_llama.text.native import Facts, Rendered
 from stagemesh_llama.text.process import SMALL_BYTES, Clerk, Forker
@@ -88,9 +88,9 @@ class Clerks:
         """Shared with the timer's thread, and never held while waiting."""
         self._restarting = threading.RLock()
         self._blocking: Clerk | None = None
-        self._small = anyio.Semaphore(SMALL_AT_ONCE, fast_acquire=True)
-        self._large = anyio.Semaphore(LARGE_AT_ONCE, fast_acquire=True)
-        self._resumed = anyio.Semaphore(RESUMED_AT_ONCE, fast_acquire=True)
+        self._small = Lane(SMALL_AT_ONCE)
+        self._large = Lane(LARGE_AT_ONCE)
+        self._resumed = Lane(RESUMED_AT_ONCE)
 
     async def call(self, call: Call, returns: type[T], param: str) -> tuple[T, memoryview]:
         """Its result, and the token ids that came with that."""
@@ -162,10 +162,10 @@ class Clerks:
                 desk.turn.release()
 
     async def _work(
-        self, call: Call, returns: type[T], param: str, lane: anyio.Semaphore, parser: Parser | None
+        self, call: Call, returns: type[T], param: str, lane: Lane, parser: Parser | None
     ) -> tuple[T, memoryview]:
         message = msgspec.json.encode(call)
-        async with lane if len(message) <= SMALL_BYTES else self._large:
+        async with (lane if len(message) <= SMALL_BYTES else self._large).turn():
             while True:
                 while not (desk := self._least_loaded()):
                     await to_thread.run_sync(self._restart, abandon_on_cancel=True)
