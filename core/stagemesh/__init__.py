@@ -111,6 +111,7 @@ from stagemesh.tokenizer import Prompt, Tokenizer
 from stagemesh.transport import (
     MAX_MESSAGE,
     Link,
+    Probe,
     Transport,
     TransportContext,
     TransportSpec,
@@ -201,6 +202,7 @@ __all__ = [
     "Pack",
     "PeerStatus",
     "Pool",
+    "Probe",
     "Progress",
     "Projector",
     "ProjectorNeeds",

@@ -50,6 +50,26 @@ class Transport(Protocol):
         """The next link from a node that has proved that it holds the secret."""
 
 
+class Probe(Protocol):
+    """Times one connection. One end does so while the other answers, and then they may swap.
+
+    Each method raises `LinkError` if the connection has ended.
+    """
+
+    async def trips(self) -> Sequence[float]:
+        """The seconds of as many round trips as it takes for one to have met with no delay."""
+
+    async def burst(self, size: int) -> float:
+        """The seconds until the other end has said that it has so many bytes."""
+
+    async def finish(self) -> None:
+        """Let the other end's `answer` return."""
+
+    async def answer(self) -> None: ...
+
+    async def aclose(self) -> None: ...
+
+
 class Wiring(Protocol):
     """What a transport adds if each of its links is a TCP connection, which a stage could use."""
 
@@ -59,6 +79,12 @@ class Wiring(Protocol):
         Both ends do so after their last message. What the other end writes from then on must be
         left for the socket. Raises `LinkError` if the link has ended.
         """
+
+    def probe(self, link: Link) -> Probe:
+        """Take over `link` in the same way, to time it as a stage's process would find it."""
+
+    async def wireless(self, link: Link) -> bool:
+        """Whether it leaves this machine by Wi-Fi."""
 
 
 class TransportContext(Struct, frozen=True, kw_only=True):

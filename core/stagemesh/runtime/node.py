@@ -279,7 +279,7 @@ async def open_node(
 
     async with (
         open_membership(
-            settings, plugins.transports, state, advert, node.handlers()
+            settings, plugins.transports, state, advert, node.handlers(), node.mesh.idle
         ) as node.mesh.membership,
         anyio.create_task_group() as tasks,
     ):

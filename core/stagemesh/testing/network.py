@@ -12,9 +12,10 @@ from functools import partial
 import anyio
 
 from stagemesh.errors import LinkError, NotAdmittedError
+from stagemesh.runtime.peers.measuring import LinkProbe
 from stagemesh.runtime.peers.state import node_id
 from stagemesh.sharing import Wire
-from stagemesh.transport import MAX_MESSAGE, Link, Transport, TransportContext, TransportSpec
+from stagemesh.transport import MAX_MESSAGE, Link, Probe, Transport, TransportContext, TransportSpec
 
 
 class Network:
@@ -41,6 +42,7 @@ class Network:
         self._cuts: set[frozenset[str]] = set()
         self._frozen: set[str] = set()
         self._firewalled: set[str] = set()
+        self._wireless: set[str] = set()
         self._listeners: dict[str, _Listener] = {}
         self._ends: list[_End] = []
         self._repairs = _Signal()
@@ -75,6 +77,10 @@ class Network:
     def firewall(self, host: str) -> None:
         """`host` can dial but not be dialled, as behind a NAT."""
         self._firewalled.add(host)
+
+    def wireless(self, host: str) -> None:
+        """`host` is on Wi-Fi, and knows it. Its delays are as they were."""
+        self._wireless.add(host)
 
     def kill(self, host: str) -> None:
         """End every link of `host` at once. It is gone until a node listens there again."""
@@ -276,6 +282,13 @@ class _Wiring:
     def strip(self, link: Link) -> socket.socket:
         assert isinstance(link, _End)
         return _Cord(link.succeed())
+
+    def probe(self, link: Link) -> Probe:
+        return LinkProbe(link)
+
+    async def wireless(self, link: Link) -> bool:
+        assert isinstance(link, _End)
+        return link.owner.host in link.owner.network._wireless
 
 
 def carrier(wire: Wire) -> Link:

@@ -42,7 +42,7 @@ class Mesh:
     def __init__(self, tasks):
         self.network = Network(delay=0.01)
         self.states, self.nodes, self.adverts, self.scopes = {}, {}, {}, {}
-        self.tasks, self.wires = tasks, {}
+        self.tasks, self.wires, self.others, self.idle = tasks, {}, [], True
 
     async def _take_wire(self, name, link):
         self.wires[name] = await self.nodes[name].wire(link)
@@ -50,10 +50,15 @@ class Mesh:
     def open(self, name, host=None, **flags):
         state = self.states.setdefault(name, State(name.encode().ljust(32)))
         flags = NodeSettings(name=name, state_dir=Path(), cache_dir=Path(), defaults=None, **flags)
-        transports = {"memory": self.network.spec(host or name)}
+        transports = {each.name: each.spec(host or name) for each in (self.network, *self.others)}
         handlers = {"echo": echo, "decode": decode, "wire": partial(self._take_wire, name)}
         return open_membership(
-            flags, transports, state, lambda: self.adverts.get(name, b""), handlers
+            flags,
+            transports,
+            state,
+            lambda: self.adverts.get(name, b""),
+            handlers,
+            lambda: self.idle,
         )
 
     async def start(self, name, **flags):
@@ -177,6 +182,7 @@ async def test_one_stall_does_not_move_the_round_trip(mesh):
 
 async def test_an_announced_advert_arrives_at_once_and_a_repeat_wakes_nobody(mesh):
     a, b = await mesh.form("ab")
+    await anyio.sleep(2)
     mesh.adverts["b"] = b"news"
     b.announce()
     with anyio.fail_after(0.02):
@@ -270,8 +276,8 @@ async def test_a_peer_that_comes_and_goes_is_not_settled_until_it_stays(mesh):
         await mesh.until_whole("ab")
     assert settled == [True, True, False, False, False]
     with anyio.fail_after(SETTLE_SECONDS + 1):
-        await a.changed()
-    assert a.peers()[b.id].settled
+        while not a.peers()[b.id].settled:
+            await a.changed()
 
 
 async def test_a_link_that_takes_15_seconds_opens_in_either_direction(mesh):
@@ -446,6 +452,7 @@ def test_nothing_that_a_member_sends_harms_a_node(valid, noise):
 async def test_a_wire_outlives_its_link_and_ends_with_its_peer(mesh, ends):
     await mesh.form("ab")
     one, other = (mesh.nodes[name] for name in ends)
+    await anyio.sleep(2)
     assert one.peers()[other.id].wirable
     near = await one.wire(await one.connect(other.id, "wire"))
     await anyio.sleep(10)
@@ -463,6 +470,8 @@ async def test_a_wire_outlives_its_link_and_ends_with_its_peer(mesh, ends):
 async def test_a_transport_without_wiring_carries_no_wires(mesh):
     mesh.network = Network(delay=0.01, wires=False)
     a, b = await mesh.form("ab")
+    await anyio.sleep(2)
+    assert a.peers()[b.id].rate
     assert not a.peers()[b.id].wirable
     with pytest.raises(LinkError, match="carries no wires"):
         await a.wire(await a.connect(b.id, "wire"))

@@ -11,7 +11,7 @@ from cryptography import x509
 from stagemesh import MAX_MESSAGE, LinkError
 from stagemesh.runtime.peers.wires import make_wire
 from stagemesh.testing.transport_suite import SECRET, TransportSuite, join, linked, listen
-from stagemesh_tcp import stagemesh_transports, transport
+from stagemesh_tcp import stagemesh_transports, transport, wireless
 from stagemesh_tcp.credentials import Credentials
 
 pytestmark = pytest.mark.anyio
@@ -135,3 +135,40 @@ async def test_bare_bytes_right_behind_the_last_message_are_left_for_the_socket(
             assert await far.receive() == b"last"
             with spec.wiring.strip(far) as receiver:
                 assert receiver.recv(99) == b"bare"
+
+
+async def test_a_probe_s_ends_take_turns_and_one_that_is_cancelled_frees_its_thread(spec):
+    async with linked(spec) as ends:
+        probes = [spec.wiring.probe(end) for end in ends]
+    for near, far in probes, probes[::-1]:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(far.answer)
+            for size in 1, 256 << 10, 1_000_001:
+                assert await near.burst(size) > 0
+            assert len(await near.trips()) >= 3
+            await near.finish()
+    with anyio.move_on_after(0.01) as patience:
+        await near.answer()
+    assert patience.cancelled_caught
+    with pytest.raises(LinkError, match="closed it"):
+        await far.answer()
+    for probe in probes:
+        await probe.aclose()
+
+
+@pytest.mark.parametrize(
+    ("folders", "radio"),
+    [
+        (["lo/queues"], False),
+        (["lo/wireless"], True),
+        (["lo/lower_wlan0/phy80211"], True),
+        (["lo/lower_wlan0/phy80211", "lo/lower_eth0"], False),
+        (["wlan0/wireless"], False),
+    ],
+)
+async def test_wifi_is_told_by_the_route_s_interface(spec, tmp_path, monkeypatch, folders, radio):
+    monkeypatch.setattr(wireless, "INTERFACES", tmp_path)
+    for folder in folders:
+        (tmp_path / folder).mkdir(parents=True)
+    async with linked(spec) as ends:
+        assert [await spec.wiring.wireless(end) for end in ends] == [radio, radio]

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from statistics import median_low
 from typing import Annotated
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import anyio
 from msgspec import Meta, Struct
@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from stagemesh import __version__
 from stagemesh.errors import LinkError
 from stagemesh.runtime.peers.channel import PROTOCOL, Channel
+from stagemesh.runtime.peers.measuring import Figures
 from stagemesh.runtime.peers.token import MeshSecret
 from stagemesh.runtime.wakeup import Wakeup
 from stagemesh.transport import Link
@@ -27,6 +28,9 @@ SILENT_BEATS = 6
 RTT_SAMPLES = 7
 QUICK_BEATS = 3
 """The first heartbeats are answered at once, so that a new peer's round trip is soon known."""
+LAG_SECONDS = 0.02
+"""What two busy event loops may add to every heartbeat's round trip."""
+KEPT_ROUTES = 32
 
 Seconds = Annotated[float, Meta(ge=-1e12, le=1e12)]
 
@@ -79,6 +83,8 @@ class Beat(Struct, frozen=True, omit_defaults=True):
     """The sender's peers to which a link can become a wire."""
     wifis: frozenset[str] = frozenset()
     """Those that it reaches over a wireless hop."""
+    route: str = ""
+    """The address at which the sender dials the receiver, once it has measured that."""
 
 
 class Contact:
@@ -88,19 +94,17 @@ class Contact:
         self.id = link.peer
         self.hello = hello
         self.transport = transport
+        """That of the control link."""
         self.address = address
-        """Where it was dialled. None if it dialled this node."""
+        """Where its links are dialled. None if it dials this node."""
+        self.route = ""
+        """The address that the dialler has measured and chosen, be that this node or the peer."""
         self.heard = Beat(b"")
-        self.rtt = 0.0
-        """A median, since a mean would take one stall of either process for a slow link."""
-        self.rate: float | None = None
-        """Bytes a second to the peer, once they have been measured."""
         self.settled = False
-        self.links: WeakSet[Link] = WeakSet()
-        """Closed when the contact ends, so that nothing waits for ever on a silent peer."""
+        self.links: WeakKeyDictionary[Link, str] = WeakKeyDictionary()
+        """With their transports. Closed when the contact ends, so that nothing waits for ever."""
         self.wires: WeakSet[socket.socket] = WeakSet()
         """Severed then, for the same reason."""
-        self.wirable = self.wifi = False
         self.openings: set[anyio.CancelScope] = set()
         """Links that are being opened. Cancelled when the contact ends."""
         self.measured = anyio.Event()
@@ -110,6 +114,7 @@ class Contact:
         self._scope = anyio.CancelScope()
         self._reason = ""
         self._samples: deque[float] = deque(maxlen=RTT_SAMPLES)
+        self._trials: dict[str, deque[Figures]] = {}
         self._offset: float | None = None
         self._calls: dict[int, str] = {}
         self._due = Wakeup()
@@ -120,6 +125,41 @@ class Contact:
     @property
     def alive(self) -> bool:
         return bool(self._samples) and not self._reason
+
+    @property
+    def latest(self) -> Figures | None:
+        return self._trials[self.route][-1] if self.route in self._trials else None
+
+    @property
+    def figures(self) -> Figures | None:
+        """The better of the route's last two measurements."""
+        return (latest := self.latest) and latest.best(self._trials[self.route][0])
+
+    @property
+    def outdated(self) -> bool:
+        """The route has been far slower than it was measured to be, for several heartbeats.
+
+        Those keep to the route that was tried first, and say nothing of another.
+        """
+        latest = self.latest if self.route == next(iter(self._trials), None) else None
+        return bool(latest and min(self._samples, default=0) > 2 * latest.rtt + LAG_SECONDS)
+
+    @property
+    def rtt(self) -> float:
+        """Of heartbeats it is the median, since a mean would take one stall for a slow link."""
+        beats, figures = median_low(self._samples or [0.0]), self.figures
+        return min(figures.rtt, beats) if figures and not self.outdated else beats
+
+    def note(self, address: str, figures: Figures) -> Figures:
+        if len(self._trials) >= KEPT_ROUTES:
+            self._trials = dict(list(self._trials.items())[:1]) | {
+                key: kept for key, kept in self._trials.items() if key == self.route
+            }
+        trials = self._trials.setdefault(address, deque(maxlen=2))
+        if address == self.route and self.outdated:
+            trials.clear()
+        trials.append(figures)
+        return figures.best(trials[0])
 
     @property
     def overslept(self) -> bool:
@@ -156,7 +196,8 @@ class Contact:
             news, told = beat.gossip if beat.gossip != told else None, beat.gossip
             echo, self._offset = None if self._offset is None else now + self._offset, None
             calls, self._calls = self._calls, {}
-            await self._channel.send(replace(beat, gossip=news, calls=calls, clock=now, echo=echo))
+            beat = replace(beat, gossip=news, calls=calls, clock=now, echo=echo, route=self.route)
+            await self._channel.send(beat)
             if self._due.count == asked:
                 with anyio.move_on_after(HEARTBEAT):
                     await self._due.wait()
@@ -169,7 +210,6 @@ class Contact:
                 self.beat_now()
             if beat.echo is not None:
                 self._samples.append(max(0.0, now - beat.echo))
-                self.rtt = median_low(self._samples)
             hear(beat)
 
     async def _watch(self) -> None:

@@ -72,6 +72,9 @@ class Discovery:
         """It knows of a member that it is not in touch with."""
         return any(peer not in self._in_touch for peer in self._members)
 
+    def addresses(self, peer: str) -> tuple[str, ...]:
+        return self._members.get(peer, ())
+
     def hear_of(self, members: Mapping[str, tuple[str, ...]]) -> None:
         for peer, addresses in members.items():
             if peer != self._id and addresses:

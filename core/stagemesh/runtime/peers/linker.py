@@ -1,7 +1,7 @@
 """Opening links for a purpose, and handing those that arrive to their handlers.
 
 Whichever of two nodes dialled their control link dials all their other links too. So it is enough
-that one can reach the other, and the path that was measured is the one in use.
+that one can reach the other, and the route that was measured is the one in use.
 """
 
 from collections.abc import Awaitable, Callable, Mapping
@@ -16,7 +16,7 @@ from stagemesh.errors import LinkError, NotAdmittedError, first_error
 from stagemesh.runtime.faults import explained
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.contact import HEARTBEAT, Contact, Greeting
-from stagemesh.runtime.peers.switchboard import OPEN_SECONDS, Switchboard
+from stagemesh.runtime.peers.switchboard import OPEN_SECONDS, Switchboard, transport_of
 from stagemesh.transport import Link
 
 Handler = Callable[[Link], Awaitable[None]]
@@ -32,21 +32,21 @@ class Linker:
         self._calls: dict[tuple[Contact, int | None], anyio.Event] = {}
         self._answers: dict[anyio.Event, Link] = {}
 
-    async def connect(self, contact: Contact, purpose: str) -> Link:
+    async def connect(self, contact: Contact, purpose: str, address: str | None = None) -> Link:
         with anyio.move_on_after(OPEN_SECONDS) as opening:
             contact.openings.add(opening)
             try:
-                if contact.address:
-                    return await self._dial(contact, contact.address, Greeting(purpose))
+                if address := address or contact.address:
+                    return await self._dial(contact, address, Greeting(purpose))
                 return await self._call(contact, purpose)
             finally:
                 contact.openings.discard(opening)
         cause = "it was lost" if contact.ended.is_set() else f"{OPEN_SECONDS:g} s went by"
         raise LinkError(f"no link to {contact.hello.name} opened before {cause}")
 
-    async def take(self, contact: Contact, link: Link, greeting: Greeting) -> None:
+    async def take(self, contact: Contact, link: Link, transport: str, greeting: Greeting) -> None:
         """Take charge of a link that the peer has dialled."""
-        contact.links.add(link)
+        contact.links[link] = transport
         if greeting.purpose is not None:
             await self._serve(contact, link, greeting.purpose)
         elif answered := self._calls.pop((contact, greeting.answers), None):
@@ -82,7 +82,7 @@ class Linker:
         except NotAdmittedError:  # a rotated secret is on its way, in the next heartbeat
             await anyio.sleep(2 * HEARTBEAT)
             link, _ = await self._board.dial([address], contact.id)
-        contact.links.add(link)
+        contact.links[link] = transport_of(address)
         try:
             await Channel(link, Greeting).send(greeting)
         except BaseException:

@@ -49,7 +49,7 @@ class Peer(Struct, frozen=True):
     version: str
     transport: str
     rtt: float
-    """Smoothed, in seconds."""
+    """In seconds: the wire's own once `rate` is known, and until then the heartbeats'."""
     rtts: Mapping[str, float]
     """Its own, to other peers."""
     settled: bool
@@ -82,6 +82,7 @@ class Membership:
         tasks: TaskGroup,
         advert: Callable[[], bytes],
         handlers: Mapping[str, Handler],
+        idle: Callable[[], bool],
     ) -> None:
         self.id = state.id
         self.joined = True
@@ -95,8 +96,9 @@ class Membership:
         self._advert = advert
         self._contacts: dict[str, Contact] = {}
         self._refused: dict[str, Refused] = {}
-        self._gauge = gauge.Gauge(self._contacts)
-        self._linker = Linker(board, {**handlers, gauge.PURPOSE: self._gauge.follow})
+        self._gauge = gauge.Gauge(self._contacts, board.wirings, idle, self._gauged)
+        own = {gauge.PURPOSE: self._gauge.follow, gauge.WATCH: gauge.be_watched}
+        self._linker = Linker(board, {**handlers, **own})
         self._losses: deque[tuple[str, float]] = deque(maxlen=256)
         self._change = Wakeup()
         self.discovery = Discovery(board, state, tasks, self._contacts, self._meet)
@@ -146,7 +148,7 @@ class Membership:
         if not contact or link not in contact.links:
             await link.aclose()
             raise LinkError(f"node {link.peer[:8]} is not connected")
-        wire = await make_wire(link, self._board.wirings.get(contact.transport))
+        wire = await make_wire(link, self._board.wirings.get(contact.links[link]))
         contact.wires.add(wire.socket)
         if contact.ended.is_set():
             sever(wire.socket)
@@ -164,7 +166,7 @@ class Membership:
             if greeting == Greeting():
                 await self._keep_contact(link, transport, None)
             elif contact := self._contacts.get(link.peer):
-                await self._linker.take(contact, link, greeting)
+                await self._linker.take(contact, link, transport, greeting)
                 return
         await link.aclose()
 
@@ -198,7 +200,6 @@ class Membership:
                 return
             self._drop(earlier, "it has connected again")
         contact = self._contacts[link.peer] = Contact(link, hello, transport, address)
-        contact.wirable = transport in self._board.wirings
         try:
             if decides:
                 await channel.send(self._hello)
@@ -234,15 +235,21 @@ class Membership:
         alive = [each for each in self._contacts.values() if each.alive]
         members = {each.id: self._state.node.members.get(each.id, ()) for each in alive}
         gossip = Gossip(self._state.mesh, members | {self.id: self._state.node.addresses})
-        rates = {each.id: each.rate for each in alive if each.rate}
+        gauged = {each.id: figures for each in alive if (figures := each.figures)}
         return Beat(
             self._advert(),
             {each.id: each.rtt for each in alive},
             gossip,
-            rates=rates,
-            wirables=frozenset(each.id for each in alive if each.wirable),
-            wifis=frozenset(each.id for each in alive if each.wifi),
+            rates={peer: each.rate for peer, each in gauged.items()},
+            wirables=frozenset(peer for peer, each in gauged.items() if each.wirable),
+            wifis=frozenset(peer for peer, each in gauged.items() if each.wifi),
         )
+
+    def _gauged(self, contact: Contact) -> None:
+        contact.beat_now()
+        if all(each.figures for each in self._contacts.values()):
+            self.announce()
+        self._change.notify()
 
     def _hear(self, contact: Contact, beat: Beat) -> None:
         before, contact.heard = contact.heard, beat
@@ -254,12 +261,15 @@ class Membership:
                 self.announce()
             self.discovery.remember(contact.id, gossip.members.get(contact.id, ()))
             self.discovery.hear_of(gossip.members)
+        if not contact.address and beat.route != contact.route:
+            contact.route = beat.route
+            self._gauged(contact)
         if contact.address:
             for call in beat.calls.items():
                 self._tasks.start_soon(self._linker.call_back, contact, contact.address, *call)
         if contact.alive and not contact.measured.is_set():
             self._welcome(contact)
-        elif contact.alive and beat.advert != before.advert:
+        elif contact.alive and (beat.advert, beat.rates) != (before.advert, before.rates):
             self._change.notify()
 
     def _welcome(self, contact: Contact) -> None:
@@ -269,8 +279,9 @@ class Membership:
         if not contact.settled:
             self._tasks.start_soon(self._settle, contact)
         contact.measured.set()
-        if self.id < contact.id:
-            self._tasks.start_soon(self._gauge.lead, contact, self._linker)
+        if contact.address:
+            addresses = partial(self.discovery.addresses, contact.id)
+            self._tasks.start_soon(self._gauge.lead, contact, self._linker, addresses)
         self.joined = True
         self.met = anyio.current_time() if self.met is None else self.met
         self._change.notify()
@@ -289,20 +300,21 @@ class Membership:
 
 
 def _describe(contact: Contact) -> Peer:
+    figures = contact.figures
     return Peer(
         id=contact.id,
         name=contact.hello.name,
         version=contact.hello.version,
-        transport=contact.transport,
+        transport=transport_of(contact.route) if figures else contact.transport,
         rtt=contact.rtt,
         rtts=contact.heard.rtts,
         settled=contact.settled,
         advert=contact.heard.advert,
-        rate=contact.rate,
+        rate=figures.rate if figures else None,
         rates=contact.heard.rates,
-        wirable=contact.wirable,
+        wirable=bool(figures and figures.wirable),
         wirables=contact.heard.wirables,
-        wifi=contact.wifi,
+        wifi=bool(figures and figures.wifi),
         wifis=contact.heard.wifis,
     )
 
@@ -314,6 +326,7 @@ async def open_membership(
     state: State,
     advert: Callable[[], bytes],
     handlers: Mapping[str, Handler],
+    idle: Callable[[], bool] = lambda: True,
 ) -> AsyncIterator[Membership]:
     """Listen, join and stay joined until the block ends. A wrong token raises `UsageError`."""
     token = Token(state.mesh) if settings.join is None else parse_token(settings.join)
@@ -323,7 +336,7 @@ async def open_membership(
         async with AsyncExitStack() as stack:
             board = await Switchboard.open(stack, specs, settings, state)
             tasks = await stack.enter_async_context(anyio.create_task_group())
-            membership = Membership(settings.name, board, state, tasks, advert, handlers)
+            membership = Membership(settings.name, board, state, tasks, advert, handlers, idle)
             membership.joined = not membership.discovery.start(token, settings)
             with state.in_the_background():
                 yield membership

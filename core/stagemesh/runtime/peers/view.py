@@ -8,7 +8,7 @@ from typing import NamedTuple
 import anyio
 import msgspec
 
-from stagemesh.runtime.peers.adverts import Advert
+from stagemesh.runtime.peers.adverts import Advert, Phase
 from stagemesh.runtime.peers.membership import Membership, Peer
 from stagemesh.runtime.wakeup import Wakeup
 from stagemesh.sharing import Wire
@@ -96,10 +96,26 @@ class MeshView:
                 await self.changed()
 
     async def gauged(self) -> None:
-        """Wait a moment for the bandwidth of links that have just come up."""
+        """Wait a moment for the figures of links that have just come up, between any two nodes."""
+
+        def unmeasured() -> bool:
+            members = self.members()
+            return any(
+                peer.rate is None or (peer.rtts.keys() - peer.rates.keys()) & {self.id, *members}
+                for peer, _ in members.values()
+            )
+
         with anyio.move_on_after(GAUGE_SECONDS):
-            while any(peer.rate is None for peer, _ in self.members().values()):
-                await self.changed(within=0.05)
+            while unmeasured():
+                await self.changed()
+
+    def idle(self) -> bool:
+        """No model is answering, or being loaded."""
+        return not any(
+            entry.phase is Phase.LOADING or (entry.status and entry.status.active_requests)
+            for advert in self.adverts().values()
+            for entry in advert.models.values()
+        )
 
     async def connect(self, peer: str, purpose: str) -> Link:
         return await self.membership.connect(peer, purpose)
