@@ -13,7 +13,7 @@ template <size_t... n> INLINE Words entries(const uint64_t * grid, const uint32_
     return (Words) Longs{ grid[at[n / 2 * 4 + n % 2]]... };
 }
 
-template <typename Format> INLINE void read_grid(const Format & format, size_t run, Words * bytes) {
+template <typename Format> INLINE void load_grid(const Format & format, size_t run, Words * bytes) {
     constexpr int count = 32 / sizeof *Format::grid;
     constexpr auto each = std::make_index_sequence<sizeof(Words) / sizeof *Format::grid>();
     alignas(Words) uint32_t indices[count][lanes];
@@ -35,9 +35,52 @@ template <typename Format> INLINE void read_grid(const Format & format, size_t r
     }
 }
 
+// A grid of four bytes an entry, in half the room. Its bytes have few `levels`, and an entry names
+// four by nibbles: the two low ones, and then the two high ones.
+template <int size> struct SmallGrid {
+    alignas(cache_line) uint16_t entries[size] = {};
+    uint8_t levels[16] = {};
+
+    explicit SmallGrid(const uint32_t * grid) {
+        for (int entry = 0; entry < size; entry++) {
+            for (int i = 0; i < 4; i++) {
+                const uint8_t value = grid[entry] >> 8 * i;
+                int level = 0;
+                while (levels[level] && levels[level] != value) {
+                    level++;
+                }
+                levels[level] = value;
+                entries[entry] |= level << (i % 2 * 8 + i / 2 * 4);
+            }
+        }
+    }
+};
+
+// Such a grid is a few vectors, so two entries of every row are found at once, by permuting them.
+template <typename Format> INLINE void permute_grid(const Format & format, size_t run, Words * bytes) {
+    static const SmallGrid<Format::grid_size> small(Format::grid);
+    UNROLLED for (int j = 0; j < 8; j += 2) {
+        const Words indices = format.index(run, j) | format.index(run, j + 1) << 16;
+        const Words both = (Words) look_up_halves<Format::grid_size>(small.entries, (Halves) indices);
+        const Words low = shuffle(repeat(small.levels), byte_bits(both, 0, 4));
+        const Words high = shuffle(repeat(small.levels), byte_bits(both, 4, 4));
+        bytes[j] = (low & 0xffff) | high << 16;
+        bytes[j + 1] = low >> 16 | (high & 0xffff0000);
+    }
+}
+
+template <typename Format> INLINE void read_grid(const Format & format, size_t run, Words * bytes) {
+    if constexpr (lanes == 16 && sizeof *Format::grid == 4) {
+        permute_grid(format, run, bytes);
+    } else {
+        load_grid(format, run, bytes);
+    }
+}
+
 template <typename Block, int group, int zero, auto & grid_> struct Grid : Format<Packed<Block>, 256, group, 2 * zero, zero> {
     static constexpr bool has_grid = true;
     static constexpr auto * grid = grid_;
+    static constexpr int grid_size = sizeof grid_ / sizeof *grid;
 };
 
 // Quants 4i to 4i + 3 of a run, from their magnitudes and the run's 32 signs.

@@ -15,6 +15,9 @@ INLINE Words add_dot(Words sum, Words weights, Words x);
 INLINE Shorts byte_products(Words weights, Words x);
 INLINE Words short_products(Words a, Words b);
 
+// Only AVX-512 has this. The table's size is 64 times a power of two.
+template <int size> INLINE Halves look_up_halves(const uint16_t * table, Halves indices);
+
 template <typename Value> INLINE Value load(const void * address) {
     Value value;
     memcpy(&value, address, sizeof value);

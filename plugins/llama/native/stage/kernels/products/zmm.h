@@ -21,6 +21,16 @@ INLINE Words shuffle(Words bytes, Words places) {
     return (Words) _mm512_shuffle_epi8((__m512i) bytes, (__m512i) places);
 }
 
+template <int size> INLINE Halves look_up_halves(const uint16_t * table, Halves indices) {
+    if constexpr (size == 64) {
+        return (Halves) _mm512_permutex2var_epi16(load<__m512i>(table), (__m512i) indices, load<__m512i>(table + 32));
+    } else {
+        return (Halves) _mm512_mask_blend_epi16(_mm512_test_epi16_mask((__m512i) indices, _mm512_set1_epi16(size / 2)),
+                                                (__m512i) look_up_halves<size / 2>(table, indices),
+                                                (__m512i) look_up_halves<size / 2>(table + size / 2, indices));
+    }
+}
+
 template <int odd> INLINE Words alternate(Words a, Words b) {
     return (Words) _mm512_shuffle_ps((__m512) a, (__m512) b, odd ? 0xdd : 0x88);
 }
