@@ -46,7 +46,10 @@ void pack(const char * first, size_t stride, int rows, int64_t blocks, char * pa
 #pragma GCC unroll 1
         for (int next = 0; next < Layout::words; next += 4) {
             const int word = std::min(next, Layout::words - 4);
-            ahead.advance<4>();
+            const auto lines = ahead.advance<4>();
+            UNROLLED for (int part = 0; part < 8; part++) {
+                lines.fetch(part);
+            }
             UNROLLED for (int row = 0; row < panel_rows; row += lanes) {
                 const char * from = first + row * stride + Layout::words_at + 4 * word;
                 asm("" : "+r"(from));  // or the compiler keeps a pointer to every row, on the stack

@@ -1,5 +1,5 @@
 // The team stores the activations, then shares out tasks. A task is a band of panels times one pass
-// of tokens. A thread prefetches its next band meanwhile, so memory and arithmetic are busy together.
+// of tokens. A thread prefetches what it will read next, so memory and arithmetic are busy together.
 #include "multiplication.h"
 
 #include "schedule.h"
@@ -12,6 +12,9 @@ constexpr int pass_tokens = 128;
 // A slice of the activations is this large at most, and stays in the second level for a whole band.
 constexpr size_t slice_bytes = 192 << 10;
 constexpr int widest_band = 4;
+// Packed panels are prefetched this far ahead, and one block more: it covers the wait for memory, and
+// fits the first level of cache.
+constexpr size_t lead_bytes = 5 << 10;
 // Weights that were not packed at load are packed this many bytes at a time.
 constexpr size_t piece_bytes = 9 << 10;
 
@@ -55,13 +58,15 @@ class Multiplication {
 
     void run() {
         Schedule schedule(list.pass_count * bands, team);
+        int task = schedule.take();
+        for (size_t at = 0; task != Schedule::done && at < lead * block_bytes; at += cache_line) {
+            __builtin_prefetch(weights_of(task) + at);
+        }
         store_activations();
         team.barrier(team.pool);
-        for (int task = schedule.take(), next; task != Schedule::done; task = next) {
+        for (int next; task != Schedule::done; task = next) {
             next = schedule.take();
-            const int ahead = next == Schedule::done ? task : next;
-            multiply_band(list.passes[task / bands], task % bands * band,
-                          panel_of(list.passes[ahead / bands], ahead % bands * band));
+            multiply_band(list.passes[task / bands], task % bands * band, weights_of(next == Schedule::done ? task : next));
         }
     }
 
@@ -106,6 +111,8 @@ class Multiplication {
                       : matrix_of(weights, matrix) + panel * panel_rows * weights->nb[1];
     }
 
+    const char * weights_of(int task) const { return panel_of(list.passes[task / bands], task % bands * band); }
+
     float * output_of(const Pass & pass, int token) const {
         return (float *) op->data + list.columns[pass.first + token].output * op->ne[0];
     }
@@ -126,7 +133,12 @@ class Multiplication {
             }
         }
         std::fill_n(sums, count * floats, 0.0f);
-        for (int64_t block = 0; block < blocks && pass.matrix >= 0; block += slice) {
+        int64_t block = 0;
+        if (packed && band == 1 && lead < blocks && pass.matrix >= 0) {  // only the panel's end prefetches the next
+            Lookahead within = { panel_of(pass, first_panel) + lead * block_bytes, ahead.step };
+            multiply_slice(pass, first_panel, 0, block = blocks - lead, x, input_bytes, sums, within);
+        }
+        for (; block < blocks && pass.matrix >= 0; block += slice) {
             for (int i = 0; i < count; i++) {
                 multiply_slice(pass, first_panel + i, block, std::min(blocks, block + slice), x, input_bytes,
                                sums + i * floats, ahead);
@@ -168,6 +180,7 @@ class Multiplication {
     const Columns list;
     const int64_t panels = count_panels(weights), blocks = weights->ne[0] / product.block_size;
     const size_t block_bytes = panel_rows * product.block_bytes;
+    const int64_t lead = std::min<int64_t>(blocks, 2 + lead_bytes / block_bytes);  // in blocks
     int band = 1, bands;
     const Pass * gathered = nullptr;
 };

@@ -22,16 +22,25 @@ namespace stagemesh::kernels {
 
 constexpr int panel_rows = 32;
 
-// Prefetches a range a little at a time. In bursts, the core would stall and then leave memory idle.
+// Lines to prefetch, in eight parts that go between other work. In one burst, some would be dropped.
+template <int count> struct Lines {
+    const char * first;
+
+    INLINE void fetch(int part) const {
+        UNROLLED for (int i = count * part / 8; i < count * (part + 1) / 8; i++) {
+            __builtin_prefetch(first + i * cache_line);
+        }
+    }
+};
+
+// Deals out a range to prefetch, a little at a time.
 struct Lookahead {
     const char * address;
     size_t step;  // a line at most
 
-    template <int times> INLINE void advance() {
-        UNROLLED for (int i = 0; i < times; i++) {
-            __builtin_prefetch(address + i * cache_line, 0, 2);
-        }
+    template <int times> INLINE Lines<times> advance() {
         address += times * step;
+        return { address - times * step };
     }
 };
 

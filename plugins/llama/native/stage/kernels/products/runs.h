@@ -68,11 +68,12 @@ template <typename Format> class QuantizedRun {
     }
 
     // `entries` is where a grid's were put.
-    INLINE void unpack(int word, const Words (&entries)[stack][8]) {
+    template <int lines> INLINE void unpack(int word, const Words (&entries)[stack][8], Lines<lines> ahead) {
         if (wide && word % 2) {
             return;
         }
         const int i = wide ? word / 2 : word;
+        ahead.fetch(i);
         UNROLLED for (int r = 0; r < stack; r++) {
             Words quants;
             if constexpr (Format::has_grid) {
@@ -93,14 +94,14 @@ template <typename Format> class QuantizedRun {
         }
     }
 
-    INLINE void unpack(const Words (&entries)[stack][8]) {
+    template <int lines> INLINE void unpack(const Words (&entries)[stack][8], Lines<lines> ahead) {
         UNROLLED for (int word = 0; word < words; word++) {
-            unpack(word, entries);
+            unpack(word, entries, ahead);
         }
     }
 
-    template <int tokens, bool lone = false>
-    INLINE void multiply(const Input * __restrict x, Sums * __restrict sums, const Words (&entries)[stack][8]) {
+    template <int tokens, bool lone = false, int lines>
+    INLINE void multiply(const Input * __restrict x, Sums * __restrict sums, const Words (&entries)[stack][8], Lines<lines> ahead) {
         UNROLLED for (int group = 0; group < groups; group++) {
             Words exact[tokens][stack];
             Shorts narrow[tokens][stack];
@@ -111,7 +112,7 @@ template <typename Format> class QuantizedRun {
             }
             UNROLLED for (int word = steps * group; word < steps * (group + 1); word++) {
                 if constexpr (lone) {
-                    unpack(word, entries);
+                    unpack(word, entries, ahead);
                 }
                 if constexpr (lone && wide) {
                     add_widened(exact, x, word);
@@ -214,23 +215,25 @@ template <typename Format> class FloatRun {
 
     INLINE FloatRun(const Format (&formats)[stack], size_t) : formats(formats) {}
 
-    INLINE void unpack(int i) {
+    template <int lines> INLINE void unpack(int i, Lines<lines> ahead) {
+        ahead.fetch(i);
         UNROLLED for (int r = 0; r < stack; r++) {
             weights[r][i] = formats[r].weights(i);
         }
     }
 
-    INLINE void unpack(const Words (&)[stack][8]) {
+    template <int lines> INLINE void unpack(const Words (&)[stack][8], Lines<lines> ahead) {
         UNROLLED for (int i = 0; i < 8; i++) {
-            unpack(i);
+            unpack(i, ahead);
         }
     }
 
-    template <int tokens, bool lone = false> INLINE void multiply(const Input * x, Sums * sums, const Words (&)[stack][8]) {
+    template <int tokens, bool lone = false, int lines>
+    INLINE void multiply(const Input * x, Sums * sums, const Words (&)[stack][8], Lines<lines> ahead) {
         Floats run[tokens][stack] = {};
         UNROLLED for (int i = 0; i < 8; i++) {
             if constexpr (lone) {
-                unpack(i);
+                unpack(i, ahead);
             }
             UNROLLED for (int t = 0; t < tokens; t++) {
                 UNROLLED for (int r = 0; r < stack; r++) {

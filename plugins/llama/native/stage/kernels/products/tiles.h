@@ -15,7 +15,8 @@ template <typename Format> struct Tiles {
 
     // `lone` is the number of tokens, if they are few enough to be one tile, and else 0.
     template <int lone>
-    static INLINE void multiply_run(const Format (&formats)[stack], size_t index, const Input * x, Sums * sums, Sums * end) {
+    static INLINE void multiply_run(const Format (&formats)[stack], size_t index, const Input * x, Sums * sums, Sums * end,
+                                    Lines<lines> ahead) {
         Words entries[stack][8];
         if constexpr (Format::has_grid) {
             read_grid(formats[0], index, entries[0]);
@@ -23,15 +24,15 @@ template <typename Format> struct Tiles {
         }
         Run run(formats, index);
         if constexpr (lone > 0) {
-            return run.template multiply<lone, true>(x, sums, entries);
+            return run.template multiply<lone, true>(x, sums, entries, ahead);
         }
-        run.unpack(entries);
+        run.unpack(entries, ahead);
         for (; sums + tile <= end; sums += tile, x += tile) {
-            run.template multiply<tile>(x, sums, entries);
+            run.template multiply<tile>(x, sums, entries, ahead);
         }
 #pragma GCC unroll 1
         for (; sums < end; sums++, x++) {
-            run.template multiply<1>(x, sums, entries);
+            run.template multiply<1>(x, sums, entries, ahead);
         }
     }
 
@@ -47,8 +48,7 @@ template <typename Format> struct Tiles {
                 Sums * sums = (Sums *) (output + row);
 #pragma GCC unroll 1
                 for (size_t run = 0; run < runs; run++) {
-                    ahead.advance<lines>();
-                    multiply_run<lone>(formats, run, x + run * tokens, sums, sums + tokens);
+                    multiply_run<lone>(formats, run, x + run * tokens, sums, sums + tokens, ahead.advance<lines>());
                 }
             }
         }
