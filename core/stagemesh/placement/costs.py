@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 from stagemesh.backend import Manifest, Traits
 from stagemesh.placement.offload import Gpus, Offload, Offloader
 
-HOP_SECONDS = 0.0005
+HOP_SECONDS = 0.001
 """What handing a frame to the next stage costs, beside the link's delay."""
 
 SPEED_NOISE = 0.25

@@ -117,3 +117,27 @@ def test_a_restart_keeps_the_shares_though_the_speeds_have_changed(cluster):
         assert (await head.ready(), head.state.node.layouts) == (["ab"], before)
 
     cluster.run(scenario)
+
+
+def test_it_never_moves_to_a_newcomer_on_wifi(cluster):
+    async def scenario():
+        cluster.network.wireless("b")
+        head = await cluster.serve("", model())
+        first = head.model().generation
+        await cluster.add("b")
+        await anyio.sleep(40)
+        assert head.model().generation == first
+        assert "is Wi-Fi" in (await head.node.plan(Question("fake", split=True))).plan.reasons[-1]
+
+    cluster.run(scenario)
+
+
+def test_it_goes_back_to_its_head_when_the_link_becomes_slow(cluster):
+    async def scenario():
+        head = await cluster.serve("b", model())
+        assert head.layout() == ["ab"]
+        cluster.network.delay("a", "b", 0.002)
+        await until(lambda: head.layout() == ["a"], 600, every=1)
+        assert head.model().counters.failovers == 0
+
+    cluster.run(scenario)
