@@ -80,7 +80,7 @@ class Mesh:
         else:
             self.called = lab.node("a", *served, *memory, *bound)
         self.flags = (*memory, "--join", self.called.token(), *served * heads_fail)
-        self.workers = {}
+        self.workers, self.struck = {}, []
         for name, host in self.hosts.items():
             if name == "d":  # the spare comes late, or the planner might give it a stage
                 self.wait()
@@ -105,6 +105,7 @@ class Mesh:
     @contextmanager
     def broken(self, fault: str, name: str, after: str) -> Iterator[None]:
         node, host = self.workers[name], self.hosts[name]
+        self.struck.append(name)
         if fault in SIGNALS:
             node.signal(SIGNALS[fault])
         elif fault == "drain":
@@ -194,7 +195,8 @@ def run_all(model: str, cases: list[str], heads_fail: bool) -> bool:
         mesh.at_rest()
         right, passed = ask(mesh).text, []
         for number, case in enumerate(cases):
-            if number > 1:  # a node that was lost twice is not used again at once
+            # A node that the head has lost twice is not used again at once.
+            if number > 1 and (heads_fail or mesh.struck[-1] in mesh.struck[:-1]):
                 mesh.at_rest()
                 time.sleep(SETTLE_SECONDS)
             passed.append(run(mesh, case, right))

@@ -1,12 +1,16 @@
 """Fixtures for every test."""
 
+import gc
 import logging
 import os
 import signal
+import ssl
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import anyio
+import certifi
 import platformdirs
 import pytest
 import structlog
@@ -30,6 +34,20 @@ def anyio_backend(request):
             yield "trio", {"clock": MockClock(autojump_threshold=0)}
     else:
         yield "asyncio"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_read_of_the_root_certificates():
+    """Every HTTP client would read them anew, even for plain HTTP, which takes 30 ms."""
+    create = ssl.create_default_context
+    usual = cache(create)
+
+    def shared(*arguments, **options):
+        return (usual if options == {"cafile": certifi.where()} else create)(*arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ssl, "create_default_context", shared)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -106,6 +124,11 @@ def pytest_configure(config):
     # A shell starts a background job with Ctrl-C ignored, and the nodes would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "virtual_clock: run this anyio test on a virtual clock")
+    gc.set_threshold(20_000)  # as in a node. At Python's own, collecting takes a tenth of the time.
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

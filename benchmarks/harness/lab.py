@@ -75,7 +75,8 @@ class Node(LocalNode):
         return self
 
     def http(self, method, path, **options):
-        return httpx.request(method, self.url + path, trust_env=False, timeout=300, **options)
+        plain = {"trust_env": False, "verify": False}  # or each poll would read the certificates
+        return httpx.request(method, self.url + path, timeout=300, **plain, **options)
 
     def status(self):
         return self.http("GET", "/api/status").raise_for_status().json()

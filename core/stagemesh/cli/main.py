@@ -1,5 +1,6 @@
 """The `mesh` command. A subcommand's module is imported only when it is run."""
 
+import gc
 import io
 import os
 import re
@@ -67,6 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exit 2 for a user's mistake, 1 for any other deliberate error and 130 for Ctrl-C."""
     if arguments is None:
         _hide_token(arguments := sys.argv[1:])
+        gc.set_threshold(20_000)  # or importing, or parsing a large body, sets off many collections
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # for a terminal that cannot show every character
     try:

@@ -59,7 +59,6 @@ async def _serve(settings: NodeSettings, plugins: Plugins) -> None:
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             log.info("node started", name=settings.name, url=url)
             gc.freeze()  # or each full collection would walk every imported module, in mid-answer
-            gc.set_threshold(20_000)  # or parsing one large body would set off several
 
             if await anext(signals) == signal.SIGTERM:
                 log.info("draining")

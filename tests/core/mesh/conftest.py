@@ -3,6 +3,9 @@
 import hashlib
 import inspect
 import os
+import shutil
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import anyio
@@ -11,9 +14,21 @@ from msgspec.structs import replace
 
 from core.mesh.cluster import Cluster
 from stagemesh import Model
-from stagemesh.runtime.weights import resolving, transfer
+from stagemesh.runtime.weights import resolving, spares, transfer
 from stagemesh.runtime.weights.stamps import stamp
 from stagemesh.testing import FakeBackend
+
+RAM_DISK = Path("/dev/shm")
+
+
+@pytest.fixture
+def tmp_path(tmp_path):
+    """In RAM, if that has room: on a disk, making and deleting stores is a third of the time."""
+    if not (os.access(RAM_DISK, os.W_OK) and shutil.disk_usage(RAM_DISK).free > 2 * spares.RESERVE):
+        yield tmp_path
+        return
+    with tempfile.TemporaryDirectory(prefix="stagemesh-", dir=RAM_DISK) as folder:
+        yield Path(folder)
 
 
 @pytest.fixture

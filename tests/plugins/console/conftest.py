@@ -11,6 +11,14 @@ from harness.lab import Lab, install_plugin
 from harness.programs import find, require
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+UNUSED = [
+    # These take the place of Playwright's own list. The first line keeps the browser to loopback.
+    *("MediaRouter", "OptimizationHints", "NetworkTimeServiceQuerying", "PreconnectToSearch"),
+    *("AimEnabled", "LensOverlay", "HttpsUpgrades", "PaintHolding", "DestroyProfileOnBrowserClose"),
+    # Each profile would start two more renderers: for the toolbar, and a spare.
+    *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "WebUIOmniboxFullPopup", "WebUIReloadButton"),
+    *("PreloadTopChromeWebUI", "InitialWebUI", "SpareRendererForSitePerProcess"),
+]
 PICTURES = os.environ.get("STAGEMESH_SCREENSHOTS")
 PATIENCE_MS = 180_000
 
@@ -23,6 +31,7 @@ def browser():
     require("chromium")
     with sync_playwright() as playwright:
         arguments = [*QUIET, "--disable-gpu", "--disable-quic", "--no-first-run"]
+        arguments.append(f"--disable-features={','.join(UNUSED)}")
         yield playwright.chromium.launch(executable_path=find("chromium"), args=arguments)
 
 
