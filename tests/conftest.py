@@ -87,8 +87,9 @@ def split(smol, tmp_path_factory):
 def fake(tmp_path_factory):
     """Variables under which a real process also has the fake backend, and so the REF `fake`."""
     folder = tmp_path_factory.mktemp("fake")
-    source = "import pathlib, stagemesh.testing\n"
-    source += "plugin = stagemesh.testing.FakeBackend(pathlib.Path(__file__).parent)"
+    source = "import os, pathlib, stagemesh.testing\n"
+    source += "plugin = stagemesh.testing.FakeBackend(pathlib.Path(__file__).parent)\n"
+    source += "plugin.divides = 'FAKE_DIVIDES' in os.environ"
     install_plugin(folder, "fake_backend", source, "fake = fake_backend:plugin")
     paths = [str(folder), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

@@ -11,12 +11,16 @@ import pytest
 from harness.lab import MESH, Node, alive, until
 
 
-def test_the_demo_splits_a_real_model_and_gives_one_answer_twice(lab, smol, tmp_path):
+def test_the_demo_gives_one_answer_on_one_node_on_two_and_with_drafts(lab, smol, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
-    ended = lab.run("demo", "--model", smol, "--threads", 1, env={"TMPDIR": str(scratch)})
+    ended = lab.run("demo", "--model", smol, env={"TMPDIR": str(scratch)})
     assert (ended.returncode, "Traceback" in ended.stderr) == (0, False), ended.stderr
-    assert re.search(r"head .* layers 0 to \d+\n  worker .* layers \d+ to 29\n", ended.stdout)
-    assert len(re.findall(r"drafts o(?:ff|n) .* \d+\.\d tok/s", ended.stdout)) == 2
+    assert re.search(r"head .*█  layers 0 to 29\n\n", ended.stdout)
+    assert (
+        len(re.findall(r"head .* layers 0 to \d+\n  worker .* layers \d+ to 29\n", ended.stdout))
+        == 2
+    )
+    assert len(re.findall(r"(?:nodes?|drafts) .* \d+\.\d tok/s", ended.stdout)) == 3
     assert re.search(r"[1-9]\d* of \d+ tokens came from drafts", ended.stdout)
     assert "answers are identical" in ended.stdout
     assert not any(scratch.iterdir())
@@ -41,7 +45,7 @@ def test_an_interrupted_demo_leaves_nothing_behind(lab, fake, tmp_path, number):
 def test_bench_compares_strategies_over_a_slow_link(lab, fake):
     flags = "--rtt 10 --mbit 50 --workload tools --runs 2 --max-tokens 40 --seed 1 --json"
     flags += " --strategy disabled --strategy cache,verify_window_max_tokens=4"
-    ended = lab.run("bench", "--model", "fake", *flags.split(), env=fake)
+    ended = lab.run("bench", "--model", "fake", *flags.split(), env=fake | {"FAKE_DIVIDES": "1"})
     assert ended.returncode == 0, ended.stderr
     plain, drafted = json.loads(ended.stdout)["results"]
     assert (plain["acceptance"], plain["matched"], drafted["matched"]) == (None, None, 2)
@@ -52,9 +56,17 @@ def test_bench_compares_strategies_over_a_slow_link(lab, fake):
     assert plain["decode_tok_s"] < 1000 / 10
 
 
-def test_bench_refuses_a_bandwidth_with_no_link(mesh):
-    refused = mesh("bench", "--mbit", "10")
-    assert (refused.code, "Pass --rtt too" in refused.err) == (2, True)
+def test_bench_refuses_to_share_a_model_that_does_not_divide(lab, fake):
+    refused = lab.run("bench", "--model", "fake", "--shared", env=fake)
+    assert (refused.returncode, "cannot share a stage of fake" in refused.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"), [("--mbit 10", "Pass --rtt too"), ("--shared --rtt 0", "Leave out --rtt")]
+)
+def test_bench_refuses_a_link_that_it_would_not_simulate(mesh, flags, advice):
+    refused = mesh("bench", *flags.split())
+    assert (refused.code, advice in refused.err) == (2, True)
 
 
 def test_bench_takes_turns_with_another_server_at_a_temperature(lab, fake, mesh):

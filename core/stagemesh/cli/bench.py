@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,6 +19,7 @@ from stagemesh.cli.output import Json, out, print_json, printable, spinner, tabl
 from stagemesh.cli.remote import connect, read_status
 from stagemesh.cli.trial.mesh import HARDWARE, open_trials, the_model
 from stagemesh.cli.trial.scores import Sample, Score, score
+from stagemesh.cli.trial.setups import LOOPBACK_CAVEAT, Alone, Layers, Setup, Shares
 from stagemesh.cli.trial.workloads import WORKLOADS, read_prompts
 from stagemesh.config.settings import SETTINGS, SPECULATIVE_SETTINGS, NodeSettings
 from stagemesh.config.spelling import suggest
@@ -66,6 +67,7 @@ def bench(
     prompts: Path | None = None,
     rtt: Annotated[float | None, Parameter(validator=validators.Number(gte=0, lte=2000))] = None,
     mbit: Annotated[float | None, Parameter(validator=validators.Number(gte=1))] = None,
+    shared: bool = False,
     url: str | None = None,
     against: list[str] | None = None,
     temperature: Annotated[float, Parameter(validator=validators.Number(gte=0, lte=2))] = 0,
@@ -74,7 +76,7 @@ def bench(
     seed: int | None = None,
     json: Json = False,
 ) -> None:
-    """Compare strategies on workloads: alone, split over a simulated link, or against a URL.
+    """Compare strategies on workloads: alone, on two nodes, or against a URL.
 
     Each strategy gets a mesh of its own on this machine. They take turns on the same prompts, so
     that a noisy machine slows them alike. The context is 4,096 tokens unless it is set.
@@ -92,6 +94,8 @@ def bench(
         Split the model in two, over a link with this round trip in milliseconds.
     mbit
         With `--rtt`, the link's bandwidth in megabits a second. By default it has no limit.
+    shared
+        Compare one node with two that share a stage. Each has one core, or `--threads`.
     url
         Measure this running server. `--model` then picks among its models.
     against
@@ -107,6 +111,11 @@ def bench(
     """
     if mbit and rtt is None:
         raise UsageError("--mbit is for the link of a split model. Pass --rtt too.")
+    if shared and rtt is not None:
+        raise UsageError(
+            "--shared runs over loopback, since the simulated link is too coarse for a shared "
+            "stage's exchanges. Leave out --rtt. `mesh plan --machines` estimates other links."
+        )
     seed = random.randrange(10_000) if seed is None else seed
     work = _gather(workload or (() if prompts else USUAL_WORKLOADS), prompts, runs, seed)
     model = settings.models[0] if settings.models else settings.defaults
@@ -120,32 +129,51 @@ def bench(
         if url:
             wanted = the_model(settings) if settings.models else None
             hardware = {name: getattr(settings, name) for name in HARDWARE}
-            _refuse_with_url({"--strategy": strategy, "--rtt": rtt}, options | hardware)
+            _refuse_with_url(
+                {"--strategy": strategy, "--rtt": rtt, "--shared": shared or None},
+                options | hardware,
+            )
             arms = {"": _running(stack.enter_context(connect(url)), wanted)}
         else:
             options["ctx_size"] = model.ctx_size or USUAL_CONTEXT
             texts = strategy or ("disabled", "auto")
             tables = {text: options | _parse_strategy(text, plugins) for text in texts}
             trials = stack.enter_context(open_trials(the_model(settings), settings, plugins))
+            if shared and not trials.divides():
+                raise UsageError(
+                    f"Nodes cannot share a stage of {the_model(settings)}. Leave out --shared."
+                )
             if mbit:  # or the worker's weights would come over the slow link
-                with trials.serve(tables[texts[0]], rtt):
+                with trials.serve(tables[texts[0]], Layers()):
                     pass
             arms = {}
-            for text, keys in tables.items():
-                client, ready = stack.enter_context(trials.serve(keys, rtt, mbit or math.inf))
-                arms[text] = Arm(client, ready.id)
+            for (text, keys), (suffix, setup) in product(
+                tables.items(), _setups(shared, rtt, mbit).items()
+            ):
+                client, ready = stack.enter_context(trials.serve(keys, setup))
+                arms[text + suffix] = Arm(client, ready.id)
         with spinner() as tell:
             scores = _race(arms | rivals, work, fields, tell)
 
     model_id = next(iter(arms.values())).model
     if json:
-        link = {"rtt_ms": rtt, "mbit": mbit}
+        link = {"rtt_ms": rtt, "mbit": mbit, "shared": shared}
         print_json({"model": model_id, **link, "seed": seed, "results": scores})
     else:
         where = f"at {url}" if url else "alone" if rtt is None else f"split at {rtt:g} ms"
+        where = "alone and shared" if shared else where
         where += f" and {mbit:g} Mbit" if mbit else ""
         out.print(printable(f"{model_id}, {where}, --seed {seed}\n"), soft_wrap=True)
         _print_scores(scores)
+        if shared:
+            out.print(LOOPBACK_CAVEAT, style="dim", soft_wrap=True)
+
+
+def _setups(shared: bool, rtt: float | None, mbit: float | None) -> dict[str, Setup]:
+    """By what each adds to a strategy's name."""
+    if shared:
+        return {" on 1 node": Shares(1), " on 2 nodes": Shares(2)}
+    return {"": Alone() if rtt is None else Layers(rtt, mbit or math.inf)}
 
 
 def _gather(
@@ -236,6 +264,7 @@ _ROWS: dict[str, Callable[[Score], object]] = {
     "  refilled": lambda s: s.windows_refilled,
     "  wasted": lambda s: s.windows_wasted,
     "stages busy": lambda s: " ".join(f"{share:.0%}" for share in s.stage_busy) or None,
+    "nodes waiting": lambda s: " ".join(f"{share:.0%}" for share in s.node_waiting) or None,
     "same output": lambda s: None if s.matched is None else f"{s.matched} of {s.runs}",
 }
 

@@ -1,5 +1,6 @@
 """`mesh demo`."""
 
+from msgspec.structs import replace
 from rich.text import Text
 
 from stagemesh import ModelStatus
@@ -8,8 +9,10 @@ from stagemesh.cli.flags import configured
 from stagemesh.cli.output import out, printable
 from stagemesh.cli.remote import DEFAULT_URL
 from stagemesh.cli.trial.mesh import Trials, open_trials, the_model
+from stagemesh.cli.trial.setups import LOOPBACK_CAVEAT, Layers, Setup, Shares
 from stagemesh.config.settings import NodeSettings
 from stagemesh.runtime.plugins import Plugins
+from stagemesh.runtime.resources import cores
 
 CODE = '''\
 def receipt(items, tax_rate):
@@ -32,34 +35,51 @@ PROMPT = f"```python\n{CODE}```\n\n{TASK} Reply with the whole function, and not
 MAX_TOKENS = 180
 
 DRAFTED = "green"
+HEIGHTS = "▁▁▂▃▄▅▆▇█"
 NEXT_STEPS = {
     "mesh serve": f"serve a model, with a console at {DEFAULT_URL}",
     "mesh chat": "talk to it",
     "mesh invite": "print a token, and then, on another machine:",
     "mesh serve --join TOKEN": "lend that machine to the mesh",
+    "mesh bench --shared": "measure what a second node gains, on more prompts",
     "mesh bench --rtt 20": "see what drafts gain over a slow link",
 }
 
 
 @configured("model", "cache_dir", "threads")
 def demo(settings: NodeSettings, plugins: Plugins) -> None:
-    """Split a small model over two local processes, and run a code edit with drafts off and on.
+    """Run a code edit on one local process, on two that share the work, and then with drafts.
 
-    Only the model stays behind, in the store.
+    Each process has one core, or `--threads`. Only the model stays behind, in the store.
     """
-    ref = the_model(settings)
+    ref, threads = the_model(settings), settings.threads or 1
+    each = "one core" if threads == 1 else f"{threads} cores"
     out.print(
-        Text.assemble(("stagemesh", "bold"), f" will split {ref} over two processes."),
+        Text.assemble(("stagemesh", "bold"), f" will run {ref} on nodes of {each} each."),
         soft_wrap=True,
     )
-    with open_trials(ref, settings, plugins) as trials:
-        plain = _run(trials, "disabled", Text("Drafts off", "bold"), introduce=True)
+    with open_trials(ref, replace(settings, threads=threads), plugins) as trials:
+        both: Setup = Shares(2) if trials.divides() else Layers()
+        out.print(
+            Text.assemble("The task, through the OpenAI API: ", (TASK, "italic")), soft_wrap=True
+        )
+        one = _run(trials, Shares(1), "disabled", Text("One node", "bold"))
+        two = _run(trials, both, "disabled", Text("Two nodes", "bold"))
         legend = ("this colour", DRAFTED), " was guessed ahead, then verified by the model"
-        title = Text.assemble(("Drafts on", "bold"), *((": ", *legend) if out.is_terminal else ()))
-        drafted = _run(trials, "auto", title)
+        title = Text.assemble(
+            ("Two nodes with drafts", "bold"), *((": ", *legend) if out.is_terminal else ())
+        )
+        drafted = _run(trials, both, "auto", title)
 
     _heading(Text("Result", "bold"))
-    _print_result(plain, drafted)
+    _print_result(one, two, drafted)
+    if isinstance(both, Layers):
+        caveat = "Nodes cannot share a stage of this model, so they took turns, by layers."
+    elif cores() < 2 * threads:
+        caveat = f"This machine lacks {2 * threads} cores, so the two nodes had to take turns."
+    else:
+        caveat = LOOPBACK_CAVEAT
+    out.print(f"  {caveat}", style="dim", soft_wrap=True)
     _heading(Text("Next", "bold"))
     width = max(map(len, NEXT_STEPS))
     for command, effect in NEXT_STEPS.items():
@@ -68,16 +88,11 @@ def demo(settings: NodeSettings, plugins: Plugins) -> None:
         )
 
 
-def _run(trials: Trials, strategy: str, title: Text, *, introduce: bool = False) -> Answer:
-    """Each run has new processes, so that no cache or proposer has seen the other's answer."""
-    with trials.serve({"strategy": strategy, "ctx_size": 1024}, rtt_ms=0) as (client, model):
-        if introduce:
-            _print_stages(model)
-            out.print(
-                Text.assemble("\nThe task, through the OpenAI API: ", (TASK, "italic")),
-                soft_wrap=True,
-            )
+def _run(trials: Trials, setup: Setup, strategy: str, title: Text) -> Answer:
+    """Each run has new processes, so that no cache or proposer has seen another's answer."""
+    with trials.serve({"strategy": strategy, "ctx_size": 1024}, setup) as (client, model):
         _heading(title)
+        _print_stages(model)
         messages = [{"role": "user", "content": PROMPT}]
         answer = complete(client, model.id, messages, _show, temperature=0, max_tokens=MAX_TOKENS)
         out.print()
@@ -95,26 +110,31 @@ def _heading(title: Text) -> None:
 
 
 def _print_stages(model: ModelStatus) -> None:
-    out.print()
+    """A node's bar is as long as its layers, and as high as its share of them."""
     layers = model.stages[-1].layer_end
     for stage in model.stages:
         start, end = (round(32 * layer / layers) for layer in (stage.layer_start, stage.layer_end))
-        bar = ("·" * start, "dim"), ("█" * (end - start), "cyan"), ("·" * (32 - end), "dim")
-        held = f"  layers {stage.layer_start} to {stage.layer_end - 1}"
-        out.print(Text.assemble(f"  {stage.node:<12}", *bar, held))
+        for each in stage.shares:
+            block = HEIGHTS[round(each.share * (len(HEIGHTS) - 1))]
+            bar = ("·" * start, "dim"), (block * (end - start), "cyan"), ("·" * (32 - end), "dim")
+            part = f"{each.share:.0%} of " if len(stage.shares) > 1 else ""
+            held = f"  {part}layers {stage.layer_start} to {stage.layer_end - 1}"
+            out.print(Text.assemble(f"  {each.node:<12}", *bar, held))
+    out.print()
 
 
-def _print_result(plain: Answer, drafted: Answer) -> None:
-    fastest = max(plain.decode_speed, drafted.decode_speed) or 1
-    for label, answer, style in (("drafts off", plain, "cyan"), ("drafts on", drafted, DRAFTED)):
+def _print_result(one: Answer, two: Answer, drafted: Answer) -> None:
+    runs = ("one node", one, "cyan"), ("two nodes", two, "cyan"), ("with drafts", drafted, DRAFTED)
+    fastest = max(answer.decode_speed for _, answer, _ in runs) or 1
+    for label, answer, style in runs:
         bar = ("█" * round(32 * answer.decode_speed / fastest)).ljust(32)
-        out.print(
-            Text.assemble(f"  {label:<12}", (bar, style), f"{answer.decode_speed:7.1f} tok/s")
-        )
-    ratio = drafted.decode_speed / (plain.decode_speed or 1)
-    guessed = f"{drafted.timings.draft_n_accepted} of {drafted.tokens} tokens came from drafts"
-    out.print(Text.assemble("\n  ", (f"{ratio:.1f} times the speed", "bold"), f": {guessed}."))
-    if plain.text == drafted.text:
-        out.print("  The two answers are identical.")
+        ratio = f"  {answer.decode_speed / (one.decode_speed or 1):.1f} times" * (answer is not one)
+        speed = f"{answer.decode_speed:7.1f} tok/s"
+        out.print(Text.assemble(f"  {label:<12}", (bar, style), speed, (ratio, "bold")))
+    out.print(
+        f"\n  {drafted.timings.draft_n_accepted} of {drafted.tokens} tokens came from drafts."
+    )
+    if one.text == two.text == drafted.text:
+        out.print("  The three answers are identical.")
     else:
-        out.print("  The two answers differ, as rounding lets them without `mesh serve --exact`.")
+        out.print("  The answers differ, as rounding lets them without `mesh serve --exact`.")

@@ -19,7 +19,7 @@ DIAGNOSE = Group("Diagnose", sort_key=3)
 # A target is `module:command` in this package: a function, or an `App` if it has subcommands.
 COMMANDS = [
     (RUN, "run:run", "Pull a model if need be, and talk to it."),
-    (RUN, "demo:demo", "Split a small model over two local processes, and watch it run."),
+    (RUN, "demo:demo", "Watch a small model run on one local process, and then on two."),
     (RUN, "serve:serve", "Run a node."),
     (RUN, "serve:client", "Offer a mesh's models on this machine, and compute nothing."),
     (RUN, "invite:invite", "Print the token that another machine joins with."),

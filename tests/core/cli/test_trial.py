@@ -6,11 +6,21 @@ import anyio
 import pytest
 from anyio.streams.stapled import StapledObjectStream
 
-from stagemesh import Counters, ModelStatus, StageStatus, UsageError
+from stagemesh import (
+    Counters,
+    MeshError,
+    ModelStatus,
+    PeerStatus,
+    ShareStatus,
+    StageStatus,
+    Status,
+    UsageError,
+)
 from stagemesh.cli.completion import Answer, Drafts
 from stagemesh.cli.trial.link import delay
 from stagemesh.cli.trial.node import free_port
 from stagemesh.cli.trial.scores import Sample, score
+from stagemesh.cli.trial.setups import Layers, Shares, check
 from stagemesh.cli.trial.workloads import WORKLOADS, read_prompts
 
 
@@ -91,6 +101,35 @@ def test_a_score_holds_medians_and_only_what_its_own_requests_added():
     assert (found.acceptance, found.lookup_us) == (0.75, pytest.approx(25))
     assert (found.windows, found.windows_wasted, found.stage_busy) == (60, 6, (0.25,))
     assert found.matched == 2
+
+
+def meshed(stages, rtt_ms=0, waited=0):
+    def stage(names):
+        shares = (
+            ShareStatus(node=n, node_id=n, waiting_seconds=waited * i) for i, n in enumerate(names)
+        )
+        fields = {"nodes": tuple(names), "shares": tuple(shares)}
+        return StageStatus(node="a", node_id="a", layer_start=0, layer_end=1, **fields)
+
+    model = ModelStatus(id="m", state="ready", head="a", stages=tuple(map(stage, stages)))
+    peer = PeerStatus(id="b", name="b", version="", transport="tcp", rtt_ms=rtt_ms)
+    return Status(node=peer, peers=(peer,), models=(model,), ready=True)
+
+
+def test_a_score_says_how_long_each_node_of_a_shared_stage_waited():
+    before, after = (meshed(["ab", "c"], waited=n).models[0] for n in (5, 6))
+    sample = Sample(Answer("", 21, 1, 4, Drafts()), before, after)
+    assert score("edit", "auto", [sample, sample], None).node_waiting == (0, 0.25)
+
+
+def test_a_trial_that_is_not_what_it_says_gives_no_figures():
+    check(Layers(20), meshed(["a", "b"], 20.4))
+    check(Shares(2), meshed(["ab"]))
+    with pytest.raises(MeshError, match=r"round trip is 0\.3 ms, not 20"):
+        check(Layers(20), meshed(["a", "b"], 0.3))
+    for setup, stages in (Layers(20), ["ab"]), (Layers(), ["a"]), (Shares(2), ["a", "b"]):
+        with pytest.raises(MeshError, match="needs stages of"):
+            check(setup, meshed(stages, 20))
 
 
 def test_a_draft_that_came_with_the_first_token_is_not_counted_as_decoded():

@@ -1,6 +1,5 @@
 """A model served by one or two throwaway nodes."""
 
-import math
 import signal
 import tempfile
 import time
@@ -11,13 +10,14 @@ from pathlib import Path
 import anyio
 import httpx
 
-from stagemesh import ModelStatus, UsageError
+from stagemesh import ModelStatus, StageOptions, UsageError
 from stagemesh.cli.fetching import fetch
 from stagemesh.cli.output import spinner
 from stagemesh.cli.remote import connect, read_status
 from stagemesh.cli.status import doing
 from stagemesh.cli.trial.link import slow_link
 from stagemesh.cli.trial.node import LOOPBACK, POLL_SECONDS, LocalNode
+from stagemesh.cli.trial.setups import Layers, Setup, Shares, check, stages_of
 from stagemesh.config.settings import DEFAULT_MODEL, SETTINGS, NodeSettings
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.resources import cores
@@ -30,47 +30,60 @@ WAITING_POLLS = 600
 class Trials:
     """Starts meshes that serve the model `ref`. They share stores, so weights are fetched once."""
 
-    def __init__(self, ref: str, settings: NodeSettings, folder: Path) -> None:
+    def __init__(self, ref: str, settings: NodeSettings, plugins: Plugins, folder: Path) -> None:
+        """Fetches the model here first, where its progress can be shown."""
+        self._backend, self._record = anyio.run(fetch, ref, settings, plugins)
         self._ref = ref
         self._settings = settings
         self._folder = folder
 
+    def divides(self) -> bool:
+        """Whether nodes can share a stage of the model."""
+        options = StageOptions(context=256, slots=1, width=1)
+        return anyio.run(self._backend.assess, self._record.model, options).division is not None
+
     @contextmanager
     def serve(
-        self, options: Mapping[str, object], rtt_ms: float | None, mbit: float = math.inf
+        self, options: Mapping[str, object], setup: Setup
     ) -> Iterator[tuple[httpx.Client, ModelStatus]]:
-        """`options` are the head's, by setting. With `rtt_ms`, even 0, there are two stages."""
-        split = rtt_ms is not None
-        options = {**options, "model": self._ref, "parallel": 1, "split": split}
+        """`options` are the head's, by setting."""
+        stages = stages_of(setup)
+        options = {**options, "model": self._ref, "parallel": 1, "split": sum(stages) > 1}
+        options["split_mode"] = "tensor" if max(stages) > 1 else "layer"
         with ExitStack() as stack:
             with spinner() as tell:
                 tell("starting the head")
-                nodes = [head := self._start(stack, "head", options, rtt_ms, mbit)]
-                if split:
+                nodes = [head := self._start(stack, "head", options, setup)]
+                if sum(stages) > 1:
                     tell("starting the worker")
-                    nodes.append(self._start(stack, "worker", {}, rtt_ms, mbit, head.token()))
+                    nodes.append(self._start(stack, "worker", {}, setup, head.token()))
                 client = stack.enter_context(connect(head.url))
                 model = _ready(client, nodes, tell)
+            check(setup, read_status(client))
             yield client, model
+            check(setup, read_status(client))
 
     def _start(
         self,
         stack: ExitStack,
         name: str,
         options: Mapping[str, object],
-        rtt_ms: float | None,
-        mbit: float,
+        setup: Setup,
         token: str = "",
     ) -> LocalNode:
         node = LocalNode(name, Path(tempfile.mkdtemp(dir=self._folder)))
         node.cache_dir = self._folder / "worker-store" if token else self._settings.cache_dir
         own = {setting: getattr(self._settings, setting) for setting in HARDWARE}
-        if rtt_ms is not None:
+        if isinstance(setup, Shares):
+            own["threads"] = own["threads"] or 1
+            if own["device"] is None and own["gpu_layers"] is None:
+                own["gpu_layers"] = 0
+        elif isinstance(setup, Layers):
             own["threads"] = own["threads"] or max(1, cores() // 2)
-            if rtt_ms or mbit < math.inf:
-                port = stack.enter_context(slow_link(node.bind_port, rtt_ms, mbit))
+            if setup.slow:
+                port = stack.enter_context(slow_link(node.bind_port, setup.rtt_ms, setup.mbit))
                 own["advertise"] = f"{LOOPBACK}:{port}"
-                own["max_rtt_ms"] = SETTINGS["max_rtt_ms"].default + 2 * rtt_ms
+                own["max_rtt_ms"] = SETTINGS["max_rtt_ms"].default + 2 * setup.rtt_ms
         node.serve(*_flags({**own, **options}), token=token)
         stack.callback(node.kill)
         node.wait("/health")
@@ -79,18 +92,16 @@ class Trials:
 
 @contextmanager
 def open_trials(ref: str, settings: NodeSettings, plugins: Plugins) -> Iterator[Trials]:
-    """Fetches the model here first, where its progress can be shown."""
     with ExitStack() as stack:
         # Without this, `kill` or a closed terminal would leave nodes or their folders behind.
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, signal.default_int_handler)
                 stack.callback(signal.signal, number, signal.SIG_DFL)
-        anyio.run(fetch, ref, settings, plugins)
         folder = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="stagemesh-", ignore_cleanup_errors=True)
         )
-        yield Trials(ref, settings, Path(folder))
+        yield Trials(ref, settings, plugins, Path(folder))
 
 
 def the_model(settings: NodeSettings) -> str:

@@ -1,6 +1,6 @@
 """Turns the benchmark's samples into one row for each workload and strategy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any
 
@@ -35,6 +35,8 @@ class Score(Struct, frozen=True, kw_only=True):
     windows_wasted: int | None
     stage_busy: tuple[float, ...]
     """For each stage, the share of the requests' time in which it computed."""
+    node_waiting: tuple[float, ...]
+    """For each node of a shared stage, the share of that time in which it waited for the others."""
     matched: int | None
     """How many answers equal the first strategy's. None for that strategy itself."""
 
@@ -50,6 +52,7 @@ def score(
         return sum(getattr(b, name) - getattr(a, name) for a, b in counters) if counters else None
 
     drafted = sum(answer.timings.draft_n for answer in answers)
+    seconds = sum(answer.seconds for answer in answers)
     accepted = sum(answer.timings.draft_n_accepted for answer in answers)
     return Score(
         workload=workload,
@@ -64,18 +67,30 @@ def score(
         windows=grown("windows"),
         windows_refilled=grown("windows_refilled"),
         windows_wasted=grown("windows_wasted"),
-        stage_busy=_busy(spans, sum(answer.seconds for answer in answers)),
+        stage_busy=_parts(spans, _busy, seconds),
+        node_waiting=_parts(spans, _waiting, seconds),
         matched=None
         if reference is None
         else sum(a.text == b.answer.text for a, b in zip(answers, reference, strict=True)),
     )
 
 
-def _busy(spans: Sequence[tuple[ModelStatus, ModelStatus]], seconds: float) -> tuple[float, ...]:
-    """Nothing, if the topology changed on the way."""
+def _busy(status: ModelStatus) -> list[float]:
+    return [stage.busy_seconds for stage in status.stages]
+
+
+def _waiting(status: ModelStatus) -> list[float]:
+    shared = (stage for stage in status.stages if len(stage.shares) > 1)
+    return [share.waiting_seconds for stage in shared for share in stage.shares]
+
+
+def _parts(
+    spans: Sequence[tuple[ModelStatus, ModelStatus]],
+    read: Callable[[ModelStatus], list[float]],
+    seconds: float,
+) -> tuple[float, ...]:
+    """How much each of some clocks ran. Nothing, if the topology changed on the way."""
     if len({status.generation for span in spans for status in span}) != 1:
         return ()
-    return tuple(
-        sum(b.stages[index].busy_seconds - a.stages[index].busy_seconds for a, b in spans) / seconds
-        for index in range(len(spans[0][0].stages))
-    )
+    grown = ([b - a for a, b in zip(*map(read, span), strict=True)] for span in spans)
+    return tuple(sum(each) / seconds for each in zip(*grown, strict=True))
