@@ -52,7 +52,7 @@ def flood(
 
 
 def main(
-    model: str = SMALL_MODEL, requests: int = 60, tokens: int = 96, rounds: int = 2, stages: int = 1
+    model: str = SMALL_MODEL, requests: int = 60, tokens: int = 64, rounds: int = 2, stages: int = 1
 ) -> None:
     """Each round sends all under one key, and again with the short ones under others."""
     subjects = zip(range(requests), cycle(SUBJECTS))
