@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, cycle
+from itertools import count, cycle, islice
 from pathlib import Path
 from statistics import mean, median
 
@@ -41,13 +41,14 @@ def flood(
     gap: float,
 ) -> tuple[float, list[Answer], list[Answer]]:
     """Seconds until all have ended, the long answers, and the short ones that came meanwhile."""
+    clients = list(islice(others, SHORT_REQUESTS))  # making one takes the model's processor time
     start = time.perf_counter()
     with ThreadPoolExecutor(len(prompts) + SHORT_REQUESTS) as threads:
         long = [threads.submit(ask, sender, text, tokens, n) for n, text in enumerate(prompts)]
         brief = []
-        for number in range(SHORT_REQUESTS):
+        for number, client in enumerate(clients):
             time.sleep(gap)
-            brief.append(threads.submit(short, next(others), number))
+            brief.append(threads.submit(short, client, number))
     return time.perf_counter() - start, [f.result() for f in long], [f.result() for f in brief]
 
 

@@ -8,6 +8,8 @@ from structlog.testing import capture_logs
 
 from core.mesh.cluster import locked, model, until
 from stagemesh import Chat, Image, Message
+from stagemesh.runtime.answering import forwarding
+from stagemesh.runtime.peers.view import MeshView
 
 SLOW = {"frame_seconds": 0.05, "token_seconds": 0.002}
 
@@ -32,6 +34,27 @@ async def test_a_forwarded_flood_is_one_caller_and_the_log_has_each_wait(cluster
     assert max(line["queue_seconds"] for line in ended.values()) > 1.5
     assert head.model().counters.pauses == 1
     assert {reply.starts for reply in flood} == {1}
+
+
+async def test_a_flood_opens_few_links_at_once_and_another_goes_ahead_of_it(cluster, monkeypatch):
+    await cluster.serve("b", model(drafts=False))
+    await cluster["b"].ready()
+    connect, dialling, most = MeshView.connect, [], []
+
+    async def slowly(mesh, peer, purpose):
+        dialling.append(peer)
+        most.append(len(dialling))
+        await anyio.sleep(0.2)
+        return await connect(mesh, dialling.pop(), purpose)
+
+    monkeypatch.setattr(forwarding, "DIALS_AT_ONCE", 2)
+    monkeypatch.setattr(MeshView, "connect", slowly)
+    flood = [cluster["b"].ask("long", 1, caller="flood") for _ in range(12)]
+    await anyio.sleep(0.1)
+    with anyio.fail_after(0.4):
+        assert await cluster["b"].ask("short", 1, caller="other").is_right()
+    assert all([await reply.is_right() for reply in flood])
+    assert max(most) == 2
 
 
 @pytest.mark.parametrize("traits", [{}, {"rewind": 24, "drafts_only": True}])

@@ -16,8 +16,12 @@ from stagemesh.runtime.faults import HeadLostError
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.transport import Link
+from stagemesh.turns import Lane, on_behalf_of
 
 PURPOSE = "call"
+
+DIALS_AT_ONCE = 32
+"""To one head. It drops handshakes when it has too many, whichever caller's they are."""
 
 Call = Callable[[Request, Transcript], AbstractAsyncContextManager[AsyncIterator[Event]]]
 
@@ -61,12 +65,21 @@ class NotTakenError(HeadLostError):
 
 
 async def forward(
-    mesh: MeshView, head: str, name: str, request: Request, transcript: Transcript, emit: Emit
+    mesh: MeshView,
+    dialling: Lane,
+    head: str,
+    name: str,
+    request: Request,
+    transcript: Transcript,
+    emit: Emit,
 ) -> None:
     """Raises `HeadLostError` if that head goes or steps down."""
     async with AsyncExitStack() as stack:
         try:
-            link = await stack.enter_async_context(aclosing(await mesh.connect(head, PURPOSE)))
+            with on_behalf_of(request.caller):
+                async with dialling.turn():
+                    link = await mesh.connect(head, PURPOSE)
+                    stack.push_async_callback(link.aclose)
             channel = Channel[Reply](link, Reply)
             await channel.send(Asked(request, transcript))
         except LinkError as error:

@@ -1,7 +1,7 @@
 """Takes a request to one of its model's heads, and to the next if that is lost."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -25,6 +25,7 @@ from stagemesh.runtime.peers.adverts import Why
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.status import ModelStatus
 from stagemesh.telemetry import Measurement
+from stagemesh.turns import Lane
 
 REMEMBERED = 4096
 
@@ -49,6 +50,7 @@ class Router:
         self._catalog = catalog
         self._patience = patience
         self._record = record
+        self._dialling = defaultdict[str, Lane](lambda: Lane(forwarding.DIALS_AT_ONCE))
         self._homes: dict[int, str] = {}
         """The node that each recent conversation last went to."""
 
@@ -153,7 +155,9 @@ class Router:
             if node == self._mesh.id:
                 await self._here(request, transcript, emit)
             else:
-                await forwarding.forward(self._mesh, node, advert.name, request, transcript, emit)
+                await forwarding.forward(
+                    self._mesh, self._dialling[node], node, advert.name, request, transcript, emit
+                )
         except NotTakenError:
             transcript.weights = pinned
             raise
