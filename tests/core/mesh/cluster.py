@@ -1,11 +1,14 @@
 """Whole nodes on the fake backend and the network in memory, for a virtual clock."""
 
+import base64
 import hashlib
 import json
 import math
 import random
 from dataclasses import dataclass, field
 from itertools import pairwise
+from types import SimpleNamespace
+from unittest import mock
 
 import anyio
 import trio
@@ -13,8 +16,22 @@ from msgspec.structs import replace
 from trio.testing import MockClock
 
 from seeding import instant_disks, seed_tasks
-from stagemesh import Delta, Draft, Finished, Generate, ProposerSpec, RequestError, Sampling
+from stagemesh import (
+    Chat,
+    Delta,
+    Draft,
+    Finished,
+    Generate,
+    Image,
+    Message,
+    ProposerSpec,
+    RequestError,
+    Sampling,
+)
 from stagemesh.config.settings import ModelSettings, NodeSettings, Strategy
+from stagemesh.runtime import disk
+from stagemesh.runtime.answering import prompting
+from stagemesh.runtime.models import fitting
 from stagemesh.runtime.node import open_node
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.peers.token import MeshSecret, Token
@@ -53,6 +70,12 @@ def model(ref="fake", drafts=True, **fields):
     sources = (ProposerSpec("copier", Copier, inline=True),) * drafts
     sizes = {"ctx_size": 512, "parallel": 2, "exact": True}
     return ModelSettings(model=ref, strategy=Strategy(sources=sources), **sizes | fields)
+
+
+def chat(text, image):
+    """For a model with `mmproj`."""
+    shown = Image(base64.b64encode(image).decode(), "image", len(text) // 2)
+    return Chat(messages=(Message("user", text, images=(shown,)),))
 
 
 def locked(folder, *names):
@@ -265,7 +288,12 @@ class Cluster:
 
         seed_tasks(seed)
         random.seed(seed)
-        with instant_disks():
+        # A fake image has a few bytes: it needs no thread, and its rows no memory set aside.
+        with (
+            instant_disks(),
+            mock.patch.object(prompting, "to_thread", SimpleNamespace(run_sync=disk.run)),
+            mock.patch.object(fitting, "KEPT_BYTES", 0),
+        ):
             trio.run(main, clock=MockClock(autojump_threshold=0))
 
     def __getitem__(self, name):

@@ -10,10 +10,12 @@ from stagemesh.runtime.models.placing import Placer
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.membership import Membership
 from stagemesh.runtime.peers.switchboard import Switchboard
+from stagemesh.runtime.serving.ties import Ties
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.runtime.weights.transfer import Transfers
 from stagemesh.testing import FakeBackend
 from stagemesh.testing.language import FakeTokenizer
+from stagemesh.testing.share import FakeShare
 from stagemesh.testing.stage import FakeStage
 
 IN_AN_ANSWER = [
@@ -25,6 +27,7 @@ IN_AN_ANSWER = [
     (Inbox, "put"),
     (Inbox, "finish"),
     (FakeStage, "run"),
+    (FakeShare, "_part"),
     (Channel, "send"),
     (Channel, "receive"),
 ]
@@ -36,6 +39,8 @@ IN_A_LOAD = [
     (FakeBackend, "tokenizer"),
     (FakeBackend, "assess"),
     (FakeBackend, "stage"),
+    (FakeBackend, "shared_stage"),
+    (Ties, "mates"),
     (Placer, "place"),
     (Transfers, "holdings"),
     (Transfers, "fetch"),

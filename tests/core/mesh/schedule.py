@@ -5,8 +5,9 @@ from collections import Counter
 from contextlib import nullcontext, suppress
 
 import anyio
+from msgspec.structs import replace
 
-from core.mesh.cluster import HALF, MEMORY, PROMPT, THIRD, Cluster, model, until
+from core.mesh.cluster import HALF, MEMORY, PROMPT, THIRD, Cluster, chat, model, shared, until
 from core.mesh.sabotage import IN_A_LOAD, IN_AN_ANSWER, InjectedError, sabotaged
 from stagemesh import MeshError, Sampling
 from stagemesh.runtime.models.preview import Question
@@ -29,11 +30,28 @@ class Schedule:
         self.delay = pick.choice([0.0005, 0.01, 0.04])
         network = Network(self.delay, jitter=self.delay * pick.random(), seed=seed)
         self.cluster = Cluster(folder, network, mean_length=100, **pick.choice(TRAITS))
+        self.sees = pick.random() < 0.25
+        self.mode, self.lock = "auto", {}
+        if pick.random() < 0.4:
+            self._share(folder)
         self.replies = []
         self.prompts = []
         self.faults = []
         self.injected = []
         self.tally = Counter(schedules=1)
+
+    def _share(self, folder):
+        """The planner shares stages as it sees fit, or must, or a lock pins any mixture."""
+        pick = self.random
+        self.cluster.backend["divides"] = True
+        self.mode = pick.choice(["auto", "tensor", "tensor"])
+        if pick.random() < 0.5:
+            stages = [{"a": pick.randint(1, 4)}]
+            for name in self.names[1:]:
+                stages += [{}] * (pick.random() < 0.4)
+                stages[-1] = stages[-1] | {name: pick.randint(1, 4)}
+            folder.mkdir(exist_ok=True)
+            self.mode, self.memory, self.lock = "auto", MEMORY, shared(folder, *stages)
 
     def run(self):
         self.cluster.run(self._play, self.seed)
@@ -41,7 +59,8 @@ class Schedule:
 
     async def _play(self):
         pick, cluster = self.random, self.cluster
-        served = model(split=True, drafts=pick.random() < 0.85)
+        served = model(split=True, drafts=pick.random() < 0.85, split_mode=self.mode)
+        served = replace(served, mmproj="eyes") if self.sees else served
         for name in pick.sample(self.names, len(self.names)):
             await cluster.add(
                 name,
@@ -50,9 +69,13 @@ class Schedule:
                 prefix_cache_ram=pick.choice([0, 10_000, MEMORY, MEMORY, MEMORY]),
                 failover_seconds=2 if self.impatient else 120,
                 peer=tuple(f"{other}:1" for other in self.names),
+                **self.lock,
             )
         await cluster["a"].ready()
         self.head = cluster["a"].model().head
+        widths = [len(stage.nodes) for stage in cluster["a"].model().stages]
+        self.shares = max(widths) > 1
+        self.tally["shares and layers"] += self.shares and len(widths) > 1
         with self._sabotage() as self.injected:
             await self._storm()
         self.tally["exceptions"] += len(self.injected)
@@ -102,6 +125,7 @@ class Schedule:
             if not again.error:
                 assert again.text == again.right
                 self.tally["prefixes reused" if again.timings.cache_n else "prefixes lost"] += 1
+                self.tally["prefixes reused by shares"] += self.shares and again.timings.cache_n > 0
 
     async def _client(self, start):
         pick = self.random
@@ -110,6 +134,8 @@ class Schedule:
         if not asked.running:
             return
         prompt = PROMPT[: pick.randint(1, 80)] + pick.choice(["", "x", "yz"])
+        if self.sees and pick.random() < 0.6:
+            prompt = chat(prompt, pick.choice([b"a cat", b"a dog on a log"]))
         sampling = Sampling(
             temperature=pick.choice([0, 1]), seed=pick.randrange(99), presence_penalty=0.1
         )
@@ -118,6 +144,7 @@ class Schedule:
         if hung_up := pick.random() < 0.15:
             await anyio.sleep(pick.uniform(0, 0.5))
             reply.scope.cancel()
+        self.tally["images on shares"] += self.shares and not isinstance(prompt, str)
         self.replies.append((asked.name, await reply.end(), hung_up))
 
     async def _operator(self, command, start):
@@ -182,6 +209,7 @@ class Schedule:
             assert (reply.prompt_tokens, reply.timings.predicted_n) == reply.usage
             self.tally["right"] += 1
             self.tally["right after a pause"] += reply.pause > 1
+            self.tally["right after a pause of shares"] += reply.pause > 1 and self.shares
             self.tally["right after its head stopped"] += reply.pause > 1 and self.head in stopped
             return
         if not reply.error:

@@ -42,3 +42,7 @@ def test_every_request_ends_with_the_right_text_or_a_clear_error(first, tmp_path
     assert tally["right after a pause"]
     assert tally["prefixes reused"]
     assert tally["prefixes lost"]
+    assert tally["right after a pause of shares"]
+    assert tally["prefixes reused by shares"]
+    assert tally["shares and layers"]
+    assert tally["images on shares"]
