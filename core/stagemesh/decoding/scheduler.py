@@ -80,10 +80,14 @@ class Scheduler:
         slots = self._admission.slots
         return bool(slots and not self.active and slots.save_one())
 
-    def disconnect(self, crashed: bool) -> list[Sequence]:
-        """Queue every sequence to be replayed, but those that have crashed a stage twice."""
-        for sequence in self.active:
-            sequence.strikes += crashed and bool(sequence.returns)
+    def disconnect(self, crashed: bool, silent: bool) -> list[Sequence]:
+        """Queue every sequence to be replayed, but those that have crashed a stage twice.
+
+        A node's silence is no request's fault, unless it comes again at the same token.
+        """
+        for sequence in (each for each in self.active if each.returns):
+            sequence.strikes += crashed or (silent and sequence.excused)
+            sequence.excused |= silent
         culprits = [sequence for sequence in self.active if sequence.strikes > 1]
         if slots := self._admission.slots:
             self._left = slots.notes()

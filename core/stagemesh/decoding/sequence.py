@@ -36,6 +36,8 @@ class Sequence:
         self.chunk = 0
         self.strikes = 0
         """Stages that have crashed under it since it last made progress."""
+        self.excused = False
+        """Whether, in that time, a node has gone silent under it."""
         self.misses = 0
         """Saved prefixes that it was to start from, and that a stage did not have."""
         self._opened = False
@@ -128,7 +130,7 @@ class Sequence:
             if self.job.progress and len(self.tokens) == len(self.job.prompt):
                 return Step(tokens=(), cached=self.cached or 0, read=self.slot.confirmed)
             return None
-        self.strikes = 0
+        self.strikes, self.excused = 0, False
         return self._step(window, outcome)
 
     def _step(self, window: AnyWindow, outcome: Outcome) -> Step:

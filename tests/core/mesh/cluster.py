@@ -92,7 +92,8 @@ def shared(folder, *stages):
     """A lock for these stages, of equal depth: each is its nodes' shares."""
     ends = [8 * n // len(stages) for n in range(len(stages) + 1)]
     pinned = [
-        {"node": next(iter(shares)), "layer_start": start, "layer_end": end, "shares": shares}
+        {"node": next(iter(shares)), "layer_start": start, "layer_end": end}
+        | ({"shares": shares} if len(shares) > 1 else {})
         for shares, (start, end) in zip(stages, pairwise(ends), strict=True)
     ]
     (folder / "lock.json").write_text(json.dumps({"version": 2, "model": "fake", "stages": pinned}))

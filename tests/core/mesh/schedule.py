@@ -108,7 +108,8 @@ class Schedule:
             for member in cluster.members.values():
                 with suppress(MeshError):
                     await member.node.unload("two")
-            if not any("fake" in m.node.advert().served for m in cluster.members.values()):
+            heads = "a" if self.lock else self.names
+            if not any("fake" in cluster[name].node.advert().served for name in heads):
                 await cluster["a"].node.load("fake")
         await until(lambda: all(cluster[name].serving() for name in self.names), 200, every=0.25)
         for attempt in range(20):  # two heads may still be becoming one

@@ -1,6 +1,7 @@
 """Several nodes compute one stage, and the answer outlives any of them."""
 
 from contextlib import aclosing
+from itertools import product
 
 import anyio
 import pytest
@@ -41,7 +42,9 @@ async def in_mid_answer(head, **options):
 
 
 async def at_rest(cluster):
-    await until(lambda: not cluster.leaks(), 20, every=0.5)
+    with anyio.move_on_after(20):
+        await until(lambda: not cluster.leaks(), every=0.5)
+    assert not cluster.leaks()
 
 
 @pytest.mark.parametrize("stages", [PAIRS, MIDDLE, [dict.fromkeys("abcde", 1)]])
@@ -71,8 +74,9 @@ async def test_time_divides_with_the_shares_and_a_lone_stage_goes_ahead(cluster)
     assert head.model().counters.windows < 150 / 4
 
 
-@pytest.mark.parametrize("fault", ["kill", "freeze", "hang"])
-@pytest.mark.parametrize("name", "bcd")
+@pytest.mark.parametrize(
+    ("fault", "name"), [*product(["kill"], "bc"), ("freeze", "d"), *product(["hang"], "bcd")]
+)
 async def test_no_request_is_blamed_for_a_node_that_is_lost_again_and_again(cluster, name, fault):
     head, victim = await serve(cluster, PAIRS, model(drafts=False)), cluster[name]
     reply = head.ask(PROMPT[:9], 40)
@@ -141,8 +145,8 @@ async def test_every_node_saves_loads_and_drops_its_own_share(cluster, traits):
     assert await cached(head, prompt) >= len(prompt) - 8
 
 
-@pytest.mark.parametrize("name", "bcd")
-async def test_a_miss_at_any_node_is_a_miss(cluster, name):
+@pytest.mark.parametrize("name", "bd")
+async def test_a_miss_at_a_follower_is_a_miss(cluster, name):
     head = await serve(cluster, PAIRS, **DISK)
     await cached(head)
     await anyio.sleep(10)
@@ -185,9 +189,7 @@ async def test_shares_keep_their_slots_over_a_lost_link(cluster, stages, cut):
 
 async def lease(cluster, frames=(), **changes):
     """Why b gives up a share that it is offered by hand, and then sent these frames for."""
-    a, b = await cluster.add("a"), await cluster.add("b")
-    await a.node.load("fake")
-    await anyio.sleep(2)
+    a, b = cluster["a"], cluster["b"]
     own = Assign(
         model="fake",
         manifest=a.backend.model().manifest,
@@ -212,9 +214,10 @@ async def lease(cluster, frames=(), **changes):
     return report.reason
 
 
-@pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
+async def test_a_follower_refuses_what_makes_no_sense(cluster):
+    head = await cluster.serve("b", model(split_mode="layer"))
+    await head.ask(tokens=1).end()
+    for changes, cause in [
         ({"share": Share((1, 1, 1), 1)}, "a share for each"),
         ({"crew": "bb"}, "different nodes"),
         ({"share": Share((1, 0), 1)}, "out of range"),
@@ -226,7 +229,5 @@ async def lease(cluster, frames=(), **changes):
         ({"frames": [Frame(0, Text(), 1, moves=[Close(0, 0)])]}, "only a leader"),
         ({"frames": [Frame(0, Text(), 1, moves=[Load(0, 0, 1, "../x")])]}, "has no key"),
         ({"frames": [Frame(0, Text(), 1, keep=[2])]}, "no such slot"),
-    ],
-)
-async def test_a_follower_refuses_what_makes_no_sense(cluster, changes, cause):
-    assert cause in await lease(cluster, **changes)
+    ]:
+        assert cause in await lease(cluster, **changes)

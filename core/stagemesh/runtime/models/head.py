@@ -309,7 +309,7 @@ class Head:
             self._record(StageLost(model=self.id, reason=self.life.reason))
         self._mesh.announce()
         self._report()
-        pipeline.disconnect(loss.reason if loss and loss.cause in ("crash", "stuck") else None)
+        pipeline.disconnect(loss.cause if loss else None, self.life.reason)
         if self.life.suspects_weights:
             await self._doubt(topology.workers, self.life.reason)
         if self.life.is_hopeless:

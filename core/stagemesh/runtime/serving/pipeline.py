@@ -14,6 +14,7 @@ from stagemesh.decoding.sequence import Sequence
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import LinkError, RequestError
 from stagemesh.runtime.serving.drafting import Drafting
+from stagemesh.runtime.serving.messages import Cause
 from stagemesh.runtime.serving.moves import MOVE_PATIENCE
 from stagemesh.runtime.serving.outbox import Outbox
 from stagemesh.runtime.serving.projecting import Projecting
@@ -131,9 +132,9 @@ class Pipeline:
                 elif self._wake.count == woken:
                     await self._wake.wait()
 
-    def disconnect(self, crash: str | None) -> None:
-        for sequence in self.scheduler.disconnect(crashed=crash is not None):
-            message = f"This request has crashed a stage twice: {crash}."
+    def disconnect(self, cause: Cause | None, reason: str) -> None:
+        for sequence in self.scheduler.disconnect(cause in ("crash", "stuck"), cause == "silence"):
+            message = f"This request has crashed a stage twice: {reason}."
             self.fail(sequence, RequestError(message, status=500, code="stage_crashed"))
 
     async def _save_when_idle(self) -> None:
