@@ -1,11 +1,15 @@
 """Real processes that die, freeze and take over from each other."""
 
 import json
+import signal
 import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import openai
+import pytest
 
 from harness.lab import Node, until
 from harness.namespaces import require_namespaces
@@ -14,22 +18,45 @@ from stand_in_hub import StandInHub
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
+@contextmanager
 def benchmark(name, *arguments):
+    """Starts it. Gives a function that waits for it to pass, and returns what it has printed."""
+
+    def printed():
+        code = process.wait()
+        output.seek(0)
+        text = output.read()
+        assert code == 0, text
+        return text
+
     command = [sys.executable, BENCHMARKS / name, *map(str, arguments)]
-    ended = subprocess.run(command, capture_output=True, text=True)
-    assert ended.returncode == 0, ended.stdout + ended.stderr
-    return ended.stdout
+    with (
+        tempfile.TemporaryFile("w+") as output,
+        subprocess.Popen(command, stdout=output, stderr=output) as process,
+    ):
+        try:
+            yield printed
+        finally:
+            process.send_signal(signal.SIGINT)  # so that it ends its nodes
 
 
+@pytest.fixture(scope="module")
+def soak(smol):
+    """It rests for half of its time, so another test runs meanwhile."""
+    with benchmark("soak.py", smol, "--minutes", 0.6, "--clients", 8) as printed:
+        yield printed
+
+
+@pytest.mark.usefixtures("soak")
 def test_three_stages_give_the_same_answer_through_a_kill_a_freeze_and_a_cut(smol):
     require_namespaces(firewall=True)
     cases = ["kill-2-decode", "freeze-1-prefill", "cut-1-decode"]
-    assert benchmark("failover.py", smol, *cases).count("same answer") == len(cases)
+    with benchmark("failover.py", smol, *cases) as printed:
+        assert printed().count("same answer") == len(cases)
 
 
-def test_a_short_soak(smol):
-    printed = benchmark("soak.py", smol, "--minutes", 0.6, "--clients", 8)
-    assert "plain: right" in printed
+def test_a_short_soak(soak):
+    assert "plain: right" in soak()
 
 
 def constrained_streams(node):
