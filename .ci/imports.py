@@ -60,6 +60,7 @@ containers = ["stagemesh_llama"]
 exhaustive = true
 layers = [
   "backend | child",
+  "running",
   "fetch | text | vision",
   "grammar | stage",
   "process",

@@ -15,6 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from harness.architectures import write_model
+from harness.crews import Team
 from stagemesh import Hardware, MeshError, Model, StageOptions, Window
 from stagemesh_llama.stage.manifest import describe, read_index
 from stagemesh_llama.stage.native import NativeStage
@@ -64,10 +65,10 @@ def script(traits, n):
     return [*frames, [window(2, 0, 4, 4)]]
 
 
-def run(model, cuts, frames, options=OPTIONS):
+def run(model, cuts, frames, options=OPTIONS, opening=None):
     """Each output's logits by (slot, position), and what each stage reports."""
     bounds = itertools.pairwise([0, *cuts, model.manifest.layers])
-    stages = [open_stage(model, range(*pair), options) for pair in bounds]
+    stages = [(opening or open_stage)(model, range(*pair), options) for pair in bounds]
     logits = {}
     for frame in frames:
         activations = b""
@@ -128,6 +129,32 @@ def faults_of(model, cuts, frames, whole, report):
         yield "every stage holds all the weights"
 
 
+def faults_when_shared(model, traits, cuts):
+    """Three nodes with uneven shares compute the whole model, and then two compute each stage."""
+    options = replace(OPTIONS, exact=not traits.inexact)
+    frames = script(traits, SHORT_PROMPT)
+    whole = run(model, [], frames, options)[0]
+    for weights, at in ((5, 2, 3), []), ((1, 1), cuts):
+
+        def team(*stage, weights=weights):
+            return Team(*stage, traits.division, weights).start()
+
+        logits = run(model, at, frames, options, team)[0]
+        error = max(np.std(logits[key] - whole[key]) / np.std(whole[key]) for key in whole)
+        if not error < TOLERANCE:
+            yield f"shares of {weights} move its logits by {error:.2f}"
+        elif options.exact and any(logits[key].tobytes() != whole[key].tobytes() for key in whole):
+            yield f"shares of {weights} change its bits"
+
+
+def divides(traits):
+    """The share of a token's weights that its nodes divide, and what they do not."""
+    if not (division := traits.division):
+        return 0, []
+    divided = sum(sum(layer.work_bytes.values()) for layer in division.layers)
+    return round(divided / sum(traits.work_bytes), 2), division.undivided
+
+
 def size(by_memory):
     return sum(by_memory.values())
 
@@ -153,7 +180,10 @@ def compare(path):
     splits = [legal[count // 2 :][:1], legal[count // 4 :][:1] + legal[-1:], legal]
     for cuts in dict.fromkeys(tuple(sorted(set(cuts))) for cuts in splits if cuts):
         faults += [f"cut at {cuts}: {f}" for f in faults_of(model, cuts, frames, whole, report)]
+    if traits.division:
+        faults += faults_when_shared(model, traits, legal[count // 2 :][:1])
     return {
+        "divides": divides(traits),
         "layers": model.manifest.layers,
         "cuts": legal,
         "rewind": rewinds(traits),

@@ -1,8 +1,13 @@
 """The backend contract, over GGUF files and a child process."""
 
 import platform
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    ExitStack,
+    asynccontextmanager,
+)
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -16,20 +21,17 @@ from anyio import from_thread, to_thread
 from msgspec.structs import replace
 
 from stagemesh import (
-    AnyWindow,
     Backend,
-    Device,
+    Crew,
     Hardware,
     Machine,
     Model,
-    Move,
     Progress,
-    Projector,
     ProjectorNeeds,
+    Share,
+    SharedStage,
     Stage,
-    StageError,
     StageOptions,
-    StageOutput,
     Store,
     Tokenizer,
     Traits,
@@ -40,7 +42,6 @@ from stagemesh_llama.calls import (
     Assess,
     Call,
     Open,
-    OpenProjector,
     Probe,
     ReadIndex,
     ReadSideFile,
@@ -48,9 +49,9 @@ from stagemesh_llama.calls import (
 )
 from stagemesh_llama.fetch import refs
 from stagemesh_llama.fetch.naming import label
-from stagemesh_llama.process import Child, open_child, start_ahead
+from stagemesh_llama.process import open_child, start_ahead
+from stagemesh_llama.running import open_stage
 from stagemesh_llama.stage.attaching import SideFile, attach, attach_projector
-from stagemesh_llama.stage.devices import first_layers_gpu
 from stagemesh_llama.stage.driver import why_no_gpu
 from stagemesh_llama.stage.manifest import (
     BACKEND,
@@ -60,10 +61,8 @@ from stagemesh_llama.stage.manifest import (
     recall_model,
     versions,
 )
-from stagemesh_llama.stage.native import Report
 from stagemesh_llama.stage.survey import header_file, scratch_file
 from stagemesh_llama.text.tokenizer import load_tokenizer
-from stagemesh_llama.vision.process import open_projector
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -182,75 +181,38 @@ class LlamaBackend(Backend):
 
         return await _in_thread(load)
 
-    @asynccontextmanager
-    async def stage(
+    def stage(
         self,
         model: Model,
         layers: range,
         options: StageOptions,
         hardware: Hardware,
         progress: Progress = lambda what, done, total: None,
-    ) -> AsyncIterator[Stage]:
+    ) -> AbstractAsyncContextManager[Stage]:
+        return self.shared_stage(model, layers, options, hardware, Crew(Share(), {}), progress)
+
+    @asynccontextmanager
+    async def shared_stage(
+        self,
+        model: Model,
+        layers: range,
+        options: StageOptions,
+        hardware: Hardware,
+        crew: Crew,
+        progress: Progress,
+    ) -> AsyncIterator[SharedStage]:
         gpus = [device for device in (await self.probe(hardware)).devices if device.gpu]
         options = replace(options, notes=options.notes.partition(self._processor())[2])
-        total = sum(blob.size for blob in model.manifest.needed(layers))
-        what = "Reading the weights"
-        async with open_child() as child, AsyncExitStack() as stack:
-            projector = None
-            call = Open(model, layers.start, layers.stop, options, hardware, gpus)
-            try:
-                row_bytes, report = await child.call(
-                    call,
-                    tuple[int, Report],
-                    lambda done: progress(what, done, max(done + 1, total)),
-                )
-                if options.images and not layers.start:
-                    opening = _projector_of(model, layers, hardware, gpus)
-                    projector = await stack.enter_async_context(open_projector(opening))
-            except NativeError as error:
-                raise StageError(str(error)) from None
+        call = Open(model, layers.start, layers.stop, options, hardware, gpus)
+        async with open_stage(call, crew, progress) as stage:
             await _in_thread(lambda: self.version)  # the core reads it next, on its event loop
-            progress(what, total, total)
-            log.info(
-                "stage loaded",
-                layers=f"{layers.start} to {layers.stop - 1}",
-                weight_bytes=report.weight_bytes,
-                cache_bytes=report.cache_bytes,
-            )
-            yield _ChildStage(child, row_bytes, projector)
+            yield stage
 
 
 async def _with_projector(model: Model, ref: str, path: Path) -> Model:
     failure = f"Cannot use {label(ref)} as a projector"
     needs = await _once(TryProjector(model, str(path)), ProjectorNeeds, failure)
     return await _in_thread(attach_projector, model, path, needs)
-
-
-def _projector_of(
-    model: Model, layers: range, hardware: Hardware, gpus: Sequence[Device]
-) -> OpenProjector:
-    (blob,) = (blob for blob in model.manifest.blobs if blob.name == model.manifest.PROJECTOR)
-    gpu = first_layers_gpu(layers, hardware, gpus)
-    return OpenProjector(model, model.extents[blob.sha256].path, gpu, hardware.threads)
-
-
-class _ChildStage:
-    def __init__(self, child: Child, row_bytes: int, projector: Projector | None) -> None:
-        self._child = child
-        self.row_bytes = row_bytes
-        self.projector = projector
-
-    async def run(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
-        try:
-            return await self._child.run(windows, activations)
-        except NativeError as error:
-            raise StageError(str(error)) from None
-
-    async def move(self, move: Move) -> str:
-        try:
-            return await self._child.move(move)
-        except NativeError as error:
-            raise StageError(str(error)) from None
 
 
 async def _once(call: Call, returns: type[T], failure: str) -> T:

@@ -11,10 +11,11 @@ from typing import Any
 
 from cffi import FFI
 
-from stagemesh import MeshError
+from stagemesh import LinkError, MeshError, SilenceError
 
 FOLDER = Path(str(files("stagemesh_llama") / "lib"))
 _GPU_BACKENDS = {"cuda": "CUDA", "hip": "ROCm", "metal": "Metal", "vulkan": "Vulkan"}
+_LOST, _SILENT = 3, 4
 
 ffi = FFI()
 _loading = threading.Lock()
@@ -57,6 +58,13 @@ def checked(result: Any) -> Any:
     if not result:
         raise NativeError(text(library().sm_error()))
     return result
+
+
+def failure(kind: int, cause: str) -> MeshError:
+    """For a stage's reply of this kind: see `sm_stage_failure`."""
+    if kind >= _SILENT:
+        return SilenceError(kind - _SILENT)
+    return LinkError(cause) if kind == _LOST else NativeError(cause)
 
 
 def text(pointer: Any) -> str:

@@ -1,16 +1,33 @@
 """What a node may ask of `child.py`."""
 
 import signal
+from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
 
-from stagemesh import Device, Hardware, Model, Outcome, StageOptions
+from stagemesh import Crew, Device, Hardware, Model, Outcome, Share, StageOptions
 
 ABANDON = signal.SIGUSR1
 """Has a child that has opened a projector stop decoding an image."""
 
-decode_outcomes = msgspec.json.Decoder(list[Outcome]).decode
+decode_outcomes = msgspec.json.Decoder(tuple[list[Outcome], list[float]]).decode
+"""With `StageOutput.computing`."""
+
+
+class Hands(Struct, frozen=True):
+    """A `Crew`, for a process that has inherited its sockets."""
+
+    share: Share
+    wires: Sequence[tuple[int, bytes, bytes] | None]
+    """By rank: the descriptor, and the keys for sending and receiving."""
+
+    @classmethod
+    def of(cls, crew: Crew) -> "Hands":
+        own = {
+            n: (w.socket.fileno(), w.sending_key, w.receiving_key) for n, w in crew.wires.items()
+        }
+        return cls(crew.share, [own.get(rank) for rank in range(len(crew.share.weights))])
 
 
 class _Call(Struct, frozen=True, tag=True, array_like=True):
@@ -45,6 +62,9 @@ class Open(_Call, frozen=True):
     options: StageOptions
     hardware: Hardware
     gpus: list[Device]
+    hands: Hands | None = None
+    alarm: int = -1
+    """For a follower: a socket on which it replies once, when it can follow no longer."""
 
 
 class TryProjector(_Call, frozen=True):

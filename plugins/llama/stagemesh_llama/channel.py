@@ -19,7 +19,7 @@ from typing import NamedTuple
 import anyio
 
 ANSWER, ERROR, PROGRESS = range(3)
-"""The kinds of reply. Any number of `PROGRESS` may precede one of the others."""
+"""The kinds of reply. Any number of `PROGRESS` may precede another. A stage has more errors."""
 
 _HEADER = struct.Struct("=III")
 """The lengths of the body and of the bulk, and the kind."""

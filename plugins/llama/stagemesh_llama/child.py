@@ -74,11 +74,11 @@ def _answer(call: Call, node: socket.socket, held: list[NativeProjector]) -> Non
         send(node, ANSWER, msgspec.msgpack.encode(answer))
 
     match call:
-        case Open(model, start, end, options, hardware, gpus):
+        case Open(model, start, end, options, hardware, gpus, hands, alarm):
             with _reporting(node):
-                stage = NativeStage(model, range(start, end), options, hardware, gpus)
+                stage = NativeStage(model, range(start, end), options, hardware, gpus, hands)
             reply((stage.row_bytes, stage.report()))
-            stage.serve(node.fileno())
+            stage.serve(node.fileno(), alarm)
         case Assess(model, options):
             reply(assess(model, options))
         case ReadSideFile(paths, header):

@@ -4,18 +4,18 @@ import os
 import resource
 import signal
 import threading
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import anyio
 import msgspec
 from anyio import to_thread
 
 from stagemesh import AnyWindow, Move, StageOutput
-from stagemesh_llama.binding import NativeError
+from stagemesh_llama.binding import NativeError, failure
 from stagemesh_llama.calls import Call, Open, OpenProjector, decode_outcomes
-from stagemesh_llama.channel import ERROR, Channel, Reply, spawn
+from stagemesh_llama.channel import ANSWER, Channel, Reply, spawn
 
 T = TypeVar("T")
 IDLE_SECONDS = 2.0
@@ -24,12 +24,12 @@ IDLE_SECONDS = 2.0
 class Child:
     """Making one blocks."""
 
-    def __init__(self) -> None:
+    def __init__(self, files: Sequence[int] = ()) -> None:
         self.environment = dict(os.environ)
         self.reusable = False
         """Its last call went well, and it holds no stage or projector."""
         self._holds = False
-        self.process, connection = spawn("stagemesh_llama.child")
+        self.process, connection = spawn("stagemesh_llama.child", files)
         self._channel = Channel(connection)
 
     def end(self) -> None:
@@ -51,25 +51,34 @@ class Child:
     async def run(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
         """For a child that has opened a stage."""
         reply = await self._exchange(windows, activations, None)
-        return StageOutput(bytes(reply.bulk), decode_outcomes(reply.body))
+        return StageOutput(bytes(reply.bulk), *decode_outcomes(reply.body))
 
     async def move(self, move: Move) -> str:
         return msgspec.json.decode((await self._exchange(move, b"", None)).body, type=str)
 
+    async def follow(self, alarm: Channel) -> NoReturn:
+        """Raises what ends its part in a shared stage."""
+        await self._checked(alarm.call(b""))
+        raise AssertionError("an alarm carries only errors")
+
     async def _exchange(
         self, call: object, rows: bytes, on_progress: Callable[[bytes], None] | None
     ) -> Reply:
+        message = msgspec.msgpack.encode(call)
+        return await self._checked(self._channel.call(message, rows, on_progress))
+
+    async def _checked(self, replying: Awaitable[Reply]) -> Reply:
         try:
-            reply = await self._channel.call(msgspec.msgpack.encode(call), rows, on_progress)
+            reply = await replying
         except ConnectionError:
             code = await to_thread.run_sync(self.process.wait, abandon_on_cancel=True)
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             if code == -signal.SIGBUS:
                 cause = f"{cause}: a file of its weights was cut short, or cannot be read"
             raise NativeError(f"llama.cpp crashed ({cause}){_limit_on_memory()}") from None
-        if reply.kind == ERROR:
+        if reply.kind != ANSWER:
             cause = str(reply.body, "utf-8", "replace")
-            raise NativeError(cause + _limit_on_memory() * ("ran out of memory" in cause))
+            raise failure(reply.kind, cause + _limit_on_memory() * ("ran out of memory" in cause))
         return reply
 
 
@@ -116,12 +125,13 @@ def start_ahead() -> None:
 
 
 @asynccontextmanager
-async def open_child() -> AsyncIterator[Child]:
-    child = _idle.take() or await to_thread.run_sync(Child)
+async def open_child(files: Sequence[int] = ()) -> AsyncIterator[Child]:
+    """It inherits these descriptors."""
+    child = (not files and _idle.take()) or await to_thread.run_sync(Child, files)
     try:
         yield child
     finally:
-        if child.reusable:
+        if child.reusable and not files:
             _idle.keep(child)
         else:
             child.process.kill()

@@ -7,7 +7,7 @@ typedef struct sm_stage sm_stage;
 
 // See stagemesh.StageOutput. It lasts until the stage's next frame.
 typedef struct {
-    const char * outcomes;  // a JSON list
+    const char * outcomes;  // JSON: a list of them, and one of the seconds that each node computed
     const char * activations;
     size_t       activation_bytes;
 } sm_output;
@@ -22,8 +22,18 @@ void       sm_stage_close(sm_stage * stage);
 const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t window_bytes, const char * activations,
                                size_t activation_bytes);
 
-// Answers the frames that arrive on a socket, until it ends. See stagemesh_llama/channel.py.
-void sm_stage_serve(sm_stage * stage, int socket);
+// For a node that shares a stage and does not lead it. The first waits until the leader has sent
+// something, and is false if the socket can be read sooner. The second computes the leader's next pass.
+bool sm_stage_await_leader(sm_stage * stage, int socket);
+bool sm_stage_follow(sm_stage * stage);
+
+// After a call has failed, the kind of reply that says so. A silent node's rank is added to the last.
+enum { SM_FAILED = 1, SM_LOST = 3, SM_SILENT = 4 };
+int sm_stage_failure(sm_stage * stage);
+
+// Answers the frames and moves that arrive on a socket, until it ends. See stagemesh_llama/channel.py.
+// With an `alarm`, which is otherwise -1, it follows its leader meanwhile, and says there why it has stopped.
+void sm_stage_serve(sm_stage * stage, int socket, int alarm);
 
 // The logits after the last frame's token number `index`, which must have been an output.
 const float * sm_stage_logits(sm_stage * stage, int index);

@@ -29,8 +29,9 @@ ggml_backend_dev_t SideFile::device(int, ggml_backend_dev_t planned) const {
 void SideFile::edit_graph(llm_graph_result & result, const llm_graph_params &) {
     making_caches            = false;
     const ggml_cgraph & graph = *result.get_gf();
-    std::for_each_n(graph.leafs, graph.n_leafs, [](const ggml_tensor * leaf) {
-        if (leaf->buffer && ggml_backend_buffer_get_type(leaf->buffer) == ggml_backend_dev_buffer_type(nowhere())) {
+    std::for_each_n(graph.leafs, graph.n_leafs, [&](const ggml_tensor * leaf) {
+        leaves.insert(leaf->name);
+        if (is_nowhere(leaf)) {
             throw std::runtime_error(std::string("the drafter reads ") + leaf->name + ", which is on another stage");
         }
     });

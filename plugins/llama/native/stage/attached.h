@@ -16,6 +16,8 @@ class SideFile : llama_stage_i {
 
     llama_model * model() const { return loaded.get(); }
 
+    std::set<std::string> leaves;  // the names of all that its graphs have read
+
     // The layers of `target` whose inputs it reads. Throws if it was made for another model.
     std::vector<int> taps(const llama_model & target) const;
 

@@ -4,7 +4,6 @@
 #include "levels.h"
 #include "llama-graph.h"
 #include "llama-model.h"
-#include "weights.h"
 
 #include <algorithm>
 #include <cstring>
@@ -138,15 +137,31 @@ std::vector<ggml_tensor *> layer_inputs(const llm_graph_result & result, const s
     return tensors;
 }
 
+std::vector<ggml_tensor *> inputs_of(const ggml_cgraph * graph) {
+    std::vector<ggml_tensor *> inputs;
+    std::copy_if(graph->leafs, graph->leafs + graph->n_leafs, std::back_inserter(inputs),
+                 [](const ggml_tensor * leaf) { return leaf->flags & GGML_TENSOR_FLAG_INPUT; });
+    return inputs;
+}
+
+void keep_inputs(ggml_context * context, ggml_cgraph * graph, const std::vector<ggml_tensor *> & inputs) {
+    for (ggml_tensor * tensor : inputs) {
+        if (!ggml_hash_contains(&graph->visited_hash_set, tensor)) {
+            ggml_build_forward_order(graph, ggml_reshape(context, tensor, tensor));
+        }
+    }
+}
+
 void Cut::apply(llm_graph_result & result, const llm_graph_params & params) const {
+    const auto tapped = layer_inputs(result, taps);
     if (is_last()) {
         select_outputs(result, params);
+        std::for_each(tapped.begin(), tapped.end(), ggml_set_output);
     }
     if (start == 0 && is_last()) {
         return;
     }
     ggml_cgraph * graph = result.get_gf();
-    const auto    tapped = layer_inputs(result, taps);
     const Levels  levels(graph, n_layer, tapped, result.t_inp_embd);
     const auto    inputs  = levels.crossing(start);
     const auto    outputs = levels.crossing(end);
@@ -154,16 +169,9 @@ void Cut::apply(llm_graph_result & result, const llm_graph_params & params) cons
     check_shapes(in, inputs, width);
     check_shapes(out, outputs, width);
 
-    std::vector<ggml_tensor *> written = inputs;
-    std::copy_if(graph->leafs, graph->leafs + graph->n_leafs, std::back_inserter(written),
-                 [](const ggml_tensor * leaf) { return leaf->flags & GGML_TENSOR_FLAG_INPUT; });
+    std::vector<ggml_tensor *> written = inputs_of(graph);
+    written.insert(written.begin(), inputs.begin(), inputs.end());
     const auto kept = levels.needed(start, end);
-    for (const ggml_tensor * tensor : kept) {
-        const bool elsewhere = tensor->buffer && ggml_backend_buffer_get_type(tensor->buffer) == ggml_backend_dev_buffer_type(nowhere());
-        if (elsewhere || (Levels::is_weight(tensor) && !tensor->data)) {
-            throw std::runtime_error(std::string("this stage needs ") + tensor->name + ", and was not given it");
-        }
-    }
 
     auto & fused = result.fused_nodes;
     fused.erase(std::remove_if(fused.begin(), fused.end(),
@@ -175,20 +183,14 @@ void Cut::apply(llm_graph_result & result, const llm_graph_params & params) cons
     for (ggml_tensor * tensor : inputs) {
         turn_into_input(tensor, kept);
     }
-    for (ggml_tensor * tensor : is_last() ? tapped : outputs) {
+    for (ggml_tensor * tensor : outputs) {
         ggml_set_output(tensor);
     }
     ggml_graph_clear(graph);
     for (ggml_tensor * tensor : kept) {
         ggml_build_forward_order(graph, tensor);
     }
-    // llama.cpp sets every input, even those that only other stages read. Each needs a consumer, as
-    // the allocator does not notice when a tensor that has none outgrows its place.
-    for (ggml_tensor * tensor : written) {
-        if (!ggml_hash_contains(&graph->visited_hash_set, tensor)) {
-            ggml_build_forward_order(graph, ggml_reshape(result.get_ctx(), tensor, tensor));
-        }
-    }
+    keep_inputs(result.get_ctx(), graph, written);
     result.add_input(std::make_unique<Exchange>(*this, inputs, outputs));
 }
 

@@ -6,6 +6,8 @@
 #include <vector>
 
 class llm_graph_result;
+struct ggml_cgraph;
+struct ggml_context;
 struct ggml_tensor;
 struct llm_graph_params;
 
@@ -28,6 +30,11 @@ struct Boundary {
 
 // The inputs of these layers. Throws if the architecture does not tell them.
 std::vector<ggml_tensor *> layer_inputs(const llm_graph_result & result, const std::vector<int> & layers);
+
+// llama.cpp sets every input, even those that an edited graph does not read. Each needs a consumer, as
+// the allocator does not notice when a tensor that has none outgrows its place.
+std::vector<ggml_tensor *> inputs_of(const ggml_cgraph * graph);
+void                       keep_inputs(ggml_context * context, ggml_cgraph * graph, const std::vector<ggml_tensor *> & inputs);
 
 struct Cut {
     int      start, end, n_layer;

@@ -10,10 +10,19 @@ extern "C" {
 #include "include/stage.h"
 }
 
-void sm_stage_serve(sm_stage * stage, int socket) {
-    struct {
-        uint32_t message, activations, failed;
-    } header;
+struct Header {
+    uint32_t message, activations, kind;
+};
+
+static void answer(FILE * out, const sm_output & reply, int kind) {
+    const Header header = { uint32_t(strlen(reply.outcomes)), uint32_t(reply.activation_bytes), uint32_t(kind) };
+    fwrite(&header, sizeof header, 1, out);
+    fwrite(reply.outcomes, 1, header.message, out);
+    fwrite(reply.activations, 1, header.activations, out);
+    fflush(out);
+}
+
+void sm_stage_serve(sm_stage * stage, int socket, int alarm) {
     static char buffers[2][1 << 16];  // so that a narrow frame is one system call each way
     FILE *      in = fdopen(socket, "r"), *out = fdopen(socket, "w");
     setvbuf(in, buffers[0], _IOFBF, sizeof buffers[0]);
@@ -24,14 +33,18 @@ void sm_stage_serve(sm_stage * stage, int socket) {
         part.resize(size);
         return fread(part.data(), 1, size, in) == size;
     };
-    while (fread(&header, sizeof header, 1, in) && read(windows, header.message) &&
-           read(activations, header.activations)) {
+    for (bool follows = alarm >= 0;;) {
+        if (follows && sm_stage_await_leader(stage, socket)) {
+            if (!(follows = sm_stage_follow(stage))) {
+                answer(fdopen(alarm, "w"), { sm_error(), "", 0 }, sm_stage_failure(stage));
+            }
+            continue;
+        }
+        Header header;
+        if (!fread(&header, sizeof header, 1, in) || !read(windows, header.message) || !read(activations, header.activations)) {
+            return;
+        }
         const sm_output * output = sm_stage_run(stage, windows.data(), windows.size(), activations.data(), activations.size());
-        const sm_output   reply  = output ? *output : sm_output{ sm_error(), "", 0 };
-        header                   = { uint32_t(strlen(reply.outcomes)), uint32_t(reply.activation_bytes), !output };
-        fwrite(&header, sizeof header, 1, out);
-        fwrite(reply.outcomes, 1, header.message, out);
-        fwrite(reply.activations, 1, header.activations, out);
-        fflush(out);
+        answer(out, output ? *output : sm_output{ sm_error(), "", 0 }, output ? 0 : sm_stage_failure(stage));
     }
 }

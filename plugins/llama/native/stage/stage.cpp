@@ -11,6 +11,8 @@
 #include "outcomes.h"
 #include "pooling.h"
 #include "rotation.h"
+#include "sharing/crew.h"
+#include "sharing/share.h"
 #include "shortcuts.h"
 #include "slot.h"
 #include "watched_files.h"
@@ -33,6 +35,9 @@ struct sm_stage : llama_stage_i {
     Cut                cut;
     Rotation           rotation;
     Weights            weights;
+    std::optional<Crew>  crew;  // these two if several nodes compute it
+    std::optional<Share> share;
+    bool               spoilt = false;  // by a pass that did not end
     llama_model_ptr    model;
     std::optional<SideFile> side_file;
     llama_context_ptr  context;
@@ -53,9 +58,14 @@ struct sm_stage : llama_stage_i {
                 settings.at("taps") };
         arriving.emplace(options.value("activation_type", "f32"), cut.in.row_floats());
         leaving.emplace(options.value("activation_type", "f32"), cut.out.row_floats());
+        if (const json & given = settings.at("crew"); !given.is_null()) {
+            share.emplace(given, crew.emplace(given).wires, weights);
+        }
         load_model();
 
-        llama_context_params params = context_params(options, settings.at("pooled"));
+        // Every node must split a batch alike, and some GPUs cannot pool.
+        const bool           pooled = settings.at("pooled") && (!share || share->alike || must_pool(*model));
+        llama_context_params params = context_params(options, pooled);
         params.n_threads = params.n_threads_batch = settings.at("threads");
         const uint32_t count = params.n_seq_max, packs = settings.at("packs");
         params.n_seq_max *= std::max(packs, 1u);
@@ -73,7 +83,7 @@ struct sm_stage : llama_stage_i {
         for (uint32_t id = 0; id < count; id++) {
             slots.emplace_back(context.get(), journal.get(), attached ? attached->cache() : nullptr, id);
         }
-        if (cut.is_last()) {
+        if (cut.is_last() && (!crew || crew->leads())) {
             outcomes.emplace(context.get(), options, count, packs == 0, attached ? &*attached : nullptr);
         }
         // A GPU takes a prompt's weights from RAM as the file has them, so a packed copy would be a second one.
@@ -84,6 +94,9 @@ struct sm_stage : llama_stage_i {
     void open(const llama_context_params & params) {
         journal.reset();
         context.reset();
+        if (share) {
+            share->forget_caches();
+        }
         if (settings.at("journaled") && settings.at("options").at("drafts")) {
             journal = std::make_unique<Journal>(params.n_seq_max);
         }
@@ -119,12 +132,16 @@ struct sm_stage : llama_stage_i {
         }
     }
 
-    void load_weights(llama_model & loading) override { weights.load(loading, settings.at("extents"), cut.is_last()); }
+    void load_weights(llama_model & loading) override {
+        weights.load(loading, settings.at("extents"), cut.is_last(), settings.at("slices"));
+    }
+
+    size_t growth() const override { return share ? Share::GROWTH : 1; }
 
     ggml_backend_dev_t device(int layer, ggml_backend_dev_t planned) const override {
         const bool own = cut.start <= layer && (layer < cut.end || cut.is_last());  // MTP layers follow the last
         const bool ram = making_caches && ggml_backend_dev_type(planned) == GGML_BACKEND_DEVICE_TYPE_CPU;
-        return !own ? nowhere() : ram ? lazy_ram() : planned;
+        return !own || (making_caches && share && share->divides_caches_of(layer)) ? nowhere() : ram ? lazy_ram() : planned;
     }
 
     void edit_graph(llm_graph_result & result, const llm_graph_params & params) override {
@@ -135,12 +152,15 @@ struct sm_stage : llama_stage_i {
             ggml_backend_reg_get_proc_address(cpu, "ggml_backend_cpu_set_use_ref"))(params.backend_cpu, exact);
         if (params.cparams.ctx_type == LLAMA_CONTEXT_TYPE_DEFAULT) {
             cut.apply(result, params);
+            if (share) {
+                share->edit_graph(result, params);
+            }
             rotation.edit_graph(result);
             if (journal) {
                 journal->edit_graph(result, params);
             }
             if (ggml_backend_sched_get_n_backends(params.sched) == 1) {
-                if (cut.is_last() && params.n_outputs == 0) {
+                if (cut.is_last() && params.n_outputs == 0 && !share) {  // a share has only what is read
                     skip_unread_nodes(result.get_gf());
                 }
                 update_states_in_place(result.get_gf());
@@ -164,7 +184,28 @@ struct sm_stage : llama_stage_i {
         }
     }
 
+    // One pass of every node. A follower calls it with the leader's order.
     void forward(const std::vector<Window> & windows, std::string_view given = {}) {
+        spoilt = true;
+        if (crew && crew->leads()) {
+            crew->give(windows, given, *context);
+        }
+        pass(windows, given);
+        if (crew) {
+            if (!crew->leads()) {
+                files.check();
+            }
+            crew->finish();
+        }
+        spoilt = false;
+    }
+
+    void pass(const std::vector<Window> & windows, std::string_view given) {
+        const size_t width = width_of(windows);
+        if (width > llama_n_batch(context.get()) || (cut.start > 0 && given.size() != width * arriving->bytes())) {
+            throw std::runtime_error("a frame is too wide, or does not have a row for each token");
+        }
+        cut.in.rows = arriving->unpack(given.data(), width);
         batch.clear();
         for (const Window & window : windows) {
             slots.at(window.slot).rewind(window.position);
@@ -224,6 +265,9 @@ struct sm_stage : llama_stage_i {
         if (outcomes) {
             outcomes->end_answer(slot);
         }
+        if (spoilt) {
+            return "its last frame was cut short";
+        }
         try {
             if (move.at("type") == "Fork") {
                 cache.fork(slots.at(move.at("source")), move.at("position"));
@@ -239,23 +283,26 @@ struct sm_stage : llama_stage_i {
     }
 
     sm_output compute(const std::vector<Window> & windows, std::string_view activations) {
-        size_t width = 0;
-        for (const Window & window : windows) {
-            width += window.size();
-        }
-        cut.in.rows = arriving->unpack(activations.data(), width);
+        const size_t width = width_of(windows);
         forward(windows, activations);
-        const auto ahead = [&](const std::vector<Window> & steps) { forward(steps); };
-        return { reply_json(outcomes ? outcomes->of(windows, ahead) : json::array()), leaving->pack(rows.data(), width),
-                 width * leaving->bytes() };
+        const auto ahead    = [&](const std::vector<Window> & steps) { forward(steps); };
+        const json verdicts = outcomes ? outcomes->of(windows, ahead) : json::array();
+        const auto seconds  = crew ? std::exchange(crew->computing, std::vector<double>(crew->wires.count)) : std::vector<double>();
+        return { reply_json(json::array({ verdicts, seconds })), leaving->pack(rows.data(), width), width * leaving->bytes() };
+    }
+
+    void follow() {
+        const size_t row   = std::max(arriving->bytes(), llama_model_n_embd_inp(model.get()) * sizeof(float));
+        const Order  order = crew.value().take(*context, llama_n_batch(context.get()) * row);
+        files.check();
+        forward(order.windows, order.activations);
     }
 
     json report() const {
         std::map<std::string, size_t> weight_bytes, cache_bytes;
-        for (const auto & [name, tensor] : model->tensors_by_name) {
-            if (tensor->data) {
-                weight_bytes[ggml_backend_buffer_name(tensor->buffer)] += ggml_nbytes(tensor);
-            }
+        weights.add_bytes(weight_bytes);
+        if (share) {
+            share->add_bytes(cache_bytes);
         }
         for (const auto & [type, use] : context->memory_breakdown()) {
             if (use.context > 0 && type != ggml_backend_dev_buffer_type(nowhere())) {
@@ -293,6 +340,22 @@ const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t wi
         stage->files.check();
         return &stage->output;
     });
+}
+
+bool sm_stage_await_leader(sm_stage * stage, int socket) {
+    return stage->crew->wires.await(0, socket);
+}
+
+bool sm_stage_follow(sm_stage * stage) {
+    return guarded([&] {
+        stage->follow();
+        return true;
+    });
+}
+
+int sm_stage_failure(sm_stage * stage) {
+    const PeerLost * lost = stage->crew ? stage->crew->wires.lost() : nullptr;
+    return !lost ? SM_FAILED : lost->silent < 0 ? SM_LOST : SM_SILENT + lost->silent;
 }
 
 const float * sm_stage_logits(sm_stage * stage, int index) {

@@ -11,9 +11,20 @@ namespace stagemesh {
 
 namespace {
 
-bool is_elsewhere(const ggml_tensor * tensor) {
-    return ggml_backend_buffer_get_type(tensor->buffer) == ggml_backend_dev_buffer_type(nowhere());
-}
+// Some rows of a cache, as far as this node holds them: all, none, or a share of each.
+struct Rows {
+    ggml_tensor * tensor;
+    size_t        offset, size;
+
+    Rows(ggml_tensor * given, size_t from, size_t bytes) : tensor(given), offset(from), size(bytes) {
+        if (const ggml_tensor * whole = given->view_src ? given->view_src : given; is_nowhere(whole)) {
+            tensor           = static_cast<ggml_tensor *>(whole->extra);
+            const size_t row = tensor ? tensor->nb[1] : 0;
+            offset           = (given->view_offs + from) / whole->nb[1] * row;
+            size             = bytes / whole->nb[1] * row;
+        }
+    }
+};
 
 struct Writer : llama_io_write_i {
     const Put & put;
@@ -29,8 +40,9 @@ struct Writer : llama_io_write_i {
         }
     }
 
-    void write_tensor(ggml_tensor * tensor, size_t offset, size_t size) override {
-        if (is_elsewhere(tensor)) {
+    void write_tensor(ggml_tensor * whole, size_t from, size_t bytes) override {
+        const auto [tensor, offset, size] = Rows(whole, from, bytes);
+        if (!tensor) {
             return;
         }
         if (!put || ggml_backend_buffer_is_host(tensor->buffer)) {
@@ -56,8 +68,9 @@ struct Reader : llama_io_read_i {
         get(data, size);
     }
 
-    void read_tensor(ggml_tensor * tensor, size_t offset, size_t size) override {
-        if (is_elsewhere(tensor)) {
+    void read_tensor(ggml_tensor * whole, size_t from, size_t bytes) override {
+        const auto [tensor, offset, size] = Rows(whole, from, bytes);
+        if (!tensor) {
             return;
         }
         if (ggml_backend_buffer_is_host(tensor->buffer)) {

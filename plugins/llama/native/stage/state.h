@@ -1,4 +1,4 @@
-// One sequence's cache as bytes. Unlike llama.cpp's own functions, these leave out other stages' layers.
+// One sequence's cache as bytes. Unlike llama.cpp's own functions, these leave out what other nodes hold.
 #pragma once
 
 #include "llama.h"

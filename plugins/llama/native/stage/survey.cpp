@@ -12,6 +12,7 @@
 #include "llama-stage.h"
 #include "options.h"
 #include "pooling.h"
+#include "sharing/divider.h"
 
 #include <algorithm>
 #include <array>
@@ -95,6 +96,9 @@ struct Survey : llama_stage_i {
     std::vector<size_t>                  journal_bytes;      // for each layer and slot
     bool                                 replayable = true;  // whether a journal can take every state back
     bool                                 in_cell_order  = false;  // whether the last graph attends with no list of cells
+    Divider                              divider;
+    int                                  unchanged = 0;  // how many graphs its scheme has suited
+    json                                 dividing;
 
     void load_weights(llama_model &) override {}
 
@@ -110,6 +114,10 @@ struct Survey : llama_stage_i {
         }
         const int    n_layer = params.model->hparams.n_layer();
         const Levels levels(result.get_gf(), n_layer, layer_inputs(result, taps));
+        unchanged = divider.learn(result.get_gf(), params.model->vocab.n_tokens()) ? 1 : unchanged + 1;
+        if (params.ubatch.n_tokens == 1) {
+            dividing = divider.describe(result.get_gf(), result.t_logits, levels, n_layer);
+        }
         work.assign(n_layer, 0);
         read_recurrences(result.get_gf(), n_layer);
         for (int layer = 0; layer < n_layer; layer++) {
@@ -138,11 +146,8 @@ struct Survey : llama_stage_i {
             weights[tensor->name].insert(layer);
         } else if (own && Levels::cache_layer(tensor) != Levels::NONE) {
             caches[tensor] = layer;
-        } else if (own && tensor->op == GGML_OP_MUL_MAT && Levels::is_weight(tensor->src[0])) {
-            work[layer] += ggml_nbytes(tensor->src[0]);
-        } else if (own && tensor->op == GGML_OP_MUL_MAT_ID) {
-            const int64_t experts_used = tensor->src[2]->ne[0];
-            work[layer] += tensor->src[0]->nb[2] * experts_used;
+        } else if (own) {
+            work[layer] += work_of(tensor);
         }
     }
 };
@@ -213,11 +218,19 @@ json survey(const std::string & header, const json & options) {
         for (const auto & [type, use] : own->memory_breakdown()) {
             attached_bytes += use.context + use.compute;
         }
+        if (side && found.taps.empty()) {  // it may attend to the model's caches, at the leader
+            std::copy_if(side->leaves.begin(), side->leaves.end(), std::inserter(found.divider.whole, found.divider.whole.end()),
+                         [](const std::string & name) { return name.rfind("cache_", 0) == 0; });
+        }
     }
 
-    found.reading = true;
-    for (const int64_t width : WIDTHS) {
-        context->graph_reserve(width, 1, width, cached ? context->get_memory()->init_full().get() : nullptr, true);
+    found.reading                = true;
+    found.divider.divides_caches = !(kind.indexed || kind.opaque);
+    while (found.unchanged < int(std::size(WIDTHS))) {
+        found.cuts.clear();
+        for (const int64_t width : WIDTHS) {
+            context->graph_reserve(width, 1, width, cached ? context->get_memory()->init_full().get() : nullptr, true);
+        }
     }
 
     json cuts = json::object();
@@ -263,6 +276,8 @@ json survey(const std::string & header, const json & options) {
         { "weights", found.weights },
         { "work_bytes", std::vector<size_t>(found.work.begin(), found.work.end()) },
         { "cache_bytes", cache_bytes },
+        { "attached_bytes", attached_bytes },
+        { "dividing", found.dividing },
         { "scratch_bytes", scratch },
         { "checkpoint_bytes", checkpoint_bytes },
         { "slides", slides },

@@ -1,13 +1,16 @@
 #include "weights.h"
 
 #include "ggml-backend-impl.h"
+#include "ggml-impl.h"
 #include "kernels/kernels.h"
+#include "levels.h"
 #include "llama-mmap.h"
 #include "llama-model.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <system_error>
@@ -42,30 +45,50 @@ static void read_in(const ggml_tensor * tensor, const char * data) {
     advise(tensor, data, POSIX_MADV_NORMAL);
 }
 
-// The pages stay in the system's cache, as the first to go when memory runs short.
+// A file's pages stay in the system's cache, as the first to go when memory runs short.
 static void let_go(char * data, size_t bytes) {
-    const size_t lead = (uintptr_t) data % PAGE;
+    const uintptr_t first = GGML_PAD((uintptr_t) data, PAGE), end = ((uintptr_t) data + bytes) / PAGE * PAGE;
+    if (first < end) {
 #ifdef MADV_COLD
-    madvise(data - lead, lead + bytes, MADV_COLD);
+        madvise((void *) first, end - first, MADV_COLD);
 #endif
-    madvise(data - lead, lead + bytes, MADV_DONTNEED);
+        madvise((void *) first, end - first, MADV_DONTNEED);
+    }
     bytes_read += bytes;
 }
 
-static std::shared_ptr<char> mapped(const ggml_tensor * tensor, const json & extent) {
-    const std::string path   = extent[0];
-    const size_t      offset = extent[1];
-    const llama_file  file(path.c_str(), "rb");
-    if (offset + ggml_nbytes(tensor) > file.size()) {
-        throw std::runtime_error(path + " ends before " + tensor->name + " does");
+static void check_length(const llama_file & file, const ggml_tensor * tensor, const Weights::Source & source) {
+    if (source.runs.back().first + source.runs.back().second > file.size()) {
+        throw std::runtime_error(source.path + " ends before " + tensor->name + " does");
     }
-    const size_t lead   = offset % PAGE;
-    const size_t length = lead + ggml_nbytes(tensor);
-    void *       base   = mmap(nullptr, length, PROT_READ, MAP_SHARED, file.file_id(), offset - lead);
+}
+
+static std::shared_ptr<char> map_or_throw(size_t lead, size_t bytes, int file, size_t offset, const std::string & what) {
+    const size_t length = lead + bytes;
+    void *       base   = file < 0 ? mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) :
+                                     mmap(nullptr, length, PROT_READ, MAP_SHARED, file, offset - lead);
     if (base == MAP_FAILED) {
-        throw std::system_error(errno, std::generic_category(), "cannot map " + std::string(tensor->name) + " from " + path);
+        throw std::system_error(errno, std::generic_category(), "cannot map " + what);
     }
     return { static_cast<char *>(base) + lead, [=](char *) { munmap(base, length); } };
+}
+
+// The tensor's bytes: in its file if they lie together there, and else copied together.
+static std::shared_ptr<char> mapped(const ggml_tensor * tensor, const Weights::Source & source) {
+    llama_file file(source.path.c_str(), "rb");
+    check_length(file, tensor, source);
+    const std::string what = std::string(tensor->name) + " from " + source.path;
+    if (const size_t offset = source.runs[0].first; source.runs.size() == 1) {
+        return map_or_throw(offset % PAGE, ggml_nbytes(tensor), file.file_id(), offset, what);
+    }
+    const auto copy = map_or_throw(0, ggml_nbytes(tensor), -1, 0, what);
+    char *     to   = copy.get();
+    for (const auto & [offset, bytes] : source.runs) {
+        file.seek(offset, SEEK_SET);
+        file.read_raw(std::exchange(to, to + bytes), bytes);
+        bytes_read++;  // they count in full when they are packed
+    }
+    return copy;
 }
 
 // Whether weights in this kind of memory can stay in their file: RAM's, and Metal's, which is RAM.
@@ -79,41 +102,57 @@ static bool maps(ggml_backend_buffer_type_t type) {
     return props.caps.buffer_from_host_ptr && type == ggml_backend_dev_buffer_type(device);
 }
 
-void Weights::load(llama_model & model, const json & extents, bool with_output) {
-    ggml_backend_buffer_type_t ram = ggml_backend_cpu_buffer_type();
+void Weights::place(ggml_tensor * tensor, ggml_backend_buffer_type_t type, const Source & source, Copies & copies) {
+    held.push_back(tensor);
+    tensor->buffer = nullptr;
+    // A slice starts at any row, which the CPU can read wherever it lies.
+    const bool   ram       = type == ggml_backend_cpu_buffer_type();
+    const size_t past      = source.runs.size() == 1 ? source.runs[0].first % ggml_backend_buft_get_alignment(type) : 0;
+    if (!maps(type) || (ram ? past % sizeof(float) : past) != 0) {
+        copies[type].emplace_back(tensor, source);
+        return;
+    }
+    char *       data = mappings.emplace_back(mapped(tensor, source)).get();
+    const size_t size = ggml_nbytes(tensor);
+    if (!buffers.emplace_back(ram ? ggml_backend_cpu_buffer_from_ptr(data - past, past + size) :
+                                    ggml_backend_dev_buffer_from_host_ptr(ggml_backend_buft_get_device(type), data, size, size))) {
+        throw std::runtime_error(std::string(tensor->name) + " cannot be mapped into " + ggml_backend_buft_name(type));
+    }
+    ggml_backend_tensor_alloc(buffers.back().get(), tensor, data);
+    if (source.runs.size() > 1) {
+        joined.insert(tensor);
+    }
+    if (source.fits) {
+        unread.push_back(tensor);
+    } else {
+        all_fit = false;
+    }
+}
 
-    std::map<ggml_backend_buffer_type_t, std::vector<ggml_tensor *>> to_copy;
+void Weights::load(llama_model & model, const json & extents, bool with_output, const json & slices) {
+    Copies copies;
+    slice_context.reset(ggml_init({ (slices.size() + 1) * ggml_tensor_overhead(), nullptr, true }));
     for (auto & [name, tensor] : model.tensors_by_name) {
-        const bool tied_copy = tensor == model.output && tensor != model.tok_embd;
-        if (!extents.contains(name) || (tied_copy && !with_output)) {
-            continue;
-        }
         ggml_backend_buffer_type_t type = ggml_backend_buffer_get_type(tensor->buffer);
-        tensor->buffer                  = nullptr;
-        if (!maps(type) || extents[name][1].get<size_t>() % ggml_backend_buft_get_alignment(type) != 0) {
-            to_copy[type].push_back(tensor);
-            continue;
+        const bool tied_copy = tensor == model.output && tensor != model.tok_embd;
+        const bool tied_table = tensor == model.tok_embd && model.output && tensor != model.output;
+        if (const auto own = slices.find(name); own != slices.end() && !tied_table) {
+            ggml_tensor * slice = sliced[name] = ggml_new_tensor_3d(slice_context.get(), tensor->type, tensor->ne[0], own->at("rows"), tensor->ne[2]);
+            place(ggml_set_name(slice, name.c_str()), type, { own->at("path"), own->at("runs"), own->at("fits") }, copies);
         }
-        char * data = mappings.emplace_back(mapped(tensor, extents[name])).get();
-        const size_t size = ggml_nbytes(tensor);
-        if (!buffers.emplace_back(type == ram ? ggml_backend_cpu_buffer_from_ptr(data, size)
-                                              : ggml_backend_dev_buffer_from_host_ptr(ggml_backend_buft_get_device(type), data, size, size))) {
-            throw std::runtime_error(name + " cannot be mapped into " + ggml_backend_buft_name(type));
-        }
-        ggml_backend_tensor_alloc(buffers.back().get(), tensor, data);
-        if (extents[name][2]) {
-            unread.push_back(tensor);
-        } else {
-            all_fit = false;
+        if (const auto own = extents.find(name); own != extents.end() && (with_output || !tied_copy)) {
+            place(tensor, type, { own->at(0), { { own->at(1), ggml_nbytes(tensor) } }, own->at(2) }, copies);
         }
     }
 
-    for (auto & [type, tensors] : to_copy) {
+    for (auto & [type, listed] : copies) {
+        std::vector<ggml_tensor *> tensors;
+        std::transform(listed.begin(), listed.end(), std::back_inserter(tensors), [](const auto & each) { return each.first; });
         if (!buffers.emplace_back(ggml_backend_buft_alloc_buffer_n(type, tensors.data(), tensors.size()))) {
             throw std::runtime_error(std::string("the weights do not fit in ") + ggml_backend_buft_name(type));
         }
-        for (ggml_tensor * tensor : tensors) {
-            const auto data = mapped(tensor, extents[tensor->name]);
+        for (const auto & [tensor, source] : listed) {
+            const auto data = mapped(tensor, source);
             read_in(tensor, data.get());
             ggml_backend_tensor_set(tensor, data.get(), 0, ggml_nbytes(tensor));
         }
@@ -124,10 +163,21 @@ void Weights::load(llama_model & model, const json & extents, bool with_output) 
 }
 
 void Weights::note(ggml_cgraph * graph) {
-    for (int i = 0; i < ggml_graph_n_nodes(graph) && !unread.empty(); i++) {
-        if (const ggml_tensor * node = ggml_graph_node(graph, i); kernels::reads_panels(node)) {
-            multiplied.insert(node->src[0]);
+    std::for_each_n(graph->leafs, graph->n_leafs, [](const ggml_tensor * leaf) {
+        if (is_nowhere(leaf) || (Levels::is_weight(leaf) && !leaf->data)) {
+            throw std::runtime_error(std::string("this stage needs ") + leaf->name + ", and was not given it");
         }
+    });
+    for (int i = 0; i < graph->n_nodes && !unread.empty(); i++) {
+        if (const ggml_tensor * node = graph->nodes[i]; kernels::reads_panels(node)) {
+            multiplied.insert(kernels::holder_of_panels(node->src[0]));
+        }
+    }
+}
+
+void Weights::add_bytes(std::map<std::string, size_t> & by_memory) const {
+    for (const ggml_tensor * tensor : held) {
+        by_memory[ggml_backend_buffer_name(tensor->buffer)] += ggml_nbytes(tensor);
     }
 }
 
@@ -136,8 +186,8 @@ void Weights::read(bool pack, int threads) {
     for (ggml_tensor * tensor : std::exchange(unread, {})) {
         if (pack && all_fit && multiplied.count(tensor)) {
             to_pack.push_back(tensor);
-        } else {
-            read_in(tensor, (char *) tensor->data);
+        } else if (const auto slice = sliced.find(tensor->name); slice == sliced.end() || slice->second == tensor) {
+            read_in(tensor, (char *) tensor->data);  // but not a tied table, of which a token reads one row
         }
     }
     for (const ggml_tensor * tensor : to_pack) {
@@ -149,7 +199,11 @@ void Weights::read(bool pack, int threads) {
         throw std::system_error(error.code(), "the caches leave no room for a packed copy of the weights");
     }
     for (const ggml_tensor * tensor : to_pack) {
-        advise(tensor, (char *) tensor->data, POSIX_MADV_RANDOM);  // as an embedding's rows are
+        if (joined.count(tensor)) {  // its bytes have gone, so nothing may read them
+            mmap(tensor->data, ggml_nbytes(tensor), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+        } else {
+            advise(tensor, (char *) tensor->data, POSIX_MADV_RANDOM);  // as an embedding's rows are
+        }
     }
 }
 
@@ -176,6 +230,10 @@ ggml_backend_dev_t nowhere() {
         return made;
     }();
     return &device;
+}
+
+bool is_nowhere(const ggml_tensor * tensor) {
+    return tensor->buffer && ggml_backend_buffer_get_type(tensor->buffer) == ggml_backend_dev_buffer_type(nowhere());
 }
 
 }  // namespace stagemesh

@@ -5,6 +5,7 @@
 #include "kernels/products/panels.h"
 #include "support.h"
 
+#include <map>
 #include <memory>
 #include <set>
 #include <vector>
@@ -15,18 +16,36 @@ namespace stagemesh {
 
 class Weights {
   public:
-    // `extents` maps a tensor's name to its [path, offset, whether memory has room for it]. The others stay
-    // placeholders.
-    void load(llama_model & model, const json & extents, bool with_output);
+    struct Source {
+        std::string                            path;
+        std::vector<std::pair<size_t, size_t>> runs;  // of bytes: each one's offset and length
+        bool                                   fits;  // in memory
+    };
 
-    // Learns which weights a graph multiplies.
+    // `extents` maps a tensor's name to its [path, offset, whether memory has room for it]. The others stay
+    // placeholders. `slices` has this node's rows of divided matrices: see `Slice` in stage/sharing.py.
+    void load(llama_model & model, const json & extents, bool with_output, const json & slices = json::object());
+
+    ggml_tensor * slice_of(const std::string & name) const { return sliced.at(name); }
+
+    // Learns which weights a graph multiplies. Throws if it reads a weight or a cache that is not here.
     void note(ggml_cgraph * graph);
+
+    void add_bytes(std::map<std::string, size_t> & by_memory) const;
 
     // Reads those that stay in their files. With `pack`, and memory for all, the kernels get a packed
     // copy of each that is multiplied, and its file's pages are let go.
     void read(bool pack, int threads);
 
   private:
+    using Copies = std::map<ggml_backend_buffer_type_t, std::vector<std::pair<ggml_tensor *, Source>>>;
+
+    void place(ggml_tensor * tensor, ggml_backend_buffer_type_t type, const Source & source, Copies & copies);
+
+    ggml_context_ptr                     slice_context;
+    std::map<std::string, ggml_tensor *> sliced;
+    std::vector<const ggml_tensor *>     held;
+    std::set<const ggml_tensor *>        joined;  // slices whose rows were copied together, since they lie apart in their file
     std::vector<ggml_tensor *>           unread;
     std::set<const ggml_tensor *>        multiplied;
     bool                                 all_fit = true;
@@ -38,5 +57,6 @@ class Weights {
 // A device whose buffers take no memory. The whole graph is built before it is cut, so the caches
 // of other stages' layers have to exist somewhere.
 ggml_backend_dev_t nowhere();
+bool               is_nowhere(const ggml_tensor * tensor);
 
 }  // namespace stagemesh

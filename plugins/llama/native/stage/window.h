@@ -3,6 +3,7 @@
 
 #include "support.h"
 
+#include <numeric>
 #include <stdexcept>
 #include <vector>
 
@@ -34,6 +35,10 @@ struct Window {
 
     int size() const { return tokens.size(); }
 };
+
+inline size_t width_of(const std::vector<Window> & frame) {
+    return std::accumulate(frame.begin(), frame.end(), size_t(0), [](size_t sum, const Window & each) { return sum + each.size(); });
+}
 
 inline void from_json(const json & given, Window & window) {
     const std::string & type = given.at("type").get_ref<const std::string &>();

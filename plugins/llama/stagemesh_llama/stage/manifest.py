@@ -51,7 +51,8 @@ def read_index(paths: list[str], header: str, whole: bool = True) -> Index:
     with scratch_file() as copy:
         shutil.copyfile(header, copy)
         make_room(copy, [tensor.size for tensor in tensors])
-        return Index(tensors, survey(copy, StageOptions(context=256, slots=1, width=16)))
+        found = survey(copy, StageOptions(context=256, slots=1, width=16))
+    return Index(tensors, msgspec.structs.replace(found, dividing=None))
 
 
 class _Kept(Struct, frozen=True):

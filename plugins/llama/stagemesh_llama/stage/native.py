@@ -6,12 +6,22 @@ from typing import Any
 import msgspec
 import psutil
 from msgspec import Struct
+from msgspec.structs import replace
 
-from stagemesh import AnyWindow, Device, Hardware, Model, Move, StageOptions, StageOutput
-from stagemesh_llama.binding import checked, ffi, library, text
-from stagemesh_llama.calls import decode_outcomes
+from stagemesh import AnyWindow, Device, Hardware, Model, Move, Share, StageOptions, StageOutput
+from stagemesh_llama.binding import checked, failure, ffi, library, text
+from stagemesh_llama.calls import Hands, decode_outcomes
 from stagemesh_llama.stage.devices import offload
-from stagemesh_llama.stage.survey import ATTACHED, HEADER, attached_file, header_file, recall
+from stagemesh_llama.stage.sharing import Slice, crew_settings, slice_of
+from stagemesh_llama.stage.survey import (
+    ATTACHED,
+    HEADER,
+    Survey,
+    attached_file,
+    division_of,
+    header_file,
+    recall,
+)
 
 
 class Report(Struct, frozen=True):
@@ -30,20 +40,27 @@ class NativeStage:
         options: StageOptions,
         hardware: Hardware,
         gpus: Sequence[Device] = (),
+        hands: Hands | None = None,
     ) -> None:
         self._vocabulary = model.manifest.vocabulary
+        share = hands.share if hands else Share()
         with header_file(model) as header, attached_file(model, options) as attached:
-            found, extents = recall(header, options, attached), _extents(model, layers)
+            found = recall(header, options, attached)
+            extents, slices = _sources(model, layers, found, options, share)
             own = {
                 n.removeprefix(ATTACHED): e for n, e in extents.items() if n.startswith(ATTACHED)
             }
             settings = {
                 "header": str(header),
                 "extents": extents,
-                "files": sorted({path for path, _, _ in extents.values()}),
+                "files": sorted(
+                    {e[0] for e in extents.values()} | {s.path for s in slices.values()}
+                ),
+                "slices": slices,
+                "crew": hands and found.dividing and crew_settings(hands, found.dividing),
                 "attached": {"header": str(attached), "extents": own} if attached and own else None,
                 "taps": found.taps if attached else (),
-                "options": options,
+                "options": replace(options, attached_tokens=0) if share.rank else options,
                 "start": layers.start,
                 "end": layers.stop,
                 "layers": found.layers,
@@ -52,7 +69,7 @@ class NativeStage:
                 "pooled": found.pooled,
                 "packs": found.packs,
                 "journaled": found.journaled,
-                "repack": not (options.exact or found.window_kernels),
+                "repack": not (options.exact or found.window_kernels or hands),
                 "threads": hardware.threads,
                 **msgspec.structs.asdict(offload(found, layers, hardware, gpus)),
             }
@@ -63,7 +80,7 @@ class NativeStage:
     def run(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
         output = self._give(windows, activations)
         rows = ffi.buffer(output.activations, output.activation_bytes)[:]
-        return StageOutput(rows, decode_outcomes(ffi.string(output.outcomes)))
+        return StageOutput(rows, *decode_outcomes(ffi.string(output.outcomes)))
 
     def move(self, move: Move) -> str:
         return msgspec.json.decode(ffi.string(self._give(move, b"").outcomes), type=str)
@@ -71,11 +88,20 @@ class NativeStage:
     def _give(self, message: object, activations: bytes) -> Any:
         encoded = msgspec.msgpack.encode(message)
         frame = encoded, len(encoded), activations, len(activations)
-        return checked(library().sm_stage_run(self._stage, *frame))
+        return self._checked(library().sm_stage_run(self._stage, *frame))
 
-    def serve(self, socket: int) -> None:
+    def follow(self) -> None:
+        """Compute this node's share of the leader's next pass."""
+        self._checked(library().sm_stage_follow(self._stage))
+
+    def _checked(self, result: Any) -> Any:
+        if not result:
+            raise failure(library().sm_stage_failure(self._stage), text(library().sm_error()))
+        return result
+
+    def serve(self, socket: int, alarm: int) -> None:
         """Answer frames until the socket ends."""
-        library().sm_stage_serve(self._stage, socket)
+        library().sm_stage_serve(self._stage, socket, alarm)
 
     def logits(self, index: int) -> memoryview:
         """After the last frame's token number `index`, which must have been an output."""
@@ -89,11 +115,21 @@ class NativeStage:
         ffi.release(self._stage)
 
 
-def _extents(model: Model, layers: range) -> dict[str, tuple[str, int, bool]]:
+def _sources(
+    model: Model, layers: range, found: Survey, options: StageOptions, share: Share
+) -> tuple[dict[str, tuple[str, int, bool]], dict[str, Slice]]:
     """Tensors are read ahead of the first frame as far as memory allows, and experts last."""
-    extents, room = {}, psutil.virtual_memory().available
+    division = division_of(found, model.manifest, options) if len(share.weights) > 1 else None
+    extents, slices, room = {}, {}, psutil.virtual_memory().available
     for blob in sorted(model.manifest.needed(layers), key=lambda blob: "_exps." in blob.name):
-        if blob.name.removeprefix(ATTACHED) not in (HEADER, model.manifest.PROJECTOR):
+        name = blob.name
+        if name.removeprefix(ATTACHED) in (HEADER, model.manifest.PROJECTOR):
+            continue
+        if not division or division.needs_whole(name, share):
             extent, room = model.extents[blob.sha256], room - blob.size
-            extents[blob.name] = extent.path, extent.offset, room >= 0
-    return extents
+            extents[name] = extent.path, extent.offset, room >= 0
+        slicing = division and division.sliced.get(name)
+        if found.dividing and slicing and (size := slicing.size(share)):
+            origin, room = found.dividing.scheme.weights[name], room - size
+            slices[name] = slice_of(blob, origin, slicing, model, share, room >= 0)
+    return extents, slices

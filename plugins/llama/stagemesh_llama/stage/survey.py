@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from stagemesh import (
     CHECKPOINTS,
+    Division,
     Manifest,
     Model,
     Purpose,
@@ -22,6 +23,7 @@ from stagemesh import (
     memory_file,
 )
 from stagemesh_llama.binding import checked, library, text
+from stagemesh_llama.stage.sharing import Dividing, divide
 
 HEADER = "header"
 """The blob that holds a model's metadata and its tensors' shapes. Every other is one tensor."""
@@ -80,6 +82,9 @@ class Survey(Struct, frozen=True):
     packs: int = 0
     averages: bool = False
     """Whether llama.cpp's graph takes the mean of an input's tokens."""
+    attached_bytes: int = 0
+    """Of the last layer's `cache_bytes`, those that are an attached drafter's."""
+    dividing: Dividing | None = None
 
     def row_bytes(self, layer: int, activation_type: str) -> int:
         floats = sum(tensor.inner * tensor.outer for tensor in self.cuts.get(layer, ()))
@@ -144,12 +149,22 @@ def _lookup_tables(names: list[str]) -> tuple[str, ...]:
     return tuple(name for name in names if name in tables)
 
 
+def _cache_bytes(found: Survey, options: StageOptions) -> tuple[int, ...]:
+    pairs = zip(found.cache_bytes, found.checkpoint_bytes, strict=True)
+    return tuple(held + CHECKPOINTS * options.slots * checkpoint for held, checkpoint in pairs)
+
+
+def division_of(found: Survey, manifest: Manifest, options: StageOptions) -> Division | None:
+    *earlier, last = _cache_bytes(found, options)
+    own = [*earlier, last - found.attached_bytes]
+    return divide(found.dividing, manifest, options, own) if found.dividing else None
+
+
 def assess(model: Model, options: StageOptions) -> Traits:
     with header_file(model) as header, attached_file(model, options) as attached:
         found = survey(header, options, attached)
 
     inexact = _why_inexact(found)
-    saved = CHECKPOINTS * options.slots
     # The core takes a rewind as long as the context to be a free one.
     rewind = min(found.rewind, options.context - found.journaled)
     names = [blob.name for blob in model.manifest.blobs]
@@ -158,10 +173,8 @@ def assess(model: Model, options: StageOptions) -> Traits:
     side = (b for b in model.manifest.blobs if b.name.startswith(ATTACHED) and "embd" not in b.name)
     drafting = sum(blob.size for blob in side if blob.layers and attached)
     return Traits(
-        cache_bytes=tuple(
-            held + saved * checkpoint
-            for held, checkpoint in zip(found.cache_bytes, found.checkpoint_bytes, strict=True)
-        ),
+        cache_bytes=_cache_bytes(found, options),
+        division=division_of(found, model.manifest, options),
         work_bytes=(*found.work_bytes[:-1], found.work_bytes[-1] + drafting),
         scratch_bytes=found.scratch_bytes,
         rewind=rewind,

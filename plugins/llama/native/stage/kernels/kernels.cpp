@@ -67,6 +67,10 @@ bool reads_panels(const ggml_tensor * op) {
     return product_of(weights) && count_panels(weights) * panel_rows <= weights->ne[1] + weights->ne[1] / 32;
 }
 
+bool rounds(const ggml_tensor * op) {
+    return installed && is_product(op) && product_kernel(op) && product_of(op->src[0]) && ggml_is_quantized(op->src[0]->type);
+}
+
 bool available() {
     return installed && isa() != Isa::none;
 }

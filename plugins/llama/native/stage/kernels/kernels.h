@@ -15,6 +15,12 @@ void install(bool on);
 // Whether the op is a product that would read its weights from `Panels`, which would be about as large.
 bool reads_panels(const ggml_tensor * op);
 
+// The tensor whose panels those are: these weights, or the one that they are some whole panels of.
+const ggml_tensor * holder_of_panels(const ggml_tensor * weights);
+
+// Whether the op is a product that first rounds its activations, as sharing/rounding.h does.
+bool rounds(const ggml_tensor * op);
+
 // Whether they are on, and this CPU can run them.
 bool available();
 

@@ -1,5 +1,6 @@
 // Which kernel takes a product.
 #include "../isa.h"
+#include "../kernels.h"
 #include "generic.h"
 #include "multiplication.h"
 
@@ -28,8 +29,17 @@ static size_t work_size(const ggml_tensor * op, int threads) {
     return multiplication_work_size(*product_of(op->src[0]), op, threads);
 }
 
+const ggml_tensor * holder_of_panels(const ggml_tensor * weights) {
+    const ggml_tensor * base = weights->view_src;
+    const bool same_rows = base && base->ne[0] == weights->ne[0] && base->nb[1] == weights->nb[1] &&
+                           base->nb[2] == weights->nb[2] && base->ne[2] == weights->ne[2] && weights->ne[3] == 1;
+    return same_rows && weights->view_offs % panel_bytes(weights) == 0 ? base : weights;
+}
+
 static void compute(ggml_tensor * op, const ggml_cpu_team & team) {
-    multiply(*product_of(op->src[0]), (const char *) op->src[0]->extra, op, team);
+    const ggml_tensor *weights = op->src[0], *holder = holder_of_panels(weights);
+    const char * packed = (const char *) holder->extra;
+    multiply(*product_of(weights), packed && holder != weights ? packed + weights->view_offs : packed, op, team);
 }
 
 const Kernel * product_kernel(const ggml_tensor * op) {

@@ -2,6 +2,7 @@
 // of tokens. A thread prefetches what it will read next, so memory and arithmetic are busy together.
 #include "multiplication.h"
 
+#include "../kernels.h"
 #include "schedule.h"
 
 namespace stagemesh::kernels {
@@ -107,7 +108,7 @@ class Multiplication {
 
     const char * panel_of(const Pass & pass, int64_t panel) const {
         const int32_t matrix = std::max(pass.matrix, 0);
-        return packed ? packed + (matrix * panels + panel) * blocks * block_bytes
+        return packed ? packed + (matrix * held_panels + panel) * blocks * block_bytes
                       : matrix_of(weights, matrix) + panel * panel_rows * weights->nb[1];
     }
 
@@ -179,6 +180,7 @@ class Multiplication {
     char *const stored, *const own;
     const Columns list;
     const int64_t panels = count_panels(weights), blocks = weights->ne[0] / product.block_size;
+    const int64_t held_panels = count_panels(holder_of_panels(weights));
     const size_t block_bytes = panel_rows * product.block_bytes;
     const int64_t lead = std::min<int64_t>(blocks, 2 + lead_bytes / block_bytes);  // in blocks
     int band = 1, bands;

@@ -1,0 +1,72 @@
+#include "crew.h"
+
+#include "llama-context.h"
+
+#include <cstring>
+
+namespace stagemesh {
+
+static constexpr size_t MOST_BYTES_A_TOKEN = 256;
+
+void Crew::begin() {
+    start        = seconds_now();
+    wires.waited = 0;
+}
+
+void Crew::give(const std::vector<Window> & windows, std::string_view activations, const llama_context & context) {
+    begin();
+    const llama_cparams & params = context.get_cparams();
+    json                  order  = { { "shown", { params.embeddings_nextn, params.embeddings_nextn_masked } } };
+    json &                listed = order["windows"] = json::array();
+    for (const Window & each : windows) {
+        listed.push_back({ each.slot, each.position, each.outputs, each.checkpoint, each.lag, each.tokens, each.tile, each.embed,
+                           each.lengths });
+    }
+    order["activations"] = activations.size();
+    std::string message;
+    json::to_msgpack(order, message);
+    for (int peer = 1; peer < wires.count; peer++) {
+        wires.send(peer, message);
+        if (!activations.empty()) {
+            wires.send(peer, activations);
+        }
+    }
+}
+
+Order Crew::take(llama_context & context, size_t most) {
+    const std::string_view message = wires.receive(0, 1, MOST_BYTES_A_TOKEN * (context.n_batch() + 1));
+    wires.check();
+    const json given = json::from_msgpack(message);
+    Order      order;
+    if (const size_t bytes = given.at("activations"); bytes > 0) {
+        order.activations = wires.receive(0, bytes, std::min(bytes, most));
+        wires.check();
+    }
+    for (const json & fields : given.at("windows")) {
+        Window & each = order.windows.emplace_back();
+        size_t   next = 0;
+        const auto read = [&](auto &... members) { (fields.at(next++).get_to(members), ...); };
+        read(each.slot, each.position, each.outputs, each.checkpoint, each.lag, each.tokens, each.tile, each.embed, each.lengths);
+    }
+    // An attached drafter has the leader keep rows that would otherwise be left out.
+    context.set_embeddings_nextn(given.at("shown").at(0), given.at("shown").at(1));
+    begin();
+    return order;
+}
+
+void Crew::finish() {
+    double seconds = seconds_now() - start - wires.waited;
+    if (!leads()) {
+        wires.send(0, { reinterpret_cast<const char *>(&seconds), sizeof seconds });
+    }
+    computing[0] += seconds;
+    for (int peer = 1; leads() && peer < wires.count; peer++) {
+        if (const std::string_view told = wires.receive(peer, sizeof seconds, sizeof seconds); !told.empty()) {
+            memcpy(&seconds, told.data(), sizeof seconds);
+            computing[peer] += seconds > 0 && seconds < 1e6 ? seconds : 0;
+        }
+    }
+    wires.check();
+}
+
+}  // namespace stagemesh

@@ -1,0 +1,68 @@
+#include "share.h"
+
+#include "../lazy_ram.h"
+#include "../levels.h"
+#include "ggml-impl.h"
+#include "llama-graph.h"
+#include "llama-model.h"
+
+namespace stagemesh {
+
+Share::Share(const json & crew, Wires & wires, const Weights & weights) :
+    wires(wires), weights(weights), alike(crew.at("alike")), scheme(crew.at("scheme")), runs(crew.at("edges")),
+    layers(crew.at("cache_layers")) {}
+
+std::vector<int64_t> Share::edges(const Origin & origin) const {
+    if (&origin != &Division::LEADER) {
+        return runs.at(std::to_string(origin.units));
+    }
+    std::vector<int64_t> all(wires.count + 1, 1);
+    all[0] = 0;
+    return all;
+}
+
+Run Share::own(const Origin & origin) const {
+    const auto all = edges(origin);
+    return { all.at(wires.rank), all.at(wires.rank + 1) };
+}
+
+void Share::make_cache(ggml_tensor * whole, ggml_backend_dev_t device) {
+    const Origin & origin = scheme.caches.at(whole->name);
+    if (own(origin).size() == 0) {
+        return;
+    }
+    auto & [context, buffer] = caches.emplace_back(ggml_init({ ggml_tensor_overhead(), nullptr, true }), nullptr);
+    const int64_t row        = whole->ne[0] / origin.units * own(origin).size();
+    ggml_tensor * cache      = ggml_new_tensor_4d(context.get(), whole->type, row, whole->ne[1], whole->ne[2], whole->ne[3]);
+    device                   = ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU ? lazy_ram() : device;
+    buffer.reset(ggml_backend_alloc_ctx_tensors_from_buft(context.get(), ggml_backend_dev_buffer_type(device)));
+    if (!buffer) {
+        throw std::runtime_error(std::string("the caches do not fit in ") + ggml_backend_dev_name(device));
+    }
+    ggml_backend_buffer_clear(buffer.get(), 0);
+    whole->extra = ggml_set_name(cache, whole->name);
+}
+
+void Share::add_bytes(std::map<std::string, size_t> & by_memory) const {
+    for (const auto & [context, buffer] : caches) {
+        by_memory[ggml_backend_buffer_name(buffer.get())] += ggml_backend_buffer_get_size(buffer.get());
+    }
+}
+
+void Share::edit_graph(llm_graph_result & result, const llm_graph_params & params) {
+    ggml_cgraph *  graph = result.get_gf();
+    Fitter         fitter(false);
+    const Division division(graph, scheme, fitter, alike);
+    if (!division.refused.empty()) {
+        throw std::runtime_error(std::string("this device cannot compute with a share of ") + (*division.refused.begin())->name +
+                                 ". Use --split-mode layer");
+    }
+    std::for_each_n(graph->leafs, graph->n_leafs, [&](ggml_tensor * leaf) {
+        if (division.divided.count(leaf) && !leaf->extra) {
+            make_cache(leaf, params.model->dev_layer(Levels::cache_layer(leaf)));
+        }
+    });
+    rewrite(result, division, *this);
+}
+
+}  // namespace stagemesh
