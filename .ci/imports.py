@@ -45,11 +45,11 @@ layers = [
   "http | node",
   "replay",
   "answering",
-  "models",
+  "accounts | models",
   "serving",
   "weights",
   "peers",
-  "mailbox",
+  "mailbox | records",
   "disk | faults | logs | plugins | progress | resources | sinks | wakeup | writing",
 ]
 

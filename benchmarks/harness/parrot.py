@@ -11,8 +11,10 @@ from harness import upstream
 from stagemesh import ModelStatus, NodeStatus, RequestError, Status
 from stagemesh.config.settings import ModelSettings, NodeSettings, Strategy
 from stagemesh.decoding.steps import Step
+from stagemesh.runtime.accounts.book import Book
 from stagemesh.runtime.answering.calls import call
-from stagemesh.runtime.http import listen, serve_http
+from stagemesh.runtime.answering.metering import as_asked_by
+from stagemesh.runtime.http import Access, listen, serve_http
 from stagemesh.runtime.plugins import load_plugins
 from stagemesh.testing.language import FakeTokenizer
 from stagemesh_llama.text.tokenizer import load_tokenizer
@@ -35,6 +37,7 @@ class Parrot:
         """Seconds before each step."""
         self.fails_after = None
         self.ready = True
+        self.book = Book("0")
         self.jobs, self.running, self.measured, self.loaded = [], 0, [], []
 
     @asynccontextmanager
@@ -48,7 +51,8 @@ class Parrot:
         finally:
             self.running -= 1
 
-    def call(self, request):
+    def call(self, request, caller=None):
+        request = as_asked_by(caller, request) if caller else request
         if request.model not in (None, self.id):
             raise RequestError(f"No model {request.model}.", status=404, code="model_not_found")
         return call(self, request, self.measured.append)
@@ -119,7 +123,7 @@ async def serving(node, **fields):
     sock = listen(settings_with())
     url = f"http://127.0.0.1:{sock.getsockname()[1]}"
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(serve_http, node, settings, load_plugins().frontends, sock)
+        tasks.start_soon(serve_http, node, Access(settings), load_plugins().frontends, sock)
         async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=120) as client:
             yield client
         tasks.cancel_scope.cancel()

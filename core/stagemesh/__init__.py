@@ -21,6 +21,7 @@ from stagemesh.backend import (
     Store,
     Traits,
 )
+from stagemesh.callers import Usage
 from stagemesh.config.values import parse_duration
 from stagemesh.counts import check_count
 from stagemesh.errors import (
@@ -252,6 +253,7 @@ __all__ = [
     "Transport",
     "TransportContext",
     "TransportSpec",
+    "Usage",
     "UsageError",
     "Window",
     "Wire",

@@ -1,5 +1,6 @@
 """Who asks, what they may ask for, and what they have used."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -16,14 +17,20 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     tokens_per_day: Positive | None = None
     """Of prompts and answers together, from midnight UTC."""
     models: Annotated[tuple[ModelName, ...], Meta(max_length=64)] = ()
-    """Ids or aliases."""
+    """Ids or aliases, in any letter case."""
+
+    def allows(self, model: str, aliases: Iterable[str] = ()) -> bool:
+        allowed = {name.casefold() for name in self.models}
+        return not allowed or any(name.casefold() in allowed for name in (model, *aliases))
 
 
 class Caller(Struct, frozen=True, kw_only=True):
     id: str
     """For `Request.caller`. A key that replaces another has a new one."""
     name: str
-    """What its requests are logged and counted under."""
+    """What the log and `Usage` call it."""
+    account: str
+    """What its limits and counts go by. That is its name, unless it can change that itself."""
     operator: bool = False
     limits: Limits = Limits()
 

@@ -50,6 +50,11 @@ def internal_error(request: str, node: str = "this node") -> RequestError:
     return RequestError(message, status=500, code="internal_error")
 
 
+def operator_only() -> RequestError:
+    message = "Only the operator may do this: use an admin key, or `mesh` on the node's machine."
+    return RequestError(message, status=403, code="operator_only")
+
+
 def first_error(error: BaseException) -> BaseException:
     """Of the errors that come out of task groups, the one that set the others off."""
     while isinstance(error, BaseExceptionGroup):

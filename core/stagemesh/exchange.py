@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import anyio
 import msgspec
 
-from stagemesh.errors import RequestError, first_error, internal_error
+from stagemesh.errors import RequestError, first_error, internal_error, operator_only
 from stagemesh.turns import take_turn
 
 if TYPE_CHECKING:
@@ -79,7 +79,8 @@ class Exchange:
         self.id: str = scope["state"]["request_id"]
         """For `Request.id`. The client gets it as `x-request-id`."""
         self.path_params: dict[str, str] = scope.get("path_params", {})
-        self._operator: bool = scope["state"].get("operator", False)
+        self.operator: bool = scope["state"].get("operator", False)
+        """Whether the caller may manage the mesh, and see its other callers and its nodes."""
         self._body = body
         self._send = send
         self._on_error: Callable[[RequestError], bytes] | None = None
@@ -89,10 +90,9 @@ class Exchange:
         self._waits = False
 
     def require_operator(self) -> None:
-        """A 403, unless the caller may load and download models."""
-        if not self._operator:
-            message = "Only the operator may do this, with a key from the node's --admin-key-file."
-            raise RequestError(message, status=403, code="operator_only")
+        """A 403, unless the caller is the operator."""
+        if not self.operator:
+            raise operator_only()
 
     def parse(self, kind: type[T]) -> T:
         """The JSON body, or a 400 that names the field at fault."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec import Struct
 
 from stagemesh.backend import Progress
+from stagemesh.callers import Usage
 from stagemesh.errors import RequestError
 from stagemesh.requests import Event, Request
 from stagemesh.status import Status
@@ -16,7 +17,12 @@ if TYPE_CHECKING:
 
 
 class Mesh(Protocol):
+    """In a route it is that request's caller's: it shows and allows only what that caller may."""
+
     def status(self) -> Status: ...
+
+    def usage(self, *, here: bool = False) -> Sequence[Usage]:
+        """What each caller has used in the whole mesh or, with `here`, through this node."""
 
     def call(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """Run a request wherever its model is served. Leaving the block cancels it.

@@ -124,7 +124,8 @@ class _Request(Struct, frozen=True, kw_only=True, tag=True):
     id: str = ""
     """Names the request in logs and traces."""
     keep_alive: float | None = None
-    """For a model that was loaded on request: how many seconds it stays idle, from now on."""
+    """For a model that was loaded on request: how many seconds it stays idle, from now on.
+    Only the operator's is heeded."""
 
 
 class Generate(_Request, frozen=True, kw_only=True):

@@ -150,3 +150,5 @@ class Status(Struct, frozen=True, kw_only=True):
     """Of each of `stored`, by its id."""
     lost: dict[str, str] = {}
     """By id, the models that only a node which is down has served, and that node's name."""
+    redacted: bool = False
+    """It is for a caller who is not the operator, and says nothing of the mesh's machines."""

@@ -71,7 +71,7 @@ def head(fake, screen, tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitored")
     (keys := folder / "keys").write_text("open-sesame\n")
     (folder / "mesh.toml").write_text(example("toml"))
-    flags = "--config", folder / "mesh.toml", "--api-key-file", keys
+    flags = "--config", folder / "mesh.toml", "--api-key-file", keys, "--admin-key-file", keys
     with Lab(folder) as lab:
         head = lab.node("twin", "--model", "fake", "--split", *flags, env=fake)
         worker = lab.node("twin", "--join", head.token(), *flags, env=fake)
@@ -94,6 +94,7 @@ def head(fake, screen, tmp_path_factory):
 def test_prometheus_counts_an_answer_once(head):
     reaches("sum(stagemesh_generated_tokens_total)", head.answer["usage"]["completion_tokens"])
     reaches("sum(stagemesh_requests_total)", 1)
+    reaches("sum(stagemesh_key_requests_total)", 1)
     reaches("count(stagemesh_stage_busy_seconds_total > 0)", 2)
     reaches("count(histogram_quantile(0.5, stagemesh_first_token_seconds_bucket) > 0)", 1)
     reaches("sum(stagemesh_model_ready)", 1)

@@ -28,6 +28,7 @@ COMMANDS = [
     (TALK, "status:ps", "List the models that are loaded."),
     (TALK, "loading:load", "Serve another model."),
     (TALK, "loading:unload", "Stop serving a model."),
+    (TALK, "usage:usage", "Show who has used what."),
     (PREPARE, "models:pull", "Download a model."),
     (PREPARE, "models:models", "Download, list, inspect, verify and remove models."),
     (PREPARE, "bench:bench", "Compare strategies on workloads."),

@@ -19,7 +19,10 @@ def status(*, url: Url = DEFAULT_URL, json: Json = False) -> None:
     if json:
         print_json(state)
         return
-    _print_nodes(state)
+    if state.redacted:
+        out.print("Only the operator sees the mesh's nodes.")
+    else:
+        _print_nodes(state)
     for model in state.models:
         out.print()
         print_model(model)
@@ -42,7 +45,7 @@ def ps(*, url: Url = DEFAULT_URL, json: Json = False) -> None:
     for model in models:
         memory = format_size(sum(stage.memory for stage in model.stages))
         name = " ".join([model.id, *(f"({alias})" for alias in model.aliases)])
-        nodes = ", ".join(" + ".join(stage.nodes) for stage in model.stages)
+        nodes = ", ".join(" + ".join(stage.nodes) for stage in model.stages if stage.nodes)
         rows.add_row(
             *map(
                 printable, (name, model.state, memory, nodes, f"{model.ctx_size:,}", _until(model))
@@ -87,7 +90,8 @@ def print_model(model: ModelStatus) -> None:
     for line in _facts(model) if model.state == "ready" else [doing(model)]:
         out.print(f"  {printable(line)}", soft_wrap=True)
     for stage in model.stages:
-        _print_stage(stage)
+        if stage.node:  # only the operator is told
+            _print_stage(stage)
 
 
 def _print_stage(stage: StageStatus) -> None:

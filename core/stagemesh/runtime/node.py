@@ -1,6 +1,6 @@
 """A node: its parts put together, and what frontends, services and the operator see of it."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -11,14 +11,19 @@ from msgspec.structs import replace
 
 import stagemesh
 from stagemesh.backend import Machine, Progress
+from stagemesh.callers import Caller, Usage
 from stagemesh.config.installed import Plugins
 from stagemesh.config.settings import NO_PROJECTOR, NodeSettings
 from stagemesh.config.values import read_text
 from stagemesh.errors import RequestError, UsageError
 from stagemesh.placement.lock import parse_lock
 from stagemesh.requests import Event, Request
+from stagemesh.runtime.accounts import keeping, reports
+from stagemesh.runtime.accounts.book import Book
+from stagemesh.runtime.accounts.operator import OPERATOR
 from stagemesh.runtime.answering import forwarding
-from stagemesh.runtime.answering.routing import Router
+from stagemesh.runtime.answering.metering import Meters, as_asked_by
+from stagemesh.runtime.answering.routing import Events, Router
 from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.faults import keep_running
 from stagemesh.runtime.models.catalog import Catalog
@@ -88,7 +93,10 @@ class Node:
         )
         settings = replace(settings, computes=machine is not None)
         self._catalog = Catalog(settings, plugins, state, mesh, sources, lock, new_head, progress)
-        self._router = Router(mesh, self._catalog, settings.failover_seconds, record)
+        self.book = Book(state.id)
+        self._reports = reports.Reports(self.book, mesh)
+        meters = Meters(self.book, lambda _: None)
+        self._router = Router(mesh, self._catalog, meters, settings.failover_seconds, record)
         self._recorder = Recorder(settings.record) if settings.record else None
 
     def handlers(self) -> dict[str, Handler]:
@@ -97,12 +105,14 @@ class Node:
             STAGE: self._worker.serve_stage,
             RING: self._worker.serve_ring,
             transfer.PURPOSE: self.transfers.give,
-            forwarding.PURPOSE: partial(forwarding.answer, self.call, self._catalog.demand),
+            forwarding.PURPOSE: partial(forwarding.answer, self._take, self._catalog.demand),
+            reports.PURPOSE: self._reports.exchange,
         }
 
     def start(self, tasks: TaskGroup) -> None:
         mesh, self._router.tasks = self.mesh, tasks
         tasks.start_soon(mesh.watch)
+        tasks.start_soon(self._reports.run)
         tasks.start_soon(keep_running, "saving prefixes failed", self._prefixes.write_behind)
         looking = partial(self._catalog.stored.run, mesh.announce)
         tasks.start_soon(keep_running, "reading the store failed", looking)
@@ -156,12 +166,25 @@ class Node:
             lost=directory.lost(),
         )
 
+    def usage(self, *, here: bool = False) -> Sequence[Usage]:
+        return self.book.usage(here=here)
+
+    def call(self, request: Request, caller: Caller | None = None) -> Events:
+        """A service names no `caller`, and is the operator."""
+        caller = caller or replace(OPERATOR, id=request.caller)
+        return self._recorded(
+            as_asked_by(caller, request), partial(self._router.call, caller=caller)
+        )
+
+    def _take(self, request: Request, transcript: Transcript) -> Events:
+        return self._recorded(request, partial(self._router.take, transcript=transcript))
+
     @asynccontextmanager
-    async def call(
-        self, request: Request, forwarded: Transcript | None = None
+    async def _recorded(
+        self, request: Request, run: Callable[[Request], Events]
     ) -> AsyncIterator[AsyncIterator[Event]]:
         request = self._recorder.seeded(request) if self._recorder else request
-        async with self._router.call(request, forwarded) as events:
+        async with run(request) as events:
             yield self._recorder.watch(request, events) if self._recorder else events
 
     async def load(
@@ -278,6 +301,7 @@ async def open_node(
         return msgspec.msgpack.encode(node.advert())
 
     async with (
+        keeping.kept(node.book, state.folder),
         open_membership(
             settings, plugins.transports, state, advert, node.handlers(), node.mesh.idle
         ) as node.mesh.membership,

@@ -13,8 +13,9 @@ from anyio import to_thread
 
 from stagemesh.config.settings import NodeSettings
 from stagemesh.frontend import ServiceSpec
+from stagemesh.runtime.accounts.operator import operator_key
 from stagemesh.runtime.faults import contained
-from stagemesh.runtime.http import listen, serve_http
+from stagemesh.runtime.http import Access, listen, serve_http
 from stagemesh.runtime.logs import logging_on_a_thread
 from stagemesh.runtime.node import Node, open_node
 from stagemesh.runtime.peers.state import open_state
@@ -42,6 +43,7 @@ async def _serve(settings: NodeSettings, plugins: Plugins) -> None:
     with (
         listen(settings) as sock,
         open_state(settings.state_dir) as state,
+        operator_key(settings.state_dir, *sock.getsockname()[:2]) as key,
         show_progress() as progress,
         anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals,
     ):
@@ -49,7 +51,8 @@ async def _serve(settings: NodeSettings, plugins: Plugins) -> None:
             open_node(settings, plugins, state, progress) as node,
             anyio.create_task_group() as tasks,
         ):
-            tasks.start_soon(serve_http, node, settings, plugins.frontends, sock, state.mesh.id)
+            access = Access(settings, state.mesh.id, key)
+            tasks.start_soon(serve_http, node, access, plugins.frontends, sock)
             tasks.start_soon(_give_memory_back)
             if settings.computes:  # or the first plan that needs numpy would hold up the loop
                 tasks.start_soon(_import, "stagemesh.placement.cutting")

@@ -79,8 +79,9 @@ def routes(mesh: Mesh, timeline: Timeline, files: Mapping[str, str]) -> list[Rou
     started = time.time()
 
     async def view(exchange: Exchange) -> None:
-        seen = {"started": started, "status": mesh.status(), "frames": timeline.frames}
-        await exchange.reply(seen | {"caller": exchange.caller, "operator": _is_operator(exchange)})
+        seen = {"started": started, "status": mesh.status(), "usage": mesh.usage()}
+        who = {"caller": exchange.caller, "operator": exchange.operator}
+        await exchange.reply(seen | who | {"frames": timeline.frames if exchange.operator else {}})
 
     async def chat(exchange: Exchange) -> None:
         question = exchange.parse(_Question)
@@ -111,14 +112,6 @@ def routes(mesh: Mesh, timeline: Timeline, files: Mapping[str, str]) -> list[Rou
 
 def _last_event(error: RequestError) -> bytes:
     return sse({"error": {"message": str(error), "status": error.status}})
-
-
-def _is_operator(exchange: Exchange) -> bool:
-    try:
-        exchange.require_operator()
-    except RequestError:
-        return False
-    return True
 
 
 async def _file(path: Path, request: Request) -> Response:

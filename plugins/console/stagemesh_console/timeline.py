@@ -20,7 +20,6 @@ class Timeline:
         frames = {model: list(kept) for model, kept in self.frames.items()}
         for each in measurements:
             if isinstance(each, FrameTraced):
-                # Any caller may look, and a request's id is its own caller's business.
                 kept = frames[each.model] = frames.pop(each.model, [])
                 kept.append(replace(each, requests=()))
         self.frames = {model: kept[-KEPT:] for model, kept in list(frames.items())[-MODELS:]}

@@ -1,5 +1,6 @@
 """/api/chat and /api/generate"""
 
+import math
 from typing import Any, Literal, cast
 
 import msgspec
@@ -157,6 +158,8 @@ async def _answer(
 
 async def _load(mesh: Mesh, exchange: Exchange, body: Asking, shape: Shape) -> None:
     """A request with nothing to answer loads its model or, with no time to live, unloads it."""
+    if body.seconds in (0, math.inf):
+        exchange.require_operator()
     request = Tokenize(model=body.id, id=exchange.id, keep_alive=body.seconds, prompt=())
     if body.seconds != 0 or find(mesh, body.id).state == "ready":
         async with mesh.call(request) as events:

@@ -35,7 +35,7 @@ class Exporter(Struct, dict=True):
         metrics = self.metrics
 
         async def scrape(request: Request) -> Response:
-            text = await to_thread.run_sync(metrics.render, mesh.status())
+            text = await to_thread.run_sync(metrics.render, mesh.status(), mesh.usage(here=True))
             return Response(text, media_type="text/plain; version=0.0.4")
 
         return [Route("/metrics", scrape)]

@@ -8,7 +8,7 @@ from contextlib import suppress
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from stagemesh import Measurement, RequestEnded, Status
+from stagemesh import Measurement, ModelStatus, RequestEnded, Status, Usage
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 GONE_SECONDS = 900
@@ -32,6 +32,11 @@ _PROPOSER_TOTALS = {
     "accepted_tokens": "Drafted tokens that were right.",
     "lookups": "Times that the proposer was asked for a draft.",
     "lookup_seconds": "Time spent waiting for the proposer.",
+}
+_KEY_TOTALS = {
+    "requests": "A key's requests through this node.",
+    "prompt_tokens": "Tokens in their prompts.",
+    "completion_tokens": "Tokens in their answers.",
 }
 
 Rows = Iterable[tuple[Sequence[str], float]]
@@ -74,15 +79,15 @@ class Metrics:
             while len(self._seen) > MAX_MODELS:
                 self._forget(min(self._seen, key=self._seen.__getitem__))
 
-    def render(self, status: Status) -> bytes:
+    def render(self, status: Status, usage: Sequence[Usage] = ()) -> bytes:
         present, now = {*status.stored, *(model.id for model in status.models)}, self._clock()
         with self._lock:
             for model, seen in list(self._seen.items()):
                 if model in present:
                     self._seen[model] = now
-                elif now - seen > GONE_SECONDS:
+                elif now - seen > GONE_SECONDS and not status.redacted:
                     self._forget(model)
-        return generate_latest(self._registry) + generate_latest(_Snapshot(status))
+        return generate_latest(_Snapshot(status, usage, self._registry))
 
     def _count(self, ended: RequestEnded) -> None:
         model = ended.model
@@ -105,12 +110,30 @@ class Metrics:
 
 
 class _Snapshot:
-    def __init__(self, status: Status) -> None:
+    def __init__(self, status: Status, usage: Sequence[Usage], measured: CollectorRegistry) -> None:
         self._status = status
+        self._usage = usage
+        self._measured = measured
 
     def collect(self) -> Iterator[Metric]:
         status = self._status
+        shown = {*status.stored, *(model.id for model in status.models)}
+        for family in self._measured.collect():
+            if status.redacted:
+                family.samples = [each for each in family.samples if each.labels["model"] in shown]
+            yield family
         yield _gauge("ready", "Whether /readyz succeeds.", [], [([], status.ready)])
+        for name, meaning in _KEY_TOTALS.items():
+            rows = [([row.name], getattr(row, name)) for row in self._usage]
+            yield _counter(f"key_{name}", meaning, ["key"], rows)
+        # Only a model's head reports it, so that a sum over nodes counts nothing twice.
+        models = [model for model in status.models if model.head_id == status.node.id]
+        yield from self._of_models(models)
+        if not status.redacted:
+            yield from self._of_machines(models)
+
+    def _of_machines(self, models: Sequence[ModelStatus]) -> Iterator[Metric]:
+        status = self._status
         yield _gauge(
             "memory_free_bytes",
             "Memory that this node would still lend.",
@@ -123,9 +146,18 @@ class _Snapshot:
             ["peer", "peer_id", "transport"],
             (([p.name, p.id, p.transport], p.rtt_ms / 1000) for p in status.peers),
         )
+        yield _counter(
+            "stage_busy_seconds",
+            "Time that a stage has spent computing.",
+            ["model", "node", "layers"],
+            (
+                ([model.id, s.node, f"{s.layer_start}-{s.layer_end}"], s.busy_seconds)
+                for model in models
+                for s in model.stages
+            ),
+        )
 
-        # Only a model's head reports it, so that a sum over nodes counts nothing twice.
-        models = [model for model in status.models if model.head_id == status.node.id]
+    def _of_models(self, models: Sequence[ModelStatus]) -> Iterator[Metric]:
         for name, meaning, values in (
             ("model_ready", "Whether the model is ready.", [m.state == "ready" for m in models]),
             ("active_requests", "Requests being served.", [m.active_requests for m in models]),
@@ -141,16 +173,6 @@ class _Snapshot:
         for name, meaning in _PROPOSER_TOTALS.items():
             rows = [([model, by], getattr(totals, name)) for model, by, totals in counted]
             yield _counter(name, meaning, ["model", "proposer"], rows)
-        yield _counter(
-            "stage_busy_seconds",
-            "Time that a stage has spent computing.",
-            ["model", "node", "layers"],
-            (
-                ([model.id, s.node, f"{s.layer_start}-{s.layer_end}"], s.busy_seconds)
-                for model in models
-                for s in model.stages
-            ),
-        )
 
 
 def _gauge(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metric:

@@ -331,7 +331,8 @@ class Cluster:
             if any(stage.open_sequences for stage in member.backend.stages):
                 found.append(f"{member.name} has a sequence open")
         pairs = math.comb(len(running), 2)
-        needed = pairs + sum(max(2 * len(s.stages) - 3, 0) for s in heads)
+        needed = 2 * pairs  # for control, and for usage
+        needed += sum(max(2 * len(s.stages) - 3, 0) for s in heads)
         for followers in (len(stage.nodes) - 1 for s in heads for stage in s.stages):
             needed += 2 * followers + math.comb(followers + 1, 2)  # leases, moves and wires
         if self.network.open_links() > needed:

@@ -11,11 +11,13 @@ from itertools import pairwise
 
 import anyio
 import pytest
+from msgspec.structs import replace
 
 from harness.parrot import Parrot, serving, settings_with
 from stagemesh import RequestError, exchange, turns
 from stagemesh.runtime.answering import shape
-from stagemesh.runtime.http import bodies, connections
+from stagemesh.runtime.http import Access, bodies, connections
+from stagemesh.runtime.http.access import NOBODY
 from stagemesh.runtime.http.server import application
 from stagemesh.runtime.plugins import load_plugins
 
@@ -93,7 +95,7 @@ async def upload(app, statuses, name, declared, chunks, pause=0):
 
 @pytest.mark.virtual_clock
 async def test_unfinished_uploads_are_capped_and_end_and_keep_nobody_out():
-    app, statuses = application(Parrot(), settings_with(), load_plugins().frontends), {}
+    app, statuses = application(Parrot(), Access(settings_with()), load_plugins().frontends), {}
     large = json.dumps(HELLO).encode() + b" " * 500_000
     async with anyio.create_task_group() as tasks:
         for number in range(100):
@@ -109,7 +111,7 @@ async def test_unfinished_uploads_are_capped_and_end_and_keep_nobody_out():
 
 async def test_bodies_that_come_together_are_parsed_apart_and_count_while_they_wait(monkeypatch):
     monkeypatch.setattr(connections, "MAX_CONNECTIONS", 8)
-    app, statuses = application(Parrot(), settings_with(), load_plugins().frontends), {}
+    app, statuses = application(Parrot(), Access(settings_with()), load_plugins().frontends), {}
     passes, parsed_in = 0, []
 
     def parse(*_):
@@ -125,6 +127,44 @@ async def test_bodies_that_come_together_are_parsed_apart_and_count_while_they_w
             passes += 1
     assert [status for status, _ in statuses.values()] == [429] * 4 + [400] * 6
     assert all(later - earlier >= turns.PASSES for earlier, later in pairwise(parsed_in))
+
+
+@pytest.mark.virtual_clock
+@pytest.mark.parametrize(("size", "admitted"), [(0, 12), (15 << 20, 8)])
+async def test_a_flood_of_requests_or_of_bodies_refuses_only_its_sender(
+    monkeypatch, size, admitted
+):
+    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 16)
+    access, statuses, parrot = Access(settings_with()), {}, Parrot()
+    body, parrot.pause = json.dumps(HELLO).encode(), 10
+    app = application(parrot, access, load_plugins().frontends)
+
+    async def identify(_):
+        return replace(NOBODY, id=sender)
+
+    async def send(name):
+        # Counted by its declared length, which spares the test from reading that much.
+        async def receive():
+            return left.pop() if left else await anyio.sleep_forever()
+
+        async def note(message):
+            statuses.setdefault(name, message.get("status"))
+
+        left, headers = (
+            [{"type": "http.request", "body": body}],
+            [(b"content-length", b"%d" % size)],
+        )
+        await app(
+            {"type": "http", "method": "POST", "path": CHAT, "headers": headers}, receive, note
+        )
+
+    access.identify = identify
+    async with anyio.create_task_group() as tasks:
+        for number, sender in enumerate(["flood"] * 20 + ["other"]):
+            tasks.start_soon(send, (sender, number))
+            await anyio.sleep(0.1)
+    assert statuses.pop(("other", 20)) == 200
+    assert sorted(statuses.values()) == [200] * admitted + [429] * (20 - admitted)
 
 
 async def test_a_body_counts_for_about_what_its_objects_take():

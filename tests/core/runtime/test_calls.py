@@ -14,6 +14,7 @@ from stagemesh import (
     Tokenize,
     Tool,
     ToolCall,
+    counts,
 )
 from stagemesh.runtime.answering import limits, shape
 
@@ -108,7 +109,7 @@ def called(arguments):
         (Generate(prompt=(1, 257)), "prompt"),
         (Tokenize(prompt=(-1,)), "prompt"),
         (Embed(inputs=("a", "")), "input"),
-        (Embed(inputs=("a",) * (limits.MAX_INPUTS + 1)), "input"),
+        (Embed(inputs=("a",) * (counts.MAX_INPUTS + 1)), "input"),
         (Generate(prompt="a", max_tokens=0), "max_tokens"),
         (Generate(prompt="a", stop=("a",) * (limits.MAX_STOPS + 1)), "stop"),
         (Generate(prompt="a", stop=("a" * (limits.MAX_STOP_CHARACTERS + 1),)), "stop"),
@@ -119,10 +120,10 @@ def called(arguments):
         (sampled(logit_bias=((257, 1),)), "logit_bias"),
         (sampled(logit_bias=((1, math.inf),)), "logit_bias"),
         (chat(messages=()), "messages"),
-        (chat(messages=HELLO * (limits.MAX_MESSAGES + 1)), "messages"),
+        (chat(messages=HELLO * (counts.MAX_MESSAGES + 1)), "messages"),
         (chat(tool_choice="required"), "tool_choice"),
         (chat(tools=(Tool("f", "", {}),) * 2), "tools[1]"),
-        (chat(tools=(Tool("f", "", {}),) * (limits.MAX_TOOLS + 1)), "tools"),
+        (chat(tools=(Tool("f", "", {}),) * (counts.MAX_TOOLS + 1)), "tools"),
         (chat(schema={"title": "a" * limits.MAX_SCHEMA_BYTES}), "response_format"),
         (called('{"a":' * 100_000), "messages[1]"),
     ],

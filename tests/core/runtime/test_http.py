@@ -65,11 +65,12 @@ async def test_each_key_is_one_caller_that_does_not_reveal_it(keys):
     assert "alice" not in alice
 
 
-def test_a_key_is_the_same_caller_at_every_node_of_one_mesh(keys):
+async def test_a_key_is_the_same_caller_at_every_node_of_one_mesh(keys):
     meshes = (b"one mesh", b"one mesh", b"another")
-    here, there, elsewhere = (
-        Access(settings_with(**keys), mesh).identify({"x-api-key": "alice"}) for mesh in meshes
-    )
+    here, there, elsewhere = [
+        await Access(settings_with(**keys), mesh).identify({"x-api-key": "alice"})
+        for mesh in meshes
+    ]
     assert here == there != elsewhere
 
 
@@ -194,7 +195,7 @@ class Caller:
     """Calls the application with no socket, so that the clock can be virtual."""
 
     def __init__(self, parrot, *, reads=True):
-        self.application = application(parrot, settings_with(), load_plugins().frontends)
+        self.application = application(parrot, Access(settings_with()), load_plugins().frontends)
         self.reads, self.received, self.hung_up = reads, [], anyio.Event()
 
     async def post(self, body):

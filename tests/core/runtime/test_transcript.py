@@ -17,6 +17,7 @@ from stagemesh import (
 )
 from stagemesh.runtime.answering.calls import call
 from stagemesh.runtime.answering.relay import Relay
+from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.faults import HeadLostError
 
 pytestmark = pytest.mark.anyio
@@ -31,7 +32,7 @@ def qwen_parrot(smol):
 
 async def relayed(request, first, second, lost_after):
     delivered = []
-    relay = Relay(request, delivered.append)
+    relay = Relay(request, Transcript(), delivered.append)
     for head, count in ((first, lost_after), (second, None)):
         async with call(head, relay.rest(head.id), head.measured.append, relay.transcript) as told:
             while count != 0 and (event := await anext(told, None)):

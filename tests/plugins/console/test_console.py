@@ -17,6 +17,7 @@ def test_a_split_model_is_shown_through_its_workers_death(
     (tmp_path / "keys").write_text("open-sesame\n")
     flags = ["--model", smol, "--split", "--split-mode", "layer"]
     flags += ["--ctx-size", 512, "--parallel", 1, "--temperature", 0]
+    flags += ["--admin-key-file", tmp_path / "keys"]
     head = lab.node("study", *flags, "--api-key-file", tmp_path / "keys")
     assert head.http("GET", "/console/view").status_code == 401
     page.goto(head.url)
@@ -178,13 +179,13 @@ def test_the_operator_loads_and_unloads_a_stored_model(
     pulled = lab.run("pull", "fake:org/kept", "--cache-dir", node.cache_dir, env=held_env)
     assert pulled.returncode == 0
     row, button = page.locator("#shelf li"), page.locator("#shelf button")
-    expect(row).to_have_text("org/keptstored on a")
+    expect(row).to_have_text("org/keptstored")
     expect(button).to_be_hidden()
 
     page.click("#operate")
     page.fill("#key", "guess")
     page.press("#key", "Enter")
-    expect(page.locator("#refusal")).to_contain_text("--admin-key-file")
+    expect(page.locator("#refusal")).to_contain_text("not an admin key")
     page.fill("#key", "root")
     page.press("#key", "Enter")
     hold.with_name("hold-load").touch()

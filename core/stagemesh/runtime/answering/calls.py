@@ -16,6 +16,7 @@ from stagemesh.errors import RequestError
 from stagemesh.requests import (
     Chat,
     Embed,
+    Embedding,
     Event,
     Finished,
     Generate,
@@ -107,6 +108,8 @@ class _Call:
         self._first_token: float | None = None
         self._timings: Timings | None = None
         self._jobs: list[Outbox] = []
+        self._prompt_tokens = 0
+        self._answer_tokens = 0
         self.outcome = "cancelled"
 
     @asynccontextmanager
@@ -162,6 +165,7 @@ class _Call:
     ) -> AsyncGenerator[Event, None]:
         queued = anyio.current_time()
         prediction = Prediction(job.brief.prediction)
+        self._prompt_tokens = len(job.prompt)
         yield Started(self._served.id, len(job.prompt))
         async for step in steps:
             if self._first_token is None:
@@ -173,6 +177,7 @@ class _Call:
                     continue
                 self._first_token = now
             told, delta = answer.tokens, await answer.add(step)
+            self._answer_tokens = answer.tokens
             prediction.extend(step.tokens[: answer.tokens - told])
             if answer.reason:
                 self.outcome = answer.reason
@@ -218,6 +223,7 @@ class _Call:
     async def _to_the_end(self, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
         async with aclosing(events):
             async for event in events:
+                self._prompt_tokens += event.tokens if isinstance(event, Embedding) else 0
                 yield event
         self.outcome = "stop"
 
@@ -254,10 +260,8 @@ class _Call:
             ),
             timings=self._timings,
         )
-        counts = self._timings and {
-            "prompt_tokens": self._timings.prompt_n + self._timings.cache_n,
-            "answer_tokens": self._timings.predicted_n,
-            "tokens_per_second": round(self._timings.predicted_per_second, 1),
+        speed = self._timings and {
+            "tokens_per_second": round(self._timings.predicted_per_second, 1)
         }
         waits = {
             "queue_seconds": ended.queue_seconds,
@@ -266,10 +270,13 @@ class _Call:
         log.info(
             "request ended",
             request=ended.request,
+            key=self._request.caller_name,
             model=ended.model,
             outcome=ended.outcome,
             seconds=round(ended.seconds, 3),
             **{name: round(wait, 3) for name, wait in waits.items() if wait is not None},
-            **(counts or {}),
+            prompt_tokens=self._prompt_tokens,
+            answer_tokens=self._answer_tokens,
+            **(speed or {}),
         )
         return ended

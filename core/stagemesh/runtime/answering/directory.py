@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stagemesh.backend import Purpose
+from stagemesh.callers import Limits
 from stagemesh.config.spelling import match
 from stagemesh.errors import RequestError
 from stagemesh.runtime.faults import unavailable
@@ -45,6 +47,21 @@ class Directory(Struct, frozen=True):
     """How long a departed peer may be restarting. Its aliases hold for no longer."""
     loads: bool
     """Whether a request may have a stored model loaded."""
+    limits: Limits = Limits()
+
+    def within(self, limits: Limits) -> "Directory":
+        """As if the mesh had only the models that these allow."""
+        if not limits.models:
+            return self
+        entries = _entries((*self.present.values(), *(each for each, _ in self.departed.values())))
+        allowed = {key for key, entry in entries if limits.allows(key, entry.aliases)}
+
+        def narrowed(advert: Advert) -> Advert:
+            return replace(advert, models={k: e for k, e in advert.models.items() if k in allowed})
+
+        present = {key: narrowed(advert) for key, advert in self.present.items()}
+        departed = {key: (narrowed(each), since) for key, (each, since) in self.departed.items()}
+        return replace(self, present=present, departed=departed, limits=limits)
 
     def name(self, asked: str | None, made_for: Purpose | None) -> tuple[str, bool]:
         """A model's id, and whether it was chosen only for its purpose.
@@ -79,6 +96,8 @@ class Directory(Struct, frozen=True):
             models = [key for key, entry in suited if ANY in entry.aliases]
         if models:
             return models[0], True
+        if asked is not None and not self.limits.allows(asked):
+            raise not_allowed(asked, self.limits)
         problem = "The request names no model" if asked is None else f"There is no model {asked!r}"
         if len(suited) < len(here) + len(recent):
             problem += f", and only one that is made to {made_for} can answer unnamed"
@@ -188,6 +207,12 @@ def _served(entries: list[tuple[str, Entry]]) -> list[str]:
 def _aliased(asked: str, entries: list[tuple[str, Entry]]) -> str | None:
     aliases = {alias: key for key, entry in reversed(entries) for alias in entry.aliases}
     return aliases.get(match(asked, aliases.keys() - {ANY}) or "")
+
+
+def not_allowed(model: str, limits: Limits) -> RequestError:
+    """The same whether or not the mesh has that model."""
+    message = f"You may not use {model!r}, but only {', '.join(limits.models)}."
+    return RequestError(message, status=403, code="model_not_allowed", param="model")
 
 
 def _not_found(message: str) -> RequestError:

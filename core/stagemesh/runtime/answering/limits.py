@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from stagemesh.counts import MAX_INPUTS, MAX_MESSAGES, MAX_TOOLS, at_most
+from stagemesh.counts import at_most, check_count
 from stagemesh.errors import RequestError
 from stagemesh.requests import Chat, Embed, Generate, Request, Rerank, Sampling
 from stagemesh.runtime.answering.shape import Shape
@@ -36,7 +36,7 @@ _RANGES = {
 async def check_request(request: Request, vocabulary: int) -> None:
     prompts = request.inputs if isinstance(request, Embed) else (request.prompt,)
     param = "documents" if isinstance(request, Rerank) else "input"
-    at_most(len(prompts), MAX_INPUTS, "inputs", param)
+    check_count("inputs", len(prompts), param)
     await take_turn(sum(len(each) for each in prompts if not isinstance(each, Chat | str)))
     for prompt in prompts:
         if isinstance(prompt, Chat):
@@ -80,14 +80,14 @@ def _check_sampling(sampling: Sampling, vocabulary: int) -> None:
 async def _check_chat(chat: Chat) -> None:
     if not chat.messages:
         raise RequestError("messages is empty. Send at least one.", param="messages")
-    at_most(len(chat.messages), MAX_MESSAGES, "messages", "messages")
+    check_count("messages", len(chat.messages), "messages")
     arguments = Shape()
     for index, message in enumerate(chat.messages):
         for call in message.tool_calls:
             param = f"messages[{index}]"
             await arguments.read_another(call.arguments.encode(), f"A tool call in {param}", param)
 
-    at_most(len(chat.tools), MAX_TOOLS, "tools", "tools")
+    check_count("tools", len(chat.tools), "tools")
     if chat.tool_choice == "required" and not chat.tools:
         raise RequestError("tool_choice asks for a call, but tools is empty.", param="tool_choice")
     names = set()

@@ -60,8 +60,8 @@ async def detached(
 class Relay:
     """Makes one answer of what several heads tell."""
 
-    def __init__(self, request: Request, emit: Emit) -> None:
-        self.transcript = Transcript()
+    def __init__(self, request: Request, transcript: Transcript, emit: Emit) -> None:
+        self.transcript = transcript
         self.is_whole = False
         self._request = request
         self._emit = emit

@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
+from stagemesh.callers import Caller, Limits
 from stagemesh.errors import RequestError
 from stagemesh.exchange import expect_a_wait
 from stagemesh.requests import Chat, Event, Generate, Request
@@ -17,6 +18,7 @@ from stagemesh.runtime.answering import calls, forwarding
 from stagemesh.runtime.answering.directory import At, Directory, Load, Wait
 from stagemesh.runtime.answering.encoding import made_for
 from stagemesh.runtime.answering.forwarding import NotTakenError
+from stagemesh.runtime.answering.metering import Meters
 from stagemesh.runtime.answering.relay import Emit, Relay, detached
 from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.faults import HeadLostError, unavailable
@@ -29,6 +31,8 @@ from stagemesh.turns import Lane
 
 REMEMBERED = 4096
 
+Events = AbstractAsyncContextManager[AsyncIterator[Event]]
+
 
 class Router:
     tasks: TaskGroup
@@ -37,6 +41,7 @@ class Router:
         self,
         mesh: MeshView,
         catalog: Catalog,
+        meters: Meters,
         patience: float,
         record: Callable[[Measurement], None],
     ) -> None:
@@ -48,6 +53,7 @@ class Router:
         """By model and head. An advert comes too late to spread a burst."""
         self._mesh = mesh
         self._catalog = catalog
+        self._meters = meters
         self._patience = patience
         self._record = record
         self._dialling = defaultdict[str, Lane](lambda: Lane(forwarding.DIALS_AT_ONCE))
@@ -59,16 +65,23 @@ class Router:
         present = {k: a for k, a in mesh.adverts().items() if k == mesh.id or not a.draining}
         return Directory(present, mesh.departed(), self._patience, self._catalog.loads)
 
-    @asynccontextmanager
-    async def call(
-        self, request: Request, forwarded: Transcript | None = None
-    ) -> AsyncIterator[AsyncIterator[Event]]:
+    def call(self, request: Request, caller: Caller) -> Events:
+        """For a caller of this node's own. It is counted here, whichever heads answer."""
+        return self._run(request, partial(self._let_in, request, caller), unavailable)
+
+    def take(self, request: Request, transcript: Transcript) -> Events:
         """A request is never forwarded twice: the node that was called finds the next head."""
+        return self._run(request, partial(self._here, request, transcript), NotTakenError)
+
+    @asynccontextmanager
+    async def _run(
+        self,
+        request: Request,
+        work: Callable[[Emit], Awaitable[None]],
+        refusal: Callable[[str], RequestError],
+    ) -> AsyncIterator[AsyncIterator[Event]]:
         if self._mesh.draining:
-            raise (NotTakenError if forwarded else unavailable)(f"{self._mesh.name} is stopping.")
-        work = (
-            partial(self._here, request, forwarded) if forwarded else partial(self._route, request)
-        )
+            raise refusal(f"{self._mesh.name} is stopping.")
         self.requests += 1
         try:
             async with detached(self.tasks, work, request.id, self._mesh.name) as events:
@@ -76,14 +89,20 @@ class Router:
         finally:
             self.requests -= 1
 
-    async def _route(self, request: Request, emit: Emit) -> None:
+    async def _let_in(self, request: Request, caller: Caller, emit: Emit) -> None:
+        transcript = Transcript()
+        with self._meters.open(caller, request, transcript, request.id or object()) as meter:
+            relay = Relay(meter.request, transcript, meter.passing_on(emit))
+            await self._route(meter.request, caller.limits, relay)
+
+    async def _route(self, request: Request, limits: Limits, relay: Relay) -> None:
         """It waits for as long as the model's loading gets further, and its patience after that."""
-        relay, furthest = Relay(request, emit), Counter[tuple[str, str]]()
-        directory, model, loose = await self._name(request)
+        furthest = Counter[tuple[str, str]]()
+        directory, model, loose = await self._name(request, limits)
         resumed, asked, fresh = directory.is_awaited(model), False, True
         deadline = anyio.current_time() + self._patience
         while True:
-            directory, fresh = directory if fresh else self.directory(), False
+            directory, fresh = directory if fresh else self.directory().within(limits), False
             start = anyio.current_time()
             if loose and not relay.transcript.weights:  # its purpose may not have been known
                 model, loose = _same_or_better(directory, request, model)
@@ -115,17 +134,18 @@ class Router:
             asked = False
             await self._mesh.changed(within=min(left, 1))
 
-    async def _name(self, request: Request) -> tuple[Directory, str, bool]:
+    async def _name(self, request: Request, limits: Limits) -> tuple[Directory, str, bool]:
         """A node that has just started cannot yet say that the mesh has no such model."""
         with suppress(RequestError):
-            model, loose = (directory := self.directory()).name(request.model, made_for(request))
+            directory = self.directory().within(limits)
+            model, loose = directory.name(request.model, made_for(request))
             if not (loose and request.model):
                 return directory, model, loose
         await self._catalog.stored.refresh()  # it may have been pulled just now
         deadline = anyio.current_time() + self._patience
         while True:
             try:
-                directory = self.directory()
+                directory = self.directory().within(limits)
                 return directory, *directory.name(request.model, made_for(request))
             except RequestError:
                 if not self._mesh.joining(serves=bool(self._catalog.models)):

@@ -3,22 +3,30 @@
 import hmac
 import ipaddress
 import re
-import secrets
 from collections.abc import Mapping
-from pathlib import Path
 
+from msgspec.structs import replace
+
+from stagemesh.callers import Caller
 from stagemesh.config.settings import NodeSettings
-from stagemesh.config.values import read_text
 from stagemesh.errors import RequestError, UsageError
+from stagemesh.runtime.accounts.operator import OPERATOR
+from stagemesh.runtime.http.key_files import KeyFile
+
+NOBODY = Caller(id="", name="anonymous", account="anonymous")
+"""Everyone who has no key."""
 
 
 class Access:
-    def __init__(self, settings: NodeSettings, mesh_id: bytes = b"") -> None:
-        """With the mesh's id, a key is the same caller at every member and after a restart."""
-        # Keys are held, compared and named only by their digests.
-        self._salt = b"stagemesh caller " + (mesh_id or secrets.token_bytes(32))
-        self._keys = self._read_keys(settings.api_key_file, "--api-key-file")
-        self._admin_keys = self._read_keys(settings.admin_key_file, "--admin-key-file")
+    def __init__(
+        self, settings: NodeSettings, mesh_id: bytes = b"", operator_key: str = ""
+    ) -> None:
+        self._operator_key = operator_key.encode()
+        files = (
+            (settings.admin_key_file, "--admin-key-file", True),
+            (settings.api_key_file, "--api-key-file", False),
+        )
+        self.files = [KeyFile(path, flag, mesh_id, operator=op) for path, flag, op in files if path]
         origins = sorted({origin.rstrip("/").lower() for origin in settings.allow_origin})
         patterns = (".+" if origin == "*" else re.escape(origin) for origin in origins)
         self.origins = re.compile(f"(?i){'|'.join(patterns) or '(?!)'}")
@@ -26,7 +34,7 @@ class Access:
         self._local = _is_loopback(settings.host)
         self._names = {"localhost", settings.host.lower()}
         self._names.update(_host_name(origin.partition("//")[2]) for origin in origins)
-        if not (self._local or self._keys or settings.no_auth):
+        if not (self._local or self._needs_key() or settings.no_auth):
             raise UsageError(
                 f"--host {settings.host} would let other machines use the API with no key. "
                 "Give --api-key-file FILE, or --no-auth if that is what you want."
@@ -34,7 +42,7 @@ class Access:
 
     def check_page(self, headers: Mapping[str, str]) -> None:
         """With no key to stop it, any page in the user's browser could otherwise call us."""
-        if self._keys:
+        if self._needs_key():
             return
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         if not self._is_own_name(_host_name(host)):
@@ -51,39 +59,29 @@ class Access:
             message = f"Pages from {origin!r} may not use this server. See --allow-origin."
             raise RequestError(message, status=403, code="origin_not_allowed")
 
-    def identify(self, headers: Mapping[str, str]) -> tuple[str, bool]:
-        """The caller, and whether it is the operator."""
+    async def identify(self, headers: Mapping[str, str]) -> Caller:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        digests = [self._digest(key.strip().encode("latin-1")) for key in offered]
-        for keys, operator in ((self._admin_keys, True), (self._keys, False)):
-            for digest in digests:
-                if sum(hmac.compare_digest(digest, key) for key in keys):
-                    return digest[:8].hex(), operator
-        if self._keys:
+        keys = [key.strip().encode("latin-1") for key in offered if key.strip()]
+        if any(hmac.compare_digest(key, self._operator_key) for key in keys):
+            return OPERATOR
+        for file in self.files if keys else ():
+            await file.refresh()
+        if callers := [found for file in self.files for key in keys if (found := file.find(key))]:
+            return max(callers, key=lambda caller: caller.operator)
+        if self._needs_key():
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise RequestError(message, status=401, code="invalid_api_key")
         proxied = any(name in headers for name in ("forwarded", "x-forwarded-for", "x-real-ip"))
-        return "", self._local and not (self._admin_keys or proxied)
+        return replace(NOBODY, operator=self._local and not (self.files or proxied))
+
+    def _needs_key(self) -> bool:
+        return any(not file.operator for file in self.files)
 
     def _is_own_name(self, name: str) -> bool:
         """Only a name in the public DNS can be pointed at us by a stranger."""
         on_the_lan = not self._local and ("." not in name or name.endswith(".local"))
         return name in self._names or on_the_lan or _address(name) is not None
-
-    def _digest(self, key: bytes) -> bytes:
-        return hmac.digest(self._salt, key, "sha256")
-
-    def _read_keys(self, path: Path | None, flag: str) -> list[bytes]:
-        if path is None:
-            return []
-        lines = read_text(path, flag).splitlines()
-        keys = [key for line in lines if (key := line.strip()) and not key.startswith("#")]
-        if not keys:
-            raise UsageError(f"The {flag} {path} holds no key. Write one key on each line.")
-        if not all(key.isascii() and key.isprintable() for key in keys):
-            raise UsageError(f"The {flag} {path} holds a key that is not plain ASCII text.")
-        return [self._digest(key.encode()) for key in keys]
 
 
 def _host_name(authority: str) -> str:

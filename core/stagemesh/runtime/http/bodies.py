@@ -1,5 +1,6 @@
 """Reads requests' bodies within limits of size, shape and time, and of all bodies together."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -8,11 +9,14 @@ import anyio
 from starlette.requests import Request
 
 from stagemesh.errors import RequestError
+from stagemesh.fairness import has_room
 from stagemesh.runtime.answering.limits import MAX_BODY_BYTES
 from stagemesh.runtime.answering.shape import Shape
 
 MAX_HELD_BYTES = 128 << 20
 """Of the bodies of all requests that have not ended."""
+RESERVE_BYTES = MAX_HELD_BYTES // 2
+"""Beyond that, for callers who hold little."""
 SMALL_BYTES = 64 << 10
 """A body that counts for no more is always let in. The limit on connections bounds those."""
 PAUSE_SECONDS = 30
@@ -27,6 +31,7 @@ def busy(cause: str) -> RequestError:
 
 @dataclass(eq=False)
 class _Held:
+    caller: str
     size: int = 0
     whole: bool = False
     reading: anyio.CancelScope = field(default_factory=anyio.CancelScope)
@@ -37,9 +42,9 @@ class Bodies:
         self._held: set[_Held] = set()
 
     @asynccontextmanager
-    async def read(self, request: Request, public: bool) -> AsyncIterator[bytes]:
+    async def read(self, request: Request, caller: str, public: bool) -> AsyncIterator[bytes]:
         """The body counts until the block ends. One that needs no key must be small."""
-        held = _Held()
+        held = _Held(caller)
         try:
             with held.reading:
                 body = await self._read(request, held, SMALL_BYTES if public else MAX_BODY_BYTES)
@@ -67,15 +72,23 @@ class Bodies:
         raise RequestError(message, status=408, code="request_timeout")
 
     def _hold(self, held: _Held, size: int, limit: int, weight: int = 0) -> None:
-        """If there is no room, the largest upload gives way, which may be this one."""
+        """If there is no room, the caller that holds the most loses its largest upload."""
         if size > limit:
             message = f"The body is larger than {limit / 2**20:g} MiB."
             raise RequestError(message, status=413, code="request_too_large")
         held.size = size + weight
         if held.size > SMALL_BYTES and not held.reading.cancel_called:
             self._held.add(held)
-            while sum(each.size for each in self._held) > MAX_HELD_BYTES:
-                uploads = (each for each in self._held if not each.whole)
-                largest = max(uploads, key=lambda each: (each.size, each is held))
-                self._held.remove(largest)
-                largest.reading.cancel()
+            while held in self._held and (loser := self._in_the_way(held)):
+                self._held.remove(loser)
+                loser.reading.cancel()
+
+    def _in_the_way(self, held: _Held) -> _Held | None:
+        """It may be `held` itself."""
+        sizes = Counter[str]()
+        for each in self._held:
+            sizes[each.caller] += each.size
+        if has_room(sizes[held.caller], sizes.total(), MAX_HELD_BYTES, RESERVE_BYTES):
+            return None
+        uploads = (each for each in self._held if not each.whole)
+        return max(uploads, key=lambda each: (sizes[each.caller], each.size, each is held))

@@ -9,19 +9,28 @@ import socket
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from http import HTTPStatus
 
 import anyio
 
+from stagemesh.runtime.http.bodies import busy
 from stagemesh.runtime.http.connections import Connections, most_connections
+from stagemesh.runtime.http.gate import refusal
+from stagemesh.runtime.http.routes import PROBES
 
-_PROBES = b"GET /health", b"GET /readyz"
-_BUSY = (
-    b"HTTP/1.1 429 Too Many Requests\r\nretry-after: 1\r\nconnection: close\r\n"
-    b"content-type: application/json\r\n\r\n"
-    b'{"error": {"message": "This node has its limit of connections. Try again.", '
-    b'"code": "rate_limit_exceeded"}}'
-)
+_PROBES = tuple(f"GET {path}".encode() for path in PROBES)
 _RETRY_SECONDS = 0.1
+
+
+@cache
+def _busy() -> bytes:
+    """For a socket that never reaches the server, which would put this on the wire."""
+    response = refusal(busy("has its limit of connections"))
+    status = HTTPStatus(response.status_code)
+    headers = (b"%b: %b" % each for each in (*response.raw_headers, (b"connection", b"close")))
+    start = f"HTTP/1.1 {status.value} {status.phrase}".encode()
+    return b"\r\n".join([start, *headers, b"", response.body])
 
 
 class _Caller:
@@ -37,7 +46,7 @@ class _Caller:
         self._door.forget(self)
         with self.sock, suppress(OSError):
             if self.sock.recv(1 << 16):  # unread bytes would turn the close into a reset
-                self.sock.send(_BUSY)
+                self.sock.send(_busy())
 
 
 class Door:

@@ -1,6 +1,7 @@
 """What every HTTP request passes through before its route: access, limits and errors."""
 
 import secrets
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 
@@ -11,11 +12,14 @@ from starlette.routing import BaseRoute, Match
 from starlette.types import Message, Receive, Scope, Send
 
 from stagemesh.errors import RequestError, UsageError
+from stagemesh.fairness import has_room
 from stagemesh.frontend import FrontendSpec
 from stagemesh.runtime.faults import request_failed
-from stagemesh.runtime.http.access import Access
+from stagemesh.runtime.http.access import NOBODY, Access
 from stagemesh.runtime.http.bodies import Bodies, busy
 from stagemesh.runtime.http.connections import most_connections
+from stagemesh.runtime.http.view import seen_by
+from stagemesh.turns import on_behalf_of
 
 ErrorShape = Callable[[RequestError], object]
 
@@ -33,9 +37,11 @@ class Gate:
         self._access = access
         self._routes = routes
         self._bodies = Bodies()
-        self._requests = 0
+        self._requests = Counter[str]()
+        """By caller."""
         self._most_requests = most_connections() * 3 // 4
         """So that there is always a connection for `/health`, and for saying no."""
+        self._reserve = most_connections() // 8
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, request_id = Request(scope, receive), secrets.token_hex(12)
@@ -52,40 +58,44 @@ class Gate:
         try:
             self._access.check_page(request.headers)
             public = frontend is not None and scope["path"] in frontend.public
-            caller, operator = ("", False) if public else self._access.identify(request.headers)
-            scope["state"] = {"caller": caller, "operator": operator, "request_id": request_id}
+            caller = NOBODY if public else await self._access.identify(request.headers)
+            state = {"caller": caller.id, "operator": caller.operator, "request_id": request_id}
+            scope["state"] = state
             if route is None or match is Match.PARTIAL:
                 message = f"There is no route {scope['method']} {scope['path']}."
                 raise RequestError(message, status=405 if route else 404, code="unknown_route")
-            await self._handle(route, request, send_with_id, public)
+            with seen_by(caller), on_behalf_of(caller.id):
+                await self._handle(route, request, send_with_id, public)
         except ClientDisconnect:
             pass
         except Exception as raised:
             shape = frontend.error if frontend and frontend.error else _plain_error
-            refusal = _refusal(_as_request_error(raised, request_id), shape)
+            answer = refusal(_as_request_error(raised, request_id), shape)
             _let_go(raised)
             if not started:
-                await refusal(scope, receive, send_with_id)
+                await answer(scope, receive, send_with_id)
 
     async def _handle(self, route: BaseRoute, request: Request, send: Send, public: bool) -> None:
         """The route gets the whole body in one message."""
         unread: list[Message] = []
+        caller: str = request.scope["state"]["caller"]
 
         async def arriving() -> Message:
             """A request counts from its last byte, since it may then have to wait for its turn."""
             message = await request.receive()
             if not (message.get("more_body") or public):
-                if self._requests >= self._most_requests:
+                own, total = self._requests[caller] + 1, self._requests.total() + 1
+                if not has_room(own, total, self._most_requests, self._reserve):
                     raise busy(f"is answering its limit of {self._most_requests} requests")
-                self._requests += 1
-                stack.callback(self._ended)
+                self._requests[caller] += 1
+                stack.callback(self._ended, caller)
             return message
 
         async def receive() -> Message:
             return unread.pop() if unread else await request.receive()
 
         async with AsyncExitStack() as stack:
-            reading = self._bodies.read(Request(request.scope, arriving), public)
+            reading = self._bodies.read(Request(request.scope, arriving), caller, public)
             unread.append(
                 {"type": "http.request", "body": await stack.enter_async_context(reading)}
             )
@@ -93,8 +103,8 @@ class Gate:
                 await self._refresh()
             await route.handle(request.scope, receive, send)
 
-    def _ended(self) -> None:
-        self._requests -= 1
+    def _ended(self, caller: str) -> None:
+        self._requests -= Counter([caller])
 
     def _find(self, scope: Scope) -> tuple[Match, BaseRoute | None, FrontendSpec | None]:
         """Starlette's router would not say whose route it is, and so in which shape to refuse."""
@@ -132,7 +142,7 @@ def _plain_error(error: RequestError) -> object:
     return {"error": {"message": str(error), "code": error.code, "param": error.param}}
 
 
-def _refusal(error: RequestError, shape: ErrorShape) -> Response:
+def refusal(error: RequestError, shape: ErrorShape = _plain_error) -> Response:
     headers = {} if error.retry_after is None else {"retry-after": str(error.retry_after)}
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"

@@ -1,6 +1,7 @@
 """The runtime's own routes: health, status, and the operator's."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Protocol
 
 from msgspec import Struct
@@ -8,11 +9,14 @@ from starlette.routing import Route
 
 from stagemesh.exchange import Endpoint, Exchange
 from stagemesh.frontend import FrontendSpec, Mesh
+from stagemesh.runtime.http.view import Viewed
 from stagemesh.runtime.models.preview import Question
 from stagemesh.status import ModelStatus
 
+HEALTH, READY = PROBES = "/health", "/readyz"
 
-class NodeApi(Mesh, Protocol):
+
+class NodeApi(Viewed, Protocol):
     """The node, as its operator sees it. These raise `RequestError` or `UsageError`."""
 
     async def load(
@@ -50,8 +54,11 @@ def own_routes(node: NodeApi) -> FrontendSpec:
         is_ready = node.status().ready
         await exchange.reply({"ready": is_ready}, 200 if is_ready else 503)
 
-    async def status(exchange: Exchange) -> None:
-        await exchange.reply(node.status())
+    async def status(mesh: Mesh, exchange: Exchange) -> None:
+        await exchange.reply(mesh.status())
+
+    async def usage(mesh: Mesh, exchange: Exchange) -> None:
+        await exchange.reply(mesh.usage())
 
     async def load(exchange: Exchange) -> None:
         body, fields = exchange.parse(_Load), exchange.parse(dict[str, object])
@@ -65,12 +72,15 @@ def own_routes(node: NodeApi) -> FrontendSpec:
     async def plan(exchange: Exchange) -> None:
         await exchange.reply(await node.plan(exchange.parse(Question)))
 
-    routes = [
-        Route("/health", Endpoint(health), methods=["GET"]),
-        Route("/readyz", Endpoint(ready), methods=["GET"]),
-        Route("/api/status", Endpoint(status), methods=["GET"]),
-        Route("/api/models", _for_the_operator(load), methods=["POST"]),
-        Route("/api/models/{id:path}", _for_the_operator(unload), methods=["DELETE"]),
-        Route("/api/plan", _for_the_operator(plan), methods=["POST"]),
-    ]
-    return FrontendSpec("runtime", lambda _: routes, public=("/health", "/readyz"))
+    def routes(mesh: Mesh) -> list[Route]:
+        return [
+            Route(HEALTH, Endpoint(health), methods=["GET"]),
+            Route(READY, Endpoint(ready), methods=["GET"]),
+            Route("/api/status", Endpoint(partial(status, mesh)), methods=["GET"]),
+            Route("/api/usage", Endpoint(partial(usage, mesh)), methods=["GET"]),
+            Route("/api/models", _for_the_operator(load), methods=["POST"]),
+            Route("/api/models/{id:path}", _for_the_operator(unload), methods=["DELETE"]),
+            Route("/api/plan", _for_the_operator(plan), methods=["POST"]),
+        ]
+
+    return FrontendSpec("runtime", routes, public=PROBES)

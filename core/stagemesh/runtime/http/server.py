@@ -21,6 +21,7 @@ from stagemesh.runtime.http.connections import IDLE_SECONDS, Connections
 from stagemesh.runtime.http.door import Door
 from stagemesh.runtime.http.gate import Gate
 from stagemesh.runtime.http.routes import NodeApi, own_routes
+from stagemesh.runtime.http.view import View
 
 MAX_HEADER_BYTES = 64 << 10
 
@@ -57,12 +58,10 @@ def listen(settings: NodeSettings) -> socket.socket:
     return sock
 
 
-def application(
-    node: NodeApi, settings: NodeSettings, frontends: Sequence[FrontendSpec], mesh_id: bytes = b""
-) -> ASGIApp:
-    access, specs = Access(settings, mesh_id), (own_routes(node), *frontends)
+def application(node: NodeApi, access: Access, frontends: Sequence[FrontendSpec]) -> ASGIApp:
+    view, specs = View(node), (own_routes(node), *frontends)
     gate = Gate(
-        access, [(route, spec) for spec in specs for route in spec.routes(node)], node.refresh
+        access, [(route, spec) for spec in specs for route in spec.routes(view)], node.refresh
     )
     return CORSMiddleware(
         gate,
@@ -75,13 +74,12 @@ def application(
 
 async def serve_http(
     node: NodeApi,
-    settings: NodeSettings,
+    access: Access,
     frontends: Sequence[FrontendSpec],
     sock: socket.socket,
-    mesh_id: bytes = b"",
 ) -> None:
     """Serves until it is cancelled."""
-    server = _Server(Connections(application(node, settings, frontends, mesh_id)), sock)
+    server = _Server(Connections(application(node, access, frontends)), sock)
     try:
         await server.serve(sockets=[])
     finally:

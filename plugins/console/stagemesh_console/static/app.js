@@ -27,23 +27,39 @@ function show() {
   const models = modelsOf(status);
   const model = chosenOf(models);
   const headed = model?.head_id === status.node.id;
-  noteLosses(started, status);
+  main.classList.toggle("guest", !operator);
+  if (operator) noteLosses(started, status);
   write("here", `on ${status.node.name}`);
   showState(status.draining ? "stopping" : (model?.state ?? "no model"), noticeOf(status, models, model));
   showFigures(model);
-  showRing(status, model);
-  showTimeline(model, (headed && Object.hasOwn(frames, model.id) && frames[model.id]) || [], headed);
-  showLibrary(status, models, model, operator || sessionStorage.getItem("operator") !== null);
+  if (operator) {
+    showRing(status, model);
+    showTimeline(model, (headed && Object.hasOwn(frames, model.id) && frames[model.id]) || [], headed);
+  }
+  showLibrary(status, models, model, operator);
   chatWith(model, caller);
 }
 
 const look = async (options) =>
   (await call("console/view", { signal: AbortSignal.timeout(10_000), ...options })).json();
 
+// With the operator's key beside its own, a tab sees the whole mesh, and its chat stays whose it was.
+async function widened(view) {
+  const key = sessionStorage.getItem("operator");
+  if (key === null || view.operator) return view;
+  try {
+    return { ...(await look({ key })), caller: view.caller };
+  } catch (error) {
+    if (error.status !== 401) throw error;
+    sessionStorage.removeItem("operator");
+    return view;
+  }
+}
+
 // Returns whether to ask again without the user's help.
 async function refresh() {
   try {
-    latest = await look();
+    latest = await widened(await look());
   } catch (error) {
     if (error.status === 401) return lock();
     const name = latest?.status.node.name ?? "This node";
@@ -83,23 +99,22 @@ function closeGate() {
   byId("question").focus();
 }
 
-// A key is kept only if it does what it was asked for. The operator's is kept beside the tab's own,
-// so the chat stays whose it was.
+// A key is kept only if it does what it was asked for.
 byId("gate").addEventListener("submit", async (event) => {
   event.preventDefault();
   const [key, locked] = [byId("key").value.trim(), main.hidden];
   byId("gate").reset();
   try {
-    if (!(await look({ key })).operator && !locked) throw new Error("That key is not in the node's --admin-key-file.");
+    if (!(await look({ key })).operator && !locked) throw new Error("That is not an admin key.");
   } catch (error) {
     return write("refusal", error.status === 401 ? "That key was refused. Try another." : error.message);
   }
   sessionStorage.setItem(locked ? "key" : "operator", key);
-  if (locked) await poll();
+  await (locked ? poll() : refresh());
   closeGate();
 });
 
-byId("operate").addEventListener("click", () => askForKey("Loading models needs the operator's key"));
+byId("operate").addEventListener("click", () => askForKey("Managing the mesh needs an admin key"));
 byId("cancel").addEventListener("click", closeGate);
 byId("dismiss").addEventListener("click", () => {
   dismissNews();

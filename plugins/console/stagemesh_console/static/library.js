@@ -72,7 +72,7 @@ function facts(model, { node, peers, lost }) {
   if (model.state === "lost") return `${lost[model.id]} is down`;
   if (model.state === "stored") {
     const holders = [node, ...peers].filter(({ stored }) => stored.includes(model.id));
-    return `stored on ${listed(holders.map(({ name }) => name))}`;
+    return holders.length ? `stored on ${listed(holders.map(({ name }) => name))}` : "stored";
   }
   const stages = model.replicas.flatMap((replica) => replica.stages);
   const names = stages.length ? stages.flatMap((stage) => stage.nodes) : [model.head].filter(Boolean);

@@ -1,0 +1,121 @@
+"""The node as one request's caller may see and use it. Every frontend is given this."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from typing import Protocol
+
+import structlog
+from msgspec.structs import replace
+
+from stagemesh.backend import Progress
+from stagemesh.callers import Caller, Usage
+from stagemesh.errors import RequestError, operator_only
+from stagemesh.requests import Event, Request
+from stagemesh.runtime.accounts.book import Book
+from stagemesh.runtime.http.access import NOBODY
+from stagemesh.status import ModelStatus, NodeStatus, StageStatus, Status
+
+_VAGUE = {
+    "model_unavailable": "The model is not available now. Try again later.",
+    "model_ambiguous": "The mesh has several models of that name.",
+    "stage_crashed": "The model failed on this request.",
+    "internal_error": "The server failed.",
+}
+"""By code, for the errors whose own words may name nodes, their files or their memory."""
+
+_caller = ContextVar("caller", default=NOBODY)
+
+log = structlog.get_logger()
+
+
+class Viewed(Protocol):
+    book: Book
+
+    def status(self) -> Status: ...
+
+    def call(
+        self, request: Request, caller: Caller
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]: ...
+
+    async def pull(self, ref: str, progress: Progress) -> None: ...
+
+
+@contextmanager
+def seen_by(caller: Caller) -> Iterator[None]:
+    token = _caller.set(caller)
+    try:
+        yield
+    finally:
+        _caller.reset(token)
+
+
+class View:
+    def __init__(self, node: Viewed) -> None:
+        self._node = node
+
+    def status(self) -> Status:
+        status, caller = self._node.status(), _caller.get()
+        return status if caller.operator else _redacted(status, caller)
+
+    def usage(self, *, here: bool = False) -> Sequence[Usage]:
+        caller = _caller.get()
+        return self._node.book.usage(here=here, account=None if caller.operator else caller.account)
+
+    @asynccontextmanager
+    async def call(self, request: Request) -> AsyncIterator[AsyncIterator[Event]]:
+        caller = _caller.get()
+        try:
+            async with self._node.call(request, caller) as events:
+                yield events
+        except RequestError as error:
+            if not caller.operator and error.code in _VAGUE:
+                log.info("request refused", request=request.id, key=caller.name, reason=str(error))
+                hint = f"The operator finds the cause in the log, under request {request.id}."
+                error.args = (f"{_VAGUE[error.code]} {hint}",)
+            raise
+
+    async def pull(self, ref: str, progress: Progress) -> None:
+        if not _caller.get().operator:
+            raise operator_only()
+        await self._node.pull(ref, progress)
+
+
+def _redacted(status: Status, caller: Caller) -> Status:
+    """The models that the caller may use, and nothing of the machines that they run on."""
+    node, allows = status.node, caller.limits.allows
+    stored = {key: each for key, each in status.stored_details.items() if allows(key)}
+    return Status(
+        node=NodeStatus(id=node.id, name=node.name, version=node.version, computes=node.computes),
+        peers=(),
+        models=tuple(_model(each, node) for each in status.models if allows(each.id, each.aliases)),
+        ready=status.ready,
+        draining=status.draining,
+        stored=tuple(filter(allows, status.stored)),
+        stored_details=stored,
+        redacted=True,
+    )
+
+
+def _model(model: ModelStatus, here: NodeStatus) -> ModelStatus:
+    stages = tuple(
+        StageStatus(
+            node="",
+            node_id="",
+            layer_start=stage.layer_start,
+            layer_end=stage.layer_end,
+            memory=stage.memory,
+        )
+        for stage in model.stages
+    )
+    head, head_id = (here.name, here.id) if model.head_id == here.id else ("", "")
+    return replace(
+        model,
+        head=head,
+        head_id=head_id,
+        stages=stages,
+        reason="",
+        progress=None,
+        speculative_reason="",
+        speculative_draft_model="",
+    )
