@@ -27,7 +27,6 @@ IN_AN_ANSWER = [
     (Inbox, "put"),
     (Inbox, "finish"),
     (FakeStage, "run"),
-    (FakeShare, "_part"),
     (Channel, "send"),
     (Channel, "receive"),
 ]
@@ -39,13 +38,12 @@ IN_A_LOAD = [
     (FakeBackend, "tokenizer"),
     (FakeBackend, "assess"),
     (FakeBackend, "stage"),
-    (FakeBackend, "shared_stage"),
-    (Ties, "mates"),
     (Placer, "place"),
     (Transfers, "holdings"),
     (Transfers, "fetch"),
     (ModelStore, "locate"),
 ]
+IN_SHARES = [(FakeShare, "_part"), (FakeBackend, "shared_stage"), (Ties, "mates")]
 
 
 class InjectedError(Exception):

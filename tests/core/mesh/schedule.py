@@ -5,10 +5,9 @@ from collections import Counter
 from contextlib import nullcontext, suppress
 
 import anyio
-from msgspec.structs import replace
 
 from core.mesh.cluster import HALF, MEMORY, PROMPT, THIRD, Cluster, chat, model, shared, until
-from core.mesh.sabotage import IN_A_LOAD, IN_AN_ANSWER, InjectedError, sabotaged
+from core.mesh.sabotage import IN_A_LOAD, IN_AN_ANSWER, IN_SHARES, InjectedError, sabotaged
 from stagemesh import MeshError, Sampling
 from stagemesh.runtime.models.preview import Question
 from stagemesh.testing.network import Network
@@ -59,8 +58,8 @@ class Schedule:
 
     async def _play(self):
         pick, cluster = self.random, self.cluster
-        served = model(split=True, drafts=pick.random() < 0.85, split_mode=self.mode)
-        served = replace(served, mmproj="eyes") if self.sees else served
+        eyes = {"mmproj": "eyes"} if self.sees else {}
+        served = model(split=True, drafts=pick.random() < 0.85, split_mode=self.mode, **eyes)
         for name in pick.sample(self.names, len(self.names)):
             await cluster.add(
                 name,
@@ -69,6 +68,7 @@ class Schedule:
                 prefix_cache_ram=pick.choice([0, 10_000, MEMORY, MEMORY, MEMORY]),
                 failover_seconds=2 if self.impatient else 120,
                 peer=tuple(f"{other}:1" for other in self.names),
+                defaults=model("", **eyes),
                 **self.lock,
             )
         await cluster["a"].ready()
@@ -87,6 +87,8 @@ class Schedule:
         pick = self.random
         if pick.random() < 0.6:
             return nullcontext([])
+        if self.shares and pick.random() < 0.4:
+            return sabotaged(*pick.choice(IN_SHARES), after=pick.choice([0, 1, 3]))
         if pick.random() < 0.4:
             return sabotaged(*pick.choice(IN_A_LOAD), times=pick.choice([1, 2]))
         return sabotaged(*pick.choice(IN_AN_ANSWER), after=pick.choice([0, 1, 3, 9]))
