@@ -5,7 +5,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from core.mesh.cluster import HALF, appliances, model, until
-from core.mesh.sabotage import IN_A_LOAD, IN_AN_ANSWER, InjectedError, sabotaged
+from core.mesh.sabotage import IN_A_LOAD, IN_AN_ANSWER, IN_SHARES, InjectedError, sabotaged
 from stagemesh import UsageError
 from stagemesh.decoding.answer import Answer
 from stagemesh.decoding.scheduler import Scheduler
@@ -34,15 +34,18 @@ async def test_a_forwarded_request_gets_a_500_alone(cluster, place):
     assert head.model().counters.failovers == 0
 
 
-@pytest.mark.parametrize("place", IN_AN_ANSWER + IN_A_LOAD, ids=named)
+@pytest.mark.parametrize("place", IN_AN_ANSWER + IN_A_LOAD + IN_SHARES, ids=named)
 async def test_wherever_it_is_raised_it_is_logged_and_the_mesh_serves_on(cluster, place):
-    head = await appliances(cluster, "abc", max_memory=HALF)
-    client = cluster[head.layout()[1]]
+    cluster.backend["divides"] = place in IN_SHARES
+    served = model(split_mode="tensor" if place in IN_SHARES else "layer")
+    head = await appliances(cluster, "abc", served=served, max_memory=HALF)
+    client = cluster["".join(head.layout())[1]]
     with capture_logs() as logs, sabotaged(*place) as raised:
         reply = client.ask(tokens=30)
-        if place in IN_A_LOAD:
+        if place not in IN_AN_ANSWER:
             await head.kill()
             await head.start()
+            await cluster.add("d", max_memory=HALF)  # a spare, which knows nothing of the weights
             cluster.tasks.start_soon(load_another, client)
         await reply.end()
         await anyio.sleep(20)
