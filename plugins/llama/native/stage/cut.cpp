@@ -107,7 +107,7 @@ void turn_into_input(ggml_tensor * tensor, const std::vector<ggml_tensor *> & ke
     tensor->op        = GGML_OP_NONE;
     tensor->view_src  = nullptr;
     tensor->view_offs = 0;
-    tensor->flags     = GGML_TENSOR_FLAG_INPUT;
+    tensor->flags     = GGML_TENSOR_FLAG_INPUT | (tensor->flags & GGML_TENSOR_FLAG_OUTPUT);
     std::fill(std::begin(tensor->src), std::end(tensor->src), nullptr);
 }
 
