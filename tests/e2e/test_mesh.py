@@ -55,6 +55,34 @@ def test_three_stages_give_the_same_answer_through_a_kill_a_freeze_and_a_cut(smo
         assert printed().count("same answer") == len(cases)
 
 
+def test_two_nodes_share_a_stage_and_the_answer_outlives_the_follower(lab, smol):
+    flags = "--split-mode", "tensor", "--exact", "--ctx-size", 256, "--no-prefix-cache"
+    head, follower = lab.split(smol, *flags, "--speculative-strategy", "disabled")
+    client = openai.OpenAI(base_url=f"{head.url}/v1", api_key="none", max_retries=0)
+
+    def pieces():
+        messages = [{"role": "user", "content": "Tell me a story."}]
+        fields = {"model": "smol", "max_tokens": 64, "seed": 3, "extra_body": {"ignore_eos": True}}
+        stream = client.chat.completions.create(messages=messages, stream=True, **fields)
+        return filter(None, (chunk.choices[0].delta.content for chunk in stream))
+
+    def stage():
+        (model,) = head.status()["models"]
+        return model["stages"][0], model["counters"]
+
+    begun = next(rest := pieces())
+    follower.signal(signal.SIGSTOP)  # or the answer might end before the kill
+    shared, counters = stage()
+    follower.kill()
+    text = begun + "".join(rest)
+    assert shared["nodes"] == ["a", "b"]
+    assert all(share["computing_seconds"] > 0 for share in shared["shares"])
+    assert 0 < counters["generated_tokens"] < 64
+    alone, counters = stage()
+    assert (alone["nodes"], counters["failovers"]) == (["a"], 1)
+    assert "".join(pieces()) == text
+
+
 def test_a_short_soak(soak):
     assert "plain: right" in soak()
 

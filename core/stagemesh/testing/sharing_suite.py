@@ -144,7 +144,9 @@ class SharingSuite:
             async with bench.plain(layers) as stage:
                 expected = await stage.run(windows, rows)
             async with bench.following(layers, 1, 2) as (leader, _):
-                assert replace(await leader.run(windows, rows), computing=()) == expected
+                output = await leader.run(windows, rows)
+            assert output.activations == expected.activations
+            assert output.outcomes == expected.outcomes
             rows = expected.activations
 
     async def test_each_node_forks_saves_and_loads_its_own_share(

@@ -223,9 +223,6 @@ class Schedule:
             assert kinds.count("hang") + len(self.injected) > 1
         elif reply.error.code == "internal_error":
             assert self.injected
-        elif reply.error.code == "unsupported_parameter":  # loaded again, with no projector
-            assert self.sees
-            assert ("load", {"fake"}) in self.faults
         else:
             crowded = "load" in kinds and "memory" in str(reply.error)
             unloaded = ("unload", {"fake"}) in self.faults

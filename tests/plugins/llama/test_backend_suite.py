@@ -2,9 +2,10 @@ import pytest
 
 from stagemesh.runtime.plugins import load_plugins
 from stagemesh.testing.backend_suite import BackendSuite
+from stagemesh.testing.sharing_suite import SharingSuite
 
 
-class TestLlama(BackendSuite):
+class Llama:
     @pytest.fixture
     def backend(self, ref):
         return load_plugins().backend_for(ref)
@@ -12,3 +13,11 @@ class TestLlama(BackendSuite):
     @pytest.fixture
     def ref(self, smol):
         return str(smol)
+
+
+class TestLlama(Llama, BackendSuite):
+    pass
+
+
+class TestSharedLlama(Llama, SharingSuite):
+    pass
