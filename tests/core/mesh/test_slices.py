@@ -7,7 +7,7 @@ import anyio
 import pytest
 from msgspec.structs import replace
 
-from core.mesh.cluster import model
+from core.mesh.cluster import appliances, model, shared, until
 from core.mesh.test_weights import hashes, held
 from stagemesh import Extent, LinkError, StageError
 from stagemesh.errors import MeshError
@@ -107,6 +107,29 @@ async def test_each_node_gets_only_its_share_and_nothing_is_done_twice(cluster, 
     assert await apportion(head, "abc", (8, 6, 2)) == portions
     assert is_share(cluster, await take(cluster["b"], portions[1]), Share((4, 3, 1), 1))
     assert (read, pieces) == ([], [])
+
+
+async def test_a_served_follower_stores_its_share_and_a_spare_all_that_it_may_need(cluster, pieces):
+    cluster.backend["divides"] = True
+    head = await cluster.serve("bc", model(), **shared(cluster.folder, {"a": 3, "b": 1}))
+    await anyio.sleep(20)
+    assert cluster["b"].node.transfers.library.store.peer_bytes() == 64 + 8 * 1024 // 4
+    assert held(cluster["c"]) == hashes(head, LAYERS)
+    pieces.clear()
+    await restart(cluster["b"])
+    assert await head.ask(tokens=10).is_right()
+    assert not pieces
+
+
+async def test_a_node_that_stood_by_shares_out_what_it_has_fetched(cluster):
+    cluster.backend["divides"] = True
+    head = await appliances(cluster, "abc", served=model(split_mode="tensor"))
+    heirs = [member for member in cluster.members.values() if member is not head]
+    await until(lambda: all(held(each) >= hashes(head, LAYERS) for each in heirs), every=1)
+    await head.kill()
+    assert await heirs[0].ask(tokens=10).is_right()
+    assert [sorted(stage) for stage in heirs[0].layout()] == [[each.name for each in heirs]]
+    assert [each.backend.downloads for each in heirs] == [0, 0]
 
 
 async def test_no_slice_is_made_of_all_the_units_or_of_none(cluster, read):
