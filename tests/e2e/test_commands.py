@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness import tiny_models
 from harness.lab import MESH, Node, alive, until
 
 
@@ -16,10 +17,8 @@ def test_the_demo_gives_one_answer_on_one_node_on_two_and_with_drafts(lab, smol,
     ended = lab.run("demo", "--model", smol, env={"TMPDIR": str(scratch)})
     assert (ended.returncode, "Traceback" in ended.stderr) == (0, False), ended.stderr
     assert re.search(r"head .*█  layers 0 to 29\n\n", ended.stdout)
-    assert (
-        len(re.findall(r"head .* layers 0 to \d+\n  worker .* layers \d+ to 29\n", ended.stdout))
-        == 2
-    )
+    shares = re.findall(r"(head|worker) .* \d+% of layers 0 to 29\n", ended.stdout)
+    assert shares == ["head", "worker"] * 2
     assert len(re.findall(r"(?:nodes?|drafts) .* \d+\.\d tok/s", ended.stdout)) == 3
     assert re.search(r"[1-9]\d* of \d+ tokens came from drafts", ended.stdout)
     assert "answers are identical" in ended.stdout
@@ -54,6 +53,18 @@ def test_bench_compares_strategies_over_a_slow_link(lab, fake):
     assert [share > 0 for share in drafted["stage_busy"]] == [True, True]
     # No machine, however fast, beats one round trip for each token.
     assert plain["decode_tok_s"] < 1000 / 10
+
+
+def test_bench_compares_one_node_with_two_that_share_a_stage(mesh, tmp_path):
+    model = tiny_models.dense(tmp_path / "tiny.gguf")
+    (prompts := tmp_path / "prompts").write_text("w1 w2")
+    flags = "--shared --max-tokens 20 --ctx-size 256 --strategy disabled --json"
+    ended = mesh("bench", "--model", model, "--prompts", prompts, *flags.split())
+    assert ended.code == 0, ended.err
+    one, two = json.loads(ended.out)["results"]
+    assert (one["strategy"], one["node_waiting"]) == ("disabled on 1 node", [])
+    assert (len(two["stage_busy"]), two["matched"]) == (1, 1)
+    assert [share > 0 for share in two["node_waiting"]] == [True, True]
 
 
 def test_bench_refuses_to_share_a_model_that_does_not_divide(lab, fake):
