@@ -69,7 +69,7 @@ def doing(model: ModelStatus, bar: bool = False) -> str:
 
 def _link(peer: PeerStatus) -> str:
     rate = f", {peer.mbit:,.{int(peer.mbit < 10)}f} Mbit/s" if peer.mbit else ""
-    return f"{peer.transport}, {peer.rtt_ms:.1f} ms{rate}"
+    return f"{peer.transport}, {peer.rtt_ms:.{1 + (peer.rtt_ms < 1)}f} ms{rate}"
 
 
 def _print_nodes(state: Status) -> None:

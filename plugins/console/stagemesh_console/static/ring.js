@@ -71,7 +71,7 @@ function nodeRow(node, status, model) {
   const own = sharesOf(replicas.flatMap((replica) => replica.stages)).find((each) => each.node_id === node.id);
   const idle = node.computes ? "no layers" : "client";
   const role = own ? roleOf(own) : idle;
-  const link = node.transport ? `${node.rtt_ms.toFixed(1)} ms over ${node.transport}` : "";
+  const link = node.transport ? `${node.rtt_ms.toFixed(node.rtt_ms < 1 ? 2 : 1)} ms over ${node.transport}` : "";
   const facts = [
     own?.memory && `${size(own.memory)} used`,
     node.computes && `${size(node.memory_free)} free`,
