@@ -21,7 +21,7 @@ from stagemesh.backend import (
     Store,
     Traits,
 )
-from stagemesh.callers import Usage
+from stagemesh.callers import Limits, Role, Usage
 from stagemesh.config.values import parse_duration
 from stagemesh.counts import check_count
 from stagemesh.errors import (
@@ -33,7 +33,7 @@ from stagemesh.errors import (
     UsageError,
 )
 from stagemesh.exchange import Endpoint, Exchange, mend_surrogates, sse
-from stagemesh.frontend import FrontendSpec, Mesh, ServiceSpec
+from stagemesh.frontend import FrontendSpec, Mesh, ServiceSpec, is_signed_by
 from stagemesh.hooks import hookimpl
 from stagemesh.memory_files import memory_file
 from stagemesh.proposer import (
@@ -182,6 +182,7 @@ __all__ = [
     "Infill",
     "InformedDrafter",
     "Lane",
+    "Limits",
     "Link",
     "LinkError",
     "Load",
@@ -217,6 +218,7 @@ __all__ = [
     "RequestEnded",
     "RequestError",
     "Rerank",
+    "Role",
     "Sampling",
     "Save",
     "ServiceSpec",
@@ -260,6 +262,7 @@ __all__ = [
     "Wiring",
     "check_count",
     "hookimpl",
+    "is_signed_by",
     "memory_file",
     "mend_surrogates",
     "parse_duration",

@@ -1,12 +1,23 @@
 """Who asks, what they may ask for, and what they have used."""
 
 from collections.abc import Iterable
+from enum import StrEnum, auto
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 Positive = Annotated[int, Meta(ge=1, le=2**53)]
 ModelName = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class Role(StrEnum):
+    """A node's standing in its mesh."""
+
+    OWNER = auto()
+    WORKER = auto()
+    """It computes the stages that it is given."""
+    CLIENT = auto()
+    """It asks."""
 
 
 class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

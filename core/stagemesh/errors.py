@@ -18,7 +18,7 @@ class LinkError(MeshError):
 
 
 class NotAdmittedError(LinkError):
-    """The other end answered, but does not hold the same mesh secret."""
+    """The other end answered, but is of another mesh, or will not have this node."""
 
 
 class RequestError(MeshError):

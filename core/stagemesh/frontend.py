@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec import Struct
 
 from stagemesh.backend import Progress
-from stagemesh.callers import Usage
+from stagemesh.callers import Limits, Usage
 from stagemesh.errors import RequestError
 from stagemesh.requests import Event, Request
 from stagemesh.status import Status
@@ -34,6 +34,18 @@ class Mesh(Protocol):
     async def pull(self, ref: str, progress: Progress) -> None:
         """Put a model into this node's store, or raise `UsageError`. Only for the operator."""
 
+    def invite_clients(
+        self, limits: Limits, *, expires: float, ends: float, uses: int | None = None
+    ) -> str:
+        """A token for the `client` role, or `UsageError` if this node is no owner.
+
+        It admits nodes until `expires`, and they are members until `ends`, in seconds since 1970.
+        Removing an owner or one of those clients makes it void sooner. Only for the operator.
+        """
+
+    def sign(self, message: bytes) -> bytes:
+        """With this node's key, for `is_signed_by` and nothing else. Only for the operator."""
+
 
 class FrontendSpec(Struct, frozen=True):
     name: str
@@ -48,3 +60,13 @@ class ServiceSpec(Struct, frozen=True):
     name: str
     run: Callable[[Mesh], Coroutine[None, None, None]]
     """Starts once the node listens, and is cancelled when it stops."""
+
+
+def is_signed_by(node: str, message: bytes, signature: bytes) -> bool:
+    """Whether `Mesh.sign` made it, at the node with that id."""
+    from stagemesh.signatures import FOR_PLUGINS, is_signed  # cryptography is slow to import
+
+    try:
+        return is_signed(bytes.fromhex(node), FOR_PLUGINS, message, signature)
+    except ValueError:
+        return False

@@ -5,12 +5,29 @@ from typing import Literal
 from msgspec import Struct
 
 from stagemesh.backend import Purpose
+from stagemesh.callers import Limits, Role
+
+
+class MemberStatus(Struct, frozen=True, kw_only=True):
+    """A node that is allowed in, whether or not it is there."""
+
+    id: str
+    name: str
+    role: Role
+    connected: bool
+    this: bool
+    limits: Limits
+    invited_by: str | None
+    """An owner's id. None for those that joined with the mesh's founding token."""
+    joined: float | None
+    """Seconds since 1970."""
 
 
 class NodeStatus(Struct, frozen=True, kw_only=True):
     id: str
     name: str
     version: str
+    role: Role = Role.OWNER
     computes: bool = True
     memory_free: int = 0
     """Bytes of RAM that it would still lend."""

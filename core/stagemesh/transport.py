@@ -1,4 +1,7 @@
-"""A transport gives authenticated, encrypted, ordered links between holders of the mesh secret."""
+"""A transport gives authenticated, encrypted, ordered links between holders of a secret.
+
+The secret only hides a mesh from outsiders. The core checks who is a member, and may do what.
+"""
 
 import socket
 from collections.abc import Callable, Sequence
@@ -91,13 +94,15 @@ class TransportContext(Struct, frozen=True, kw_only=True):
     key: bytes
     """This node's Ed25519 private key: its 32-byte seed."""
     secret: Callable[[], bytes]
-    """The mesh secret. Ask for each new link, since it can be rotated."""
+    """The mesh's secret for transports."""
     bind_ip: str | None = None
     """None means every interface."""
     bind_port: int = 0
     advertise: str | None = None
     """`HOST:PORT`. If set, it is the only address."""
     relays: tuple[str, ...] = ()
+    has_room: Callable[[Link, int], bool] = lambda link, size: True
+    """Ask before a message of that size is read, and end the link if not. It bounds clients."""
 
 
 class TransportSpec(Struct, frozen=True):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness.lab import install_plugin
+from stagemesh.runtime.peers.inviting import invite
 from stagemesh.runtime.peers.state import open_state
 from stagemesh.runtime.peers.token import parse_token
 from stagemesh.runtime.replay.traces import read_trace
@@ -29,7 +30,9 @@ def test_a_state_folder_keeps_its_key_mesh_and_members_and_its_token_still_admit
     with open_state(files / "state") as state:
         assert state.id == "18499222ffc468725bf052b9da8f2fa6946be0d8d75db4a3cc8c66d13ffdc0ff"
         assert list(state.node.members.values()) == [("tcp://127.0.0.1:30313",)]
-        assert parse_token(state.token()) == token
+        assert (state.mesh, state.role) == (token.mesh, "owner")
+        assert state.roster.members.keys() == {state.id, *state.node.members}
+        assert parse_token(invite(state)).addresses == token.addresses
 
 
 def test_a_store_keeps_its_models_and_what_backends_made(files):

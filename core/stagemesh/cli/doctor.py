@@ -30,7 +30,7 @@ from stagemesh.runtime.http.server import listen
 from stagemesh.runtime.models import drafters
 from stagemesh.runtime.peers.state import State, read_state
 from stagemesh.runtime.peers.switchboard import DEFAULT_PORT, choose_transports, transport_of
-from stagemesh.runtime.peers.token import Token, parse_token
+from stagemesh.runtime.peers.token import parse_token
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.resources import cores, free_memory, hardware_of
 from stagemesh.runtime.weights.records import Record
@@ -215,14 +215,20 @@ def _leaves_this_machine(host: str) -> bool:
 
 async def _peers(settings: NodeSettings, plugins: Plugins) -> list[Finding]:
     """Dial each member that the token, `--peer` or the state folder names, as a stranger would."""
-    token = parse_token(settings.join) if settings.join else _remembered(settings.state_dir)
-    if not token.addresses and not settings.peer:
+    if settings.join:
+        token = parse_token(settings.join)
+        mesh, usual, known = token.mesh, token.transports, token.addresses
+    else:
+        state = _remembered(settings.state_dir)
+        known = tuple(each for member in state.node.members.values() for each in member)
+        mesh, usual = state.mesh, tuple(state.node.ports)
+    if not known and not settings.peer:
         return [Finding("peers", "ok", "None to dial. To test the way to a mesh, add --join.")]
-    specs = choose_transports(settings, token.transports, plugins.transports)
-    addresses = [*token.addresses, *(f"{s.name}://{p}" for s in specs for p in settings.peer)]
+    specs = choose_transports(settings, usual, plugins.transports)
+    addresses = [*known, *(f"{s.name}://{p}" for s in specs for p in settings.peer)]
     context = TransportContext(
         key=secrets.token_bytes(32),
-        secret=lambda: token.mesh.secret,
+        secret=lambda: mesh.door,
         bind_ip=settings.bind_ip,
         relays=settings.relay,
     )
@@ -234,15 +240,13 @@ async def _peers(settings: NodeSettings, plugins: Plugins) -> list[Finding]:
         return await _dial_all(transports, [a for a in addresses if transport_of(a) in transports])
 
 
-def _remembered(state_dir: Path) -> Token:
+def _remembered(state_dir: Path) -> State:
     try:
-        state = read_state(state_dir)
+        return read_state(state_dir)
     except UsageError:
         if any(state_dir.glob("*.json")):
             raise
-        state = State()
-    addresses = tuple(each for member in state.node.members.values() for each in member)
-    return Token(state.mesh, tuple(state.node.ports), addresses)
+        return State()
 
 
 async def _dial_all(transports: dict[str, Transport], addresses: Sequence[str]) -> list[Finding]:

@@ -29,6 +29,8 @@ COMMANDS = [
     (TALK, "loading:load", "Serve another model."),
     (TALK, "loading:unload", "Stop serving a model."),
     (TALK, "usage:usage", "Show who has used what."),
+    (TALK, "members:members", "List the nodes that are allowed in."),
+    (TALK, "members:remove", "Shut a node out."),
     (PREPARE, "models:pull", "Download a model."),
     (PREPARE, "models:models", "Download, list, inspect, verify and remove models."),
     (PREPARE, "bench:bench", "Compare strategies on workloads."),

@@ -32,7 +32,7 @@ def serve(settings: NodeSettings, plugins: Plugins) -> None:
 def client(settings: NodeSettings, plugins: Plugins) -> None:
     """Offer a mesh's models on this machine's API, and compute nothing."""
     if not (settings.join or _has_joined(settings)):
-        raise UsageError("A client needs --join TOKEN. Run `mesh invite` on a member to get one.")
+        raise UsageError("A client needs --join TOKEN. Run `mesh invite` on an owner to get one.")
     if settings.models:
         raise UsageError(
             f"A client computes nothing, so it cannot serve {settings.models[0].model}. "

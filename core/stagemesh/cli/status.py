@@ -75,11 +75,13 @@ def _link(peer: PeerStatus) -> str:
 def _print_nodes(state: Status) -> None:
     here = "draining" if state.draining else "stalled" if state.stalled else "this node"
     links = [peer.problem or _link(peer) for peer in state.peers]
-    rows = table("node", "id", "version", "link", "free to lend")
+    rows = table("node", "id", "role", "version", "link", "free to lend")
     for node, link in zip((state.node, *state.peers), (here, *links), strict=True):
         lends = f"{format_size(node.memory_free)} RAM" if node.computes else "nothing"
         lends += f", {format_size(node.vram_free)} VRAM" if node.vram_free else ""
-        rows.add_row(*map(printable, (node.name, node.id[:8], node.version, link, lends)))
+        rows.add_row(
+            *map(printable, (node.name, node.id[:8], node.role, node.version, link, lends))
+        )
     out.print(rows)
 
 

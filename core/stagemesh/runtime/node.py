@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 import stagemesh
 from stagemesh.backend import Machine, Progress
-from stagemesh.callers import Caller, Usage
+from stagemesh.callers import Caller, Limits, Role, Usage
 from stagemesh.config.installed import Plugins
 from stagemesh.config.settings import NO_PROJECTOR, NodeSettings
 from stagemesh.config.values import read_text
@@ -31,8 +31,12 @@ from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.placing import Placer
 from stagemesh.runtime.models.preview import Preview, Question, preview
 from stagemesh.runtime.peers.adverts import Advert, Entry, Phase, Why
+from stagemesh.runtime.peers.grants import Terms
+from stagemesh.runtime.peers.inviting import following, invite
 from stagemesh.runtime.peers.linker import Handler
-from stagemesh.runtime.peers.membership import Peer, Refused, open_membership
+from stagemesh.runtime.peers.membership import Refused, open_membership
+from stagemesh.runtime.peers.peer import Peer
+from stagemesh.runtime.peers.registry import Registry
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.replay.recording import Recorder
@@ -47,6 +51,7 @@ from stagemesh.runtime.weights.library import Library
 from stagemesh.runtime.weights.sourcing import Sources
 from stagemesh.runtime.weights.spares import stock_up
 from stagemesh.runtime.weights.store import ModelStore
+from stagemesh.signatures import FOR_PLUGINS, sign
 from stagemesh.status import ModelStatus, NodeStatus, PeerStatus, Status
 from stagemesh.telemetry import Measurement
 
@@ -64,13 +69,14 @@ class Node:
         record: Callable[[Measurement], None],
     ) -> None:
         self._settings = settings
+        self._state = state
         self._progress = progress
         lock = None
         if path := settings.split_topology_lock:
             lock = parse_lock(read_text(path, "topology lock"), str(path))
 
         # From the lowest layer up.
-        self.mesh = mesh = MeshView(state.id, settings.name, self.advert)
+        self.mesh = mesh = MeshView(state, settings.name, self.advert)
         library = Library(ModelStore(settings.cache_dir, settings.max_peer_cache))
         self.transfers = transfers = transfer.Transfers(library, mesh)
         self._sources = sources = Sources(plugins, mesh, transfers)
@@ -125,6 +131,19 @@ class Node:
         mesh, models = self.mesh, self._catalog.entries()
         return replace(self._host.offer(), name=mesh.name, draining=mesh.draining, models=models)
 
+    @property
+    def registry(self) -> Registry:
+        return self.mesh.membership.registry
+
+    def invite_clients(
+        self, limits: Limits, *, expires: float, ends: float, uses: int | None = None
+    ) -> str:
+        terms = Terms(role=Role.CLIENT, limits=limits, expires=expires, ends=ends, uses=uses)
+        return invite(self._state, terms)
+
+    def sign(self, message: bytes) -> bytes:
+        return sign(self._state.node.key, FOR_PLUGINS, message)
+
     async def refresh(self) -> None:
         await self._catalog.stored.refresh()
 
@@ -148,6 +167,7 @@ class Node:
                 id=mesh.id,
                 name=mesh.name,
                 version=stagemesh.__version__,
+                role=mesh.role,
                 computes=own.computes,
                 memory_free=own.ram,
                 vram_free=own.vram,
@@ -183,6 +203,7 @@ class Node:
     async def _recorded(
         self, request: Request, run: Callable[[Request], Events]
     ) -> AsyncIterator[AsyncIterator[Event]]:
+        self._refuse_on_a_worker("ask")
         request = self._recorder.seeded(request) if self._recorder else request
         async with run(request) as events:
             yield self._recorder.watch(request, events) if self._recorder else events
@@ -194,6 +215,7 @@ class Node:
 
         Without `keep` it is a guest, as if a request had named it.
         """
+        self._refuse_on_a_worker("load a model")
         if not self._host.machine:
             raise UsageError("This node is a client. Load the model on one that computes.")
         model = await self._catalog.load(ref, settings, keep)
@@ -220,6 +242,7 @@ class Node:
             raise RequestError(message, status=404, code="model_not_found", param="model")
 
     async def plan(self, question: Question) -> Preview:
+        self._refuse_on_a_worker("plan")
         if not self._host.machine:
             raise UsageError("This node is a client. Ask one that computes.")
         named, defaults = await self._catalog.name(question.model), self._settings.defaults
@@ -228,6 +251,11 @@ class Node:
         return await preview(
             question, named, head, defaults, self._sources, self._placer, self._progress
         )
+
+    def _refuse_on_a_worker(self, action: str) -> None:
+        if self.mesh.role is Role.WORKER:
+            message = f"This node is a worker, so it cannot {action}. Use an owner's API."
+            raise RequestError(message, status=403, code="permission_denied")
 
     async def drain(self) -> None:
         """Take no more work, and wait for the answers under way, here and at other heads.
@@ -273,6 +301,7 @@ def _peer(peer: Peer, advert: Advert | None) -> PeerStatus:
         id=peer.id,
         name=peer.name,
         version=peer.version,
+        role=peer.role,
         computes=advert.computes,
         memory_free=advert.ram,
         vram_free=advert.vram,
@@ -291,23 +320,39 @@ async def open_node(
     progress: Progress = lambda what, done, total: None,
 ) -> AsyncIterator[Node]:
     """Join the mesh and serve the configured models until the block ends."""
-    machine = None
-    if settings.computes and plugins.backends:
-        machine = await plugins.backends[0].probe(hardware_of(settings))
-    sinks = Sinks(plugins.sinks)
-    node = Node(settings, plugins, state, machine, progress, sinks.record)
+    with following(settings.join, state) as token:
+        settings, machine = _within_role(settings, state), None
+        if settings.computes and plugins.backends:
+            machine = await plugins.backends[0].probe(hardware_of(settings))
+        sinks = Sinks(plugins.sinks)
+        node = Node(settings, plugins, state, machine, progress, sinks.record)
 
-    def advert() -> bytes:
-        return msgspec.msgpack.encode(node.advert())
+        def advert() -> bytes:
+            return msgspec.msgpack.encode(node.advert())
 
-    async with (
-        keeping.kept(node.book, state.folder),
-        open_membership(
-            settings, plugins.transports, state, advert, node.handlers(), node.mesh.idle
-        ) as node.mesh.membership,
-        anyio.create_task_group() as tasks,
-    ):
-        tasks.start_soon(sinks.run)
-        node.start(tasks)
-        yield node
-        tasks.cancel_scope.cancel()
+        async with (
+            keeping.kept(node.book, state.folder),
+            open_membership(
+                settings, plugins.transports, state, token, advert, node.handlers(), node.mesh.idle
+            ) as node.mesh.membership,
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(sinks.run)
+            node.start(tasks)
+            yield node
+            tasks.cancel_scope.cancel()
+
+
+def _within_role(settings: NodeSettings, state: State) -> NodeSettings:
+    """Its peers would refuse the rest anyway."""
+    if state.role is Role.OWNER:
+        return settings
+    if settings.models:
+        raise UsageError(
+            f"This node is a {state.role} of its mesh, so it cannot serve "
+            f"{settings.models[0].model}. Leave the model out, or join with an owner's token."
+        )
+    state.orders = ()
+    if state.role is Role.WORKER:
+        return replace(settings, load_on_request=False)
+    return replace(settings, computes=False)

@@ -223,7 +223,7 @@ class _End:
                 await self._activity.until(
                     lambda: self._closed or self._passable(), self._network._repairs
                 )
-            elif message is None:
+            elif message is None or not self.owner.context.has_room(self, len(message)):
                 self.close()
             else:
                 self._inbox.popleft()

@@ -142,20 +142,6 @@ class TransportSuite:
             _, first_accepted = await join(member, a)
             assert first_accepted.peer == node_id(key)
 
-    async def test_a_rotation_holds_for_new_links_and_spares_open_ones(
-        self, spec: TransportSpec
-    ) -> None:
-        ours, theirs = [SECRET], [SECRET]
-        async with listen(spec, lambda: ours[-1]) as a, listen(spec, lambda: theirs[-1]) as b:
-            near, far = await join(b, a)
-            ours.append(OTHER_SECRET)
-            with pytest.raises(NotAdmittedError):
-                await b.connect(a.addresses()[0])
-            await near.send(b"still here")
-            assert await far.receive() == b"still here"
-            theirs.append(OTHER_SECRET)
-            await join(b, a)
-
     async def test_a_host_and_port_are_enough_to_dial(self, spec: TransportSpec) -> None:
         key = b"b" * 32
         async with listen(spec) as a, listen(spec, key=key) as b:

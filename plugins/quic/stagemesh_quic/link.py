@@ -1,11 +1,12 @@
 """Messages over the one stream of a QUIC connection, each behind its length."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
 import iroh
 
-from stagemesh import MAX_MESSAGE, LinkError
+from stagemesh import MAX_MESSAGE, Link, LinkError
 from stagemesh_quic.departure import wait_for_departure
 
 HEADER = 4
@@ -14,8 +15,15 @@ LINGER_SECONDS = 30.0
 
 
 class QuicLink:
-    def __init__(self, connection: iroh.Connection, stream: iroh.BiStream, peer: str) -> None:
+    def __init__(
+        self,
+        connection: iroh.Connection,
+        stream: iroh.BiStream,
+        peer: str,
+        has_room: Callable[[Link, int], bool],
+    ) -> None:
         self.peer = peer
+        self._has_room = has_room
         self._connection = connection
         self._outgoing = stream.send()
         self._incoming = stream.recv()
@@ -70,7 +78,7 @@ class QuicLink:
                 received += chunk
                 while len(received) >= HEADER:
                     end = HEADER + int.from_bytes(received[:HEADER])
-                    if end > HEADER + MAX_MESSAGE:
+                    if end > HEADER + MAX_MESSAGE or not self._has_room(self, end - HEADER):
                         self._reason = f"a message of {end - HEADER} bytes is over the limit"
                         return
                     if len(received) < end:

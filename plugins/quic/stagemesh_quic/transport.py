@@ -86,7 +86,6 @@ class QuicTransport:
 
     async def _screen(self, incoming: iroh.Incoming) -> None:
         secret = self._context.secret()
-        self._endpoint.set_alpns([protocol_name(secret)])
         with suppress(iroh.IrohError, LinkError), self._strangers.hearing(), ExitStack() as refusal:
             # iroh leaks the connection of a call that is cancelled just as it succeeds.
             connection = await asyncio.shield(_greet(incoming))
@@ -105,7 +104,7 @@ class QuicTransport:
         if not hmac.compare_digest(theirs, proof(secret, "from", peer, "to", self._id)):
             connection.close(0, b"")
             raise NotAdmittedError(f"node {peer[:8]} holds another secret")
-        link = QuicLink(connection, stream, peer)
+        link = QuicLink(connection, stream, peer, self._context.has_room)
         self._tasks.start_soon(link.run)
         return link
 

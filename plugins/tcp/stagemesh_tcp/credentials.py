@@ -19,7 +19,6 @@ PEM = serialization.Encoding.PEM
 
 class Credentials:
     def __init__(self, key: bytes, secret: bytes) -> None:
-        self.secret = secret
         self.server_name = _derive(secret, b"server name")[:16].hex()
         node = Ed25519PrivateKey.from_private_bytes(key)
         authority = Ed25519PrivateKey.from_private_bytes(_derive(secret, b"authority"))

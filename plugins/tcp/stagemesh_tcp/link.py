@@ -11,7 +11,7 @@ from collections.abc import Callable
 import anyio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint, checkpoint_if_cancelled
 
-from stagemesh import MAX_MESSAGE, LinkError
+from stagemesh import MAX_MESSAGE, Link, LinkError
 
 HEADER = 4
 RECORD = 16 << 10
@@ -21,11 +21,16 @@ BURST = 16
 
 class TcpLink:
     def __init__(
-        self, connection: ssl.SSLSocket, peer: str, hang_up: Callable[["TcpLink"], None]
+        self,
+        connection: ssl.SSLSocket,
+        peer: str,
+        hang_up: Callable[["TcpLink"], None],
+        has_room: Callable[[Link, int], bool],
     ) -> None:
         self.peer = peer
         self.connection = connection
         self._hang_up = hang_up
+        self._has_room = has_room
         self._sending = anyio.Lock(fast_acquire=True)
         self._received = bytearray()
         self._ended = ""
@@ -50,7 +55,7 @@ class TcpLink:
         try:
             await self._fill(HEADER)
             size = int.from_bytes(self._received[:HEADER])
-            if size > MAX_MESSAGE:
+            if size > MAX_MESSAGE or not self._has_room(self, size):
                 raise self.end(f"a message of {size} bytes is over the limit")
             await self._fill(HEADER + size)
         except (OSError, anyio.ClosedResourceError) as error:

@@ -84,8 +84,6 @@ class TcpTransport:
                 self._handshakes.remove(scope)
 
     async def _handshake(self, plain: socket.socket, server: bool) -> TcpLink:
-        if (secret := self._context.secret()) != self._credentials.secret:
-            self._credentials = Credentials(self._context.key, secret)
         credentials = self._credentials
         with plain, ExitStack() as on_failure:
             plain.setblocking(False)
@@ -107,7 +105,7 @@ class TcpTransport:
                     await anyio.wait_readable(connection)
                 except ssl.SSLWantWriteError:
                     await anyio.wait_writable(connection)
-            link = TcpLink(connection, peer_id(connection), self._hang_up)
+            link = TcpLink(connection, peer_id(connection), self._hang_up, self._context.has_room)
             on_failure.pop_all()
         self._links.add(link)
         return link

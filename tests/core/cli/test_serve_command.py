@@ -7,7 +7,7 @@ import pytest
 
 from stagemesh.config.settings import DEFAULT_MODEL
 from stagemesh.runtime.http.server import listen
-from stagemesh.runtime.peers.discovery import following
+from stagemesh.runtime.peers.inviting import following
 from stagemesh.runtime.peers.state import open_state
 from stagemesh.runtime.peers.token import MeshSecret, Token
 
@@ -26,7 +26,7 @@ def settings_of(mesh, monkeypatch):
 def test_a_node_that_has_joined_once_serves_nothing_of_its_own(settings_of, tmp_path):
     with open_state(tmp_path / "state") as state:
         assert [each.model for each in settings_of().models] == [DEFAULT_MODEL]
-        with following(Token(MeshSecret.new(), ("tcp",), ()), state, given=True):
+        with following(Token(MeshSecret.new(), ("tcp",), ()).encode(), state):
             pass
     assert settings_of().models == ()
 

@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import permutations
 from pathlib import Path
+from unittest.mock import patch
 
 import anyio
 import msgspec
@@ -15,16 +16,20 @@ from structlog.testing import capture_logs
 
 from stagemesh import LinkError, UsageError
 from stagemesh.config.settings import NodeSettings
-from stagemesh.runtime.peers import membership
+from stagemesh.runtime.peers import membership, roles
+from stagemesh.runtime.peers.admission import Proof
 from stagemesh.runtime.peers.channel import PROTOCOL, Channel
-from stagemesh.runtime.peers.contact import Beat, Gossip, Greeting, Hello
+from stagemesh.runtime.peers.contact import Beat, Greeting, Hello
+from stagemesh.runtime.peers.grants import Bundle, Terms
+from stagemesh.runtime.peers.inviting import following, invite
 from stagemesh.runtime.peers.membership import SETTLE_SECONDS, open_membership
 from stagemesh.runtime.peers.state import State
-from stagemesh.runtime.peers.token import MeshSecret, Token
+from stagemesh.runtime.peers.token import MeshSecret, Token, parse_token
 from stagemesh.testing.network import Network, carrier
 from stagemesh.testing.transport_suite import listen
 
 pytestmark = [pytest.mark.anyio, pytest.mark.virtual_clock]
+PURPOSES = "call", "usage", "stage", "ring", "weights"
 
 
 async def echo(link):
@@ -42,24 +47,32 @@ class Mesh:
     def __init__(self, tasks):
         self.network = Network(delay=0.01)
         self.states, self.nodes, self.adverts, self.scopes = {}, {}, {}, {}
+        self.started = anyio.current_time()
         self.tasks, self.wires, self.others, self.idle = tasks, {}, [], True
 
     async def _take_wire(self, name, link):
         self.wires[name] = await self.nodes[name].wire(link)
 
-    def open(self, name, host=None, **flags):
+    @asynccontextmanager
+    async def open(self, name, host=None, **flags):
         state = self.states.setdefault(name, State(name.encode().ljust(32)))
+        state.clock = self.clock
         flags = NodeSettings(name=name, state_dir=Path(), cache_dir=Path(), defaults=None, **flags)
         transports = {each.name: each.spec(host or name) for each in (self.network, *self.others)}
         handlers = {"echo": echo, "decode": decode, "wire": partial(self._take_wire, name)}
-        return open_membership(
-            flags,
-            transports,
-            state,
-            lambda: self.adverts.get(name, b""),
-            handlers,
-            lambda: self.idle,
-        )
+        handlers |= dict.fromkeys(PURPOSES, echo)
+
+        def advert():
+            return self.adverts.get(name, b"")
+
+        with following(flags.join, state) as token:
+            async with open_membership(
+                flags, transports, state, token, advert, handlers, lambda: self.idle
+            ) as node:
+                yield node
+
+    def clock(self):
+        return anyio.current_time() - self.started + 1e9
 
     async def start(self, name, **flags):
         async def run(task_status):
@@ -81,8 +94,8 @@ class Mesh:
         self.scopes[name].cancel()
         await anyio.wait_all_tasks_blocked()
 
-    def token(self, name):
-        return self.states[name].token()
+    def token(self, name, **terms):
+        return invite(self.states[name], Terms(**terms))
 
     def seen_by(self, name):
         return "".join(sorted(peer.name for peer in self.nodes[name].peers().values()))
@@ -95,9 +108,11 @@ class Mesh:
 
 @asynccontextmanager
 async def open_mesh():
-    async with anyio.create_task_group() as tasks:
-        yield Mesh(tasks)
-        tasks.cancel_scope.cancel()
+    own = dict.fromkeys(("echo", "decode", "wire", "unknown"), roles.LINKS["ring"])
+    with patch.dict(roles.LINKS, own):
+        async with anyio.create_task_group() as tasks:
+            yield Mesh(tasks)
+            tasks.cancel_scope.cancel()
 
 
 @pytest.fixture
@@ -121,7 +136,9 @@ async def seconds_until_lost(node, other):
 
 async def test_a_node_that_joins_through_any_member_meets_all_of_them(mesh):
     await mesh.form("ab")
-    c = await mesh.start("c", join=Token(mesh.states["b"].mesh).encode(), peer=("b:9338",))
+    c = await mesh.start(
+        "c", join=Token(parse_token(mesh.token("b")).ticket).encode(), peer=("b:9338",)
+    )
     assert not c.joined
     await mesh.until_whole("abc", seconds=0.5)
     assert c.joined
@@ -299,7 +316,7 @@ async def test_a_node_that_cannot_be_dialled_calls_back(mesh):
 async def test_a_bad_message_or_purpose_ends_only_its_own_link(mesh):
     a, b = await mesh.form("ab")
     for purpose in ("decode", "unknown"):
-        link = await a.connect(b.id, purpose)
+        link = await b.connect(a.id, purpose)
         with suppress(LinkError):
             await link.send(b"\xc1")
         with pytest.raises(LinkError):
@@ -321,43 +338,6 @@ async def test_a_wrong_token_is_one_clear_error_and_costs_the_node_nothing(mesh)
     await mesh.start("b")
     await mesh.until_whole("ab")
     assert mesh.seen_by("x") == "y"
-
-
-async def test_rotation_keeps_connected_members_and_shuts_out_old_tokens(mesh):
-    a, b, _ = await mesh.form("abc")
-    old = mesh.token("a")
-    mesh.states["a"].adopt(mesh.states["a"].mesh.rotated())
-    await round_trip(b, a)
-    await mesh.stop("c")
-    await mesh.start("c", join=old)
-    await mesh.start("d", join=mesh.token("b"))
-    await mesh.until_whole("abcd")
-    with pytest.raises(UsageError, match="rotated out"):
-        async with mesh.open("x", join=old):
-            await anyio.sleep(10)
-
-
-async def test_a_member_that_missed_a_rotation_needs_the_new_token_and_harms_nobody(mesh):
-    await mesh.form("ab")
-    await mesh.stop("b")
-    mesh.states["a"].adopt(mesh.states["a"].mesh.rotated())
-    await mesh.start("b")
-    mesh.network.delay("a", "c", 0.5)
-    await mesh.start("c", join=mesh.token("a"), peer=("b:9338",))
-    await anyio.sleep(60)
-    assert [mesh.seen_by(name) for name in "abc"] == ["c", "", "a"]
-    await mesh.stop("b")
-    await mesh.start("b", join=mesh.token("a"))
-    await mesh.until_whole("abc")
-
-
-async def test_two_rotations_at_once_end_in_one_secret(mesh):
-    await mesh.form("abc")
-    for name in "ac":
-        mesh.states[name].adopt(mesh.states[name].mesh.rotated())
-    await anyio.sleep(2)
-    (agreed,) = {state.mesh for state in mesh.states.values()}
-    assert agreed.serial == 1
 
 
 async def test_nodes_that_cannot_work_together_say_which_to_upgrade(mesh, monkeypatch):
@@ -414,29 +394,30 @@ words = st.sampled_from(["echo", "memory://a:9338", "memory://", ""]) | st.text(
 numbers = st.integers(-(2**63), 2**63 - 1)
 greetings = st.builds(Greeting, st.none() | words, st.none() | numbers)
 hellos = st.builds(Hello, words, words, st.just(PROTOCOL) | numbers, st.binary())
-gossip = st.builds(
-    Gossip, st.just(MeshSecret(b"", 0, bytes(32))), st.dictionaries(words, st.tuples(words))
-)
+gossip = st.dictionaries(words, st.tuples(words))
 beats = st.builds(
     Beat,
     st.binary(),
     st.dictionaries(words, st.floats(0, 9) | st.floats()),
     st.none() | gossip,
-    st.dictionaries(numbers, words),
-    st.floats(0, 9) | st.floats(),
-    st.none() | st.floats(),
+    calls=st.dictionaries(numbers, words),
+    clock=st.floats(0, 9) | st.floats(),
+    echo=st.none() | st.floats(),
 )
 frames = st.binary() | (greetings | hellos | beats).map(msgspec.msgpack.encode)
-opening = [msgspec.msgpack.encode(each) for each in (Greeting(), Hello("x", "0", PROTOCOL, b""))]
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
-@given(valid=st.integers(0, 2), noise=st.lists(frames, min_size=1, max_size=5))
+@given(valid=st.integers(0, 3), noise=st.lists(frames, min_size=1, max_size=5))
 def test_nothing_that_a_member_sends_harms_a_node(valid, noise):
     async def scenario():
         async with open_mesh() as mesh:
             a, b = await mesh.form("ab")
-            async with listen(mesh.network.spec("x"), lambda: mesh.states["a"].mesh.secret) as x:
+            key, secret = b"x" * 32, mesh.states["a"].secret
+            proof = Proof(parse_token(mesh.token("a")).ticket.grant(key), Bundle())
+            greetings = Greeting(), proof, Hello("x", "0", PROTOCOL, b"")
+            opening = list(map(msgspec.msgpack.encode, greetings))
+            async with listen(mesh.network.spec("x"), secret, key=key) as x:
                 link = await x.connect("memory://a:9338")
                 with suppress(LinkError):
                     for frame in opening[:valid] + noise:

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from stagemesh import UsageError
-from stagemesh.runtime.peers import state as module
+from stagemesh.runtime import records
 from stagemesh.runtime.peers.state import open_state, read_state
 
 
@@ -18,22 +18,14 @@ def test_the_key_the_secret_and_the_members_outlast_a_restart(tmp_path):
 
 def test_only_the_owner_can_read_the_secrets(tmp_path):
     with open_state(tmp_path) as state:
-        state.adopt(state.mesh.rotated())
+        state.hand(state.signed(state.roster.removal_of(None)))
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("*.json")}
-    assert modes == {"mesh.json": 0o600, "node.json": 0o600}
+    assert modes == dict.fromkeys(["roster.json", "node.json", "handed.json"], 0o600)
 
 
 def test_one_process_at_a_time(tmp_path):
     with open_state(tmp_path), pytest.raises(UsageError, match="in use by another node"):
         open_state(tmp_path).__enter__()
-
-
-def test_a_running_node_sees_a_rotation_at_once(tmp_path):
-    with open_state(tmp_path) as running:
-        command = read_state(tmp_path)
-        command.adopt(command.mesh.rotated())
-        assert running.mesh == command.mesh
-        assert running.mesh.serial == 1
 
 
 def test_a_running_node_outlives_its_folder(tmp_path):
@@ -44,7 +36,7 @@ def test_a_running_node_outlives_its_folder(tmp_path):
         assert (state.mesh, state.node.addresses) == (mesh, ("tcp://a:1",))
 
 
-@pytest.mark.parametrize("name", ["node.json", "mesh.json"])
+@pytest.mark.parametrize("name", ["node.json", "mesh.json", "roster.json", "handed.json"])
 @pytest.mark.parametrize(
     ("content", "cause"),
     [(b'{"version": 2}', "version 2.*Upgrade"), (b'{"ver', "damaged"), (b"\xff\xfe", "damaged")],
@@ -58,10 +50,10 @@ def test_a_file_that_cannot_be_read_is_named_and_kept(tmp_path, name, content, c
 
 def test_files_saved_on_windows_read_the_same(tmp_path):
     with open_state(tmp_path) as state:
-        token = state.token()
+        pass
     for path in tmp_path.glob("*.json"):
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert read_state(tmp_path).token() == token
+    assert (read_state(tmp_path).mesh, read_state(tmp_path).grant) == (state.mesh, state.grant)
 
 
 def test_a_file_in_place_of_the_folder_is_named(tmp_path):
@@ -71,13 +63,12 @@ def test_a_file_in_place_of_the_folder_is_named(tmp_path):
 
 
 def test_a_running_node_does_not_wait_for_a_stalled_folder(tmp_path, monkeypatch):
-    freed, write, read = threading.Event(), module._write, module._read
+    freed, write = threading.Event(), records.write
     with open_state(tmp_path) as state, state.in_the_background():
-        rotated = state.mesh.rotated()
-        monkeypatch.setattr(module, "_write", lambda *given: freed.wait() and write(*given))
-        monkeypatch.setattr(module, "_read", lambda *given: freed.wait() and read(*given))
+        monkeypatch.setattr(records, "write", lambda *given: freed.wait() and write(*given))
         state.remember(addresses=("tcp://a:1",))
-        state.adopt(rotated)
-        assert (state.secret(), state.mesh) == (rotated.secret, rotated)
+        state.roster = state.roster.plus(records=[state.signed(state.roster.removal_of(None))])
+        state.keep_roster()
         freed.set()
-    assert (read_state(tmp_path).mesh, read_state(tmp_path).node) == (rotated, state.node)
+    stored = read_state(tmp_path)
+    assert (stored.roster.removals, stored.node) == (state.roster.removals, state.node)

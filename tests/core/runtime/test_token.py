@@ -46,8 +46,9 @@ def test_saving_or_wrapping_a_token_does_not_change_it(text):
         ("hunter2", "does not start with `mesh1-`"),
         (TEXT[:-9], "cut short or mistyped"),
         (TEXT + TEXT, "cut short or mistyped"),
-        (TEXT.replace("mesh1", "mesh2"), "version 2.*Upgrade"),
-        ("mesh1-" + "a" * MAX_LENGTH, "longer than"),
+        (TEXT.replace("mesh1", "mesh2"), "cut short or mistyped"),
+        (TEXT.replace("mesh1", "mesh3"), "version 3.*Upgrade"),
+        pytest.param("mesh1-" + "a" * MAX_LENGTH, "longer than", id="long"),
     ],
 )
 def test_a_bad_token_is_refused_with_the_cause_and_is_not_repeated(text, cause):
@@ -79,4 +80,6 @@ def test_arbitrary_input_is_a_usage_error(text):
 
 
 def test_the_secret_stays_out_of_logs():
-    assert repr(TOKEN.mesh.secret) not in repr(TOKEN)
+    ticket = TOKEN.ticket
+    for secret in TOKEN.admits.secret, ticket.seed, ticket.mesh.door:
+        assert repr(secret) not in repr((TOKEN, ticket))

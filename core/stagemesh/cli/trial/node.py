@@ -15,6 +15,7 @@ import httpx
 import psutil
 
 from stagemesh import MeshError, UsageError
+from stagemesh.runtime.peers.inviting import invite
 from stagemesh.runtime.peers.state import read_state
 
 LOOPBACK = "127.0.0.1"
@@ -87,7 +88,7 @@ class LocalNode:
         return self.log_file.read_text(errors="replace")
 
     def token(self) -> str:
-        return read_state(self.state_dir).token()
+        return invite(read_state(self.state_dir))
 
     def answers(self, path: str) -> bool:
         try:

@@ -6,6 +6,7 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec import Struct
 
+from stagemesh.callers import Role
 from stagemesh.errors import LinkError
 from stagemesh.runtime.accounts.book import Book, Counts
 from stagemesh.runtime.faults import contained
@@ -63,7 +64,9 @@ class Reports:
                 tasks.start_soon(self._dial, peer)
 
     def _is_ours_to_dial(self, peer: str) -> bool:
-        return self._mesh.id < peer and peer in self._mesh.members()
+        mesh, member = self._mesh, self._mesh.members().get(peer)
+        owners = bool(member and member.peer.role is mesh.role is Role.OWNER)
+        return owners and mesh.id < peer
 
     async def _dial(self, peer: str) -> None:
         try:

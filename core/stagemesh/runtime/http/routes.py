@@ -9,6 +9,7 @@ from starlette.routing import Route
 
 from stagemesh.exchange import Endpoint, Exchange
 from stagemesh.frontend import FrontendSpec, Mesh
+from stagemesh.runtime.http.members import HasMembers, member_routes
 from stagemesh.runtime.http.view import Viewed
 from stagemesh.runtime.models.preview import Question
 from stagemesh.status import ModelStatus
@@ -16,7 +17,7 @@ from stagemesh.status import ModelStatus
 HEALTH, READY = PROBES = "/health", "/readyz"
 
 
-class NodeApi(Viewed, Protocol):
+class NodeApi(Viewed, HasMembers, Protocol):
     """The node, as its operator sees it. These raise `RequestError` or `UsageError`."""
 
     async def load(
@@ -81,6 +82,7 @@ def own_routes(node: NodeApi) -> FrontendSpec:
             Route("/api/models", _for_the_operator(load), methods=["POST"]),
             Route("/api/models/{id:path}", _for_the_operator(unload), methods=["DELETE"]),
             Route("/api/plan", _for_the_operator(plan), methods=["POST"]),
+            *member_routes(node),
         ]
 
     return FrontendSpec("runtime", routes, public=PROBES)

@@ -9,7 +9,7 @@ import structlog
 from msgspec.structs import replace
 
 from stagemesh.backend import Progress
-from stagemesh.callers import Caller, Usage
+from stagemesh.callers import Caller, Limits, Usage
 from stagemesh.errors import RequestError, operator_only
 from stagemesh.requests import Event, Request
 from stagemesh.runtime.accounts.book import Book
@@ -39,6 +39,12 @@ class Viewed(Protocol):
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]: ...
 
     async def pull(self, ref: str, progress: Progress) -> None: ...
+
+    def invite_clients(
+        self, limits: Limits, *, expires: float, ends: float, uses: int | None = None
+    ) -> str: ...
+
+    def sign(self, message: bytes) -> bytes: ...
 
 
 @contextmanager
@@ -76,9 +82,20 @@ class View:
             raise
 
     async def pull(self, ref: str, progress: Progress) -> None:
+        await self._operated().pull(ref, progress)
+
+    def invite_clients(
+        self, limits: Limits, *, expires: float, ends: float, uses: int | None = None
+    ) -> str:
+        return self._operated().invite_clients(limits, expires=expires, ends=ends, uses=uses)
+
+    def sign(self, message: bytes) -> bytes:
+        return self._operated().sign(message)
+
+    def _operated(self) -> Viewed:
         if not _caller.get().operator:
             raise operator_only()
-        await self._node.pull(ref, progress)
+        return self._node
 
 
 def _redacted(status: Status, caller: Caller) -> Status:

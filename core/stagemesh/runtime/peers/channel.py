@@ -45,7 +45,9 @@ class Channel(Generic[T]):
                 return first
             self._coming = first[1]
         while len(self._parts) < self._coming:
-            self._parts.append(await self.link.receive())
+            self._parts.append(part := await self.link.receive())
+            if len(part) < MAX_MESSAGE and len(self._parts) < self._coming:
+                raise LinkError(f"node {self.link.peer[:8]} sent a short part of a message")
         parts, self._parts, self._coming = self._parts, [], 0
         return b"".join(parts)
 

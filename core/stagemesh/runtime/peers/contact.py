@@ -13,13 +13,16 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import anyio
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from stagemesh import __version__
+from stagemesh.callers import Role
 from stagemesh.errors import LinkError
 from stagemesh.runtime.peers.channel import PROTOCOL, Channel
+from stagemesh.runtime.peers.grants import Bundle, Grant
 from stagemesh.runtime.peers.measuring import Figures
-from stagemesh.runtime.peers.token import MeshSecret
+from stagemesh.runtime.peers.roles import BEATS
+from stagemesh.runtime.peers.roster import Roster
 from stagemesh.runtime.wakeup import Wakeup
 from stagemesh.transport import Link
 
@@ -33,6 +36,7 @@ LAG_SECONDS = 0.02
 KEPT_ROUTES = 32
 
 Seconds = Annotated[float, Meta(ge=-1e12, le=1e12)]
+Word = Annotated[str, Meta(max_length=1024)]
 
 
 class Greeting(Struct, frozen=True, omit_defaults=True):
@@ -44,8 +48,8 @@ class Greeting(Struct, frozen=True, omit_defaults=True):
 
 
 class Hello(Struct, frozen=True):
-    name: str
-    version: str
+    name: Word
+    version: Word
     protocol: int
     boot: bytes
 
@@ -61,17 +65,15 @@ class Hello(Struct, frozen=True):
         )
 
 
-class Gossip(Struct, frozen=True):
-    mesh: MeshSecret
-    members: dict[str, tuple[str, ...]]
-    """The addresses of the sender and of its live peers."""
-
-
 class Beat(Struct, frozen=True, omit_defaults=True):
-    advert: bytes
-    rtts: dict[str, Seconds] = {}
-    gossip: Gossip | None = None
-    """Sent only when it has changed."""
+    advert: bytes = b""
+    rtts: dict[str, Annotated[float, Meta(ge=0, le=1e12)]] = {}
+    gossip: dict[str, tuple[Word, ...]] | None = None
+    """The addresses of the sender and of its live peers. Sent only when they have changed."""
+    news: Bundle | None = None
+    """What the receiver may lack of the sender's roster."""
+    taken: int = 0
+    """How many of those the sender has had from the receiver."""
     calls: dict[int, str] = {}
     """Links that the receiver is asked to dial: a purpose for each call's number."""
     clock: Seconds = 0.0
@@ -86,12 +88,22 @@ class Beat(Struct, frozen=True, omit_defaults=True):
     route: str = ""
     """The address at which the sender dials the receiver, once it has measured that."""
 
+    def between(self, sender: Role, receiver: Role) -> "Beat":
+        """The part that may pass."""
+        allowed = BEATS[sender, receiver]
+        return Beat(**{field: value for field, value in asdict(self).items() if field in allowed})
+
 
 class Contact:
     """One spell of being in touch with a peer. It ends for good with its control link."""
 
-    def __init__(self, link: Link, hello: Hello, transport: str, address: str | None) -> None:
+    def __init__(
+        self, link: Link, grant: Grant, own: Role, hello: Hello, transport: str, address: str | None
+    ) -> None:
         self.id = link.peer
+        self.grant, self.role = grant, grant.role
+        self.own = own
+        """This node's role."""
         self.hello = hello
         self.transport = transport
         """That of the control link."""
@@ -99,8 +111,15 @@ class Contact:
         """Where its links are dialled. None if it dials this node."""
         self.route = ""
         """The address that the dialler has measured and chosen, be that this node or the peer."""
-        self.heard = Beat(b"")
-        self.settled = False
+        self.heard = Beat()
+        self.briefed: Roster | None = None
+        """The last roster of which it has been sent the news."""
+        self.has: set[bytes] = set()
+        """The ids of the grants and records that it need not be sent."""
+        self.given = self._taken = 0
+        self.serving = 0
+        """Links that it has opened, or asked for, and that have not ended."""
+        self.settled = self.warned = False
         self.links: WeakKeyDictionary[Link, str] = WeakKeyDictionary()
         """With their transports. Closed when the contact ends, so that nothing waits for ever."""
         self.wires: WeakSet[socket.socket] = WeakSet()
@@ -193,10 +212,19 @@ class Contact:
         told = None
         while True:
             beat, now, asked = compose(), anyio.current_time(), self._due.count
-            news, told = beat.gossip if beat.gossip != told else None, beat.gossip
+            gossip, told = beat.gossip if beat.gossip != told else None, beat.gossip
             echo, self._offset = None if self._offset is None else now + self._offset, None
             calls, self._calls = self._calls, {}
-            beat = replace(beat, gossip=news, calls=calls, clock=now, echo=echo, route=self.route)
+            beat = replace(
+                beat,
+                gossip=gossip,
+                calls=calls,
+                clock=now,
+                echo=echo,
+                route=self.route,
+                taken=self._taken,
+            ).between(self.own, self.role)
+            self.given += beat.news is not None
             await self._channel.send(beat)
             if self._due.count == asked:
                 with anyio.move_on_after(HEARTBEAT):
@@ -204,9 +232,13 @@ class Contact:
 
     async def _listen(self, hear: Callable[[Beat], None]) -> None:
         while True:
-            beat, now = await self._channel.receive(), anyio.current_time()
+            beat = (await self._channel.receive()).between(self.role, self.own)
+            now = anyio.current_time()
+            if self._reason:
+                return
+            self._taken += beat.news is not None
             self._silent, self._offset = 0, beat.clock - now
-            if len(self._samples) < QUICK_BEATS:
+            if len(self._samples) < QUICK_BEATS or beat.news:
                 self.beat_now()
             if beat.echo is not None:
                 self._samples.append(max(0.0, now - beat.echo))

@@ -1,22 +1,22 @@
 """Finding members: those named by the token or --peer, those met before, and those heard of."""
 
-from collections.abc import Awaitable, Callable, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from itertools import islice
 
 import anyio
 import structlog
 from anyio.abc import TaskGroup
 
+from stagemesh.callers import Role
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import LinkError, NotAdmittedError, UsageError
 from stagemesh.runtime.faults import contained
+from stagemesh.runtime.peers.admission import ShutOutError
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.peers.switchboard import Switchboard, transport_of
-from stagemesh.runtime.peers.token import Token
 from stagemesh.transport import Link
 
-REMEMBERED_MEMBERS = 128
+REMEMBERED_MEMBERS, MOST_ADDRESSES = 128, 32
 FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 4.0
 HEARSAY_SECONDS = 3600.0
@@ -35,6 +35,7 @@ class Discovery:
         tasks: TaskGroup,
         in_touch: Container[str],
         meet: Callable[[Link, str], Awaitable[None]],
+        is_older: Callable[[Sequence[str], str | None], Awaitable[bool]],
     ) -> None:
         self._board = board
         self._state = state
@@ -42,14 +43,16 @@ class Discovery:
         self._tasks = tasks
         self._in_touch = in_touch
         self._meet = meet
+        self._is_older = is_older
         self._members: dict[str, tuple[str, ...]] = {}
+        self._pursued: set[str] = set()
         self._hopes: set[tuple[str, ...]] = set()
         """The places that the user named, less those that have refused this node."""
 
-    def start(self, token: Token, settings: NodeSettings) -> bool:
+    def start(self, addresses: Sequence[str], settings: NodeSettings) -> bool:
         """Start looking. Returns whether the user said that there is someone to find."""
         own, names = self._state.node.addresses, self._board.transports
-        places = [token.addresses, *([f"{n}://{peer}" for n in names] for peer in settings.peer)]
+        places = [addresses, *([f"{n}://{peer}" for n in names] for peer in settings.peer)]
         self._hopes = {tuple(a for a in place if a not in own) for place in places} - {()}
         needed = {transport_of(address) for place in self._hopes for address in place}
         if needed and needed.isdisjoint(names) and not (settings.auto or self._state.node.members):
@@ -77,13 +80,26 @@ class Discovery:
 
     def hear_of(self, members: Mapping[str, tuple[str, ...]]) -> None:
         for peer, addresses in members.items():
-            if peer != self._id and addresses:
-                if peer not in self._members:
+            if peer != self._id and addresses and self._is_sought(peer):
+                if peer not in self._pursued:
+                    self._pursued.add(peer)
                     self._tasks.start_soon(self._pursue, peer, ())
-                self._members[peer] = addresses
+                self._members[peer] = addresses[:MOST_ADDRESSES]
+
+    def _is_sought(self, peer: str) -> bool:
+        """Clients do the dialling, and tell nobody where they are."""
+        roster = self._state.roster
+        grant = roster.members.get(peer)
+        return peer not in roster.outcasts and not (grant and grant.role is Role.CLIENT)
+
+    def forget_outcasts(self) -> None:
+        self._members = {key: each for key, each in self._members.items() if self._is_sought(key)}
+        met = self._state.node.members.items()
+        self._state.remember(members={key: each for key, each in met if self._is_sought(key)})
 
     def remember(self, peer: str, addresses: tuple[str, ...]) -> None:
         """Record what a member says of itself."""
+        addresses = addresses[:MOST_ADDRESSES]
         members = {peer: addresses} | self._state.node.members | {peer: addresses}
         self._state.remember(members=dict(islice(members.items(), REMEMBERED_MEMBERS)))
 
@@ -92,27 +108,35 @@ class Discovery:
 
     async def _pursue(self, peer: str | None, place: tuple[str, ...]) -> None:
         """Keep in touch with `peer`, or else with whoever answers at `place`."""
-        found, pause, complaint = peer, FIRST_PAUSE, ""
+        found, pause, complaint, turn = peer, FIRST_PAUSE, "", 0
         seen = anyio.current_time()
         while found != self._id:
             forgotten = peer not in self._state.node.members
-            if peer and forgotten and anyio.current_time() > seen + HEARSAY_SECONDS:
-                del self._members[peer]
+            stale = forgotten and anyio.current_time() > seen + HEARSAY_SECONDS
+            if peer and (stale or peer not in self._members):
+                self._members.pop(peer, None)
+                self._pursued.remove(peer)
                 return
             if found in self._in_touch:
                 pause, complaint, seen = FIRST_PAUSE, "", anyio.current_time()
                 await anyio.sleep(1)
                 continue
             with contained("dialling a member failed"):
+                addresses = self._members[peer] if peer else place[turn:] + place[:turn]
                 try:
-                    addresses = self._members[peer] if peer else place
                     link, address = await self._board.dial(addresses, peer)
+                    # If this one will not do, another that the token names may.
+                    turn = place.index(address) + 1 if place else 0
                     found = link.peer
                     await self._meet(link, address)
                 except LinkError as error:
                     reason = str(error)
-                    if isinstance(error, NotAdmittedError):
+                    if isinstance(error, ShutOutError):
+                        self._state.remember(shut_out=True)
                         reason = self._refused(place, error)
+                    elif isinstance(error, NotAdmittedError):
+                        older = await self._is_older(addresses, peer)
+                        reason = complaint if older else self._refused(place, error)
                     # A member that cannot be dialled is given a moment to dial this node instead.
                     early = peer is not None and pause == FIRST_PAUSE
                     if reason != complaint and not early and found not in self._in_touch:
@@ -124,30 +148,10 @@ class Discovery:
 
     def _refused(self, place: tuple[str, ...], error: NotAdmittedError) -> str:
         """One refusal may come from a stale member. Only a newcomer refused by all gives up."""
-        if self._hopes == {place} and not self._state.node.members:
-            raise UsageError(
-                f"Cannot join: {error}. The token is for another mesh, or has been rotated out. "
-                "Run `mesh invite` on a member, and pass what it prints to --join."
-            )
+        shut_out = isinstance(error, ShutOutError)
+        advice = "Run `mesh invite` on an owner, and pass what it prints to --join."
+        if self._hopes == {place} and (self._state.on_trial or not self._state.node.members):
+            cause = "" if shut_out else " The token is for another mesh."
+            raise UsageError(f"Cannot join: {error}.{cause} {advice}")
         self._hopes.discard(place)
-        return f"{error}; if one of the two missed a rotation, it needs a new token"
-
-
-@contextmanager
-def following(token: Token, state: State, given: bool) -> Iterator[None]:
-    """Take the token's secret, unless it is an older one of this node's own mesh."""
-    mesh, members, invited = state.mesh, state.node.members, state.node.invited
-    state.remember(invited=invited or given)
-    if token.mesh.id == mesh.id and token.mesh <= mesh:
-        yield
-        return
-    if token.mesh.id != mesh.id:
-        state.remember(members={})
-    state.adopt(token.mesh)
-    try:
-        yield
-    except UsageError:
-        if not state.node.members:  # a wrong token must not cost a node its own mesh
-            state.adopt(mesh)
-            state.remember(members=members, invited=invited)
-        raise
+        return f"{error}. {advice}" if shut_out else str(error)

@@ -12,27 +12,39 @@ import anyio
 import msgspec
 import structlog
 
-from stagemesh.errors import LinkError, NotAdmittedError, first_error
+from stagemesh.callers import Role
+from stagemesh.errors import LinkError, first_error
 from stagemesh.runtime.faults import explained
+from stagemesh.runtime.peers.allowance import Allowance
 from stagemesh.runtime.peers.channel import Channel
-from stagemesh.runtime.peers.contact import HEARTBEAT, Contact, Greeting
+from stagemesh.runtime.peers.contact import Contact, Greeting
+from stagemesh.runtime.peers.roles import LINKS, may_open
 from stagemesh.runtime.peers.switchboard import OPEN_SECONDS, Switchboard, transport_of
 from stagemesh.transport import Link
 
 Handler = Callable[[Link], Awaitable[None]]
+MOST_LINKS = 128
+"""That a worker or a client has open to this node."""
 
 log = structlog.get_logger()
 
 
 class Linker:
-    def __init__(self, board: Switchboard, handlers: Mapping[str, Handler]) -> None:
+    def __init__(
+        self, board: Switchboard, handlers: Mapping[str, Handler], allowance: Allowance
+    ) -> None:
+        if unlisted := handlers.keys() - LINKS.keys():
+            raise ValueError(f"roles.LINKS does not say who may open a link for {unlisted}")
         self._board = board
+        self._allowance = allowance
         self._handlers = handlers
         self._numbers = count()
         self._calls: dict[tuple[Contact, int | None], anyio.Event] = {}
         self._answers: dict[anyio.Event, Link] = {}
 
     async def connect(self, contact: Contact, purpose: str, address: str | None = None) -> Link:
+        if not may_open(purpose, contact.own, contact.role):
+            raise LinkError(f"no {contact.own} may open a link for {purpose} to a {contact.role}")
         with anyio.move_on_after(OPEN_SECONDS) as opening:
             contact.openings.add(opening)
             try:
@@ -44,11 +56,24 @@ class Linker:
         cause = "it was lost" if contact.ended.is_set() else f"{OPEN_SECONDS:g} s went by"
         raise LinkError(f"no link to {contact.hello.name} opened before {cause}")
 
+    def lets_open(self, contact: Contact, purpose: str) -> bool:
+        """Every link that a peer opens or asks for passes here, and is then counted."""
+        room = contact.role is Role.OWNER or contact.serving < MOST_LINKS
+        allowed = purpose in self._handlers and may_open(purpose, contact.role, contact.own)
+        if allowed and room:
+            contact.serving += 1
+        elif not contact.warned:
+            contact.warned = True
+            log.warning("link refused", peer=contact.hello.name, purpose=purpose[:32])
+        return allowed and room
+
     async def take(self, contact: Contact, link: Link, transport: str, greeting: Greeting) -> None:
         """Take charge of a link that the peer has dialled."""
         contact.links[link] = transport
         if greeting.purpose is not None:
-            await self._serve(contact, link, greeting.purpose)
+            async with aclosing(link):
+                if self.lets_open(contact, greeting.purpose):
+                    await self._serve(contact, link, greeting.purpose)
         elif answered := self._calls.pop((contact, greeting.answers), None):
             self._answers[answered] = link
             answered.set()
@@ -59,6 +84,7 @@ class Linker:
         try:
             link = await self._dial(contact, address, Greeting(answers=number))
         except Exception as error:
+            contact.serving -= 1
             reason = explained(error, "dialling failed", peer=contact.hello.name)
             log.warning("link not opened", peer=contact.hello.name, reason=reason)
         else:
@@ -77,11 +103,9 @@ class Linker:
                 await unwanted.aclose()
 
     async def _dial(self, contact: Contact, address: str, greeting: Greeting) -> Link:
-        try:
-            link, _ = await self._board.dial([address], contact.id)
-        except NotAdmittedError:  # a rotated secret is on its way, in the next heartbeat
-            await anyio.sleep(2 * HEARTBEAT)
-            link, _ = await self._board.dial([address], contact.id)
+        link, _ = await self._board.dial([address], contact.id)
+        if contact.ended.is_set():
+            await link.aclose()
         contact.links[link] = transport_of(address)
         try:
             await Channel(link, Greeting).send(greeting)
@@ -91,17 +115,18 @@ class Linker:
         return link
 
     async def _serve(self, contact: Contact, link: Link, purpose: str) -> None:
+        about = log.bind(peer=contact.hello.name, purpose=purpose)
         async with aclosing(link):
-            await contact.measured.wait()  # so that the handler finds it among the peers
-            about = log.bind(peer=contact.hello.name, purpose=purpose)
-            if purpose not in self._handlers:
-                about.warning("link refused")
-            elif contact.alive:
-                try:
+            try:
+                await contact.measured.wait()  # so that the handler finds it among the peers
+                if contact.alive:
                     await self._handlers[purpose](link)
-                except* LinkError as errors:
-                    about.debug("link ended", reason=str(errors.exceptions[0]))
-                except* msgspec.DecodeError as errors:
-                    about.warning("malformed message", reason=str(errors.exceptions[0]))
-                except* Exception as errors:
-                    about.error("link failed", exc_info=first_error(errors))
+            except* LinkError as errors:
+                about.debug("link ended", reason=str(errors.exceptions[0]))
+            except* msgspec.DecodeError as errors:
+                about.warning("malformed message", reason=str(errors.exceptions[0]))
+            except* Exception as errors:
+                about.error("link failed", exc_info=first_error(errors))
+            finally:
+                contact.serving -= 1
+                self._allowance.release(link)

@@ -52,7 +52,7 @@ def jittery(trips: Sequence[float]) -> bool:
 
 
 async def bandwidth(probe: Probe, rtt: float, wanted: Callable[[], bool]) -> float:
-    """In bytes a second, by bursts that double until one is slow."""
+    """In bytes a second, by bursts that grow until one is slow."""
     size, best, enough = LEAST_BURST, 1.0, max(ENOUGH_SECONDS, ENOUGH_TRIPS * rtt)
     while True:
         times: list[float] = []
@@ -68,7 +68,7 @@ async def bandwidth(probe: Probe, rtt: float, wanted: Callable[[], bool]) -> flo
         best = max(best, size / max(min(times), sending))
         if sending > enough or size == MOST_BURST:
             return max(best, size / sending)
-        size *= 2
+        size = min(MOST_BURST, size * (4 if 4 * sending < enough else 2))
 
 
 class LinkProbe:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
@@ -10,17 +10,23 @@ from typing import NamedTuple
 import anyio
 import structlog
 from anyio.abc import TaskGroup
-from msgspec import Struct
 
 from stagemesh import __version__
+from stagemesh.callers import Role
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import LinkError
 from stagemesh.runtime.faults import contained, keep_running
-from stagemesh.runtime.peers import gauge
+from stagemesh.runtime.peers import admission, gauge
+from stagemesh.runtime.peers.allowance import Allowance
 from stagemesh.runtime.peers.channel import PROTOCOL, Channel
-from stagemesh.runtime.peers.contact import Beat, Contact, Gossip, Greeting, Hello
-from stagemesh.runtime.peers.discovery import Discovery, following
+from stagemesh.runtime.peers.contact import Beat, Contact, Greeting, Hello
+from stagemesh.runtime.peers.discovery import Discovery
+from stagemesh.runtime.peers.grants import Grant
 from stagemesh.runtime.peers.linker import Handler, Linker
+from stagemesh.runtime.peers.peer import Peer
+from stagemesh.runtime.peers.registry import Registry
+from stagemesh.runtime.peers.roles import may_meet
+from stagemesh.runtime.peers.roster import Standing
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.peers.switchboard import (
     OPEN_SECONDS,
@@ -28,7 +34,7 @@ from stagemesh.runtime.peers.switchboard import (
     choose_transports,
     transport_of,
 )
-from stagemesh.runtime.peers.token import Token, parse_token
+from stagemesh.runtime.peers.token import Token
 from stagemesh.runtime.peers.wires import make_wire, sever
 from stagemesh.runtime.wakeup import Wakeup
 from stagemesh.sharing import Wire
@@ -43,30 +49,6 @@ ADDRESS_SECONDS = 5.0
 log = structlog.get_logger()
 
 
-class Peer(Struct, frozen=True):
-    id: str
-    name: str
-    version: str
-    transport: str
-    rtt: float
-    """In seconds: the wire's own once `rate` is known, and until then the heartbeats'."""
-    rtts: Mapping[str, float]
-    """Its own, to other peers."""
-    settled: bool
-    """False until a peer that comes and goes has stayed up a while."""
-    advert: bytes
-    rate: float | None = None
-    """Bytes a second from this node to it, once measured."""
-    rates: Mapping[str, float] = {}
-    """Its own, to other peers."""
-    wirable: bool = False
-    """Whether a link to it can become a wire."""
-    wirables: frozenset[str] = frozenset()
-    wifi: bool = False
-    """Whether the way to it has a wireless hop."""
-    wifis: frozenset[str] = frozenset()
-
-
 class Refused(NamedTuple):
     hello: Hello
     transport: str
@@ -78,6 +60,7 @@ class Membership:
         self,
         name: str,
         board: Switchboard,
+        allowance: Allowance,
         state: State,
         tasks: TaskGroup,
         advert: Callable[[], bytes],
@@ -98,17 +81,33 @@ class Membership:
         self._refused: dict[str, Refused] = {}
         self._gauge = gauge.Gauge(self._contacts, board.wirings, idle, self._gauged)
         own = {gauge.PURPOSE: self._gauge.follow, gauge.WATCH: gauge.be_watched}
-        self._linker = Linker(board, {**handlers, **own})
+        self._linker = Linker(board, {**handlers, **own}, allowance)
+        self._allowance = allowance
         self._losses: deque[tuple[str, float]] = deque(maxlen=256)
         self._change = Wakeup()
-        self.discovery = Discovery(board, state, tasks, self._contacts, self._meet)
+        self.discovery = Discovery(board, state, tasks, self._contacts, self._meet, self._is_older)
+        self.registry = Registry(state, self._contacts, self._enforce)
+        self.registry.witness(state.grant, name)
+        self.discovery.forget_outcasts()
+        tasks.start_soon(keep_running, "keeping the roster failed", self.registry.watch)
         for transport in board.transports:
             tasks.start_soon(keep_running, "listening failed", partial(self._accept, transport))
         tasks.start_soon(keep_running, "listing addresses failed", self._watch_addresses)
 
     def peers(self) -> Mapping[str, Peer]:
         """Those that are alive now."""
-        return {peer: _describe(each) for peer, each in self._contacts.items() if each.alive}
+        return {peer: Peer.of(each) for peer, each in self._contacts.items() if each.alive}
+
+    def standing(self, peer: str) -> Standing | None:
+        if not (contact := self._contacts.get(peer)):
+            return None
+        return Standing(
+            node=peer,
+            name=contact.hello.name,
+            role=contact.role,
+            limits=contact.grant.offer.terms.limits,
+            invitation=contact.grant.invitation.id.hex(),
+        )
 
     def refused(self) -> dict[str, Refused]:
         """The nodes of another protocol that are still trying."""
@@ -118,7 +117,7 @@ class Membership:
     @property
     def complete(self) -> bool:
         """It has heard from every member that it knows of."""
-        heard = all(contact.alive for contact in self._contacts.values())
+        heard = all(each.alive for each in self._contacts.values() if each.role is not Role.CLIENT)
         return self.joined and heard and not self.discovery.unreached
 
     def announce(self) -> None:
@@ -160,22 +159,47 @@ class Membership:
             self._tasks.start_soon(self._answer, link, transport)
 
     async def _answer(self, link: Link, transport: str) -> None:
+        taken = False
         with contained("link failed", peer=link.peer[:8]), suppress(LinkError, TimeoutError):
-            with anyio.fail_after(OPEN_SECONDS):
+            with self._allowance.hearing(link, OPEN_SECONDS):
                 greeting = await Channel[Greeting](link, Greeting).receive()
-            if greeting == Greeting():
-                await self._keep_contact(link, transport, None)
+                control = greeting == Greeting()
+                grant = await admission.examine(link, self.registry) if control else None
+            if grant:
+                await self._keep_contact(link, grant, transport, None)
             elif contact := self._contacts.get(link.peer):
                 await self._linker.take(contact, link, transport, greeting)
-                return
-        await link.aclose()
+                taken = True
+        self._allowance.release(link)
+        if not taken:
+            await link.aclose()
 
     async def _meet(self, link: Link, address: str) -> None:
         async with aclosing(link):
-            await Channel(link, Greeting).send(Greeting())
-            await self._keep_contact(link, transport_of(address), address)
+            with anyio.move_on_after(OPEN_SECONDS) as patience:
+                await Channel(link, Greeting).send(Greeting())
+                grant = await admission.present(link, self.registry)
+            if not patience.cancelled_caught:
+                await self._keep_contact(link, grant, transport_of(address), address)
 
-    async def _keep_contact(self, link: Link, transport: str, address: str | None) -> None:
+    async def _is_older(self, addresses: Sequence[str], peer: str | None) -> bool:
+        """Whether a member from before grants is there. Both then know which one to upgrade."""
+        older = False
+        if secret := self._state.former:
+            with suppress(OSError), anyio.move_on_after(OPEN_SECONDS):
+                async with self._board.with_secret(secret) as board:
+                    with suppress(LinkError):
+                        link, address = await board.dial(addresses, peer)
+                        channel = Channel[Hello](link, Hello)
+                        await channel.send(Greeting())
+                        await channel.send(self._hello)
+                        if older := bool((hello := await channel.receive()).problem):
+                            self._refuse(link.peer, hello, transport_of(address))
+        return older
+
+    async def _keep_contact(
+        self, link: Link, grant: Grant, transport: str, address: str | None
+    ) -> None:
         # Both may dial at once. The lower id speaks second, and only on the link that it keeps.
         decides = self.id < link.peer
         channel = Channel[Hello](link, Hello)
@@ -183,7 +207,7 @@ class Membership:
             if not decides:
                 await channel.send(self._hello)
             hello = await channel.receive()
-        if patience.cancelled_caught:
+        if patience.cancelled_caught or grant.id not in self._state.roster.good:
             return
         if link.peer == self.id:
             if hello.boot != self._hello.boot:
@@ -199,11 +223,14 @@ class Membership:
             if decides and earlier.hello.boot == hello.boot:
                 return
             self._drop(earlier, "it has connected again")
-        contact = self._contacts[link.peer] = Contact(link, hello, transport, address)
+        contact = Contact(link, grant, self._state.role, hello, transport, address)
+        self._contacts[link.peer] = contact
+        self.registry.witness(grant, hello.name)
         try:
             if decides:
                 await channel.send(self._hello)
-            self._drop(contact, await contact.run(self._compose, partial(self._hear, contact)))
+            compose, hear = partial(self._compose, contact), partial(self._hear, contact)
+            self._drop(contact, await contact.run(compose, hear))
         finally:
             self._drop(contact, None)
             for other in list(contact.links):
@@ -229,17 +256,34 @@ class Membership:
             opening.cancel()
         for wire in contact.wires:
             sever(wire)
+        self.registry.receipts.notify()
         self._change.notify()
 
-    def _compose(self) -> Beat:
-        alive = [each for each in self._contacts.values() if each.alive]
-        members = {each.id: self._state.node.members.get(each.id, ()) for each in alive}
-        gossip = Gossip(self._state.mesh, members | {self.id: self._state.node.addresses})
+    def _enforce(self) -> None:
+        """The roster has changed."""
+        roster = self._state.roster
+        for contact in list(self._contacts.values()):
+            if contact.grant.id not in roster.good:
+                self._drop(contact, "it is no longer a member")
+        self.discovery.forget_outcasts()
+        self.announce()
+        self._change.notify()
+
+    def _compose(self, to: Contact) -> Beat:
+        """No node is told of a client, or of one that it would not meet."""
+        node = self._state.node
+        alive = [
+            each
+            for each in self._contacts.values()
+            if each.alive and each.role is not Role.CLIENT and may_meet(each.role, to.role)
+        ]
+        members = {each.id: node.members.get(each.id, ()) for each in alive}
         gauged = {each.id: figures for each in alive if (figures := each.figures)}
         return Beat(
             self._advert(),
             {each.id: each.rtt for each in alive},
-            gossip,
+            members | {self.id: node.addresses},
+            self.registry.news_for(to),
             rates={peer: each.rate for peer, each in gauged.items()},
             wirables=frozenset(peer for peer, each in gauged.items() if each.wirable),
             wifis=frozenset(peer for peer, each in gauged.items() if each.wifi),
@@ -247,26 +291,28 @@ class Membership:
 
     def _gauged(self, contact: Contact) -> None:
         contact.beat_now()
-        if all(each.figures for each in self._contacts.values()):
+        if all(each.figures or each.role is Role.CLIENT for each in self._contacts.values()):
             self.announce()
         self._change.notify()
 
     def _hear(self, contact: Contact, beat: Beat) -> None:
+        if beat.news:
+            self.registry.hear(contact, beat.news)
+            if contact.ended.is_set():
+                return
         before, contact.heard = contact.heard, beat
+        self.registry.receipts.notify()
         if gossip := beat.gossip:
-            mesh = self._state.mesh
-            if gossip.mesh.id == mesh.id and gossip.mesh > mesh:
-                log.info("mesh secret rotated", by=contact.hello.name)
-                self._state.adopt(gossip.mesh)
-                self.announce()
-            self.discovery.remember(contact.id, gossip.members.get(contact.id, ()))
-            self.discovery.hear_of(gossip.members)
+            own = gossip.get(contact.id, ())
+            self.discovery.remember(contact.id, own)
+            self.discovery.hear_of(gossip if contact.role is Role.OWNER else {contact.id: own})
         if not contact.address and beat.route != contact.route:
             contact.route = beat.route
             self._gauged(contact)
         if contact.address:
             for call in beat.calls.items():
-                self._tasks.start_soon(self._linker.call_back, contact, contact.address, *call)
+                if self._linker.lets_open(contact, call[1]):
+                    self._tasks.start_soon(self._linker.call_back, contact, contact.address, *call)
         if contact.alive and not contact.measured.is_set():
             self._welcome(contact)
         elif contact.alive and (beat.advert, beat.rates) != (before.advert, before.rates):
@@ -279,12 +325,15 @@ class Membership:
         if not contact.settled:
             self._tasks.start_soon(self._settle, contact)
         contact.measured.set()
-        if contact.address:
+        self._change.notify()
+        if contact.role is Role.CLIENT:
+            return
+        if contact.address and contact.own is not Role.CLIENT:
             addresses = partial(self.discovery.addresses, contact.id)
             self._tasks.start_soon(self._gauge.lead, contact, self._linker, addresses)
-        self.joined = True
+        self.joined, self._state.on_trial = True, False
+        self._state.remember(shut_out=False)
         self.met = anyio.current_time() if self.met is None else self.met
-        self._change.notify()
         self.announce()
 
     async def _settle(self, contact: Contact) -> None:
@@ -299,45 +348,28 @@ class Membership:
             self._state.remember(addresses=self._board.addresses())
 
 
-def _describe(contact: Contact) -> Peer:
-    figures = contact.figures
-    return Peer(
-        id=contact.id,
-        name=contact.hello.name,
-        version=contact.hello.version,
-        transport=transport_of(contact.route) if figures else contact.transport,
-        rtt=contact.rtt,
-        rtts=contact.heard.rtts,
-        settled=contact.settled,
-        advert=contact.heard.advert,
-        rate=figures.rate if figures else None,
-        rates=contact.heard.rates,
-        wirable=bool(figures and figures.wirable),
-        wirables=contact.heard.wirables,
-        wifi=bool(figures and figures.wifi),
-        wifis=contact.heard.wifis,
-    )
-
-
 @asynccontextmanager
 async def open_membership(
     settings: NodeSettings,
     transports: Mapping[str, TransportSpec],
     state: State,
+    token: Token | None,
     advert: Callable[[], bytes],
     handlers: Mapping[str, Handler],
     idle: Callable[[], bool] = lambda: True,
 ) -> AsyncIterator[Membership]:
     """Listen, join and stay joined until the block ends. A wrong token raises `UsageError`."""
-    token = Token(state.mesh) if settings.join is None else parse_token(settings.join)
-    with following(token, state, settings.join is not None), _ungrouped():
-        usual = token.transports or (tuple(state.node.ports) if state.node.members else ())
-        specs = choose_transports(settings, usual, transports)
+    named, addresses = (token.transports, token.addresses) if token else ((), ())
+    with _ungrouped():
+        usual = named or (tuple(state.node.ports) if state.node.members else ())
+        specs, allowance = choose_transports(settings, usual, transports), Allowance(state)
         async with AsyncExitStack() as stack:
-            board = await Switchboard.open(stack, specs, settings, state)
+            board = await Switchboard.open(stack, specs, settings, state, allowance)
             tasks = await stack.enter_async_context(anyio.create_task_group())
-            membership = Membership(settings.name, board, state, tasks, advert, handlers, idle)
-            membership.joined = not membership.discovery.start(token, settings)
+            membership = Membership(
+                settings.name, board, allowance, state, tasks, advert, handlers, idle
+            )
+            membership.joined = not membership.discovery.start(addresses, settings)
             with state.in_the_background():
                 yield membership
             tasks.cancel_scope.cancel()

@@ -1,59 +1,82 @@
 """What a node remembers across restarts.
 
-`node.json` and `models.json` are written only by the node, which holds the folder's lock. The
-secret has its own file, `mesh.json`, because `mesh invite --rotate` replaces it at any time.
+Only the node writes there, and it holds the folder's lock. But `mesh invite --rotate` leaves a
+record for it in `handed.json` at any time.
 """
 
 import fcntl
-import os
 import secrets
-from collections.abc import Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, islice
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 import structlog
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
-from stagemesh.errors import UsageError
+from stagemesh.callers import Role
+from stagemesh.errors import LinkError, UsageError
 from stagemesh.placement.plans import Seat
-from stagemesh.runtime.peers.token import MeshSecret, Token
-from stagemesh.runtime.writing import writing
+from stagemesh.runtime import records
+from stagemesh.runtime.peers.grants import (
+    Bundle,
+    Entry,
+    Grant,
+    Invitation,
+    Joined,
+    Key,
+    Record,
+    Removal,
+    Statement,
+    grant_id,
+)
+from stagemesh.runtime.peers.merging import merged
+from stagemesh.runtime.peers.roster import Roster
+from stagemesh.runtime.peers.token import Charter, MeshSecret, Ticket
+from stagemesh.runtime.records import Versioned
+from stagemesh.signatures import public_key
 
-VERSION = 1
 NODE_FILE = "node.json"
-MESH_FILE = "mesh.json"
+ROSTER_FILE = "roster.json"
+HANDED_FILE = "handed.json"
+SECRET_FILE = "mesh.json"
+"""Where versions up to 0.2 kept the secret that all members shared."""
 MODELS_FILE = "models.json"
-TOKEN_ADDRESSES = 8
 KEPT_LAYOUTS = 32
-READ_SECONDS = 0.1
 
 log = structlog.get_logger()
 
 
-class Versioned(Struct, frozen=True, kw_only=True):
-    version: int = VERSION
-
-
 class NodeRecord(Versioned, frozen=True, kw_only=True):
-    key: Annotated[bytes, Meta(min_length=32, max_length=32)]
-    ports: dict[str, Annotated[int, Meta(ge=0, le=65535)]] = {}
+    key: Key
+    ports: dict[str, Annotated[int, Meta(ge=0, le=65535)]] = field(default_factory=dict)
     """By transport, in order of preference."""
     addresses: tuple[str, ...] = ()
-    members: dict[str, tuple[str, ...]] = {}
+    members: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """The addresses of each node that it has met, the most recent first."""
     invited: bool = False
     """It has been started with a token, and so does not serve the default model."""
-    layouts: dict[str, tuple[Seat, ...]] = {}
+    shut_out: bool = False
+    """The last member that it heard from would not have its grant."""
+    layouts: dict[str, tuple[Seat, ...]] = field(default_factory=dict)
     """For the models that it last headed in a split."""
 
 
-class MeshRecord(Versioned, frozen=True, kw_only=True):
+class RosterRecord(Versioned, frozen=True, kw_only=True):
+    mesh: Charter
+    grant: Grant
+    known: Bundle
+
+
+class HandedRecord(Versioned, frozen=True, kw_only=True):
+    records: tuple[Record, ...] = ()
+
+
+class SecretRecord(Versioned, frozen=True, kw_only=True):
     mesh: MeshSecret
 
 
@@ -62,7 +85,7 @@ class Order(Struct, frozen=True):
 
     id: str
     model: str
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = field(default_factory=dict)
     located: bool = False
     """False for one of version 0.1, whose `model` may be a relative path."""
 
@@ -81,39 +104,74 @@ class State:
         self.node = NodeRecord(key=key or secrets.token_bytes(32))
         self.folder: Path | None = None
         self.orders: tuple[Order, ...] = ()
-        self._mesh = mesh or MeshSecret.new()
-        self._reader: Executor | None = None
+        self.clock: Callable[[], float] = time.time
+        """For the dates of invitations and records."""
+        self.former: bytes | None = None
+        """The secret by which members that have not been upgraded know each other."""
+        self.on_trial = False
+        """It has just taken a token, and no member has admitted it with that yet."""
         self._writer: Executor | None = None
-        self._reading: Future[None] | None = None
+        self._written: Roster | None = None
+        self.take(mesh.ticket() if mesh else MeshSecret.new().ticket(), afresh=True)
 
     @property
     def id(self) -> str:
         return node_id(self.node.key)
 
     @property
-    def mesh(self) -> MeshSecret:
-        """`mesh invite --rotate` changes it in the folder, so it is read again for next time."""
-        self._refresh(0)
-        return self._mesh
+    def role(self) -> Role:
+        return self.grant.role
 
     def secret(self) -> bytes:
-        """For a new link. A rotation holds from the very next, unless the disk has stalled."""
-        self._refresh(READ_SECONDS)
-        return self._mesh.secret
+        return self.mesh.door
+
+    def take(self, ticket: Ticket, afresh: bool) -> None:
+        """Give this node a grant by that invitation. Nothing is saved."""
+        self.mesh: Charter = ticket.mesh
+        self.grant: Grant = ticket.grant(self.node.key)
+        known = Roster(Invitation.founding(self.mesh.root)) if afresh else self.roster
+        self.roster: Roster = merged(known, Bundle(), 0, vouched=False, wanted=[self.grant])
+
+    def signed(self, says: Joined | Removal | Statement) -> Record:
+        return Record.signed(self.node.key, Entry(self.grant.id, float(self.clock()), says))
 
     @contextmanager
     def in_the_background(self) -> Iterator[None]:
-        """Until the block ends, threads read and write the folder, and no caller waits for them."""
-        with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
-            self._reader, self._writer = (reader, writer) if self.folder else (None, None)
+        """Until the block ends, a thread writes to the folder, and no caller waits for it."""
+        with ThreadPoolExecutor(1) as writer:
+            self._writer = writer if self.folder else None
             try:
                 yield
             finally:
-                self._reader = self._writer = None
+                self._writer = None
 
-    def adopt(self, mesh: MeshSecret) -> None:
-        self._mesh = mesh
-        self._save(MESH_FILE, MeshRecord(mesh=mesh))
+    def keep_roster(self) -> Future[None] | None:
+        """The write, if it goes on in the background. Either may raise `UsageError`."""
+        if self._writer:
+            return self._writer.submit(self._write_roster)
+        self._write_roster()
+        return None
+
+    def _write_roster(self) -> None:
+        if self.folder and (roster := self.roster) is not self._written:
+            known = Bundle(tuple(roster.grants.values()), tuple(roster.records.values()))
+            record = RosterRecord(mesh=self.mesh, grant=self.grant, known=known)
+            records.write(self.folder / ROSTER_FILE, record)
+            self._written = roster
+
+    def handed(self) -> Bundle:
+        """What commands have signed for this node. It blocks."""
+        if not self.folder or not (self.folder / HANDED_FILE).exists():
+            return Bundle()
+        return Bundle(records=_read(self.folder / HANDED_FILE, HandedRecord).records)
+
+    def hand(self, record: Record) -> None:
+        """For a command, whether or not the node is running."""
+        assert self.folder
+        records.write(
+            self.folder / HANDED_FILE, HandedRecord(records=(*self.handed().records, record))
+        )
+        self.roster = self.roster.plus(records=[record])
 
     def remember(self, **fields: Any) -> None:
         """Change fields of `node`. A full disk is no reason for a running node to stop."""
@@ -138,38 +196,41 @@ class State:
         if self.folder and self._writer:
             self._writer.submit(_write_or_warn, self.folder / name, record)
         elif self.folder:
-            _write(self.folder / name, record)
-
-    def _refresh(self, patience: float) -> None:
-        if not self._reader:
-            self._read_mesh()
-        elif not self._reading or self._reading.done():  # or else the last read has stalled
-            self._reading = self._reader.submit(self._read_mesh)
-            wait([self._reading], patience)
-
-    def _read_mesh(self) -> None:
-        with suppress(UsageError):  # a running node outlives the loss of its folder
-            stored = _read(self.folder / MESH_FILE, MeshRecord).mesh if self.folder else self._mesh
-            if stored.id == self._mesh.id and stored > self._mesh:
-                self._mesh = stored
-
-    def token(self, transports: tuple[str, ...] = ()) -> str:
-        """Names other members too, so that it still works when this node has gone."""
-        transports = transports or tuple(self.node.ports)
-        known = dict.fromkeys(chain(self.node.addresses, *self.node.members.values()))
-        addresses = tuple(each for each in known if each.partition("://")[0] in transports)
-        return Token(self.mesh, transports, addresses[:TOKEN_ADDRESSES]).encode()
+            records.write(self.folder / name, record)
 
 
 def node_id(key: bytes) -> str:
-    return Ed25519PrivateKey.from_private_bytes(key).public_key().public_bytes_raw().hex()
+    return public_key(key).hex()
 
 
-def read_state(folder: Path) -> State:
-    """The state of a node that has run in `folder`, and may be running now."""
+def read_state(folder: Path, founding: bool = False) -> State:
+    """The state of a node that has run in `folder`, and may be running now.
+
+    If it is `founding` and has no mesh yet, it gets one of its own.
+    """
     node = _read(folder / NODE_FILE, NodeRecord)
-    state = State(node.key, _read(folder / MESH_FILE, MeshRecord).mesh)
-    state.node, state.folder = node, folder
+    shared = (folder / SECRET_FILE).exists()
+    secret = _read(folder / SECRET_FILE, SecretRecord).mesh if shared else None
+    state = State(node.key, secret)
+    state.node, state.folder, founded = node, folder, state.mesh
+    stored = (folder / ROSTER_FILE).exists() or not (shared or founding)
+    record = _read(folder / ROSTER_FILE, RosterRecord) if stored else None
+    try:
+        if record and record.grant.node == public_key(node.key):  # or the key has been replaced
+            state.mesh, state.grant, known = record.mesh, record.grant, record.known
+            state.roster = Roster(Invitation.founding(state.mesh.root), known.grants, known.records)
+        elif secret:
+            # They are owners too, though they may be away until after someone has been removed.
+            met = [bytes.fromhex(member) for member in node.members]
+            joins = (Joined(grant_id(state.roster.founding, each), each, "") for each in met)
+            state.roster = state.roster.plus(records=map(state.signed, joins))
+        state.roster = merged(state.roster, state.handed(), state.clock(), vouched=True)
+    except (ValueError, LinkError) as error:
+        raise UsageError(
+            f"The state folder {folder} is damaged: {error}. Restore it, or empty it and join "
+            "the mesh again."
+        ) from None
+    state.former = secret.secret if secret and founded == state.mesh else None
     return state
 
 
@@ -191,57 +252,27 @@ def open_state(folder: Path) -> Iterator[State]:
                 f"The state folder {folder} cannot be used: {error.strerror}. "
                 "Name another with --state-dir."
             ) from None
-        if not (folder / MESH_FILE).exists():
-            _write(folder / MESH_FILE, MeshRecord(mesh=MeshSecret.new()))
         if not (folder / NODE_FILE).exists():
-            _write(folder / NODE_FILE, State().node)
-        state = read_state(folder)
+            records.write(folder / NODE_FILE, State().node)
+        state = read_state(folder, founding=True)
+        state.keep_roster()
         if (folder / MODELS_FILE).exists():
             state.orders = _read(folder / MODELS_FILE, ModelsRecord).models
         yield state
 
 
 def _read(path: Path, kind: type[R]) -> R:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        if (version := msgspec.json.decode(text, type=Versioned).version) > VERSION:
-            raise UsageError(
-                f"{path} has version {version}, but this stagemesh reads version {VERSION}. "
-                "Upgrade stagemesh, or use another --state-dir."
-            )
-        return msgspec.json.decode(text, type=kind)
-    except (FileNotFoundError, NotADirectoryError):
-        raise UsageError(
-            f"No node has run with the state folder {path.parent}. Start `mesh serve` first, name "
-            "its --state-dir, or use `mesh invite --new` for a mesh that does not run yet."
-        ) from None
-    except OSError as error:
-        raise UsageError(
-            f"{path} cannot be read: {error.strerror}. Run this as the user who runs the node."
-        ) from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise UsageError(
-            f"{path} is damaged: {error}. Restore it, or delete it and "
-            + ("load the models again." if kind is ModelsRecord else "join the mesh again.")
-        ) from None
+    again = "load the models again." if kind is ModelsRecord else "join the mesh again."
+    if record := records.read(path, kind, f"Restore it, or delete it and {again}"):
+        return record
+    raise UsageError(
+        f"No node has run with the state folder {path.parent}. Start `mesh serve` first, name "
+        "its --state-dir, or use `mesh invite --new` for a mesh that does not run yet."
+    )
 
 
 def _write_or_warn(path: Path, record: Versioned) -> None:
     try:
-        _write(path, record)
+        records.write(path, record)
     except UsageError as error:
         log.warning("a change will be lost at a restart", reason=str(error))
-
-
-def _write(path: Path, record: Versioned) -> None:
-    """Replace `path` whole or not at all, readable by the folder's owner alone."""
-    try:
-        # Under a name that nobody can foresee, since root must follow no link of that owner's.
-        with TemporaryDirectory(dir=path.parent) as own, writing(path, Path(own)) as (_, file):
-            file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
-            if os.geteuid() == 0:  # `sudo mesh invite --rotate` must not lock the service out
-                os.fchown(file.fileno(), path.parent.stat().st_uid, -1)
-    except OSError as error:
-        raise UsageError(
-            f"{path} cannot be written: {error.strerror}. Check the folder's owner and free space."
-        ) from None

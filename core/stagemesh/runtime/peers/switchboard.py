@@ -2,17 +2,19 @@
 
 import errno
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Self
 
 import anyio
 import structlog
+from msgspec.structs import replace
 
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import LinkError, NotAdmittedError, UsageError
+from stagemesh.runtime.peers.allowance import Allowance
 from stagemesh.runtime.peers.state import State
-from stagemesh.transport import Link, Transport, TransportContext, TransportSpec, Wiring
+from stagemesh.transport import Link, Transport, TransportContext, TransportSpec
 
 DEFAULT_PORT = 9338
 DEFAULT_TRANSPORT = "tcp"
@@ -26,10 +28,15 @@ log = structlog.get_logger()
 
 
 class Switchboard:
-    def __init__(self, transports: Mapping[str, Transport], wirings: Mapping[str, Wiring]) -> None:
+    def __init__(
+        self,
+        transports: Mapping[str, Transport],
+        specs: Sequence[TransportSpec],
+        context: TransportContext,
+    ) -> None:
         self.transports = transports
-        self.wirings = wirings
-        """Of the transports that carry wires."""
+        self.wirings = {spec.name: spec.wiring for spec in specs if spec.wiring}
+        self._specs, self._context = specs, context
 
     @classmethod
     async def open(
@@ -38,13 +45,30 @@ class Switchboard:
         specs: Sequence[TransportSpec],
         settings: NodeSettings,
         state: State,
+        allowance: Allowance,
     ) -> Self:
-        transports = {spec.name: await _listen(stack, spec, settings, state) for spec in specs}
-        board = cls(transports, {spec.name: spec.wiring for spec in specs if spec.wiring})
+        context = TransportContext(
+            key=state.node.key,
+            secret=state.secret,
+            bind_ip=settings.bind_ip,
+            advertise=settings.advertise,
+            relays=settings.relay,
+            has_room=allowance.has_room,
+        )
+        transports = {s.name: await _listen(stack, s, settings, state, context) for s in specs}
+        board = cls(transports, specs, context)
         ports = {name: transport.port for name, transport in board.transports.items()}
         state.remember(ports=ports, addresses=board.addresses())
         log.info("listening for peers", at=" ".join(state.node.addresses))
         return board
+
+    @asynccontextmanager
+    async def with_secret(self, secret: bytes) -> AsyncIterator["Switchboard"]:
+        """Another, only for dialling."""
+        context = replace(self._context, secret=lambda: secret, relays=())
+        async with AsyncExitStack() as stack:
+            opened = {s.name: await stack.enter_async_context(s.open(context)) for s in self._specs}
+            yield Switchboard(opened, self._specs, context)
 
     def addresses(self) -> tuple[str, ...]:
         return tuple(each for one in self.transports.values() for each in one.addresses())
@@ -117,21 +141,17 @@ def choose_transports(
 
 
 async def _listen(
-    stack: AsyncExitStack, spec: TransportSpec, settings: NodeSettings, state: State
+    stack: AsyncExitStack,
+    spec: TransportSpec,
+    settings: NodeSettings,
+    state: State,
+    context: TransportContext,
 ) -> Transport:
     named = settings.bind_port
     ports = [state.node.ports.get(spec.name, DEFAULT_PORT), 0] if named is None else [named]
     for port in ports:
-        context = TransportContext(
-            key=state.node.key,
-            secret=state.secret,
-            bind_ip=settings.bind_ip,
-            bind_port=port,
-            advertise=settings.advertise,
-            relays=settings.relay,
-        )
         try:
-            return await stack.enter_async_context(spec.open(context))
+            return await stack.enter_async_context(spec.open(replace(context, bind_port=port)))
         except OSError as error:
             failure = error
     if failure.errno == errno.EADDRINUSE:

@@ -7,9 +7,16 @@ from typing import NamedTuple
 
 import anyio
 import msgspec
+from msgspec.structs import asdict, replace
 
+from stagemesh.callers import Role
 from stagemesh.runtime.peers.adverts import Advert, Phase
-from stagemesh.runtime.peers.membership import Membership, Peer
+from stagemesh.runtime.peers.grants import Statement
+from stagemesh.runtime.peers.membership import Membership
+from stagemesh.runtime.peers.peer import Peer
+from stagemesh.runtime.peers.roles import WORKER_ADVERT
+from stagemesh.runtime.peers.roster import Roster, Standing
+from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.wakeup import Wakeup
 from stagemesh.sharing import Wire
 from stagemesh.transport import Link
@@ -32,10 +39,11 @@ class MeshView:
     membership: Membership
     """Set once the node listens. The parts that answer its links are built before that."""
 
-    def __init__(self, node_id: str, name: str, own: Callable[[], Advert]) -> None:
+    def __init__(self, state: State, name: str, own: Callable[[], Advert]) -> None:
         self.own = own
         """This node's advert."""
-        self.id = node_id
+        self.id = state.id
+        self._state = state
         self.name = name
         self.draining = False
         """This node is leaving, and takes no more work."""
@@ -44,12 +52,34 @@ class MeshView:
         self._last: dict[str, tuple[Advert, float]] = {}
         """Each peer's last advert before it began to leave, and when it did, if it has."""
 
+    @property
+    def role(self) -> Role:
+        return self._state.role
+
+    @property
+    def roster(self) -> Roster:
+        """It is another object after each change."""
+        return self._state.roster
+
+    def standing(self, peer: str) -> Standing | None:
+        """Of a peer that is connected."""
+        return self.membership.standing(peer)
+
+    async def publish(self, kind: str, subject: str, body: bytes) -> None:
+        """Make it one of every owner's `roster.facts`. Returns once those connected have it."""
+        await self.membership.registry.state_that(Statement(kind, subject, body), f"add a {kind}")
+
+    async def withdraw(self, kind: str, subject: str) -> None:
+        """For good, whatever is published before or after."""
+        says = Statement(kind, subject, None)
+        await self.membership.registry.state_that(says, f"revoke a {kind}")
+
     def members(self) -> dict[str, Member]:
-        """The peers that this node can work with."""
+        """The peers that this node can work with, which no client is."""
         return {
             peer.id: Member(peer, advert)
             for peer in self.membership.peers().values()
-            if (advert := _decoded(peer.advert))
+            if (advert := _decoded(peer.advert, peer.role, peer.name))
         }
 
     def adverts(self) -> dict[str, Advert]:
@@ -71,7 +101,8 @@ class MeshView:
 
     def _observe(self) -> None:
         now = anyio.current_time()
-        recent = (item for item in self._last.items() if item[1][1] > now - REMEMBERED_SECONDS)
+        known = (item for item in self._last.items() if item[0] not in self.roster.outcasts)
+        recent = (item for item in known if item[1][1] > now - REMEMBERED_SECONDS)
         self._last = {key: (advert, min(at, now)) for key, (advert, at) in recent} | {
             peer.id: (advert, math.inf)
             for peer, advert in self.members().values()
@@ -139,8 +170,23 @@ class MeshView:
 
 
 @lru_cache(maxsize=256)
-def _decoded(advert: bytes) -> Advert | None:
+def _decoded(encoded: bytes, role: Role, name: str) -> Advert | None:
     try:
-        return msgspec.msgpack.decode(advert, type=Advert)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+        advert = msgspec.msgpack.decode(encoded, type=Advert)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
+    if role is Role.OWNER:
+        return advert
+    claimed = Advert(**{key: each for key, each in asdict(advert).items() if key in WORKER_ADVERT})
+    lent = {key: lease for key, lease in claimed.lent.items() if not lease.first}
+    plausible = role is Role.WORKER and _plausible(msgspec.to_builtins(claimed))
+    return replace(claimed, name=name, lent=lent) if plausible else None
+
+
+def _plausible(value: object) -> bool:
+    """One figure that is not a number, or is below zero, would spoil every plan."""
+    if isinstance(value, dict):
+        return all(map(_plausible, value.values()))
+    if isinstance(value, list | tuple):
+        return len(value) <= 4096 and all(map(_plausible, value))
+    return not isinstance(value, int | float) or value == 0 or 1e-9 < value < 1e18

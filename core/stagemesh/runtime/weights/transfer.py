@@ -11,6 +11,7 @@ import structlog
 from msgspec import Meta, Struct
 
 from stagemesh.backend import Blob, Manifest, Progress
+from stagemesh.callers import Role
 from stagemesh.errors import LinkError, MeshError
 from stagemesh.runtime import disk
 from stagemesh.runtime.peers.channel import Channel
@@ -76,7 +77,8 @@ class Transfers:
         known = (self.library.known.get((first.manifest, model)) for model in served)
         weights = next(filter(None, known), None)
         blobs = self.library.blobs_of(weights.manifest) if weights else ()
-        if weights and first.doubt:
+        asker = self._mesh.standing(link.peer)
+        if weights and first.doubt and asker and asker.role is Role.OWNER:
             await self.doubt(weights.manifest)
         located = await disk.run(self.library.located, blobs, abandon=True)
         held = {blob.sha256: blob for blob in blobs if blob.sha256 in located}
