@@ -1,5 +1,6 @@
 """`mesh demo`."""
 
+import psutil
 from msgspec.structs import replace
 from rich.text import Text
 
@@ -63,6 +64,7 @@ def demo(settings: NodeSettings, plugins: Plugins) -> None:
         out.print(
             Text.assemble("The task, through the OpenAI API: ", (TASK, "italic")), soft_wrap=True
         )
+        idle = sum(1 - each / 100 for each in psutil.cpu_percent(0.2, percpu=True))
         one = _run(trials, Shares(1), "disabled", Text("One node", "bold"))
         two = _run(trials, both, "disabled", Text("Two nodes", "bold"))
         legend = ("this colour", DRAFTED), " was guessed ahead, then verified by the model"
@@ -75,8 +77,8 @@ def demo(settings: NodeSettings, plugins: Plugins) -> None:
     _print_result(one, two, drafted)
     if isinstance(both, Layers):
         caveat = "Nodes cannot share a stage of this model, so they took turns, by layers."
-    elif cores() < 2 * threads:
-        caveat = f"This machine lacks {2 * threads} cores, so the two nodes had to take turns."
+    elif round(min(cores(), idle)) < 2 * threads:
+        caveat = f"This machine lacked {2 * threads} idle cores, so the nodes held each other up."
     else:
         caveat = LOOPBACK_CAVEAT
     out.print(f"  {caveat}", style="dim", soft_wrap=True)
