@@ -21,4 +21,5 @@ bool sm_attend(sm_tensor q, sm_tensor k, sm_tensor v, sm_tensor mask, sm_tensor 
 
 // One of the other ops that have a kernel, by ggml's name for it. The sources are in ggml's order.
 // MUL_MAT is a Hadamard rotation, GLU is gpt-oss's, and TOP_K chooses a quarter of each row.
+// ARGSORT descends, unless it is given a second source.
 bool sm_apply(const char * name, const sm_tensor * sources, int32_t threads, float * output);

@@ -20,6 +20,7 @@ const Kernel * float_kernel(const ggml_tensor * op) {
         case GGML_OP_UNARY: return gelu::kernel(op);
         case GGML_OP_MUL_MAT: return hadamard::kernel(op);
         case GGML_OP_TOP_K: return top_k::kernel(op);
+        case GGML_OP_ARGSORT: return ranking::kernel(op);
         default: return nullptr;
     }
 }

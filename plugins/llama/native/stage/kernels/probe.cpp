@@ -77,6 +77,7 @@ bool sm_apply(const char * name, const sm_tensor * sources, int32_t threads, flo
                            : is(GGML_OP_GLU)           ? ggml_swiglu_oai(c, s(0), s(1), 1.702f, 7)
                            : is(GGML_OP_UNARY)         ? ggml_gelu(c, s(0))
                            : is(GGML_OP_TOP_K)         ? ggml_top_k(c, s(0), sources[0].shape[0] / 4)
+                           : is(GGML_OP_ARGSORT)       ? ggml_argsort(c, s(0), s(1) ? GGML_SORT_ORDER_ASC : GGML_SORT_ORDER_DESC)
                            : is(GGML_OP_MUL_MAT)       ? ggml_mul_mat(c, s(0), s(1))
                                                        : throw std::runtime_error(std::string("no kernel is for ") + name);
         if (op->op == GGML_OP_MUL_MAT) {

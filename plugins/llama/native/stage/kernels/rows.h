@@ -195,5 +195,58 @@ const Kernel * kernel(const ggml_tensor * op) {
 }
 
 }  // namespace top_k
+
+// Experts in the order of their scores, and among equals the earlier first. An expert's place is the
+// count of those that beat it, which takes no branch, where a sort would guess half of its own wrong.
+namespace ranking {
+
+constexpr int longest = 512;
+
+// An integer in the order of the float. NaN has a place too, so the result is always a permutation.
+INLINE Ints key_of(Floats x) {
+    const Ints bits = (Ints) (x + 0.0f);  // minus zero becomes zero
+    return bits ^ (bits >> 31 & 0x7fffffff);
+}
+
+void compute(ggml_tensor * op, const ggml_cpu_team & team) {
+    const int size = op->ne[0];
+    const int32_t flip = op->op_params[0] == GGML_SORT_ORDER_ASC ? -1 : 0;
+    Ints lane;
+    for (int i = 0; i < lanes; i++) {
+        lane[i] = i;
+    }
+    alignas(64) int32_t keys[longest];
+    for (auto [row, end] = Span{ 0, ggml_nrows(op) }.part(team); row < end; row++) {
+        const float * scores = row_at(op->src[0], row);
+        auto * order = (int32_t *) row_at(op, row);
+        for (int i = 0; i < size; i += lanes) {
+            const Ints some = key_of(load(scores + i)) ^ flip;
+            memcpy(keys + i, &some, sizeof some);
+        }
+        for (int first = 0; first < size; first += lanes) {
+            const Ints own = load<Ints>(keys + first);
+            Ints places = {};
+            for (int i = 0; i < first; i++) {
+                places -= keys[i] >= own;
+            }
+            for (int i = 0; i < lanes; i++) {
+                places -= i < lane ? keys[first + i] >= own : keys[first + i] > own;
+            }
+            for (int i = first + lanes; i < size; i++) {
+                places -= keys[i] > own;
+            }
+            for (int i = 0; i < lanes; i++) {
+                order[places[i]] = first + i;
+            }
+        }
+    }
+}
+
+const Kernel * kernel(const ggml_tensor * op) {
+    static constexpr Kernel own = { no_work, compute };
+    return has_whole_vectors(op->src[0]) && op->ne[0] <= longest ? &own : nullptr;
+}
+
+}  // namespace ranking
 }  // namespace
 }  // namespace stagemesh::kernels

@@ -121,3 +121,18 @@ def test_the_top_scores_are_chosen_with_ties_to_the_earlier():
     scores[0, 20:], scores[1, ::3] = -np.inf, np.nan
     chosen = apply("TOP_K", [scores], (5, 50), threads=2).view(np.int32)
     assert (chosen == np.sort(np.argsort(-scores, kind="stable")[:, :50])).all()
+
+
+@pytest.mark.parametrize("experts", [16, 128, 512])
+@pytest.mark.parametrize("ascending", [False, True])
+def test_experts_are_ranked_with_ties_to_the_earlier(experts, ascending):
+    rng = np.random.default_rng(0)
+    scores = normal(rng, 5, experts)
+    scores[1], scores[2, ::3], scores[3, ::2] = scores[1].round(), -np.inf, np.nan
+    sources, ordered = [scores, scores if ascending else None], [0, 1, 2, 4]
+    right = np.argsort(scores if ascending else -scores, kind="stable")
+    for isa in ISAS:
+        with capped(isa):
+            order = apply("ARGSORT", sources, scores.shape, threads=2).view(np.int32)
+        assert (order[ordered] == right[ordered]).all()
+        assert sorted(order[3]) == list(range(experts))
