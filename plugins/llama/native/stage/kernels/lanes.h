@@ -76,14 +76,15 @@ struct Span {
 };
 
 // to[column][row] = from[row][column]. The rows are a multiple of `lanes`.
-// Meanwhile it fetches half as many floats from `ahead`, if that is given.
+// Meanwhile it fetches a quarter as many floats from `ahead`, if that is given.
 INLINE void transpose(const float * from, size_t from_stride, int rows, int columns, float * to, size_t to_stride,
                       const float * ahead = nullptr) {
     for (int row = 0; row < rows; row += lanes) {
         int column = 0;
         for (; column + 4 <= columns; column += 4) {
-            for (int i = 0; ahead && i < 2 * lanes; i += line_floats, ahead += line_floats) {
-                __builtin_prefetch(ahead, 0, 2);
+            if (ahead) {
+                __builtin_prefetch(ahead);
+                ahead += lanes;
             }
             Floats x[4];
             read_columns(from + row * from_stride + column, from_stride, x);

@@ -18,14 +18,17 @@ template <int vectors> struct Strip {
     Floats columns[largest_state][vectors];
     const float * next;
 
-    // Between them, these two fetch the strip that follows in memory.
+    // The strip that follows in memory is fetched in quarters, so that memory is never idle. This takes the first.
     INLINE void read(const float * from, int size) {
         next = from + rows * size;
         transpose(from, size, rows, size, (float *) columns, rows, next);
     }
 
+    // A pass over the columns takes the second or the third.
+    INLINE void fetch(int quarter, int column, int size) const { __builtin_prefetch(next + (quarter * size + column) * (rows / 4)); }
+
     INLINE void write(float * to, int size) const {
-        transpose((const float *) columns, rows, size, rows, to, size, next + rows * size / 2);
+        transpose((const float *) columns, rows, size, rows, to, size, next + 3 * size * (rows / 4));
     }
 };
 
@@ -105,6 +108,7 @@ void run_strip(const ggml_tensor * op, int64_t head, int64_t sequence, int first
     const int size = v->ne[0];
     Floats recalled[2] = {};
     for (int i = 0; i < size; i++) {
+        strip.fetch(1, i, size);
         UNROLLED for (int j = 0; j < 2; j++) {
             recalled[j] = fused(strip.columns[i][j], splat(inputs[decayed * size + i]), recalled[j]);
         }
@@ -117,6 +121,7 @@ void run_strip(const ggml_tensor * op, int64_t head, int64_t sequence, int first
         }
 #pragma GCC unroll 4
         for (int i = 0; i < size; i++) {
+            strip.fetch(2, i, size);
             UNROLLED for (int j = 0; j < 2; j++) {
                 const Floats x = fused(change[j], splat(inputs[key * size + i]), strip.columns[i][j] * inputs[decay * size + i]);
                 strip.columns[i][j] = x;
@@ -182,6 +187,8 @@ void run_strip(ggml_tensor * op, const States & states, int64_t head, int64_t se
         }
 #pragma GCC unroll 4
         for (int i = 0; i < size; i++) {
+            strip.fetch(1, i, size);
+            strip.fetch(2, i, size);
             UNROLLED for (int j = 0; j < vectors; j++) {
                 strip.columns[i][j] = fused(change[j], splat(b[i]), strip.columns[i][j] * decay);
                 output[j] = fused(strip.columns[i][j], splat(c[i]), output[j]);
@@ -252,6 +259,9 @@ void compute(ggml_tensor * op, const ggml_cpu_team & team) {
     float *weights = work_floats(team) + team.ith * thread_floats(op), *inputs = weights + taps * channels;
     for (auto [at, end] = Span{ 0, blocks * op->ne[2] }.part(team); at < end; at++) {
         const int64_t first = at % blocks * channels, count = std::min<int64_t>(channels, op->ne[0] - first);
+        for (int i = 0; i < taps * channels; i += line_floats) {  // the weights, unlike the inputs, come from memory
+            __builtin_prefetch(floats_at(op->src[1], first + 4 * channels) + i);
+        }
         transpose(floats_at(op->src[1], first), taps, count, taps, weights, channels);
         transpose(floats_at(op->src[0], first, at / blocks), length, count, length, inputs, channels);
         for (int64_t t = 0; t < op->ne[1]; t++) {
