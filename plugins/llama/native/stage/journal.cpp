@@ -3,6 +3,7 @@
 #include "caches.h"
 #include "ggml-alloc.h"
 #include "ggml-impl.h"
+#include "lazy_ram.h"
 #include "llama-context.h"
 #include "llama-graph.h"
 #include "llama-memory-recurrent.h"
@@ -74,8 +75,9 @@ const Journal::Entry & Journal::entry_for(const Recurrence & recurrence) {
             entry.logs.push_back(
                 ggml_new_tensor_2d(entry.context.get(), GGML_TYPE_F32, input.shape[0] * input.shape[1], ROWS * since.size()));
         }
-        entry.buffer.reset(ggml_backend_alloc_ctx_tensors_from_buft(entry.context.get(),
-                                                                    ggml_backend_buffer_get_type(recurrence.cache->buffer)));
+        ggml_backend_buffer_type_t type = ggml_backend_buffer_get_type(recurrence.cache->buffer);
+        type = type == ggml_backend_cpu_buffer_type() ? ggml_backend_dev_buffer_type(lazy_ram()) : type;
+        entry.buffer.reset(ggml_backend_alloc_ctx_tensors_from_buft(entry.context.get(), type));
         if (!entry.buffer) {
             throw std::runtime_error("there is no memory left to log recurrent state in");
         }

@@ -9,7 +9,13 @@
 namespace stagemesh {
 
 static void * zero_pages(void * at, size_t size) {
-    return mmap(at, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | (at ? MAP_FIXED : 0), -1, 0);
+    void * base = mmap(at, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | (at ? MAP_FIXED : 0), -1, 0);
+#ifdef MADV_HUGEPAGE
+    if (base != MAP_FAILED) {  // a fault for every 4 KB can take a twentieth of a token's time
+        madvise(base, size, MADV_HUGEPAGE);
+    }
+#endif
+    return base;
 }
 
 static ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t, size_t size) {
