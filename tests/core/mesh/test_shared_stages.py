@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from core.mesh.cluster import PROMPT, chat, model, shared, until
 from core.mesh.test_saved_prefixes import DISK, HYBRID, LONG, cached, files, restart
-from stagemesh import Close, Load, Share, StageOptions, Window
+from stagemesh import SILENT_SECONDS, Close, Load, Share, StageOptions, Window
 from stagemesh.decoding.frames import Frame, Text
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.serving.messages import STAGE, Assign, Failed, Loaded
@@ -102,7 +102,8 @@ async def test_a_head_whose_own_share_hangs_starts_it_again(cluster):
     head = await serve(cluster, PAIR, model(drafts=False))
     reply = await in_mid_answer(head, tokens=60)
     head.backend.hung = True
-    await until(lambda: not head.layout(), every=0.5)
+    head.backend.stages[0].move = lambda move: anyio.sleep_forever()
+    await until(lambda: not head.layout(), SILENT_SECONDS + 2, every=0.5)
     assert "the stage on a has ended: it sent nothing" in head.model().reason
     head.backend.hung = False
     assert await reply.is_right()

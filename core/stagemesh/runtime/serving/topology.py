@@ -134,5 +134,5 @@ class Topology:
         except (LinkError, anyio.WouldBlock) as error:
             raise self.blame(node, Failed(str(error), "link")) from None
         finally:
-            if self._first and isinstance(sys.exception(), WorkerError):
-                self._first.mover.interrupted = True
+            if self._first and isinstance(ending := sys.exception(), WorkerError):
+                self._first.mover.interrupted = ending.node != self.head  # a hung one saves nothing
