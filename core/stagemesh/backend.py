@@ -198,6 +198,8 @@ class Machine(Struct, frozen=True):
     """Bytes of weights that one token passes through in a second, as measured."""
     cpu_speed: float | None = None
     """The same for layers that overflow from a GPU to the CPU."""
+    lean_speed: float = 0.0
+    """The CPU's, if memory were no limit, for weights of few bits that are slow to unpack."""
 
 
 class Traits(Struct, frozen=True, kw_only=True):
@@ -207,6 +209,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     """For each layer, over all slots."""
     work_bytes: tuple[int, ...]
     """For each layer, the weights that one token reads. The last includes the output layer."""
+    lean_parts: tuple[tuple[float, float], ...] = ()
+    """Each fraction of those that is slow to unpack, and its time over that at `lean_speed`."""
     scratch_bytes: int
     """For each stage."""
     rewind: int

@@ -33,6 +33,8 @@ class Candidate(Struct, frozen=True, kw_only=True):
     """Bytes of weights a second, on its best device."""
     cpu_speed: float
     """The same, for the layers that are in RAM."""
+    lean_speed: float = 0.0
+    """As in `Machine`. 0 if it is not known."""
     rtts: Mapping[str, float]
     """Seconds, by node id. A pair with no entry either way has no link."""
     rates: Mapping[str, float] = {}
@@ -51,6 +53,14 @@ class Candidate(Struct, frozen=True, kw_only=True):
     @property
     def memory(self) -> int:
         return self.ram + (0 if self.gpus.shared else self.vram)
+
+    def running(self, traits: Traits) -> "Candidate":
+        """As it is for this model. Weights wait for memory or for their unpacking, the slower."""
+        ahead = self.cpu_speed / self.lean_speed if self.lean_speed > 0 else 0
+        delay = sum(part * max(0, effort * ahead - 1) for part, effort in traits.lean_parts)
+        cpu_speed = self.cpu_speed / (1 + delay)
+        speed = self.speed if self.gpus.free else self.speed / (1 + delay)
+        return structs.replace(self, speed=speed, cpu_speed=cpu_speed, row_bytes=traits.row_bytes)
 
     def seconds(self, work: float, on_gpus: float) -> float:
         """One token's time, if it reads `work` bytes, and `on_gpus` of them are there."""

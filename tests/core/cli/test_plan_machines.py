@@ -165,3 +165,10 @@ def test_the_file_may_be_saved_on_windows_and_typed_loosely(ask, models):
     flags = ("--ctx-size", 64, "--parallel", 1)
     assert ask(models["8B"], loose, *flags) == ask(models["8B"], DESK, *flags)
     assert parse_machines(DESK)[0].gpus.free == (11 * GIB,)
+
+
+def test_a_70b_model_is_shared_among_wired_machines(plan):
+    machines = "".join(machine(name, "64G") for name in "abcd")
+    shown = plan("70B", f"rtt_ms = 0.2\nmbit = 2500\n{machines}", "--ctx-size", 64, "--parallel", 1)
+    assert [stage["nodes"] for stage in shown["stages"]] == [list("abcd")]
+    assert shown["tokens_per_second"] > 3 * 0.7 * 50e9 / 42.5e9

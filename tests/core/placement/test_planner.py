@@ -3,6 +3,7 @@ import random
 from itertools import combinations, pairwise, permutations
 
 import pytest
+from msgspec.structs import replace
 
 from core.placement.shapes import MIB, mesh, model
 from stagemesh.placement.costs import HOP_SECONDS, Candidate
@@ -158,3 +159,12 @@ def test_unset_sizes_shrink_and_set_ones_are_kept():
     sizes = [context * slots for context, _, slots in fitted]
     assert sizes == sorted(set(sizes), reverse=True)
     assert choices(manifest, 512, 8) == [(512, 8, 10), (512, 8, 9), (512, 8, 8)]
+
+
+@pytest.mark.parametrize(("lean_speed", "speed"), [(0, 1e10), (4e10, 1e10), (2.5e9, 4e9)])
+def test_weights_that_are_slow_to_unpack_slow_only_a_cpu_that_memory_does_not(lean_speed, speed):
+    (node,), (_, traits) = mesh(a=1000), model()
+    traits = replace(traits, lean_parts=((0.5, 1), (0.25, 0.2)))
+    running = replace(node, lean_speed=lean_speed).running(traits)
+    assert (running.speed, running.cpu_speed) == (speed, speed)
+    assert replace(node, lean_speed=lean_speed, gpus=Gpus((1,))).running(traits).speed == 1e10

@@ -141,7 +141,7 @@ class Placer:
             for held in freed:
                 if held.node == node.id:
                     node = replace(node, ram=node.ram + held.ram, gpus=node.gpus.plus(held.vram))
-            return replace(node, row_bytes=traits.row_bytes)
+            return node.running(traits)
 
         return list(map(lent, self.nodes(exact)))
 
@@ -154,6 +154,7 @@ def _candidate(node: str, name: str, advert: Advert) -> Candidate:
         gpus=advert.gpus,
         speed=advert.speed,
         cpu_speed=advert.cpu_speed,
+        lean_speed=advert.lean_speed,
         arithmetic=advert.arithmetic,
         rtts={},
     )

@@ -122,6 +122,7 @@ class Advert(Struct, frozen=True, kw_only=True):
     """The memory that it lends in all. Of the nodes that store a model, the largest heads it."""
     speed: float = 0.0
     cpu_speed: float = 0.0
+    lean_speed: float = 0.0
     arithmetic: str = ""
     holds: tuple[str, ...] = ()
     """The hashes of the manifests of which it may have blobs."""

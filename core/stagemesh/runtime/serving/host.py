@@ -59,6 +59,7 @@ class StageHost:
             gpus=self._ledger.gpus,
             speed=self.machine.speed,
             cpu_speed=self.machine.cpu_speed or self.machine.speed,
+            lean_speed=self.machine.lean_speed,
             arithmetic=self.machine.arithmetic,
             capacity=self._capacity,
             holds=tuple(dict.fromkeys(sha256 for sha256, _ in list(self._library.known))),

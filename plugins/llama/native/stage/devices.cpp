@@ -1,4 +1,5 @@
 #include "ggml-cpp.h"
+#include "kernels/kernels.h"
 #include "support.h"
 
 #include <algorithm>
@@ -16,7 +17,7 @@ template <typename Function> static Function find(ggml_backend_dev_t device, con
 }
 
 // Bytes of weights a second, for one token.
-static double speed(ggml_backend_dev_t device, int threads) {
+static double speed(ggml_backend_dev_t device, int threads, ggml_type type, int64_t rows) {
     const ggml_backend_ptr backend(ggml_backend_dev_init(device, nullptr));
     if (!backend) {
         throw std::runtime_error(with_logged_errors(std::string("cannot start ") + ggml_backend_dev_name(device)));
@@ -25,10 +26,11 @@ static double speed(ggml_backend_dev_t device, int threads) {
         set_threads(backend.get(), threads);
     }
     const ggml_context_ptr context(ggml_init({ 3 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true }));
-    ggml_tensor *          matrix = ggml_new_tensor_2d(context.get(), GGML_TYPE_Q8_0, 4096, 24576);
+    ggml_tensor *          matrix = ggml_new_tensor_2d(context.get(), type, 4096, rows);
     ggml_tensor *          token  = ggml_new_tensor_1d(context.get(), GGML_TYPE_F32, 4096);
     ggml_cgraph *          graph  = ggml_new_graph(context.get());
-    ggml_build_forward_expand(graph, ggml_mul_mat(context.get(), matrix, token));
+    ggml_tensor *          result = ggml_mul_mat(context.get(), matrix, token);
+    ggml_build_forward_expand(graph, result);
     const ggml_backend_buffer_ptr buffer(ggml_backend_alloc_ctx_tensors(context.get(), backend.get()));
     if (!buffer) {
         return 0;  // too full to be of use
@@ -37,6 +39,9 @@ static double speed(ggml_backend_dev_t device, int threads) {
 
     // A CPU is timed by this process's own use of it, or a moment's load would skew every plan.
     const bool cpu = ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU;
+    if (cpu && kernels::reads_panels(result)) {
+        matrix->extra = matrix->data;  // a stage packs its weights, and zeros are their own packing
+    }
     const auto now = [&] { return cpu ? double(std::clock()) / CLOCKS_PER_SEC / threads : ggml_time_us() / 1e6; };
     double     best = INFINITY;
     for (int run = 0; run < 8; run++) {
@@ -81,7 +86,9 @@ const char * sm_devices(int threads) {
                           { "total", props.memory_total },
                           { "shared", shares_ram(device) },
                       } },
-                    { "speed", speed(device, threads) },
+                    { "speed", speed(device, threads, GGML_TYPE_Q8_0, 24576) },
+                    // Small enough for the cache, so that only unpacking is timed.
+                    { "lean_speed", cpu ? speed(device, threads, GGML_TYPE_IQ3_XXS, 512 * threads) : 0 },
                     { "instructions", cpu ? vector_instructions(device) : "" },
                 });
             }

@@ -91,6 +91,7 @@ struct Survey : llama_stage_i {
     std::map<std::string, std::set<int>> weights;
     std::vector<int>                     taps;
     std::vector<double>                  work;
+    std::map<std::string, size_t>        work_by_type;
     std::map<const ggml_tensor *, int>   caches;
     std::set<const ggml_tensor *>        states;             // the caches that are recurrent
     std::vector<size_t>                  journal_bytes;      // for each layer and slot
@@ -119,6 +120,7 @@ struct Survey : llama_stage_i {
             dividing = divider.describe(result.get_gf(), result.t_logits, levels, n_layer);
         }
         work.assign(n_layer, 0);
+        work_by_type.clear();
         read_recurrences(result.get_gf(), n_layer);
         for (int layer = 0; layer < n_layer; layer++) {
             if (layer > 0) {
@@ -146,8 +148,9 @@ struct Survey : llama_stage_i {
             weights[tensor->name].insert(layer);
         } else if (own && Levels::cache_layer(tensor) != Levels::NONE) {
             caches[tensor] = layer;
-        } else if (own) {
+        } else if (own && work_of(tensor)) {
             work[layer] += work_of(tensor);
+            work_by_type[ggml_type_name(tensor->src[0]->type)] += work_of(tensor);
         }
     }
 };
@@ -275,6 +278,7 @@ json survey(const std::string & header, const json & options) {
         { "cuts", cuts },
         { "weights", found.weights },
         { "work_bytes", std::vector<size_t>(found.work.begin(), found.work.end()) },
+        { "work_by_type", found.work_by_type },
         { "cache_bytes", cache_bytes },
         { "attached_bytes", attached_bytes },
         { "dividing", found.dividing },

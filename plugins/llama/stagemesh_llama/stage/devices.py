@@ -9,11 +9,15 @@ from stagemesh import Device, Hardware, Machine, UsageError
 from stagemesh_llama.binding import checked, library, text
 from stagemesh_llama.stage.survey import Survey
 
+_IN_PRODUCTS = 0.8
+"""A CPU's pace through a whole model, with its small ops, over that in one long product."""
+
 
 class Found(Struct, frozen=True):
     device: Device
     speed: float
     instructions: str
+    lean_speed: float = 0.0
 
 
 class Offload(Struct, frozen=True):
@@ -52,8 +56,9 @@ def choose(found: Sequence[Found], hardware: Hardware) -> Machine:
     return Machine(
         devices=tuple(each.device for each in (*gpus, cpu)),
         arithmetic="" if gpus else cpu.instructions,
-        speed=min(each.speed for each in gpus or [cpu]),
-        cpu_speed=cpu.speed,
+        speed=min((each.speed for each in gpus), default=cpu.speed * _IN_PRODUCTS),
+        cpu_speed=cpu.speed * _IN_PRODUCTS,
+        lean_speed=cpu.lean_speed * _IN_PRODUCTS,
     )
 
 

@@ -35,6 +35,11 @@ _ROW_BLOCKS = {"f32": (1, 4), "bf16": (1, 2), "q8": (32, 34)}
 """For each type of activations, how many floats a block holds, and in how many bytes."""
 _GPU_BYTES = 512 << 20
 """The driver's context for a process, its pools, and the graphs that are kept for narrow frames."""
+_UNPACKING = {"q2_K": 0.35, "q3_K": 0.4, "iq3_xxs": 1, "iq3_s": 1.15} | dict.fromkeys(
+    ("iq2_xxs", "iq2_xs", "iq2_s", "iq1_s", "iq1_m"), 1.9
+)
+"""A byte's time, over that of the type that `lean_speed` is probed with, on a Zen 5. IQ2_XS stands
+for the types below it."""
 _EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(up|down|gate|gate_up)_(ch)?exps")
 
 
@@ -55,6 +60,7 @@ class Survey(Struct, frozen=True):
     weights: dict[str, tuple[int, ...]]
     """The layers that read each weight."""
     work_bytes: tuple[int, ...]
+    work_by_type: dict[str, int]
     cache_bytes: tuple[int, ...]
     scratch_bytes: int
     checkpoint_bytes: tuple[int, ...]
@@ -176,6 +182,11 @@ def assess(model: Model, options: StageOptions) -> Traits:
         cache_bytes=_cache_bytes(found, options),
         division=division_of(found, model.manifest, options),
         work_bytes=(*found.work_bytes[:-1], found.work_bytes[-1] + drafting),
+        lean_parts=tuple(
+            (size / sum(found.work_bytes), _UNPACKING[kind])
+            for kind, size in found.work_by_type.items()
+            if kind in _UNPACKING
+        ),
         scratch_bytes=found.scratch_bytes,
         rewind=rewind,
         pipelined=rewind > 0 and not found.opaque,

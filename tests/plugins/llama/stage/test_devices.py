@@ -2,7 +2,13 @@
 
 from types import SimpleNamespace
 
-from stagemesh import Device, Hardware
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from harness import real_shapes
+from stagemesh import Device, Hardware, StageOptions
+from stagemesh.runtime.plugins import load_plugins
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama.stage.devices import Found, choose, offload
 
 LAYERS = range(1, 5)
@@ -59,3 +65,16 @@ def test_the_users_number_of_layers_holds():
 def test_the_first_layers_keep_their_experts_in_ram():
     assert placed(gpu_shares=(4, 0), cpu_expert_layers=2)[1] == [1, 2]
     assert placed(gpu_shares=(4, 0), cpu_moe=True)[1] == [1, 2, 3, 4]
+
+
+@pytest.mark.anyio
+async def test_weights_that_are_slow_to_unpack_are_counted_and_probed(tmp_path):
+    shape = real_shapes.Shape(2, 256, 512, 2, 128, 512, cached_heads=2, forward=Type.Q3_K)
+    path = real_shapes.outline(tmp_path / "lean.gguf", shape._replace(finer=Type.IQ3_XXS))
+    (backend,) = load_plugins({}).backends
+    model = await backend.resolve(str(path), ModelStore(tmp_path / "store"), lambda *_: None)
+    traits = await backend.assess(model, StageOptions(context=64, slots=1, width=16))
+    work, blocks = sum(traits.work_bytes), 512
+    found = {effort: round(part * work) for part, effort in traits.lean_parts}
+    assert found == {0.4: 5 * blocks * 110, 1: blocks * 98}
+    assert (await backend.probe(Hardware(threads=1))).lean_speed > 0
