@@ -12,9 +12,11 @@ from stagemesh import ModelStatus, NodeStatus, RequestError, Status
 from stagemesh.config.settings import ModelSettings, NodeSettings, Strategy
 from stagemesh.decoding.steps import Step
 from stagemesh.runtime.accounts.book import Book
+from stagemesh.runtime.accounts.keys import Keyring
 from stagemesh.runtime.answering.calls import call
 from stagemesh.runtime.answering.metering import as_asked_by
 from stagemesh.runtime.http import Access, listen, serve_http
+from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.plugins import load_plugins
 from stagemesh.testing.language import FakeTokenizer
 from stagemesh_llama.text.tokenizer import load_tokenizer
@@ -38,6 +40,7 @@ class Parrot:
         self.fails_after = None
         self.ready = True
         self.book = Book("0")
+        self.keys = Keyring(State())
         self.jobs, self.running, self.measured, self.loaded = [], 0, [], []
 
     @asynccontextmanager

@@ -9,7 +9,7 @@ from stagemesh.cli.output import Json, out, print_json
 from stagemesh.config.settings import NodeSettings, Strategy
 from stagemesh.config.values import read_template, read_text
 from stagemesh.placement.lock import parse_lock
-from stagemesh.runtime.http.access import Access
+from stagemesh.runtime.http.access import check_access
 from stagemesh.runtime.peers.switchboard import choose_transports
 from stagemesh.runtime.peers.token import parse_token
 from stagemesh.runtime.plugins import Plugins
@@ -42,7 +42,7 @@ def check(file: Path, /, *, json: Json = False) -> None:
 
 
 def _check_what_is_named(settings: NodeSettings, plugins: Plugins) -> None:
-    Access(settings)
+    check_access(settings)
     usual = parse_token(settings.join).transports if settings.join else ()
     choose_transports(settings, usual, plugins.transports)
     if lock := settings.split_topology_lock:

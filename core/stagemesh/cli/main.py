@@ -28,6 +28,7 @@ COMMANDS = [
     (TALK, "status:ps", "List the models that are loaded."),
     (TALK, "loading:load", "Serve another model."),
     (TALK, "loading:unload", "Stop serving a model."),
+    (TALK, "keys:keys", "Add, list and revoke API keys."),
     (TALK, "usage:usage", "Show who has used what."),
     (TALK, "members:members", "List the nodes that are allowed in."),
     (TALK, "members:remove", "Shut a node out."),

@@ -307,10 +307,10 @@ class NodeSettings(Struct, frozen=True, kw_only=True):
     host: Annotated[str, Option(HTTP, "HOST", "Where the API and console listen.")] = DEFAULT_HOST
     port: Annotated[int, Option(HTTP, "PORT", "Their port.", low=0, high=65535)] = DEFAULT_PORT
     api_key_file: Annotated[
-        Path | None, Option(HTTP, "FILE", "API keys, one a line. Needed on any host but loopback.")
+        Path | None, Option(HTTP, "FILE", "API keys, one a line, beside those of `mesh keys`.")
     ] = None
     admin_key_file: Annotated[
-        Path | None, Option(HTTP, "FILE", "Keys that may also load and unload models.")
+        Path | None, Option(HTTP, "FILE", "Keys that may also do all that the operator may.")
     ] = None
     no_auth: Annotated[bool, Option(HTTP, "", "Serve beyond loopback with no API key.")] = False
     allow_origin: Annotated[

@@ -20,6 +20,7 @@ from stagemesh.placement.lock import parse_lock
 from stagemesh.requests import Event, Request
 from stagemesh.runtime.accounts import keeping, reports
 from stagemesh.runtime.accounts.book import Book
+from stagemesh.runtime.accounts.keys import Keyring
 from stagemesh.runtime.accounts.operator import OPERATOR
 from stagemesh.runtime.answering import forwarding
 from stagemesh.runtime.answering.metering import Meters, as_asked_by
@@ -101,7 +102,8 @@ class Node:
         self._catalog = Catalog(settings, plugins, state, mesh, sources, lock, new_head, progress)
         self.book = Book(state.id)
         self._reports = reports.Reports(self.book, mesh)
-        meters = Meters(self.book, lambda _: None)
+        self.keys = Keyring(mesh)
+        meters = Meters(self.book, self.keys.check)
         self._router = Router(mesh, self._catalog, meters, settings.failover_seconds, record)
         self._recorder = Recorder(settings.record) if settings.record else None
 
@@ -111,7 +113,9 @@ class Node:
             STAGE: self._worker.serve_stage,
             RING: self._worker.serve_ring,
             transfer.PURPOSE: self.transfers.give,
-            forwarding.PURPOSE: partial(forwarding.answer, self._take, self._catalog.demand),
+            forwarding.PURPOSE: partial(
+                forwarding.answer, self.mesh, self._take, self._router.load
+            ),
             reports.PURPOSE: self._reports.exchange,
         }
 
@@ -196,8 +200,10 @@ class Node:
             as_asked_by(caller, request), partial(self._router.call, caller=caller)
         )
 
-    def _take(self, request: Request, transcript: Transcript) -> Events:
-        return self._recorded(request, partial(self._router.take, transcript=transcript))
+    def _take(self, request: Request, transcript: Transcript, client: Caller | None) -> Events:
+        return self._recorded(
+            request, partial(self._router.take, transcript=transcript, client=client)
+        )
 
     @asynccontextmanager
     async def _recorded(
@@ -331,7 +337,7 @@ async def open_node(
             return msgspec.msgpack.encode(node.advert())
 
         async with (
-            keeping.kept(node.book, state.folder),
+            keeping.kept(node.book, state.folder, state.mesh.id),
             open_membership(
                 settings, plugins.transports, state, token, advert, node.handlers(), node.mesh.idle
             ) as node.mesh.membership,

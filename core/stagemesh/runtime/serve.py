@@ -51,7 +51,7 @@ async def _serve(settings: NodeSettings, plugins: Plugins) -> None:
             open_node(settings, plugins, state, progress) as node,
             anyio.create_task_group() as tasks,
         ):
-            access = Access(settings, state.mesh.id, key)
+            access = Access(settings, state.mesh.id, key, node.keys)
             tasks.start_soon(serve_http, node, access, plugins.frontends, sock)
             tasks.start_soon(_give_memory_back)
             if settings.computes:  # or the first plan that needs numpy would hold up the loop

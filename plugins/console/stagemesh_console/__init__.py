@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from starlette.routing import BaseRoute
 
 _SCRIPTS = (
-    *("app", "chat", "choice", "conversation", "figures", "images", "library", "literal"),
-    *("markdown", "notice", "page", "ring", "storage", "timeline", "transcript"),
-    *("vendor/dompurify", "vendor/marked"),
+    *("app", "chat", "choice", "conversation", "figures", "images", "keys", "library"),
+    *("literal", "managing", "markdown", "members", "notice", "page", "ring", "storage"),
+    *("timeline", "transcript", "vendor/dompurify", "vendor/marked"),
 )
 FILES = {
     "/": "index.html",

@@ -33,6 +33,8 @@ from stagemesh.runtime import disk
 from stagemesh.runtime.answering import prompting
 from stagemesh.runtime.models import fitting
 from stagemesh.runtime.node import open_node
+from stagemesh.runtime.peers.grants import Terms
+from stagemesh.runtime.peers.inviting import invite
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.peers.token import MeshSecret, Token
 from stagemesh.runtime.plugins import Plugins
@@ -305,6 +307,13 @@ class Cluster:
         self.members[name] = Member(self, name, models, backend or {}, settings)
         self.addresses.append(f"memory://{name}:1")
         return await self.members[name].start()
+
+    async def invite(self, name, by, *models, **terms):
+        """Start a node, with a token that the owner `by` has made on those terms."""
+        member = self.members[name] = Member(self, name, models, {}, {})
+        member.state = State(member.state.node.key)
+        member.settings = replace(member.settings, join=invite(self[by].state, Terms(**terms)))
+        return await member.start()
 
     async def serve(self, workers, served=None, seconds=120, **settings):
         """The head `a`, once its model is ready. The workers are there first."""

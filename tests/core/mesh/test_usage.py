@@ -9,7 +9,13 @@ from structlog.testing import capture_logs
 from core.mesh.cluster import PROMPT, SEEDED, appliances, model, until
 from core.mesh.guests import loaded, pull
 from stagemesh import Delta, Embed, Finished, Generate, RequestError, Started, Tokenize
-from stagemesh.callers import Caller, Limits
+from stagemesh.callers import Caller, Limits, Role
+from stagemesh.decoding.steps import Step
+from stagemesh.runtime.accounts.keys import KEY
+from stagemesh.runtime.answering import forwarding
+from stagemesh.runtime.answering.transcript import Beginning, Transcript
+from stagemesh.runtime.peers.grants import Statement
+from stagemesh.turns import Lane
 
 SLOW = {"frame_seconds": 0.05}
 
@@ -167,3 +173,102 @@ async def test_only_the_operators_keep_alive_is_heeded(cluster):
     await ask(a, None, question(1, model="guest", keep_alive=0))
     await anyio.sleep(5)
     assert loaded(a) == []
+
+
+async def test_a_key_holds_at_every_owner_until_it_is_revoked_or_its_maker_removed(cluster):
+    cluster.backend = SLOW
+    a = await appliances(cluster, "abc", served=model(drafts=False))
+    b, c = (member for member in cluster.members.values() if member is not a)
+    others = [await cluster.invite(role, a.name, role=role) for role in (Role.WORKER, Role.CLIENT)]
+    await anyio.sleep(2)
+    alice, bob = [(await b.node.keys.add(name, False, Limits())).encode() for name in "AB"]
+    caller = c.node.keys.find(alice)
+    assert caller == a.node.keys.find(alice) != c.node.keys.find(bob)
+    await ask(c, caller, question(1))
+    await anyio.sleep(1)
+    for other in others:
+        assert (other.state.roster.facts(KEY), used(other)) == ({}, {})
+        # Nor does it take a key that it is somehow given.
+        fact = Statement(KEY, "1", a.state.roster.facts(KEY)[caller.id].body)
+        other.state.roster = other.state.roster.plus(records=[a.state.signed(fact)])
+        assert other.state.roster.facts(KEY)
+        assert other.node.keys.find(alice) is None
+
+    events, ended = begin(c, caller, question(300))
+    await until(lambda: text_of(events))
+    await b.kill()
+    await a.node.keys.revoke("a")
+    await ended.wait()
+    assert (events[-1].status, len(text_of(events)) < 50) == (401, True)
+    await b.start()
+    await until(lambda: not b.node.keys.find(alice), 10)
+
+    assert a.node.keys.find(bob)
+    await a.node.registry.remove(b.name)
+    assert (c.node.keys.find(bob), [key.void for key in c.node.keys.listed()]) == (None, [True])
+    assert a.node.keys.find((await c.node.keys.add("B", False, Limits())).encode())
+    assert [key.void for key in a.node.keys.listed()] == [False]
+
+
+async def test_a_head_holds_a_client_to_its_grant_whatever_it_says(cluster):
+    a = await cluster.add("a", model(), model("fake:other"))
+    await pull(a, "stored")
+    await a.ready(), await a.ready("other")
+    limits = Limits(parallel=1, tokens_per_day=3 * len(PROMPT) + 50, models=("fake",))
+    client = await cluster.invite("laptop", "a", role=Role.CLIENT, limits=limits)
+    await anyio.sleep(2)
+    mesh, weights = client.node.mesh, a.node.advert().models["fake"].weights
+
+    async def say(request, *more):
+        events, transcript = [], Transcript(weights, *more)
+        try:
+            await forwarding.forward(
+                mesh, Lane(1), a.state.id, "a", request, transcript, events.append
+            )
+        except RequestError as error:
+            events.append(error)
+        return events[-1]
+
+    await ask(a, key(), question(1, model="fake"))
+    posing = question(10, model="fake", caller=key().id, caller_name="alice", id="same")
+    assert (await say(posing)).timings.cache_n == 0
+    assert (await say(question(model="other"))).code == "model_not_allowed"
+    with pytest.raises(RequestError, match="may not use 'stored'"):
+        await forwarding.demand(mesh, a.state.id, "stored")
+    forged = Beginning((1,), SEEDED)
+    for step in (Step(tokens=(2**31,)), Step(tokens=()), Step(tokens=(1,), logprobs=[[]])):
+        assert (await say(posing, forged, [step])).status == 400
+    ends = []
+
+    async def note():
+        ends.append(await say(posing, forged))
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(note), tasks.start_soon(note)
+    assert sorted(getattr(end, "status", 200) for end in ends) == [200, 429]
+
+    await ask(client, None, question(None, model="fake"))
+    assert (await ask(client, None, question(model="fake"))).code == "insufficient_quota"
+    name = f"laptop/{client.state.id[:8]}"
+    assert used(a) == {
+        "alice": (1, len(PROMPT), 1),
+        name: (3, 3 * len(PROMPT), 20 + len(PROMPT) + 30),
+    }
+    assert loaded(a) == ["fake", "other"]
+
+
+@pytest.mark.parametrize("fault", ["kill", "unload"])
+async def test_a_clients_answer_counts_once_though_its_head_goes(cluster, fault):
+    cluster.backend = SLOW
+    head = await appliances(cluster, "ab", served=model(drafts=False))
+    (other,) = (member for member in cluster.members.values() if member is not head)
+    limits = Limits(parallel=1, tokens_per_day=1000)
+    client = await cluster.invite("laptop", head.name, role=Role.CLIENT, limits=limits)
+    await anyio.sleep(5)
+    reply, book = client.ask(tokens=60), head.node.book
+    await until(lambda: reply.text[20:])
+    await (head.kill() if fault == "kill" else head.node.unload("fake"))
+    assert await reply.is_right()
+    await anyio.sleep(1)
+    assert list(used(other).values()) == [(1, len(PROMPT), 60)]
+    assert book.usage(here=True) == []

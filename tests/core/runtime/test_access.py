@@ -10,7 +10,7 @@ from structlog.testing import capture_logs
 from harness.parrot import Parrot, serving, settings_with
 from stagemesh import PeerStatus, RequestError, StageStatus, UsageError
 from stagemesh.callers import Caller
-from stagemesh.runtime.accounts.book import Book
+from stagemesh.runtime.accounts.book import Book, Count
 from stagemesh.runtime.accounts.keeping import kept
 from stagemesh.runtime.faults import unavailable
 from stagemesh.runtime.http import Access
@@ -76,7 +76,7 @@ async def test_no_route_tells_a_caller_of_other_callers_or_nodes(tmp_path):
         raise unavailable("Its head, secret-attic, is down.")
 
     parrot.call = down
-    frontends = own_routes(parrot), *load_plugins().frontends
+    frontends = own_routes(parrot, Access(settings_with())), *load_plugins().frontends
     routes = [r for f in frontends for r in f.routes(parrot) if r.path not in f.public]
     body = {"model": "parrot", "prompt": "a", "input": "a", "content": "a", "max_tokens": 1}
     body |= {"messages": [{"role": "user", "content": "a"}], "stream": False}
@@ -89,6 +89,8 @@ async def test_no_route_tells_a_caller_of_other_callers_or_nodes(tmp_path):
                 method, path = min(route.methods), route.path.replace("{id:path}", "other")
                 answer = await client.request(method, path, json=body, headers={"x-api-key": key})
                 assert answer.status_code not in (401, 405, 500), path
+                if key == "alice" and path.startswith(("/api/keys", "/api/members", "/api/invit")):
+                    assert answer.status_code == 403, path
                 found |= {path} if "secret" in answer.text else set()
             return found
 
@@ -104,12 +106,17 @@ async def test_no_route_tells_a_caller_of_other_callers_or_nodes(tmp_path):
 
 async def test_counts_are_kept_in_a_file_with_a_version(tmp_path):
     for _ in range(2):
-        async with kept(book := Book("a"), tmp_path):
+        async with kept(book := Book("a"), tmp_path, b"mesh"):
             count(book, "alice", 7)
     assert [(row.requests, row.prompt_tokens) for row in book.usage()] == [(2, 14)]
+    async with kept(book := Book("a"), tmp_path, b"mesh"):
+        book.merge({"b": {"bob": Count("bob", 1)}})
+    for mesh, names in ((b"mesh", ["alice", "bob"]), (b"another", ["alice"])):
+        async with kept(book := Book("a"), tmp_path, mesh):
+            assert [row.name for row in book.usage()] == names
     file = tmp_path / "usage.json"
     assert (json.loads(file.read_text())["version"], file.stat().st_mode & 0o777) == (1, 0o600)
     for text, cause in (('{"version": 2}', "has version 2"), ("{", "is damaged")):
         file.write_text(text)
         with pytest.raises(UsageError, match=cause):
-            await kept(Book("a"), tmp_path).__aenter__()
+            await kept(Book("a"), tmp_path, b"mesh").__aenter__()

@@ -21,18 +21,22 @@ log = structlog.get_logger()
 
 
 class UsageRecord(records.Versioned, frozen=True, kw_only=True):
+    mesh: bytes = b""
     nodes: Counts
 
 
 class Keeper:
-    def __init__(self, book: Book, folder: Path) -> None:
+    def __init__(self, book: Book, folder: Path, mesh: bytes) -> None:
         self._book = book
+        self._mesh = mesh
         self._path = folder / FILE
         self._failing = False
         self._turn = threading.Lock()
         advice = "Restore it, or delete it: the mesh's other owners have its counts."
         if record := records.read(self._path, UsageRecord, advice):
-            book.merge(record.nodes)
+            # A node that has joined another mesh takes only its own counts along.
+            own = {book.node: record.nodes.get(book.node, {})}
+            book.merge(record.nodes if record.mesh == mesh else own)
         self._written = book.counted.count
 
     async def run(self) -> None:
@@ -46,7 +50,8 @@ class Keeper:
         """A full disk is no reason for a node to stop. The counts are written when it has room."""
         if (count := self._book.counted.count) == self._written:
             return
-        record = UsageRecord(nodes={node: dict(rows) for node, rows in self._book.counts.items()})
+        nodes = {node: dict(rows) for node, rows in self._book.counts.items()}
+        record = UsageRecord(mesh=self._mesh, nodes=nodes)
         try:
             await disk.run(self._write_in_turn, record, count, abandon=True)
             self._failing = False
@@ -64,12 +69,12 @@ class Keeper:
 
 
 @asynccontextmanager
-async def kept(book: Book, folder: Path | None) -> AsyncIterator[None]:
+async def kept(book: Book, folder: Path | None, mesh: bytes) -> AsyncIterator[None]:
     """Requests that the end of the block cancels are saved too."""
     if folder is None:
         yield
         return
-    keeper = Keeper(book, folder)
+    keeper = Keeper(book, folder, mesh)
     try:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(keeper.run)

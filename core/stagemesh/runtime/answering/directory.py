@@ -49,15 +49,20 @@ class Directory(Struct, frozen=True):
     """Whether a request may have a stored model loaded."""
     limits: Limits = Limits()
 
+    def allows(self, model: str, limits: Limits) -> bool:
+        """By its id, or by an alias that any node gives it."""
+        adverts = *self.present.values(), *(each for each, _ in self.departed.values())
+        aliases = (alias for a in adverts if model in a.models for alias in a.models[model].aliases)
+        return limits.allows(model, aliases)
+
     def within(self, limits: Limits) -> "Directory":
         """As if the mesh had only the models that these allow."""
         if not limits.models:
             return self
-        entries = _entries((*self.present.values(), *(each for each, _ in self.departed.values())))
-        allowed = {key for key, entry in entries if limits.allows(key, entry.aliases)}
 
         def narrowed(advert: Advert) -> Advert:
-            return replace(advert, models={k: e for k, e in advert.models.items() if k in allowed})
+            models = {k: e for k, e in advert.models.items() if self.allows(k, limits)}
+            return replace(advert, models=models)
 
         present = {key: narrowed(advert) for key, advert in self.present.items()}
         departed = {key: (narrowed(each), since) for key, (each, since) in self.departed.items()}
@@ -211,7 +216,7 @@ def _aliased(asked: str, entries: list[tuple[str, Entry]]) -> str | None:
 
 def not_allowed(model: str, limits: Limits) -> RequestError:
     """The same whether or not the mesh has that model."""
-    message = f"You may not use {model!r}, but only {', '.join(limits.models)}."
+    message = f"You may not use {model[:256]!r}, but only {', '.join(limits.models)}."
     return RequestError(message, status=403, code="model_not_allowed", param="model")
 
 

@@ -8,8 +8,10 @@ from typing import Literal
 import anyio
 from msgspec import Struct
 
+from stagemesh.callers import Caller, Role
 from stagemesh.errors import LinkError, RequestError, UsageError
 from stagemesh.requests import Event, Request
+from stagemesh.runtime.answering.clients import caller_of, distrusted
 from stagemesh.runtime.answering.relay import Emit
 from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.faults import HeadLostError
@@ -23,7 +25,11 @@ PURPOSE = "call"
 DIALS_AT_ONCE = 32
 """To one head. It drops handshakes when it has too many, whichever caller's they are."""
 
-Call = Callable[[Request, Transcript], AbstractAsyncContextManager[AsyncIterator[Event]]]
+Call = Callable[
+    [Request, Transcript, Caller | None], AbstractAsyncContextManager[AsyncIterator[Event]]
+]
+Load = Callable[[str, Caller | None], Awaitable[None]]
+"""Both are given the caller if a client asks. An owner has checked its own callers."""
 
 
 class Asked(Struct, frozen=True, tag=True):
@@ -118,13 +124,19 @@ async def _receive(name: str, channel: Channel[Reply]) -> Told | None:
     )
 
 
-async def answer(call: Call, load: Callable[[str], Awaitable[None]], link: Link) -> None:
+async def answer(mesh: MeshView, call: Call, load: Load, link: Link) -> None:
     channel = Channel[Asked | Demanded](link, Asked | Demanded)
     asked = await channel.receive()
+    if not (standing := mesh.standing(link.peer)):
+        return
+    client = None if standing.role is Role.OWNER else caller_of(standing)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(link.receive)  # raises when the caller hangs up, which cancels the call
         try:
-            await (_tell(call, asked, channel) if isinstance(asked, Asked) else load(asked.model))
+            if isinstance(asked, Asked):
+                await _tell(call, asked, client, channel)
+            else:
+                await load(asked.model, client)
         except RequestError as error:
             await channel.send(_refusal(error))
         except UsageError as error:
@@ -134,10 +146,14 @@ async def answer(call: Call, load: Callable[[str], Awaitable[None]], link: Link)
         tasks.cancel_scope.cancel()
 
 
-async def _tell(call: Call, asked: Asked, channel: Channel[Asked | Demanded]) -> None:
-    transcript = asked.transcript
+async def _tell(
+    call: Call, asked: Asked, client: Caller | None, channel: Channel[Asked | Demanded]
+) -> None:
+    request, transcript = asked.request, asked.transcript
+    if client:
+        request, transcript = distrusted(client, request, transcript)
     told = len(transcript.steps), transcript.beginning is not None
-    async with call(asked.request, transcript) as events:
+    async with call(request, transcript, client) as events:
         async for event in events:
             news, told = transcript.after(*told), (len(transcript.steps), True)
             await channel.send(Told(event, news))

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import msgspec
 
 from stagemesh.counts import at_most, check_count
+from stagemesh.decoding.steps import Step
 from stagemesh.errors import RequestError
 from stagemesh.requests import Chat, Embed, Generate, Request, Rerank, Sampling
 from stagemesh.runtime.answering.shape import Shape
+from stagemesh.runtime.faults import unavailable
 from stagemesh.turns import take_turn
 
 MAX_BODY_BYTES = 16 << 20
@@ -50,6 +52,20 @@ async def check_request(request: Request, vocabulary: int) -> None:
         at_most(longest, MAX_STOP_CHARACTERS, "characters in a stop string", "stop")
         if request.max_tokens is not None and request.max_tokens < 1:
             raise RequestError("max_tokens must be at least 1.", param="max_tokens")
+
+
+async def check_steps(steps: Sequence[Step], vocabulary: int, context: int) -> None:
+    """Those of an answer that another head began, as the node that asks tells them."""
+    await take_turn(len(steps))
+    if len(steps) >= context or sum(len(step.tokens) for step in steps) >= context:
+        raise unavailable("The model's head was lost, and the next has too short a context.")
+    for step in steps:
+        rows = [len(row) for row in step.logprobs]
+        whole = len(rows) in (0, len(step.tokens)) and all(0 < n <= MAX_LOGPROBS + 1 for n in rows)
+        if not (whole and step.tokens):
+            raise RequestError("The answer so far has a step that no head could have made.")
+        likely = (token for row in step.logprobs for token, _ in row)
+        _check_tokens([*step.tokens, *likely], vocabulary, "The answer so far")
 
 
 def check_images(count: int) -> None:

@@ -113,8 +113,12 @@ class Meters:
         try:
             self._check(caller)
             most = caller.limits.parallel
-            if most and tab.calls == 1 and book.active(caller.account) > most:
-                message = f"{caller.name} has its limit of {most} at once. Try again."
+            # A head that was lost in mid-answer may still seem to hold this very request.
+            active = (
+                len(book.tabs[caller.account]) if transcript.steps else book.active(caller.account)
+            )
+            if most and tab.calls == 1 and active > most:
+                message = f"{caller.name} has its limit of requests at once, {most}. Try again."
                 raise RequestError(message, status=429, code="rate_limit_exceeded", retry_after=1)
             meter = Meter(book, tab, request, transcript, self._check)
             try:

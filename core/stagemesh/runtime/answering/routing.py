@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
 from functools import partial
 
 import anyio
@@ -13,11 +13,12 @@ from msgspec.structs import replace
 from stagemesh.callers import Caller, Limits
 from stagemesh.errors import RequestError
 from stagemesh.exchange import expect_a_wait
-from stagemesh.requests import Chat, Event, Generate, Request
+from stagemesh.requests import Chat, Event, Generate, Request, Tokenize
 from stagemesh.runtime.answering import calls, forwarding
-from stagemesh.runtime.answering.directory import At, Directory, Load, Wait
+from stagemesh.runtime.answering.directory import At, Directory, Load, Wait, not_allowed
 from stagemesh.runtime.answering.encoding import made_for
 from stagemesh.runtime.answering.forwarding import NotTakenError
+from stagemesh.runtime.answering.limits import check_steps
 from stagemesh.runtime.answering.metering import Meters
 from stagemesh.runtime.answering.relay import Emit, Relay, detached
 from stagemesh.runtime.answering.transcript import Transcript
@@ -69,9 +70,19 @@ class Router:
         """For a caller of this node's own. It is counted here, whichever heads answer."""
         return self._run(request, partial(self._let_in, request, caller), unavailable)
 
-    def take(self, request: Request, transcript: Transcript) -> Events:
+    def take(self, request: Request, transcript: Transcript, client: Caller | None) -> Events:
         """A request is never forwarded twice: the node that was called finds the next head."""
-        return self._run(request, partial(self._here, request, transcript), NotTakenError)
+        work = partial(self._for_client, client) if client else self._here
+        return self._run(request, partial(work, request, transcript), NotTakenError)
+
+    async def load(self, model: str, client: Caller | None) -> None:
+        """For a request that waits at another node."""
+        with ExitStack() as stack:
+            if client:
+                self._check_model(model, client.limits)
+                waiting = Tokenize(model=model, prompt=())
+                stack.enter_context(self._meters.open(client, waiting, Transcript(), object()))
+            await self._catalog.demand(model)
 
     @asynccontextmanager
     async def _run(
@@ -94,6 +105,23 @@ class Router:
         with self._meters.open(caller, request, transcript, request.id or object()) as meter:
             relay = Relay(meter.request, transcript, meter.passing_on(emit))
             await self._route(meter.request, caller.limits, relay)
+
+    async def _for_client(
+        self, client: Caller, request: Request, transcript: Transcript, emit: Emit
+    ) -> None:
+        """The head at which it ends counts all of it. Each call is a request of its own."""
+        self._check_model(request.model or "", client.limits)
+        with self._meters.open(client, request, transcript, object()) as meter:
+            try:
+                await self._here(meter.request, transcript, meter.passing_on(emit))
+            except BaseException as error:
+                if isinstance(error, HeadLostError) or self.tasks.cancel_scope.cancel_called:
+                    meter.waive()
+                raise
+
+    def _check_model(self, model: str, limits: Limits) -> None:
+        if not self.directory().allows(model, limits):
+            raise not_allowed(model, limits)
 
     async def _route(self, request: Request, limits: Limits, relay: Relay) -> None:
         """It waits for as long as the model's loading gets further, and its patience after that."""
@@ -205,6 +233,7 @@ class Router:
         try:
             if not await head.has(transcript.weights):
                 raise NotTakenError(refusal)
+            await check_steps(transcript.steps, head.tokenizer.size, head.context)
             async with calls.call(head, request, self._record, transcript) as events:
                 async for event in events:
                     emit(event)

@@ -9,6 +9,9 @@ from starlette.routing import Route
 
 from stagemesh.exchange import Endpoint, Exchange
 from stagemesh.frontend import FrontendSpec, Mesh
+from stagemesh.runtime.accounts.keys import Keyring
+from stagemesh.runtime.http.access import Access
+from stagemesh.runtime.http.keys import key_routes
 from stagemesh.runtime.http.members import HasMembers, member_routes
 from stagemesh.runtime.http.view import Viewed
 from stagemesh.runtime.models.preview import Question
@@ -19,6 +22,8 @@ HEALTH, READY = PROBES = "/health", "/readyz"
 
 class NodeApi(Viewed, HasMembers, Protocol):
     """The node, as its operator sees it. These raise `RequestError` or `UsageError`."""
+
+    keys: Keyring
 
     async def load(
         self, ref: str, settings: Mapping[str, object] = ..., keep: bool = ...
@@ -47,7 +52,7 @@ def _for_the_operator(handler: Callable[[Exchange], Awaitable[None]]) -> Endpoin
     return Endpoint(guarded)
 
 
-def own_routes(node: NodeApi) -> FrontendSpec:
+def own_routes(node: NodeApi, access: Access) -> FrontendSpec:
     async def health(exchange: Exchange) -> None:
         await exchange.reply({"status": "ok"})
 
@@ -82,6 +87,7 @@ def own_routes(node: NodeApi) -> FrontendSpec:
             Route("/api/models", _for_the_operator(load), methods=["POST"]),
             Route("/api/models/{id:path}", _for_the_operator(unload), methods=["DELETE"]),
             Route("/api/plan", _for_the_operator(plan), methods=["POST"]),
+            *key_routes(node.keys, access),
             *member_routes(node),
         ]
 

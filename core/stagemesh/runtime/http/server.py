@@ -16,7 +16,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import UsageError
 from stagemesh.frontend import FrontendSpec
-from stagemesh.runtime.http.access import Access
+from stagemesh.runtime.http.access import Access, check_access
 from stagemesh.runtime.http.connections import IDLE_SECONDS, Connections
 from stagemesh.runtime.http.door import Door
 from stagemesh.runtime.http.gate import Gate
@@ -31,7 +31,7 @@ _LAST_WORDS_SECONDS = 0.2
 
 def listen(settings: NodeSettings) -> socket.socket:
     """Opens the API's port, so that a mistake is reported before anything slow begins."""
-    Access(settings)
+    check_access(settings)
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         both = family == socket.AF_INET6 and not settings.host.strip(":0")
@@ -59,7 +59,7 @@ def listen(settings: NodeSettings) -> socket.socket:
 
 
 def application(node: NodeApi, access: Access, frontends: Sequence[FrontendSpec]) -> ASGIApp:
-    view, specs = View(node), (own_routes(node), *frontends)
+    view, specs = View(node), (own_routes(node, access), *frontends)
     gate = Gate(
         access, [(route, spec) for spec in specs for route in spec.routes(view)], node.refresh
     )

@@ -3,16 +3,21 @@
 import { chatWith } from "./chat.js";
 import { chosenOf, modelsOf } from "./choice.js";
 import { showFigures } from "./figures.js";
+import { keyAdded, showKeys } from "./keys.js";
 import { showLibrary } from "./library.js";
+import { forgetSecrets } from "./managing.js";
+import { showMembers } from "./members.js";
 import { dismissNews, hasNews, noticeOf, noteLosses } from "./notice.js";
-import { byId, call, write } from "./page.js";
+import { byId, call, operate, write } from "./page.js";
 import { showRing } from "./ring.js";
 import { showTimeline } from "./timeline.js";
 
 const POLL_MS = 500;
 const HIDDEN_POLLS = 10; // A hidden tab looks less often, but must not miss a loss.
 const main = document.querySelector("main");
+const PEOPLE_MS = 2000;
 let latest;
+let people; // the keys and members, for the operator
 
 function showState(state, notice = "") {
   write("state", state);
@@ -23,7 +28,7 @@ function showState(state, notice = "") {
 }
 
 function show() {
-  const { started, status, frames, caller, operator } = latest;
+  const { started, status, frames, usage, caller, operator } = latest;
   const models = modelsOf(status);
   const model = chosenOf(models);
   const headed = model?.head_id === status.node.id;
@@ -37,6 +42,8 @@ function show() {
     showTimeline(model, (headed && Object.hasOwn(frames, model.id) && frames[model.id]) || [], headed);
   }
   showLibrary(status, models, model, operator);
+  showKeys(usage, people?.keys, operator && !["key", "operator"].some((name) => sessionStorage.getItem(name)));
+  showMembers(people?.members);
   chatWith(model, caller);
 }
 
@@ -56,12 +63,26 @@ async function widened(view) {
   }
 }
 
+// Only an owner has keys and members to manage. They change seldom, so they are asked for less often.
+async function peopleOf({ operator, status }) {
+  if (!operator || status.node.role !== "owner") return undefined;
+  if (people && Math.abs(Date.now() - people.at) < PEOPLE_MS) return people;
+  const read = async (path) => (await operate(path, { signal: AbortSignal.timeout(10_000) })).json();
+  const [keys, { members }] = await Promise.all([read("api/keys"), read("api/members")]);
+  return { keys, members, at: Date.now() };
+}
+
+addEventListener("managed", () => people && (people.at = 0));
+
 // Returns whether to ask again without the user's help.
 async function refresh() {
+  const held = () => ["key", "operator"].map((name) => sessionStorage.getItem(name)).join();
+  const used = held();
   try {
     latest = await widened(await look());
+    people = await peopleOf(latest);
   } catch (error) {
-    if (error.status === 401) return lock();
+    if (error.status === 401) return (await keyAdded(), used !== held()) || lock();
     const name = latest?.status.node.name ?? "This node";
     const silence = `${name} does not answer. It may have stopped. This page goes on by itself when it is back.`;
     showState("offline", error.status ? error.message : silence);
@@ -84,6 +105,7 @@ function askForKey(title) {
 
 function lock() {
   for (const name of ["key", "operator"]) sessionStorage.removeItem(name);
+  forgetSecrets();
   showState("locked");
   main.hidden = true;
   askForKey("This node needs an API key");

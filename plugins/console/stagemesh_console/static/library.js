@@ -2,22 +2,13 @@
 
 import { choose } from "./choice.js";
 import { sentence } from "./notice.js";
-import { byId, call, counted, fill, html, listed, progressBar, size, write } from "./page.js";
+import { byId, counted, fill, html, listed, operate, progressBar, size, write } from "./page.js";
 
 const loads = new Map(); // by model: how to stop waiting for its load
 const unloading = new Set();
 const rows = new Map(); // kept from poll to poll, so that a button keeps the focus
 let chosen;
 let warned; // the model whose requests the user has been told of
-
-async function operate(path, options) {
-  try {
-    await call(path, { key: sessionStorage.getItem("operator") ?? undefined, ...options });
-  } catch (error) {
-    if ([401, 403].includes(error.status)) sessionStorage.removeItem("operator");
-    throw error;
-  }
-}
 
 async function load(id) {
   if (loads.has(id)) return;

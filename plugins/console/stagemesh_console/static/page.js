@@ -105,3 +105,13 @@ export async function call(path, { key = sessionStorage.getItem("key"), ...optio
   const message = error?.message ?? `The node answered ${response.status}.`;
   throw Object.assign(new Error(message), { status: response.status, code: error?.code });
 }
+
+// A call as the operator, with the admin key if the tab holds one beside its own.
+export async function operate(path, options) {
+  try {
+    return await call(path, { key: sessionStorage.getItem("operator") ?? undefined, ...options });
+  } catch (error) {
+    if ([401, 403].includes(error.status)) sessionStorage.removeItem("operator");
+    throw error;
+  }
+}

@@ -1,0 +1,30 @@
+"""A client node's request, as its head takes it. Nothing in it is taken on the client's word."""
+
+from msgspec.structs import replace
+
+from stagemesh.callers import Caller
+from stagemesh.requests import Generate, Request
+from stagemesh.runtime.answering.metering import as_asked_by
+from stagemesh.runtime.answering.transcript import Transcript
+from stagemesh.runtime.peers.roster import Standing
+
+_CHARACTERS = 64
+"""Of the names that a client chooses, and that the log would repeat."""
+
+
+def caller_of(client: Standing) -> Caller:
+    name = f"{client.name[:_CHARACTERS]}/{client.node[:8]}"
+    return Caller(id=client.node, name=name, account=f"/{client.node}", limits=client.limits)
+
+
+def distrusted(
+    caller: Caller, request: Request, transcript: Transcript
+) -> tuple[Request, Transcript]:
+    """Of an earlier head's beginning only the seed is kept. This head makes the rest again."""
+    request = replace(as_asked_by(caller, request), id=request.id[:_CHARACTERS])
+    if isinstance(request, Generate) and transcript.beginning:
+        sampling = replace(request.sampling, seed=transcript.beginning.sampling.seed)
+        return replace(request, sampling=sampling), Transcript(
+            transcript.weights, None, transcript.steps
+        )
+    return request, Transcript(transcript.weights)
