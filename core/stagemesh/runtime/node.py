@@ -104,7 +104,10 @@ class Node:
         self._reports = reports.Reports(self.book, mesh)
         self.keys = Keyring(mesh)
         meters = Meters(self.book, self.keys.check)
-        self._router = Router(mesh, self._catalog, meters, settings.failover_seconds, record)
+        limits = state.grant.offer.terms.limits
+        self._router = Router(
+            mesh, self._catalog, meters, limits, settings.failover_seconds, record
+        )
         self._recorder = Recorder(settings.record) if settings.record else None
 
     def handlers(self) -> dict[str, Handler]:
@@ -155,6 +158,7 @@ class Node:
         mesh, adverts, directory = self.mesh, self.mesh.adverts(), self._router.directory()
         own, stored = adverts[mesh.id], directory.stored()
         models = [status for advert in adverts.values() for status in advert.heads]
+        models = [each for each in models if directory.limits.allows(each.id, each.aliases)]
         listed = {status.id for status in models}
         models += [
             ModelStatus(id=key, state=model.life.state, head="", reason=model.awaited)

@@ -211,7 +211,7 @@ async def test_a_key_holds_at_every_owner_until_it_is_revoked_or_its_maker_remov
 
 
 async def test_a_head_holds_a_client_to_its_grant_whatever_it_says(cluster):
-    a = await cluster.add("a", model(), model("fake:other"))
+    a = await cluster.add("a", model("fake:other"), model())
     await pull(a, "stored")
     await a.ready(), await a.ready("other")
     limits = Limits(parallel=1, tokens_per_day=3 * len(PROMPT) + 50, models=("fake",))
@@ -247,7 +247,8 @@ async def test_a_head_holds_a_client_to_its_grant_whatever_it_says(cluster):
         tasks.start_soon(note), tasks.start_soon(note)
     assert sorted(getattr(end, "status", 200) for end in ends) == [200, 429]
 
-    await ask(client, None, question(None, model="fake"))
+    assert (loaded(client), client.node.status().stored) == (["fake"], ())
+    assert (await ask(client, None, question(None))).reason == "length"
     assert (await ask(client, None, question(model="fake"))).code == "insufficient_quota"
     name = f"laptop/{client.state.id[:8]}"
     assert used(a) == {

@@ -43,6 +43,7 @@ class Router:
         mesh: MeshView,
         catalog: Catalog,
         meters: Meters,
+        limits: Limits,
         patience: float,
         record: Callable[[Measurement], None],
     ) -> None:
@@ -55,6 +56,8 @@ class Router:
         self._mesh = mesh
         self._catalog = catalog
         self._meters = meters
+        self._limits = limits
+        """This node's own. A client does not choose a model that its head would refuse it."""
         self._patience = patience
         self._record = record
         self._dialling = defaultdict[str, Lane](lambda: Lane(forwarding.DIALS_AT_ONCE))
@@ -64,7 +67,8 @@ class Router:
     def directory(self) -> Directory:
         mesh = self._mesh
         present = {k: a for k, a in mesh.adverts().items() if k == mesh.id or not a.draining}
-        return Directory(present, mesh.departed(), self._patience, self._catalog.loads)
+        directory = Directory(present, mesh.departed(), self._patience, self._catalog.loads)
+        return directory.within(self._limits)
 
     def call(self, request: Request, caller: Caller) -> Events:
         """For a caller of this node's own. It is counted here, whichever heads answer."""
