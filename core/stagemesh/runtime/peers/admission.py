@@ -9,6 +9,7 @@ from msgspec import Struct
 from stagemesh.callers import Role
 from stagemesh.errors import LinkError, NotAdmittedError
 from stagemesh.runtime.peers.channel import Channel
+from stagemesh.runtime.peers.contact import Greeting
 from stagemesh.runtime.peers.grants import Bundle, Grant, Joined
 from stagemesh.runtime.peers.merging import merged
 from stagemesh.runtime.peers.registry import Registry
@@ -54,6 +55,7 @@ async def present(link: Link, registry: Registry) -> Grant:
     if link.peer in registry.state.roster.outcasts:
         raise LinkError(f"node {link.peer[:8]} is no longer a member")
     channel = Channel[Proof | Refusal](link, Proof | Refusal)
+    await channel.send(Greeting())
     await channel.send(_own_proof(registry))
     reply = await channel.receive()
     if isinstance(reply, Refusal):

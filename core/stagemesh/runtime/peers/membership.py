@@ -177,7 +177,6 @@ class Membership:
     async def _meet(self, link: Link, address: str) -> None:
         async with aclosing(link):
             with anyio.move_on_after(OPEN_SECONDS) as patience:
-                await Channel(link, Greeting).send(Greeting())
                 grant = await admission.present(link, self.registry)
             if not patience.cancelled_caught:
                 await self._keep_contact(link, grant, transport_of(address), address)
