@@ -27,11 +27,12 @@ def test_a_mesh_of_three_ends_whole_with_no_new_invitation(lab, fake, monkeypatc
     text = nodes["a"].wait().chat("hello")["choices"][0]["message"]["content"]
 
     def is_as_expected(name):
-        """Those of one release work together, and the others say which to upgrade."""
+        """Those of one release work together, and the newer say which to upgrade."""
         found = {key: problem.rpartition(". ")[2] for key, problem in peers(nodes[name]).items()}
-        advice = {key: f"Upgrade {key if name in upgraded else 'this node'}." for key in nodes}
-        others = nodes.keys() - {name}
-        return found == {k: advice[k] * ((k in upgraded) != (name in upgraded)) for k in others}
+        older = nodes.keys() - upgraded
+        if name in older:
+            return found == dict.fromkeys(older - {name}, "")
+        return found == dict.fromkeys(upgraded - {name}, "") | {k: f"Upgrade {k}." for k in older}
 
     upgraded, flags["b"], flags["c"] = set(), ("--join", token), ()
     for name in "bac":

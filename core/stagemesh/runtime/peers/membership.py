@@ -189,10 +189,10 @@ class Membership:
                 async with self._board.with_secret(secret) as board:
                     with suppress(LinkError):
                         link, address = await board.dial(addresses, peer)
-                        channel = Channel[Hello](link, Hello)
+                        older, channel = True, Channel[Hello](link, Hello)
                         await channel.send(Greeting())
                         await channel.send(self._hello)
-                        if older := bool((hello := await channel.receive()).problem):
+                        if (hello := await channel.receive()).problem:
                             self._refuse(link.peer, hello, transport_of(address))
         return older
 

@@ -44,7 +44,7 @@ NODE_FILE = "node.json"
 ROSTER_FILE = "roster.json"
 HANDED_FILE = "handed.json"
 SECRET_FILE = "mesh.json"
-"""Where versions up to 0.2 kept the secret that all members shared."""
+"""Where releases before grants kept the secret that all members shared."""
 MODELS_FILE = "models.json"
 KEPT_LAYOUTS = 32
 
