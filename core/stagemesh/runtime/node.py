@@ -35,10 +35,11 @@ from stagemesh.runtime.peers.adverts import Advert, Entry, Phase, Why
 from stagemesh.runtime.peers.grants import Terms
 from stagemesh.runtime.peers.inviting import following, invite
 from stagemesh.runtime.peers.linker import Handler
-from stagemesh.runtime.peers.membership import Refused, open_membership
+from stagemesh.runtime.peers.opening import open_membership
 from stagemesh.runtime.peers.peer import Peer
 from stagemesh.runtime.peers.registry import Registry
 from stagemesh.runtime.peers.state import State
+from stagemesh.runtime.peers.versions import Refused
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.replay.recording import Recorder
 from stagemesh.runtime.resources import Ledger, hardware_of

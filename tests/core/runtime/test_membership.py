@@ -22,7 +22,8 @@ from stagemesh.runtime.peers.channel import PROTOCOL, Channel
 from stagemesh.runtime.peers.contact import Beat, Greeting, Hello
 from stagemesh.runtime.peers.grants import Bundle, Terms
 from stagemesh.runtime.peers.inviting import following, invite
-from stagemesh.runtime.peers.membership import SETTLE_SECONDS, open_membership
+from stagemesh.runtime.peers.membership import SETTLE_SECONDS
+from stagemesh.runtime.peers.opening import open_membership
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.peers.token import MeshSecret, Token, parse_token
 from stagemesh.testing.network import Network, carrier

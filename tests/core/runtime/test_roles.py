@@ -10,8 +10,9 @@ import pytest
 from msgspec.structs import replace
 
 from core.runtime.test_membership import mesh  # noqa: F401
-from stagemesh import MAX_MESSAGE, LinkError, Role, UsageError
-from stagemesh.runtime.peers import allowance, linker, roles, view
+from stagemesh import LinkError, Role, UsageError
+from stagemesh.runtime.peers import allowance, grants, linker, roles, view
+from stagemesh.runtime.peers.admission import Proof
 from stagemesh.runtime.peers.adverts import Advert, Entry, Lease, Why
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.contact import Beat, Greeting
@@ -164,8 +165,21 @@ def test_a_worker_s_advert_claims_no_model_name_or_impossible_figure():
         assert read(Role.WORKER, speed=figure) is None
 
 
+async def test_a_client_cannot_make_a_node_check_signatures_without_end(mesh, monkeypatch):
+    await mesh.start("a")
+    ticket, checked = parse_token(mesh.token("a", role=Role.CLIENT)).ticket, []
+    own, *others = (ticket.grant(bytes([number]) * 32) for number in range(20))
+    monkeypatch.setattr(grants, "is_signed", lambda *signed: not checked.append(signed))
+    async with listen(mesh.network.spec("x"), lambda: ticket.mesh.door, key=bytes(32)) as x:
+        channel = Channel(await x.connect("memory://a:9338"), Proof)
+        for message in Greeting(), Proof(own, Bundle(tuple(others))):
+            await channel.send(message)
+        await channel.receive()
+    assert len(checked) == 2
+
+
 async def test_a_client_has_only_so_many_links_and_bytes_and_they_come_back(mesh, monkeypatch):
-    monkeypatch.setattr(linker, "MOST_LINKS", 4)
+    monkeypatch.setattr(linker, "MOST_LINKS", 5)
     a, c = await one_of_each(mesh, "c")
 
     async def passes(message):
@@ -174,16 +188,16 @@ async def test_a_client_has_only_so_many_links_and_bytes_and_they_come_back(mesh
             await link.send(message)
             return await link.receive() is message
 
-    half = bytes(MAX_MESSAGE // 2)
+    long, too_long = bytes(allowance.LONGEST), bytes(allowance.LONGEST + 1)
     for _ in range(2):
-        links = []
-        assert [await passes(each) for each in (half, half, b"", b"", b"", b"")] == [
-            *(True, None),
-            *(True, True, True, None),
-        ]
+        links, messages = [], (too_long, long, long, long, long, b"", b"", b"")
+        assert [bool(await passes(each)) for each in messages] == [0, 1, 1, 1, 0, 1, 1, 0]
         for link in links:
             await link.aclose()
         await anyio.sleep(0.1)
+    await c._contacts[a.id]._channel.send(Beat(bytes(20_000)))
+    with anyio.fail_after(0.1):
+        await a.lost(c.id)
 
 
 async def test_those_who_have_only_the_transports_secret_get_nothing_and_hold_little(

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from stagemesh.callers import Role
 from stagemesh.errors import LinkError, NotAdmittedError
+from stagemesh.runtime.peers.allowance import STRANGER_BYTES
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.contact import Greeting
 from stagemesh.runtime.peers.grants import Bundle, Grant, Joined
@@ -19,7 +20,7 @@ from stagemesh.transport import Link
 
 MOST_MEMBERS = 256
 """Of each role."""
-MOST_SHOWN = 4096
+MOST_SHOWN = 2048
 """Grants and records in one proof. Each may cost the check of a signature."""
 
 _FINAL = {
@@ -54,7 +55,7 @@ async def present(link: Link, registry: Registry) -> Grant:
     """As the dialler. Returns the other node's grant."""
     if link.peer in registry.state.roster.outcasts:
         raise LinkError(f"node {link.peer[:8]} is no longer a member")
-    channel = Channel[Proof | Refusal](link, Proof | Refusal)
+    channel = Channel[Proof | Refusal](link, Proof | Refusal, STRANGER_BYTES)
     await channel.send(Greeting())
     await channel.send(_own_proof(registry))
     reply = await channel.receive()
@@ -68,7 +69,7 @@ async def present(link: Link, registry: Registry) -> Grant:
 
 async def examine(link: Link, registry: Registry) -> Grant:
     """As the one that was dialled."""
-    channel = Channel[Proof](link, Proof)
+    channel = Channel[Proof](link, Proof, STRANGER_BYTES)
     proof = await channel.receive()
     bar = await _judge(link.peer, proof, registry)
     await channel.send(Refusal(bar) if bar else _own_proof(registry))
@@ -87,6 +88,9 @@ async def _judge(peer: str, proof: Proof, registry: Registry) -> Bar | None:
     grant, support = proof.grant, proof.support
     if grant.node.hex() != peer or len(support.grants) + len(support.records) > MOST_SHOWN:
         raise LinkError(f"node {peer[:8]} has shown another's grant, or too many")
+    # Any token can sign grants without end, but only an owner's can matter to this one.
+    owners = tuple(each for each in support.grants if each.role is Role.OWNER)
+    support = Bundle(owners, support.records)
     await registry.look()
     state = registry.state
     now, own, terms = state.clock(), state.grant, grant.offer.terms

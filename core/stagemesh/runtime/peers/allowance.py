@@ -8,12 +8,14 @@ import anyio
 
 from stagemesh.callers import Role
 from stagemesh.runtime.peers.state import State
-from stagemesh.transport import MAX_MESSAGE, Link
+from stagemesh.transport import Link
 
 SMALL = 128 << 10
 """Anyone's message of this size is read."""
-STRANGER_BYTES, CLIENT_BYTES, ALL_BYTES = 4 << 20, MAX_MESSAGE - 1, 4 * MAX_MESSAGE
-"""For the longest messages of a node's links, together. A client's never comes in parts."""
+LONGEST = 20 << 20
+"""A request at the API's limit, and the answer so far."""
+STRANGER_BYTES, CLIENT_BYTES, ALL_BYTES = 2 << 20, 64 << 20, 256 << 20
+"""For the longest message of each link, together: of one node, and of all."""
 MOST_STRANGERS = 256
 
 
@@ -33,7 +35,7 @@ class Allowance:
         others = [(each.peer, held) for each, held in self._held.items() if each is not link]
         size = max(size, self._held.get(link, 0))
         own = sum(held for peer, held in others if peer == link.peer)
-        if size + own > (CLIENT_BYTES if role else STRANGER_BYTES):
+        if size > LONGEST or size + own > (CLIENT_BYTES if role else STRANGER_BYTES):
             return False
         if size + sum(held for _, held in others) > ALL_BYTES:
             return False

@@ -1,5 +1,6 @@
 """Typed messages over a link."""
 
+import math
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -21,8 +22,10 @@ T = TypeVar("T")
 class Channel(Generic[T]):
     """Sends any struct as msgpack, and receives `expected`: a struct, or a union of tagged ones."""
 
-    def __init__(self, link: Link, expected: type[T] | Any) -> None:
+    def __init__(self, link: Link, expected: type[T] | Any, longest: float = math.inf) -> None:
+        """A message over `longest` is refused undecoded, since decoding holds up the node."""
         self.link = link
+        self._longest = longest
         self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(expected)
         self._parts: list[bytes] = []
         self._coming = 0
@@ -53,6 +56,8 @@ class Channel(Generic[T]):
 
     async def receive(self) -> T:
         message = await self._whole()
+        if len(message) > self._longest:
+            raise LinkError(f"node {self.link.peer[:8]} sent {len(message):,} bytes, too many")
         try:
             return self._decoder.decode(message)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

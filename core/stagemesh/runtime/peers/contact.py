@@ -4,6 +4,7 @@
 together can still say so.
 """
 
+import math
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -34,6 +35,7 @@ QUICK_BEATS = 3
 LAG_SECONDS = 0.02
 """What two busy event loops may add to every heartbeat's round trip."""
 KEPT_ROUTES = 32
+CLIENT_BEAT_BYTES = 16 << 10
 
 Seconds = Annotated[float, Meta(ge=-1e12, le=1e12)]
 Word = Annotated[str, Meta(max_length=1024)]
@@ -129,7 +131,8 @@ class Contact:
         self.measured = anyio.Event()
         """Set once the round trip is known, or never will be."""
         self.ended = anyio.Event()
-        self._channel: Channel[Beat] = Channel(link, Beat)
+        longest = CLIENT_BEAT_BYTES if grant.role is Role.CLIENT else math.inf
+        self._channel: Channel[Beat] = Channel(link, Beat, longest)
         self._scope = anyio.CancelScope()
         self._reason = ""
         self._samples: deque[float] = deque(maxlen=RTT_SAMPLES)

@@ -1,6 +1,6 @@
 """Finding members: those named by the token or --peer, those met before, and those heard of."""
 
-from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from itertools import islice
 
 import anyio
@@ -33,7 +33,7 @@ class Discovery:
         board: Switchboard,
         state: State,
         tasks: TaskGroup,
-        in_touch: Container[str],
+        in_touch: Collection[str],
         meet: Callable[[Link, str], Awaitable[None]],
         is_older: Callable[[Sequence[str], str | None], Awaitable[bool]],
     ) -> None:
@@ -132,7 +132,7 @@ class Discovery:
                 except LinkError as error:
                     reason = str(error)
                     if isinstance(error, ShutOutError):
-                        self._state.remember(shut_out=True)
+                        self._state.remember(shut_out=not self._in_touch)
                         reason = self._refused(place, error)
                     elif isinstance(error, NotAdmittedError):
                         older = await self._is_older(addresses, peer)

@@ -2,10 +2,9 @@
 
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import aclosing, suppress
 from functools import partial
-from typing import NamedTuple
 
 import anyio
 import structlog
@@ -13,7 +12,6 @@ from anyio.abc import TaskGroup
 
 from stagemesh import __version__
 from stagemesh.callers import Role
-from stagemesh.config.settings import NodeSettings
 from stagemesh.errors import LinkError
 from stagemesh.runtime.faults import contained, keep_running
 from stagemesh.runtime.peers import admission, gauge
@@ -31,28 +29,21 @@ from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.peers.switchboard import (
     OPEN_SECONDS,
     Switchboard,
-    choose_transports,
     transport_of,
 )
-from stagemesh.runtime.peers.token import Token
+from stagemesh.runtime.peers.versions import OtherVersions, Refused
 from stagemesh.runtime.peers.wires import make_wire, sever
 from stagemesh.runtime.wakeup import Wakeup
 from stagemesh.sharing import Wire
-from stagemesh.transport import Link, TransportSpec
+from stagemesh.transport import Link
 
 FLAP_SECONDS = 60.0
 """A peer that was lost twice within this time is flapping."""
-SETTLE_SECONDS = REFUSED_SECONDS = 20.0
+SETTLE_SECONDS = 20.0
 ADDRESS_SECONDS = 5.0
 """How often a node looks whether its own addresses have changed."""
 
 log = structlog.get_logger()
-
-
-class Refused(NamedTuple):
-    hello: Hello
-    transport: str
-    at: float
 
 
 class Membership:
@@ -78,14 +69,14 @@ class Membership:
         self._tasks = tasks
         self._advert = advert
         self._contacts: dict[str, Contact] = {}
-        self._refused: dict[str, Refused] = {}
+        self._others = others = OtherVersions(board, state, self._hello)
         self._gauge = gauge.Gauge(self._contacts, board.wirings, idle, self._gauged)
         own = {gauge.PURPOSE: self._gauge.follow, gauge.WATCH: gauge.be_watched}
         self._linker = Linker(board, {**handlers, **own}, allowance)
         self._allowance = allowance
         self._losses: deque[tuple[str, float]] = deque(maxlen=256)
         self._change = Wakeup()
-        self.discovery = Discovery(board, state, tasks, self._contacts, self._meet, self._is_older)
+        self.discovery = Discovery(board, state, tasks, self._contacts, self._meet, others.is_older)
         self.registry = Registry(state, self._contacts, self._enforce)
         self.registry.witness(state.grant, name)
         self.discovery.forget_outcasts()
@@ -111,8 +102,7 @@ class Membership:
 
     def refused(self) -> dict[str, Refused]:
         """The nodes of another protocol that are still trying."""
-        since = anyio.current_time() - REFUSED_SECONDS
-        return {peer: each for peer, each in self._refused.items() if each.at > since}
+        return self._others.refused()
 
     @property
     def complete(self) -> bool:
@@ -181,24 +171,11 @@ class Membership:
             if not patience.cancelled_caught:
                 await self._keep_contact(link, grant, transport_of(address), address)
 
-    async def _is_older(self, addresses: Sequence[str], peer: str | None) -> bool:
-        """Whether a member from before grants is there. Both then know which one to upgrade."""
-        older = False
-        if secret := self._state.former:
-            with suppress(OSError), anyio.move_on_after(OPEN_SECONDS):
-                async with self._board.with_secret(secret) as board:
-                    with suppress(LinkError):
-                        link, address = await board.dial(addresses, peer)
-                        older, channel = True, Channel[Hello](link, Hello)
-                        await channel.send(Greeting())
-                        await channel.send(self._hello)
-                        if (hello := await channel.receive()).problem:
-                            self._refuse(link.peer, hello, transport_of(address))
-        return older
-
     async def _keep_contact(
         self, link: Link, grant: Grant, transport: str, address: str | None
     ) -> None:
+        if grant.id not in self._state.roster.good:
+            return
         # Both may dial at once. The lower id speaks second, and only on the link that it keeps.
         decides = self.id < link.peer
         channel = Channel[Hello](link, Hello)
@@ -212,12 +189,10 @@ class Membership:
             if hello.boot != self._hello.boot:
                 log.error("another node has this key; give it an empty --state-dir", it=hello.name)
             return
-        if hello.problem:
-            self._refuse(link.peer, hello, transport)
+        if self._others.refuses(link.peer, hello, transport):
             if decides:
                 await channel.send(self._hello)
             return
-        self._refused.pop(link.peer, None)
         if earlier := self._contacts.get(link.peer):
             if decides and earlier.hello.boot == hello.boot:
                 return
@@ -234,11 +209,6 @@ class Membership:
             self._drop(contact, None)
             for other in list(contact.links):
                 await other.aclose()
-
-    def _refuse(self, peer: str, hello: Hello, transport: str) -> None:
-        if peer not in (recent := self.refused()):
-            log.warning("peer refused", reason=hello.problem)
-        self._refused = recent | {peer: Refused(hello, transport, anyio.current_time())}
 
     def _drop(self, contact: Contact, reason: str | None) -> None:
         if contact.ended.is_set():
@@ -345,42 +315,3 @@ class Membership:
         while True:
             await anyio.sleep(ADDRESS_SECONDS)
             self._state.remember(addresses=self._board.addresses())
-
-
-@asynccontextmanager
-async def open_membership(
-    settings: NodeSettings,
-    transports: Mapping[str, TransportSpec],
-    state: State,
-    token: Token | None,
-    advert: Callable[[], bytes],
-    handlers: Mapping[str, Handler],
-    idle: Callable[[], bool] = lambda: True,
-) -> AsyncIterator[Membership]:
-    """Listen, join and stay joined until the block ends. A wrong token raises `UsageError`."""
-    named, addresses = (token.transports, token.addresses) if token else ((), ())
-    with _ungrouped():
-        usual = named or (tuple(state.node.ports) if state.node.members else ())
-        specs, allowance = choose_transports(settings, usual, transports), Allowance(state)
-        async with AsyncExitStack() as stack:
-            board = await Switchboard.open(stack, specs, settings, state, allowance)
-            tasks = await stack.enter_async_context(anyio.create_task_group())
-            membership = Membership(
-                settings.name, board, allowance, state, tasks, advert, handlers, idle
-            )
-            membership.joined = not membership.discovery.start(addresses, settings)
-            with state.in_the_background():
-                yield membership
-            tasks.cancel_scope.cancel()
-
-
-@contextmanager
-def _ungrouped() -> Iterator[None]:
-    """Let a lone error out of nested task groups as itself."""
-    try:
-        yield
-    except ExceptionGroup as group:
-        error: Exception = group
-        while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]
-        raise error from error.__cause__
