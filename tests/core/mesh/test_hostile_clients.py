@@ -50,7 +50,7 @@ async def is_unharmed(cluster, head, roster, logs):
     assert [entry for entry in logs if entry["log_level"] == "error"] == []
     assert head.state.roster is roster
     membership = head.node.mesh.membership
-    assert not (membership._allowance._held or membership._allowance._waiting)
+    assert (len(membership._allowance._held), membership._allowance._waiting) == (0, [])
     assert not any(contact.serving for contact in membership._contacts.values())
     right = await head.ask(tokens=5).is_right()
     await anyio.sleep(1)

@@ -3,6 +3,7 @@
 STAGEMESH_SCHEDULES=10000 pytest tests/core/mesh/test_removals.py
 """
 
+import math
 import os
 import random
 from itertools import combinations
@@ -14,6 +15,7 @@ import pytest
 from core.mesh.cluster import Cluster, model, until
 from stagemesh import Limits, RequestError, Role, UsageError, is_signed_by
 from stagemesh.runtime.peers.admission import Refusal
+from stagemesh.runtime.peers.registry import Registry
 from stagemesh.runtime.peers.roster import Bar
 from stagemesh.runtime.peers.token import parse_token
 from stagemesh.testing import network
@@ -75,12 +77,18 @@ async def test_a_removed_head_s_models_are_forgotten(cluster):
 @pytest.mark.parametrize("seed", range(SCHEDULES))
 def test_once_a_removal_has_reached_a_member_the_node_gets_nothing(tmp_path, monkeypatch, seed):
     cluster, draw, leaked = Cluster(tmp_path), random.Random(seed), []
-    post = network._End._post
+    post, accept, reached = network._End._post, Registry.accept, {}
+
+    def stamped(registry, roster):
+        for node in roster.outcasts:
+            reached.setdefault((registry.state.id, node), anyio.current_time())
+        accept(registry, roster)
 
     def watched(end, message):
-        sender = cluster[end.owner.host]
-        if message is not None and end.peer in sender.state.roster.outcasts:
-            leaked.extend([(sender.name, message[:60])] * (message not in REFUSALS))
+        """Its links close in the same instant, though other tasks may have their turn first."""
+        late = anyio.current_time() > reached.get((end.owner.id, end.peer), math.inf)
+        if late and message is not None and message not in REFUSALS:
+            leaked.append((end.owner.host, message[:60]))
         post(end, message)
 
     async def later(action, *arguments):
@@ -130,7 +138,8 @@ def test_once_a_removal_has_reached_a_member_the_node_gets_nothing(tmp_path, mon
         for reply in replies:
             reply.scope.cancel()
             await reply.end()
-        assert not leaked
+        assert (len(reached), leaked) == (4, [])
 
     monkeypatch.setattr(network._End, "_post", watched)
+    monkeypatch.setattr(Registry, "accept", stamped)
     cluster.run(scenario, seed)
