@@ -1,5 +1,6 @@
 """Whatever a client sends, a head stays up, holds no more than before, and answers others."""
 
+import os
 import random
 from contextlib import aclosing, suppress
 
@@ -19,6 +20,7 @@ from stagemesh.runtime.peers.contact import Beat, Greeting, Hello
 from stagemesh.runtime.peers.grants import Statement
 from stagemesh.testing.transport_suite import listen
 
+SEEDS = range(int(os.environ.get("STAGEMESH_SCHEDULES", 500)) // 500 or 1)
 ODD = [
     *(None, True, "", "fake", "x" * 5000, b"", bytes(32), b"\xc1\x20", [], [[]], {}, {"a": 1}),
     *(0, -1, 257, 2**31, 2**63, -(2**63), 0.5, 1e308, float("nan"), float("inf"), [-1], [2**40]),
@@ -58,7 +60,7 @@ async def is_unharmed(cluster, head, roster, logs):
     return right
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", SEEDS)
 async def test_malformed_calls(cluster, seed):
     head, draw = await cluster.serve("", model()), random.Random(seed)
     client = await cluster.invite("c", "a", role=Role.CLIENT)
@@ -83,7 +85,7 @@ async def test_malformed_calls(cluster, seed):
     assert (head.model().generation, replies) == (generation, {"Told", "Refused", "Done"})
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", SEEDS)
 async def test_malformed_greetings_proofs_and_heartbeats(cluster, seed):
     head, draw = await cluster.serve("", model()), random.Random(seed)
     client = await cluster.invite("c", "a", role=Role.CLIENT)

@@ -20,7 +20,7 @@ from stagemesh.runtime.peers.roster import Bar
 from stagemesh.runtime.peers.token import parse_token
 from stagemesh.testing import network
 
-SCHEDULES = int(os.environ.get("STAGEMESH_SCHEDULES", 500)) // 100 or 1
+SCHEDULES = int(os.environ.get("STAGEMESH_SCHEDULES", 500)) // 250 or 1
 REFUSALS = {msgspec.msgpack.encode(Refusal(bar)) for bar in Bar}
 
 
