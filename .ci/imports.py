@@ -42,7 +42,7 @@ containers = ["stagemesh.runtime"]
 exhaustive = true
 layers = [
   "serve",
-  "http | node",
+  "http | listed | node",
   "replay",
   "answering",
   "accounts | models",

@@ -35,6 +35,7 @@ from stagemesh.errors import (
 from stagemesh.exchange import Endpoint, Exchange, mend_surrogates, sse
 from stagemesh.frontend import FrontendSpec, Mesh, ServiceSpec, is_signed_by
 from stagemesh.hooks import hookimpl
+from stagemesh.listings import Board, BoardSpec, Listing
 from stagemesh.memory_files import memory_file
 from stagemesh.proposer import (
     Ask,
@@ -152,6 +153,8 @@ __all__ = [
     "BatchProposer",
     "BatchSpec",
     "Blob",
+    "Board",
+    "BoardSpec",
     "Brief",
     "CallDelta",
     "Chat",
@@ -185,6 +188,7 @@ __all__ = [
     "Limits",
     "Link",
     "LinkError",
+    "Listing",
     "Load",
     "Logprob",
     "Machine",

@@ -40,6 +40,7 @@ class Mesh(Protocol):
         """A token for the `client` role, or `UsageError` if this node is no owner.
 
         It admits nodes until `expires`, and they are members until `ends`, in seconds since 1970.
+        It is meant for strangers: the clients of all such tokens count as one against `limits`.
         Removing an owner or one of those clients makes it void sooner. Only for the operator.
         """
 

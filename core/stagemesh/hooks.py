@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from stagemesh.backend import Backend
 from stagemesh.frontend import FrontendSpec, ServiceSpec
+from stagemesh.listings import BoardSpec
 from stagemesh.proposer import SourceSpec
 from stagemesh.telemetry import SinkSpec
 from stagemesh.transport import TransportSpec
@@ -48,3 +49,7 @@ class Hooks(Protocol):
     @hookspec
     def stagemesh_services(self, settings: Any) -> Iterable[ServiceSpec]:
         """Tasks that run beside the node."""
+
+    @hookspec
+    def stagemesh_boards(self, settings: Any) -> Iterable[BoardSpec]:
+        """Places where meshes are listed for strangers."""

@@ -8,6 +8,8 @@ PROCESS_KEYS = [
     *("host", "port", "api_key_file", "admin_key_file", "no_auth", "allow_origin", "record"),
     *("name", "state_dir", "cache_dir", "log_format", "log_level"),
     *("alias", "default_model", "load_on_request", "keep_alive"),  # in test_everyday.py
+    *("publish", "publish_model", "publish_parallel", "publish_tokens_per_day"),  # plugins/nostr
+    *("public", "listing"),
 ]
 
 

@@ -23,6 +23,7 @@ COMMANDS = [
     (RUN, "serve:serve", "Run a node."),
     (RUN, "serve:client", "Offer a mesh's models on this machine, and compute nothing."),
     (RUN, "invite:invite", "Print the token that another machine joins with."),
+    (RUN, "public:discover", "Show the meshes that are listed for anyone to use."),
     (TALK, "chat:chat", "Talk to a model."),
     (TALK, "status:status", "Show the mesh's nodes and models."),
     (TALK, "status:ps", "List the models that are loaded."),

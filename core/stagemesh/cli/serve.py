@@ -13,16 +13,23 @@ CLIENT_SETTINGS = [
     for name, setting in SETTINGS.items()
     if setting.option.topic in (Topic.HTTP, Topic.MESH, Topic.NODE)
     and name not in ("split_topology_lock", "max_rtt_ms")
+    and not name.startswith("publish")
 ] + ["load_on_request"]
 
 
-@configured(*SETTINGS)
+@configured(*(name for name in SETTINGS if name not in ("public", "listing")))
 def serve(settings: NodeSettings, plugins: Plugins) -> None:
     """Run a node: serve models, and lend this machine to the mesh.
 
     Every flag is also a key in the `--config` file, and a variable: `--ctx-size` is
     `MESH_CTX_SIZE`. Flags beat the environment, which beats the file.
     """
+    if settings.public:
+        raise UsageError("Only `mesh client` joins a listed mesh. Remove the setting `public`.")
+    if settings.publish:
+        from stagemesh.runtime.listed.publishing import publishers
+
+        plugins = replace(plugins, services=(*plugins.services, *publishers(settings, plugins)))
     if settings.default_model and not (settings.models or settings.join or _has_joined(settings)):
         settings = replace(settings, models=(replace(settings.defaults, model=DEFAULT_MODEL),))
     _run(settings, plugins)
@@ -31,14 +38,22 @@ def serve(settings: NodeSettings, plugins: Plugins) -> None:
 @configured(*CLIENT_SETTINGS)
 def client(settings: NodeSettings, plugins: Plugins) -> None:
     """Offer a mesh's models on this machine's API, and compute nothing."""
-    if not (settings.join or _has_joined(settings)):
+    if settings.publish:
+        raise UsageError("Only `mesh serve` lists a mesh. Remove the setting `publish`.")
+    if not (settings.join or settings.public or _has_joined(settings)):
         raise UsageError("A client needs --join TOKEN. Run `mesh invite` on an owner to get one.")
     if settings.models:
         raise UsageError(
             f"A client computes nothing, so it cannot serve {settings.models[0].model}. "
             "Use `mesh serve`, or remove the model from MESH_MODEL or the config file."
         )
-    _run(replace(settings, computes=False), plugins)
+    settings = replace(settings, computes=False)
+    if settings.public:
+        from stagemesh.cli.public import visit
+
+        visit(settings, plugins, _run)
+    else:
+        _run(settings, plugins)
 
 
 def _has_joined(settings: NodeSettings) -> bool:

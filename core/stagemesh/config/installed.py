@@ -7,6 +7,7 @@ from msgspec import Struct
 from stagemesh.backend import Backend
 from stagemesh.errors import UsageError
 from stagemesh.frontend import FrontendSpec, ServiceSpec
+from stagemesh.listings import BoardSpec
 from stagemesh.proposer import SourceSpec
 from stagemesh.telemetry import SinkSpec
 from stagemesh.transport import TransportSpec
@@ -28,6 +29,7 @@ class Plugins(Struct, frozen=True, kw_only=True):
     sinks: Sequence[SinkSpec] = ()
     frontends: Sequence[FrontendSpec] = ()
     services: Sequence[ServiceSpec] = ()
+    boards: Sequence[BoardSpec] = ()
     installed: Sequence[Installed] = ()
 
     @property

@@ -38,6 +38,7 @@ def merge(
     for name in _FOLDERS.keys() - node.keys():
         node[name] = _usual_folder(name, environ)
     node["join"] = _token(layer)
+    _check_listing(layer)
 
     def model(ref: str, table: Layer) -> ModelSettings:
         merged = file.common | table | overrides
@@ -85,6 +86,19 @@ def _usual_folder(name: str, environ: Mapping[str, str]) -> Path:
     raise UsageError(
         f"This user has no home folder. Set {NODE_SETTINGS[name].flags[0]} or ${variable}."
     )
+
+
+def _check_listing(layer: Layer) -> None:
+    given = {name: each.origin for name, each in layer.items() if each.value}
+    for name, origin in given.items():
+        needed = "public" if name == "listing" else name.startswith("publish_") and "publish"
+        if needed and needed not in given:
+            raise UsageError(f"{origin} has no effect without --{needed} RELAY.")
+        if "public" in given and name in ("join", "join_file", "peer", "auto", "publish"):
+            raise UsageError(
+                f"{given['public']} joins a stranger's mesh, but {origin} is for your own. "
+                "Keep one."
+            )
 
 
 def _token(layer: Layer) -> str | None:

@@ -356,6 +356,25 @@ class NodeSettings(Struct, frozen=True, kw_only=True):
         tuple[str, ...],
         Option(MESH, "URL", "A relay for `quic`, or `default` for iroh's public ones."),
     ] = ()
+    publish: Annotated[
+        tuple[str, ...], Option(MESH, "RELAY", "List this mesh on a Nostr relay, for strangers.")
+    ] = ()
+    publish_model: Annotated[
+        tuple[str, ...], Option(MESH, "ID", "A model that they may use.", "those that are served")
+    ] = ()
+    publish_parallel: Annotated[
+        int, Option(MESH, "N", "Their requests at once, all together.", low=1)
+    ] = 4
+    publish_tokens_per_day: Annotated[
+        int, Option(MESH, "N", "Their tokens a day, all together.", low=1)
+    ] = 1_000_000
+    public: Annotated[
+        tuple[str, ...],
+        Option(MESH, "RELAY", "For `mesh client`: use a stranger's mesh that is listed there."),
+    ] = ()
+    listing: Annotated[
+        str | None, Option(MESH, "ID", "Which one, by id or name.", "any that answers")
+    ] = None
     split_topology_lock: Annotated[
         Path | None, Option(MESH, "FILE", "Use exactly this placement, or do not serve.")
     ] = None

@@ -147,7 +147,7 @@ class Node:
         self, limits: Limits, *, expires: float, ends: float, uses: int | None = None
     ) -> str:
         terms = Terms(role=Role.CLIENT, limits=limits, expires=expires, ends=ends, uses=uses)
-        return invite(self._state, terms)
+        return invite(self._state, replace(terms, listed=True))
 
     def sign(self, message: bytes) -> bytes:
         return sign(self._state.node.key, FOR_PLUGINS, message)

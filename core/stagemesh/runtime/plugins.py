@@ -14,6 +14,7 @@ from stagemesh.config.spelling import suggest
 from stagemesh.errors import UsageError
 from stagemesh.frontend import FrontendSpec, ServiceSpec
 from stagemesh.hooks import Hooks
+from stagemesh.listings import BoardSpec
 from stagemesh.proposer import SourceSpec
 from stagemesh.telemetry import SinkSpec
 from stagemesh.transport import TransportSpec
@@ -28,6 +29,7 @@ HOOKS: dict[str, tuple[str, Any]] = {
     "sink": ("stagemesh_telemetry", SinkSpec),
     "frontend": ("stagemesh_frontends", FrontendSpec),
     "service": ("stagemesh_services", ServiceSpec),
+    "board": ("stagemesh_boards", BoardSpec),
 }
 
 
@@ -81,6 +83,7 @@ def load_plugins(tables: Mapping[str, Mapping[str, Any]] | None = None) -> Plugi
         sinks=specs["sink"],
         frontends=specs["frontend"],
         services=specs["service"],
+        boards=specs["board"],
         installed=installed,
     )
 

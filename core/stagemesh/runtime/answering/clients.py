@@ -8,11 +8,14 @@ from stagemesh.runtime.answering.metering import as_asked_by
 from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.peers.roster import Standing
 
+STRANGERS = "/strangers"
 _CHARACTERS = 64
 """Of the names that a client chooses, and that the log would repeat."""
 
 
 def caller_of(client: Standing) -> Caller:
+    if client.listed:  # a stranger with an account of its own would just take a new key
+        return Caller(id=client.node, name=STRANGERS, account=STRANGERS, limits=client.limits)
     name = f"{client.name[:_CHARACTERS]}/{client.node[:8]}"
     return Caller(id=client.node, name=name, account=f"/{client.node}", limits=client.limits)
 

@@ -19,7 +19,7 @@ from stagemesh.runtime.peers.roster import Bar, has_ended
 from stagemesh.transport import Link
 
 MOST_MEMBERS = 256
-"""Of each role."""
+"""Of each role. A listing's clients have as many again, so that they keep no friend out."""
 MOST_SHOWN = 2048
 """Grants and records in one proof. Each may cost the check of a signature."""
 
@@ -102,7 +102,8 @@ async def _judge(peer: str, proof: Proof, registry: Registry) -> Bar | None:
         state.roster, support, now, vouched=False, wanted=[grant, own], expected=own.offer.after
     )
     bar = roster.bar(grant)
-    alike = sum(each.role is grant.role for each in state.roster.members.values())
+    held = (each.offer.terms for each in state.roster.members.values())
+    alike = sum((each.role, each.listed) == (terms.role, terms.listed) for each in held)
     if bar in (None, Bar.UNSEEN) and peer not in state.roster.members and alike >= MOST_MEMBERS:
         return Bar.FULL
     if bar is Bar.UNSEEN and own.role is Role.OWNER and not roster.bar(own):

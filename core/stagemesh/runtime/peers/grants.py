@@ -48,6 +48,8 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknow
     uses: Positive | None = None
     ends: Time | None = None
     """Those who have joined are members until then."""
+    listed: bool = False
+    """Anyone can read the invitation, so all who come by such ones share their limits and seats."""
 
     @property
     def counted(self) -> bool:

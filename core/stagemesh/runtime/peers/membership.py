@@ -98,6 +98,7 @@ class Membership:
             role=contact.role,
             limits=contact.grant.offer.terms.limits,
             invitation=contact.grant.invitation.id.hex(),
+            listed=contact.grant.offer.terms.listed,
         )
 
     def refused(self) -> dict[str, Refused]:

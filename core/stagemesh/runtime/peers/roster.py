@@ -44,6 +44,7 @@ class Standing(Struct, frozen=True, kw_only=True):
     role: Role
     limits: Limits
     invitation: str
+    listed: bool = False
 
 
 class Fact(Struct, frozen=True):
