@@ -21,7 +21,7 @@ from stagemesh.frontend import Mesh, ServiceSpec
 from stagemesh.runtime.listed.finding import REASON_CHARACTERS, Found, find, open_boards, plain
 from stagemesh.runtime.listed.reach import direct, fenced
 from stagemesh.runtime.peers.inviting import following
-from stagemesh.runtime.peers.membership import open_membership
+from stagemesh.runtime.peers.opening import open_membership
 from stagemesh.runtime.peers.registry import ID_LETTERS
 from stagemesh.runtime.peers.state import State, open_state
 
