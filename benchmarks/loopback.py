@@ -1,7 +1,7 @@
-"""What the benchmarks share: a model store that is kept, and a mesh of even stages."""
+"""What the benchmarks share: a model store that is kept, a mesh of even stages, and tables."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -21,10 +21,26 @@ from stagemesh.runtime.weights.store import ModelStore
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORE = platformdirs.user_cache_path("stagemesh-benchmarks")
 
+Row = Sequence[object]
+
 
 def resolve(ref: str, store: Path = STORE) -> Model:
     backend = load_plugins().backend_for(ref)
     return anyio.run(backend.resolve, ref, ModelStore(store), lambda *_: None)
+
+
+def smol(size: str) -> Path:
+    extents = resolve(f"HuggingFaceTB/SmolLM2-{size}-Instruct").extents
+    return next(Path(each.path) for each in extents.values() if each.path.endswith(".gguf"))
+
+
+def print_table(rows: Iterable[Row]) -> None:
+    """In Markdown, each row as it comes. The first is the header."""
+    for number, row in enumerate(rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+        if number == 0:
+            print("|---" * len(row) + "|")
+    print()
 
 
 def write_even_lock(folder: Path, ref: str, names: Sequence[str], store: Path = STORE) -> Path:

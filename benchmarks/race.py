@@ -11,32 +11,18 @@ import math
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from gguf import GGMLQuantizationType as Type
-
 from harness import real_shapes
-from loopback import STORE, resolve
-from recitals import write_prompts
+from loopback import STORE, Row, print_table, smol
+from recitals import SHAPES, write_model, write_prompts
 from rivals import CONTEXT, llama_server
 
 LOOKUP = "--spec-type", "ngram-simple"
 SHORT_LOOKUP = *LOOKUP, "--spec-ngram-simple-size-n", 4, "--spec-ngram-simple-size-m", 8
 IK_LOOKUP = "-rtr", "--spec-type", "ngram-simple:n_max=32"
-SHAPES = {
-    "Llama-3.1-8B, Q4_K_M": real_shapes.LLAMA_8B,
-    "Llama-3.1-8B, IQ4_XS": real_shapes.LLAMA_8B._replace(
-        attention=Type.IQ4_XS, forward=Type.IQ4_XS, finer=Type.IQ4_XS
-    ),
-    "Llama-3.1-8B, Q3_K and IQ3_XXS": real_shapes.LLAMA_8B._replace(
-        attention=Type.Q3_K, forward=Type.Q3_K, finer=Type.IQ3_XXS
-    ),
-    "Qwen3-30B-A3B": real_shapes.QWEN3_30B,
-    "Qwen3.5-35B-A3B": real_shapes.QWEN35_35B,
-    "gpt-oss-20b": real_shapes.GPT_OSS_20B,
-}
 WHOLE = {
     "8B": real_shapes.LLAMA_8B,
     "30B-A3B": real_shapes.QWEN3_30B,
@@ -44,7 +30,6 @@ WHOLE = {
 }
 
 Scores = Mapping[str, float]
-Row = Sequence[object]
 
 
 class Race:
@@ -92,11 +77,6 @@ def gain(scores: Scores, over: str) -> str:
     return f"{scores['auto'] / scores[over]:.2f}" if scores.get(over) else ""
 
 
-def smol(size: str) -> Path:
-    extents = resolve(f"HuggingFaceTB/SmolLM2-{size}-Instruct").extents
-    return next(Path(each.path) for each in extents.values() if each.path.endswith(".gguf"))
-
-
 def everyday() -> Iterator[Row]:
     yield "Nodes", "Workload", "`auto`", "llama.cpp's best", "Over llama.cpp", "Over ik_llama.cpp"
     for rtt in None, 20:
@@ -124,10 +104,10 @@ def prose() -> Iterator[Row]:
 
 def shapes() -> Iterator[Row]:
     yield "Like", "Over", "A copy", "New text", "First token"
-    for like, shape in SHAPES.items():
+    for like, shape in SHAPES.values():
         with tempfile.TemporaryDirectory() as folder:
-            part = shape._replace(layers=8, vocabulary=32_000)
-            with Race(real_shapes.reciter(Path(folder, "model.gguf"), part)) as race:
+            model = write_model(Path(folder), shape)
+            with Race(model) as race:
                 race.enter("llama", *LOOKUP)
                 race.enter("ik", *IK_LOOKUP)
                 (_, copy, _), (_, new, first) = (
@@ -180,8 +160,4 @@ parser.add_argument("--runs", type=int, default=3, help="prompts for each figure
 parser.add_argument("--seed", type=int, default=1)
 options = parser.parse_args()
 for table in options.tables:
-    for number, row in enumerate(TABLES[table]()):
-        print("|", " | ".join(map(str, row)), "|", flush=True)
-        if number == 0:
-            print("|---" * len(row) + "|")
-    print()
+    print_table(TABLES[table]())
