@@ -1,4 +1,6 @@
-"""Splits a tiny model of every architecture, and compares the stages with the whole model.
+"""Splits a tiny model of every architecture, and compares it with the whole model.
+
+It is split by layers, and by shares of them.
 
     python benchmarks/architectures/sweep.py [NAME...]
 
@@ -58,6 +60,13 @@ def verdict(found: dict[str, Any]) -> tuple[str, str, str]:
     return where, found["rewind"], "yes" if found["exact"] else "no"
 
 
+def sharing(part: float, undivided: list[str]) -> str:
+    """By the part of a token's weights that is divided."""
+    if part < 0.9:
+        return f"divide {'some' if part else 'none'} of its weights"
+    return f"each compute its {' and '.join(undivided)}" if undivided else "divide all of it"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help="only these architectures")
@@ -91,6 +100,13 @@ def main() -> int:
     }
     count = len({name for names in rows.values() for name in names} - short)
     print(f"\n{count} are exact and pipelined by default.")
+    shared: dict[str, dict[str, None]] = {}
+    for path, found in zip(paths, findings, strict=True):
+        if "divides" in found and not found["faults"]:
+            shared.setdefault(sharing(*found["divides"]), {})[path.name.rsplit(".", 2)[0]] = None
+    print("\n| Nodes that share a stage | Count | Architectures |\n|---|---|---|")
+    for how, names in sorted(shared.items()):
+        print(f"| {how} | {len(names)} | {', '.join(names)} |")
     return any(found.get("faults") for found in findings)
 
 

@@ -1,14 +1,18 @@
 """Native stages in the test's own process."""
 
+import weakref
 from itertools import pairwise
 
 import anyio
 import numpy as np
+from msgspec.structs import replace
 
+from harness.crews import Team
 from stagemesh import Hardware, Model, Opening, Sampling, StageOptions, Window
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.stage.native import NativeStage
+from stagemesh_llama.stage.survey import assess
 
 GREEDY = Opening(Sampling(temperature=0, seed=0), b"", ())
 ONE_THREAD = Hardware(threads=1)
@@ -20,13 +24,22 @@ def resolve(path, store):
 
 
 class Chain:
-    """Stages that are each given their own blobs and no others."""
+    """Stages that are each given their own blobs and no others. With `shares`, each is shared."""
 
-    def __init__(self, model, cuts=(), gpus=(), hardware=ONE_THREAD, **options):
+    def __init__(self, model, cuts=(), gpus=(), hardware=ONE_THREAD, shares=(), **options):
         manifest = model.manifest
         options = StageOptions(**{"context": 256, "slots": 2, "width": 64} | options)
+        ranges = [range(*ends) for ends in pairwise([0, *cuts, manifest.layers])]
         self.stages = []
-        for layers in (range(*ends) for ends in pairwise([0, *cuts, manifest.layers])):
+        if shares:
+            traits = assess(model, options)
+            options = replace(options, notes=traits.notes)
+            for layers in ranges:
+                team = Team(model, layers, options, traits.division, shares)
+                self.stages.append(team.start())
+                weakref.finalize(self, team.close)
+            return
+        for layers in ranges:
             own = {blob.sha256: model.extents[blob.sha256] for blob in manifest.needed(layers)}
             self.stages.append(NativeStage(Model(manifest, own), layers, options, hardware, gpus))
 

@@ -25,6 +25,9 @@ class Draw {
     // The token at `position`. A logit of -inf bans its token.
     Pick pick(const float * logits, int n, llama_pos position);
 
+    // How many of the highest logits decide it. 0 if they are many.
+    int candidates() const { return temperature <= 0 ? 1 : top_k > 0 && top_k <= 256 ? top_k : 0; }
+
   private:
     struct Candidate {
         float       logit;

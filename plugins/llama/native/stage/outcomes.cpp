@@ -86,6 +86,19 @@ void Outcomes::go_ahead(const std::vector<Window> & windows, json & outcomes, co
     }
 }
 
+int Outcomes::candidates(const std::vector<Window> & windows) const {
+    int most = 0;
+    for (const Window & window : windows) {
+        const std::optional<Sampler> & sampler = slots.at(window.slot).sampler;
+        const int own = window.outputs == 0 ? 1 : sampler && window.opening.is_null() && window.floor < 0 ? sampler->candidates() : 0;
+        if (own == 0) {
+            return 0;
+        }
+        most = std::max(most, own);
+    }
+    return most;
+}
+
 void Outcomes::pool(const Window & window, int first, json & outcome) {
     Pool & own = slots[window.slot].pool;
     own.add(context, window, slots.size(), first);

@@ -24,6 +24,9 @@ class Outcomes {
 
     void end_answer(int slot) { slots.at(slot).sampler.reset(); }
 
+    // How many of each row's highest logits decide these windows' outcomes. 0 if any may.
+    int candidates(const std::vector<Window> & windows) const;
+
   private:
     struct Slot {
         std::optional<Sampler> sampler;

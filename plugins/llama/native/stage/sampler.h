@@ -29,6 +29,9 @@ class Sampler {
     // [id, log probability] of the token, then of the likeliest tokens, before any sampling setting.
     json logprobs(int index, llama_token token) const;
 
+    // How many of the highest logits decide a pick. 0 if any may.
+    int candidates() const { return unedited && !constraint && !wants_logprobs() ? last->draw.candidates() : 0; }
+
   private:
     void accept(llama_token token);
 

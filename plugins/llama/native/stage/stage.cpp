@@ -2,6 +2,7 @@
 #include "attached.h"
 #include "cut.h"
 #include "graphs.h"
+#include "kernels/kernels.h"
 #include "lazy_ram.h"
 #include "llama-graph.h"
 #include "llama-memory.h"
@@ -164,6 +165,7 @@ struct sm_stage : llama_stage_i {
                     skip_unread_nodes(result.get_gf());
                 }
                 update_states_in_place(result.get_gf());
+                kernels::reuse_activations(result.get_gf());
             }
         }
         weights.note(result.get_gf());
@@ -188,7 +190,8 @@ struct sm_stage : llama_stage_i {
     void forward(const std::vector<Window> & windows, std::string_view given = {}) {
         spoilt = true;
         if (crew && crew->leads()) {
-            crew->give(windows, given, *context);
+            share->candidates = outcomes ? outcomes->candidates(windows) : 0;
+            crew->give(windows, given, share->candidates, *context);
         }
         pass(windows, given);
         if (crew) {
@@ -294,6 +297,7 @@ struct sm_stage : llama_stage_i {
     void follow() {
         const size_t row   = std::max(arriving->bytes(), llama_model_n_embd_inp(model.get()) * sizeof(float));
         const Order  order = crew.value().take(*context, llama_n_batch(context.get()) * row);
+        share->candidates  = order.candidates;
         files.check();
         forward(order.windows, order.activations);
     }

@@ -207,14 +207,19 @@ void Weights::read(bool pack, int threads) {
     }
 }
 
+using Written = std::map<const ggml_tensor *, std::string>;
+
 static ggml_backend_buffer_t allocate_nowhere(ggml_backend_buffer_type_t type, size_t size) {
     ggml_backend_buffer_i buffer = {};
     buffer.get_base              = [](ggml_backend_buffer_t) { return reinterpret_cast<void *>(4096); };
     buffer.memset_tensor         = [](ggml_backend_buffer_t, ggml_tensor *, uint8_t, size_t, size_t) {};
-    buffer.set_tensor            = [](ggml_backend_buffer_t, ggml_tensor *, const void *, size_t, size_t) {};
+    buffer.free_buffer           = [](ggml_backend_buffer_t own) { delete static_cast<Written *>(own->context); };
+    buffer.set_tensor            = [](ggml_backend_buffer_t own, ggml_tensor * tensor, const void * data, size_t, size_t bytes) {
+        (*static_cast<Written *>(own->context))[tensor].assign(static_cast<const char *>(data), bytes);
+    };
     buffer.get_tensor            = [](ggml_backend_buffer_t, const ggml_tensor *, void *, size_t, size_t) {};
     buffer.clear                 = [](ggml_backend_buffer_t, uint8_t) {};
-    return ggml_backend_buffer_init(type, buffer, nullptr, size);
+    return ggml_backend_buffer_init(type, buffer, new Written, size);
 }
 
 ggml_backend_dev_t nowhere() {
@@ -230,6 +235,10 @@ ggml_backend_dev_t nowhere() {
         return made;
     }();
     return &device;
+}
+
+std::string written_nowhere(const ggml_tensor * tensor) {
+    return static_cast<Written *>(tensor->buffer->context)->at(tensor);
 }
 
 bool is_nowhere(const ggml_tensor * tensor) {

@@ -59,4 +59,7 @@ class Weights {
 ggml_backend_dev_t nowhere();
 bool               is_nowhere(const ggml_tensor * tensor);
 
+// It does keep the constants that llama.cpp writes beside a cache, such as the rotation of a quantized one.
+std::string written_nowhere(const ggml_tensor * tensor);
+
 }  // namespace stagemesh

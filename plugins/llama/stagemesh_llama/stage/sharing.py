@@ -74,7 +74,7 @@ def divide(
     if not sliced:
         return None
 
-    led = {*found.scheme.tables, *(name for name in sizes if _is_beside(name, manifest))}
+    led = {*found.scheme.tables, *(b.name for b in manifest.blobs if _is_beside(b, manifest))}
     if options.attached_tokens:  # a drafter multiplies by the whole output layer
         led |= {name for name in sliced if not name.startswith("blk.")}
     layers = tuple(
@@ -95,11 +95,11 @@ def divide(
     )
 
 
-def _is_beside(name: str, manifest: Manifest) -> bool:
-    """Whether it belongs to a drafter or a projector."""
-    if block := re.match(r"blk\.(\d+)\.", name):
+def _is_beside(blob: Blob, manifest: Manifest) -> bool:
+    """Whether it is a drafter's weights, or a projector. Every node needs a drafter's header."""
+    if block := re.match(r"blk\.(\d+)\.", blob.name):
         return int(block[1]) >= manifest.layers
-    return name.startswith((manifest.ATTACHED, manifest.PROJECTOR))
+    return bool(blob.layers) and blob.name.startswith((manifest.ATTACHED, manifest.PROJECTOR))
 
 
 def slice_of(

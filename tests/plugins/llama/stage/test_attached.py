@@ -71,6 +71,8 @@ def test_each_draft_is_upstreams_whole_and_split(tmp_path, kind, hybrid):
     assert list(drafts) == json.loads(text(upstream))
     for cuts in ([2], [1, 2, 3]):
         assert decode(Chain(model, cuts, drafts=True, attached_tokens=TOKENS), answer) == whole
+    shared = Chain(model, [2] * hybrid, shares=(1, 1), drafts=True, attached_tokens=TOKENS)
+    assert decode(shared, answer) == whole
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "dflash"])

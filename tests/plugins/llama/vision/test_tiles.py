@@ -43,6 +43,7 @@ def test_every_cut_carries_a_tile(tmp_path, name, two_way):
     whole = Chain(model)
     right = logits_after(whole, one, two_way)
     assert logits_after(Chain(model, model.manifest.cuts), one, two_way) == right
+    assert logits_after(Chain(model, model.manifest.cuts[:1], shares=(2, 1)), one, two_way) == right
     assert logits_after(whole, other, two_way) != right
 
 

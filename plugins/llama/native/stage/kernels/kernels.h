@@ -21,6 +21,13 @@ const ggml_tensor * holder_of_panels(const ggml_tensor * weights);
 // Whether the op is a product that first rounds its activations, as sharing/rounding.h does.
 bool rounds(const ggml_tensor * op);
 
+// Has a product skip the rounding of activations that the one before it has rounded. For a finished graph on the CPU.
+void reuse_activations(ggml_cgraph * graph);
+
+// Brings some of the packed weights that this thread will start a product with into its caches: the next
+// `bytes` after the first `from`. It says how many there were.
+size_t prefetch(const ggml_tensor * op, int thread, int threads, size_t from, size_t bytes);
+
 // Whether they are on, and this CPU can run them.
 bool available();
 

@@ -13,7 +13,7 @@ void Crew::begin() {
     wires.waited = 0;
 }
 
-void Crew::give(const std::vector<Window> & windows, std::string_view activations, const llama_context & context) {
+void Crew::give(const std::vector<Window> & windows, std::string_view activations, int candidates, const llama_context & context) {
     begin();
     const llama_cparams & params = context.get_cparams();
     json                  order  = { { "shown", { params.embeddings_nextn, params.embeddings_nextn_masked } } };
@@ -23,6 +23,7 @@ void Crew::give(const std::vector<Window> & windows, std::string_view activation
                            each.lengths });
     }
     order["activations"] = activations.size();
+    order["candidates"]  = candidates;
     std::string message;
     json::to_msgpack(order, message);
     for (int peer = 1; peer < wires.count; peer++) {
@@ -37,7 +38,7 @@ Order Crew::take(llama_context & context, size_t most) {
     const std::string_view message = wires.receive(0, 1, MOST_BYTES_A_TOKEN * (context.n_batch() + 1));
     wires.check();
     const json given = json::from_msgpack(message);
-    Order      order;
+    Order      order = { {}, {}, given.at("candidates").get<uint16_t>() };
     if (const size_t bytes = given.at("activations"); bytes > 0) {
         order.activations = wires.receive(0, bytes, std::min(bytes, most));
         wires.check();

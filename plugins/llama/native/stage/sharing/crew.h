@@ -11,6 +11,7 @@ namespace stagemesh {
 struct Order {
     std::vector<Window> windows;
     std::string         activations;
+    int                 candidates;  // how many of each token's highest logits the leader needs, or 0 for all
 };
 
 class Crew {
@@ -22,7 +23,7 @@ class Crew {
 
     bool leads() const { return wires.rank == 0; }
 
-    void give(const std::vector<Window> & windows, std::string_view activations, const llama_context & context);
+    void give(const std::vector<Window> & windows, std::string_view activations, int candidates, const llama_context & context);
 
     // It readies the context to build the leader's graph. An order has `most` bytes of activations at most.
     Order take(llama_context & context, size_t most);

@@ -1,10 +1,13 @@
 #include "gather.h"
 
+#include "../kernels/kernels.h"
 #include "rounding.h"
 
 #include <cstring>
 
 namespace stagemesh {
+
+static constexpr size_t FETCHED_AT_ONCE = 256 << 10, MOST_FETCHED = 8 << 20;  // any last-level cache keeps that much
 
 Gather::Gather(Wires & wires, const Pattern & pattern, std::vector<int64_t> edges, ggml_tensor * whole, Form form) :
     wires(wires), parts(pattern.lengths()), edges(std::move(edges)), whole(whole), form(form) {}
@@ -16,8 +19,12 @@ size_t Gather::wire_bytes(int64_t elements, bool rounded) {
 std::vector<Run> Gather::strands(int rank) const {
     std::vector<Run> runs;
     const int64_t    first = edges[rank], size = edges[rank + 1] - first;
-    for (int64_t i = 0, count = std::min<int64_t>(form.strands, size); i < count; i++) {
-        runs.push_back({ first + size * i / count, first + size * (i + 1) / count });
+    // Each is shorter than the one before, since only the last crosses while nothing is computed.
+    const auto edge = [&](int64_t left) { return first + size - size * left * (left + 1) / (form.strands * (form.strands + 1)); };
+    for (int left = form.strands; left > 0; left--) {
+        if (edge(left) < edge(left - 1)) {
+            runs.push_back({ edge(left), edge(left - 1) });
+        }
     }
     return runs;
 }
@@ -32,9 +39,16 @@ ggml_tensor * Gather::send(ggml_context * context, ggml_tensor * strand) {
 }
 
 void Gather::receive(ggml_context * context, std::vector<ggml_tensor *> own, ggml_tensor * before) {
-    const ggml_custom_op_t op = [](ggml_tensor *, int thread, int, void * self) {
-        if (thread == 0) {
-            static_cast<Gather *>(self)->receive_now();
+    const ggml_custom_op_t op = [](ggml_tensor *, int thread, int threads, void * self) {
+        Gather & own = *static_cast<Gather *>(self);
+        own.fetch_ahead(thread, threads);
+        if (thread > 0) {
+            return;
+        }
+        const double before = own.wires.waited;
+        own.receive_now();
+        if (!own.next.empty()) {
+            own.wires.learn_wait(own.wires.waited - before);
         }
     };
     own.push_back(before);
@@ -44,18 +58,42 @@ void Gather::receive(ggml_context * context, std::vector<ggml_tensor *> own, ggm
     memcpy(whole->src, made->src, sizeof whole->src);
 }
 
+// How many of so many logits are sent. 0 for all.
+int64_t Gather::best_of(int64_t length) const {
+    return form.candidates && parts[0] == whole->ne[0] && 2 * *form.candidates < length ? *form.candidates : 0;
+}
+
 void Gather::send_now(const ggml_tensor * strand) {
-    static thread_local std::vector<Rounded> rounded;
-    const int64_t                            elements = ggml_nelements(strand);
-    if (form.rounded) {
-        rounded.resize(std::max<size_t>(rounded.size(), elements / Rounded::SIZE));
-        round_runs(static_cast<const float *>(strand->data), rounded.data(), elements / Rounded::SIZE);
+    static thread_local std::vector<char> packed;
+    const float *                         floats = static_cast<const float *>(strand->data);
+    const int64_t                         best = best_of(strand->ne[0]), rows = ggml_nrows(strand);
+    const size_t bytes = best ? rows * best * sizeof(Best) : wire_bytes(ggml_nelements(strand), form.rounded);
+    if (best || form.rounded) {
+        packed.resize(std::max(packed.size(), bytes));
     }
-    const char * bytes = static_cast<const char *>(form.rounded ? rounded.data() : strand->data);
+    for (int64_t row = 0; best && row < rows; row++) {
+        find_best(floats + row * strand->ne[0], strand->ne[0], reinterpret_cast<Best *>(packed.data()) + row * best, best);
+    }
+    if (form.rounded) {
+        round_runs(floats, reinterpret_cast<Rounded *>(packed.data()), bytes / sizeof(Rounded));
+    }
     // Each node starts with the one after it, so that no link has all the senders at once.
     for (int step = 1; step < wires.count; step++) {
-        if (const int peer = (wires.rank + step) % wires.count; peer == 0 || !form.to_leader) {
-            wires.send(peer, { bytes, wire_bytes(elements, form.rounded) });
+        if (const int peer = (wires.rank + step) % wires.count; peer == 0 || !form.candidates) {
+            wires.send(peer, { best || form.rounded ? packed.data() : static_cast<const char *>(strand->data), bytes });
+        }
+    }
+}
+
+void Gather::fetch_ahead(int thread, int threads) const {
+    const double until = seconds_now() + wires.usual_wait;
+    size_t       left  = MOST_FETCHED / threads;
+    for (const ggml_tensor * product : next) {
+        for (size_t from = 0, read = 1; read > 0; from += read, left -= std::min(left, read)) {
+            if (left == 0 || seconds_now() > until) {
+                return;
+            }
+            read = kernels::prefetch(product, thread, threads, from, FETCHED_AT_ONCE);
         }
     }
 }
@@ -72,14 +110,23 @@ void Gather::receive_now() {
             if (strand >= runs.size()) {
                 continue;
             }
-            const size_t           bytes = wire_bytes(ggml_nelements(whole) / edges.back() * runs[strand].size(), form.rounded);
+            const int64_t          elements = ggml_nelements(whole) / edges.back() * runs[strand].size(), rows = ggml_nrows(whole);
+            const int64_t          best  = best_of(elements / rows);
+            const size_t           bytes = best ? rows * best * sizeof(Best) : wire_bytes(elements, form.rounded);
             const std::string_view share = wires.receive(peer, bytes, bytes);
             if (share.empty()) {
                 memset(whole->data, 0, ggml_nbytes(whole));  // so that the graph runs safely to its end
                 return;
             }
-            place(share.data(), runs[strand], form.rounded);
+            best ? place_best(reinterpret_cast<const Best *>(share.data()), runs[strand]) : place(share.data(), runs[strand], form.rounded);
         }
+    }
+}
+
+void Gather::place_best(const Best * best, Run run) {
+    const int64_t unit = whole->ne[0] / edges.back(), length = unit * run.size(), count = best_of(length);
+    for (int64_t row = 0; row < ggml_nrows(whole); row++) {
+        spread_best(best + row * count, count, static_cast<float *>(whole->data) + row * whole->ne[0] + unit * run.first, length);
     }
 }
 

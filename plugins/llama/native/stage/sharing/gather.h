@@ -1,6 +1,7 @@
 // The ops that make a divided tensor whole: each node sends its share to the others, in strands.
 #pragma once
 
+#include "best.h"
 #include "pattern.h"
 #include "wires.h"
 
@@ -20,7 +21,8 @@ class Gather {
     struct Form {
         int  strands;    // a share is computed and sent in so many, so that the link works meanwhile
         bool rounded;    // to 8 bits, just as the products that read it would round it
-        bool to_leader;  // alone
+        // For logits, which only the leader needs: how many of each row's highest this pass needs, or 0 for all.
+        const int * candidates;
     };
 
     // `edges` has where each node's run starts, and the end of the last.
@@ -36,9 +38,16 @@ class Gather {
     // Makes the whole tensor the op that joins these strands and the others' own, after the op `before` has.
     void receive(ggml_context * context, std::vector<ggml_tensor *> own, ggml_tensor * before);
 
+    // The products that come next. A narrow frame is bound by memory, so their weights are fetched during the wait.
+    std::vector<const ggml_tensor *> next;
+
   private:
+    int64_t best_of(int64_t length) const;
+
+    void fetch_ahead(int thread, int threads) const;
     void send_now(const ggml_tensor * strand);
     void receive_now();
+    void place_best(const Best * best, Run run);
     void place(const char * share, Run run, bool rounded);
 
     Wires &                    wires;

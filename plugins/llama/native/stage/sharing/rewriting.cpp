@@ -11,8 +11,11 @@
 namespace stagemesh {
 namespace {
 
-// Each strand rounds its product's activations again, which is worth it from about this many bytes.
-constexpr size_t STRAND_BYTES = 48 << 10;
+// Each strand costs a message and a few ops, which is worth it from about this many bytes.
+constexpr size_t STRAND_BYTES = 24 << 10;
+
+// Up to this many tokens, a product waits for memory.
+constexpr int NARROW = 4;
 
 // Owns what a graph gains.
 struct Additions : llm_graph_input_i {
@@ -60,6 +63,9 @@ class Rewriter {
         }
         keep_inputs(context, graph, inputs);
         mend_results();
+        if (share.alike) {
+            look_ahead();
+        }
     }
 
   private:
@@ -119,7 +125,8 @@ class Rewriter {
         if (ggml_type_size(node->type) != sizeof(float)) {
             throw std::runtime_error(std::string("the nodes of a stage cannot exchange ") + node->name);
         }
-        Gather::Form form = { 1, share.alike && rounded.count(node), node == result.t_logits && division.is_only_shown(node) };
+        const bool   logits = node == result.t_logits && division.is_only_shown(node);
+        Gather::Form form   = { 1, share.alike && rounded.count(node), logits ? &share.candidates : nullptr };
         if (share.alike && pattern.origin != &Division::LEADER && has_strands(node)) {
             const size_t bytes = Gather::wire_bytes(ggml_nelements(node), form.rounded) / share.wires.count;
             form.strands       = std::clamp<size_t>(bytes / STRAND_BYTES, 1, Gather::MOST_STRANDS);
@@ -130,12 +137,13 @@ class Rewriter {
         std::vector<ggml_tensor *> strands;
         for (const Run run : own.strands(share.wires.rank)) {
             ggml_tensor * strand = strands.emplace_back(shrinker.of(node, run));
-            emit(form.to_leader && leads ? strand : own.send(context, strand));
+            emit(logits && leads ? strand : own.send(context, strand));
         }
-        if (form.to_leader && !leads) {
+        if (logits && !leads) {
             leaders_own = node;
         } else {
             own.receive(context, strands, std::exchange(last_received, node));
+            receivers[node] = &own;
         }
     }
 
@@ -161,6 +169,23 @@ class Rewriter {
         ggml_build_forward_expand(graph, root);
     }
 
+    void look_ahead() {
+        std::unordered_set<const ggml_tensor *> computed;  // before the last wait
+        Gather *                                waits = nullptr;
+        for (int i = 0, known = 0; i < graph->n_nodes; i++) {
+            const ggml_tensor * node = graph->nodes[i];
+            if (const auto receives = receivers.find(node); receives != receivers.end()) {
+                computed.insert(graph->nodes + std::exchange(known, i), graph->nodes + i);
+                waits = receives->second;
+            } else if (waits && is_product(node)) {
+                const ggml_tensor * ids = node->src[2];
+                if (ids ? ids->ne[1] == 1 && computed.count(base_of(node->src[2])) : ggml_nrows(node) <= NARROW) {
+                    waits->next.push_back(node);
+                }
+            }
+        }
+    }
+
     void mend_results() {
         for (ggml_tensor ** shown : { &result.t_logits, &result.t_embd, &result.t_embd_pooled, &result.t_h_nextn }) {
             *shown = *shown && has(*shown) ? *shown : nullptr;
@@ -183,6 +208,7 @@ class Rewriter {
 
     const std::unordered_set<const ggml_tensor *> rounded;
     std::unordered_set<const ggml_tensor *> written;
+    std::map<const ggml_tensor *, Gather *> receivers;
     std::list<ggml_tensor *>                waiting;
     ggml_tensor *                           last_received = nullptr;
     const ggml_tensor *                     leaders_own   = nullptr;  // which a follower never has whole

@@ -6,6 +6,8 @@
 #include "llama-graph.h"
 #include "llama-model.h"
 
+#include <cstring>
+
 namespace stagemesh {
 
 Share::Share(const json & crew, Wires & wires, const Weights & weights) :
@@ -26,21 +28,32 @@ Run Share::own(const Origin & origin) const {
     return { all.at(wires.rank), all.at(wires.rank + 1) };
 }
 
-void Share::make_cache(ggml_tensor * whole, ggml_backend_dev_t device) {
-    const Origin & origin = scheme.caches.at(whole->name);
-    if (own(origin).size() == 0) {
-        return;
-    }
-    auto & [context, buffer] = caches.emplace_back(ggml_init({ ggml_tensor_overhead(), nullptr, true }), nullptr);
-    const int64_t row        = whole->ne[0] / origin.units * own(origin).size();
-    ggml_tensor * cache      = ggml_new_tensor_4d(context.get(), whole->type, row, whole->ne[1], whole->ne[2], whole->ne[3]);
-    device                   = ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU ? lazy_ram() : device;
-    buffer.reset(ggml_backend_alloc_ctx_tensors_from_buft(context.get(), ggml_backend_dev_buffer_type(device)));
+void Share::allocate(ggml_tensor * tensor, ggml_context_ptr owner, ggml_backend_dev_t device) {
+    device                 = ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU ? lazy_ram() : device;
+    auto & [kept, buffer] = caches.emplace_back(std::move(owner), ggml_backend_buft_alloc_buffer_n(ggml_backend_dev_buffer_type(device), &tensor, 1));
     if (!buffer) {
         throw std::runtime_error(std::string("the caches do not fit in ") + ggml_backend_dev_name(device));
     }
     ggml_backend_buffer_clear(buffer.get(), 0);
-    whole->extra = ggml_set_name(cache, whole->name);
+}
+
+void Share::make_cache(ggml_tensor * whole, ggml_backend_dev_t device) {
+    const Origin & origin = scheme.caches.at(whole->name);
+    if (const int64_t row = whole->ne[0] / origin.units * own(origin).size(); row > 0) {
+        ggml_context_ptr context(ggml_init({ ggml_tensor_overhead(), nullptr, true }));
+        ggml_tensor *    cache = ggml_new_tensor_4d(context.get(), whole->type, row, whole->ne[1], whole->ne[2], whole->ne[3]);
+        allocate(ggml_set_name(cache, whole->name), std::move(context), device);
+        whole->extra = cache;
+    }
+}
+
+void Share::make_constant(ggml_tensor * constant, ggml_backend_dev_t device) {
+    const std::string bytes = written_nowhere(constant);
+    constant->buffer        = nullptr;
+    constant->data          = nullptr;
+    allocate(constant, nullptr, device);
+    ggml_backend_tensor_set(constant, bytes.data(), 0, bytes.size());
+    ggml_backend_buffer_set_usage(constant->buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
 }
 
 void Share::add_bytes(std::map<std::string, size_t> & by_memory) const {
@@ -60,6 +73,8 @@ void Share::edit_graph(llm_graph_result & result, const llm_graph_params & param
     std::for_each_n(graph->leafs, graph->n_leafs, [&](ggml_tensor * leaf) {
         if (division.divided.count(leaf) && !leaf->extra) {
             make_cache(leaf, params.model->dev_layer(Levels::cache_layer(leaf)));
+        } else if (is_nowhere(leaf) && Levels::is_weight(leaf)) {  // named NAME_lL
+            make_constant(leaf, params.model->dev_layer(atoi(strrchr(leaf->name, 'l') + 1)));
         }
     });
     rewrite(result, division, *this);

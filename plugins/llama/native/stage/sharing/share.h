@@ -21,6 +21,7 @@ class Share {
     const Weights & weights;
     const bool      alike;
     Scheme          scheme;
+    int             candidates = 0;  // of this pass: see `Order`
 
     // Where each node's run of so many units starts, and the end of the last.
     std::vector<int64_t> edges(const Origin & origin) const;
@@ -38,7 +39,9 @@ class Share {
     void edit_graph(llm_graph_result & result, const llm_graph_params & params);
 
   private:
+    void allocate(ggml_tensor * tensor, ggml_context_ptr owner, ggml_backend_dev_t device);
     void make_cache(ggml_tensor * whole, ggml_backend_dev_t device);
+    void make_constant(ggml_tensor * constant, ggml_backend_dev_t device);
 
     const json                                                        runs;  // `edges`, by the number of units
     const std::set<int>                                               layers;

@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstring>
 
@@ -163,6 +164,11 @@ bool Wires::await(int from, int other) const {
         std::this_thread::yield();
     }
     return wanted[0].revents;
+}
+
+void Wires::learn_wait(double seconds) {
+    constexpr double STEP = 4e-6, READING = 15e-6, MOST = 1e-3;  // a message that is there takes some time to read
+    usual_wait = std::clamp(usual_wait + (seconds > READING * (count - 1) ? STEP : -STEP), 0.0, MOST);
 }
 
 void Wires::check() const {

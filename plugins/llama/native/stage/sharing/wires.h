@@ -6,6 +6,7 @@
 
 #include "support.h"
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -32,6 +33,8 @@ class Wires {
     const int rank, count;
     double    waited = 0;  // seconds in `receive`
 
+    std::atomic<double> usual_wait = 0;  // for the others' shares of a narrow frame: the median, in seconds
+
     // It does not wait for the peer.
     void send(int peer, std::string_view message);
 
@@ -40,6 +43,9 @@ class Wires {
 
     // Waits, for as long as it takes, until the peer has sent something or `other` can be read. True for the peer.
     bool await(int peer, int other) const;
+
+    // How much longer than `usual_wait` one exchange has taken.
+    void learn_wait(double seconds);
 
     const PeerLost * lost() const { return failure ? &*failure : nullptr; }
 

@@ -63,7 +63,9 @@ class Multiplication {
         for (size_t at = 0; task != Schedule::done && at < lead * block_bytes; at += cache_line) {
             __builtin_prefetch(weights_of(task) + at);
         }
-        store_activations();
+        if (!op->op_params[stored_already]) {
+            store_activations();
+        }
         team.barrier(team.pool);
         for (int next; task != Schedule::done; task = next) {
             next = schedule.take();

@@ -10,6 +10,9 @@ namespace stagemesh::kernels {
 // For the instruction set in use. NULL if there is no format for these weights.
 const Product * product_of(const ggml_tensor * weights);
 
+// Among an op's parameters: whether the work area still has its activations, from the product before it.
+constexpr int stored_already = GGML_MAX_OP_PARAMS / sizeof(int32_t) - 1;
+
 size_t multiplication_work_size(const Product & product, const ggml_tensor * op, int threads);
 
 // `packed` has the panels of all the op's matrices. If it is NULL, they are packed as they are read.
