@@ -113,9 +113,15 @@ def test_a_layer_waits_four_times_and_a_follower_holds_only_its_share(models, na
     chain = Chain(models(name), shares=(1, 1), **OPTIONS)
     follower = chain.stages[0].nodes[1].report()
     sliced = sum(slicing.size(Share((1, 1), 1)) for slicing in division.sliced.values())
-    assert 0.97 < sliced / sum(follower.weight_bytes.values()) <= 1
+    small = [
+        b for b in models(name).manifest.blobs[1:] if division.needs_whole(b.name, Share((1, 1), 1))
+    ]
+    assert sum(follower.weight_bytes.values()) == sliced + sum(blob.size for blob in small)
+    assert not any("embd" in blob.name or "_exps.weight" in blob.name for blob in small)
     assert 2 * sliced < sum(whole.weight_bytes.values())
-    assert 2 * sum(follower.cache_bytes.values()) == pytest.approx(sum(whole.cache_bytes.values()), 0.01)
+    assert 2 * sum(follower.cache_bytes.values()) == pytest.approx(
+        sum(whole.cache_bytes.values()), 0.01
+    )
 
 
 @pytest.mark.parametrize(
