@@ -229,6 +229,9 @@ json survey(const std::string & header, const json & options) {
 
     found.reading                = true;
     found.divider.divides_caches = !(kind.indexed || kind.opaque);
+    for (const auto & [name, tensor] : model->tensors_by_name) {
+        found.divider.stored.insert(name);
+    }
     while (found.unchanged < int(std::size(WIDTHS))) {
         found.cuts.clear();
         for (const int64_t width : WIDTHS) {

@@ -38,7 +38,7 @@ void Divider::choose_weights(ggml_cgraph * graph, int64_t vocabulary) {
     std::for_each_n(graph->nodes, graph->n_nodes, [&](const ggml_tensor * node) {
         for (int i = 0; i < GGML_MAX_SRC; i++) {
             const ggml_tensor * weight = node->src[i];
-            if (!weight || !Levels::is_weight(weight) || whole.count(weight->name)) {
+            if (!weight || !Levels::is_weight(weight) || !stored.count(weight->name) || whole.count(weight->name)) {
                 continue;
             }
             const bool plain = node->op == GGML_OP_MUL_MAT && weight->ne[2] == 1 && node->op_params[1] == GGML_HINT_NONE;

@@ -9,6 +9,7 @@ namespace stagemesh {
 class Divider {
   public:
     bool                  divides_caches = true;
+    std::set<std::string> stored;  // the weights of the file. llama.cpp makes some constants of its own.
     std::set<std::string> whole;  // weights and caches that are never divided
 
     // True if the scheme has changed, so that earlier graphs must be seen again.

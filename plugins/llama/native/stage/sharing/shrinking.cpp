@@ -92,7 +92,7 @@ ggml_tensor * Shrinker::take(ggml_tensor * whole, const Pattern & pattern, Run r
     auto          parts = pattern.lengths();
     if (parts[0] == inner_size(whole, sight.axis + 1)) {
         const size_t  offset = whole->ne[sight.axis] / units * run.first * whole->nb[sight.axis];
-        ggml_tensor * view   = strided_view(context, whole, ne.data(), whole->nb, offset);
+        ggml_tensor * view   = strided_view(context, base_of(whole), ne.data(), whole->nb, whole->view_offs + offset);
         return strided ? view : ggml_cont(context, view);
     }
     int64_t period = pattern.period;
