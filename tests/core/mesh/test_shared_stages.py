@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from core.mesh.cluster import PROMPT, chat, model, shared, until
 from core.mesh.test_saved_prefixes import DISK, HYBRID, LONG, cached, files, restart
-from stagemesh import SILENT_SECONDS, Close, Load, Share, StageOptions, Window
+from stagemesh import SILENT_SECONDS, Close, Load, Role, Share, StageOptions, Window
 from stagemesh.decoding.frames import Frame, Text
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.serving.messages import STAGE, Assign, Failed, Loaded
@@ -56,6 +56,14 @@ async def test_the_text_is_that_of_one_node(cluster, stages):
     assert all(member.backend.computed for member in cluster.members.values())
     await head.node.unload("fake")
     await at_rest(cluster)
+
+
+async def test_workers_lead_and_follow_among_themselves(cluster):
+    head = await cluster.add("a", model(), **shared(cluster.folder, *PAIRS))
+    for name in "bcd":
+        await cluster.invite(name, "a", role=Role.WORKER, uses=1)
+    assert await head.ready() == ["ab", "cd"]
+    assert await head.ask(tokens=10).is_right()
 
 
 async def test_time_divides_with_the_shares_and_a_lone_stage_goes_ahead(cluster):

@@ -31,7 +31,7 @@ BEATS: dict[tuple[Role, Role], frozenset[str]] = {
 
 WORKER_ADVERT = frozenset(
     {"computes", "draining", "ram", "gpus", "capacity", "speed", "cpu_speed", "arithmetic"}
-    | {"holds", "lent"}
+    | {"lean_speed", "holds", "lent"}
 )
 """What a worker may claim: what it lends and has, and no model."""
 
