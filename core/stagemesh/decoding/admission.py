@@ -47,7 +47,7 @@ class Admission:
         """An answer that another head began has had its turn to wait, and goes first."""
         own, total = self.turns.requests_of(job.caller), len(self.queued) + len(self.active)
         limit = self._parallel + MAX_QUEUE
-        if not (job.answered or has_room(own + 1, total + 1, limit, MAX_QUEUE)):
+        if not (job.admitted or has_room(own + 1, total + 1, limit, MAX_QUEUE)):
             raise RequestError(
                 f"The model's queue is full: it has {total} requests, and {own} are yours.",
                 status=429,

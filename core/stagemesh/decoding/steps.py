@@ -16,6 +16,8 @@ class Job(Struct, frozen=True, kw_only=True):
     """With the prompt, it fits the context."""
     answered: Sequence[int] = ()
     """The start of the answer, from an earlier head. It counts towards `max_tokens`."""
+    admitted: bool = False
+    """An owner vouches that the earlier head had let it in, so no full queue refuses it."""
     sampling: Sampling = Sampling()
     constraint: bytes = b""
     ends: Set[int] = frozenset()

@@ -1,6 +1,7 @@
 """Limits and counts hold for the whole mesh, whichever node is called and whichever answers."""
 
 import math
+from functools import partial
 
 import anyio
 import pytest
@@ -10,6 +11,7 @@ from core.mesh.cluster import PROMPT, SEEDED, appliances, model, until
 from core.mesh.guests import loaded, pull
 from stagemesh import Delta, Embed, Finished, Generate, RequestError, Started, Tokenize
 from stagemesh.callers import Caller, Limits, Role
+from stagemesh.decoding import admission
 from stagemesh.decoding.steps import Step
 from stagemesh.runtime.accounts.keys import KEY
 from stagemesh.runtime.answering import forwarding
@@ -43,6 +45,17 @@ async def ask(member, caller, request, events=None):
 def begin(member, caller, request):
     events = []
     return events, member.start_soon(ask, member, caller, request, events)
+
+
+async def forward(member, head, request, *begun):
+    """Its last event or its error, with none of the sender's own checks."""
+    events, weights = [], head.node.advert().models["fake"].weights
+    route = member.node.mesh, Lane(1), head.state.id, head.name
+    try:
+        await forwarding.forward(*route, request, Transcript(weights, *begun), events.append)
+    except RequestError as error:
+        events.append(error)
+    return events[-1]
 
 
 def text_of(events):
@@ -217,17 +230,7 @@ async def test_a_head_holds_a_client_to_its_grant_whatever_it_says(cluster):
     limits = Limits(parallel=1, tokens_per_day=3 * len(PROMPT) + 50, models=("fake",))
     client = await cluster.invite("laptop", "a", role=Role.CLIENT, limits=limits)
     await anyio.sleep(2)
-    mesh, weights = client.node.mesh, a.node.advert().models["fake"].weights
-
-    async def say(request, *more):
-        events, transcript = [], Transcript(weights, *more)
-        try:
-            await forwarding.forward(
-                mesh, Lane(1), a.state.id, "a", request, transcript, events.append
-            )
-        except RequestError as error:
-            events.append(error)
-        return events[-1]
+    mesh, say = client.node.mesh, partial(forward, client, a)
 
     await ask(a, key(), question(1, model="fake"))
     posing = question(10, model="fake", caller=key().id, caller_name="alice", id="same")
@@ -256,6 +259,22 @@ async def test_a_head_holds_a_client_to_its_grant_whatever_it_says(cluster):
         name: (3, 3 * len(PROMPT), 20 + len(PROMPT) + 30),
     }
     assert loaded(a) == ["fake", "other"]
+
+
+async def test_only_an_owner_s_begun_answer_passes_a_full_queue(cluster, monkeypatch):
+    monkeypatch.setattr(admission, "MAX_QUEUE", 0)
+    cluster.backend = SLOW
+    a = await cluster.serve("b", model(drafts=False, parallel=1))
+    client = await cluster.invite("laptop", "a", role=Role.CLIENT)
+    await anyio.sleep(2)
+    reply = client.ask(tokens=30)
+    await until(lambda: reply.text)
+    begun = question(3, model="fake"), Beginning((104,), SEEDED), [Step(tokens=(105,))]
+    assert (await forward(client, a, *begun)).status == 429
+    assert isinstance(await forward(cluster["b"], a, *begun), Finished)
+    for size in 1, -1:
+        crumbs = Tokenize(model="fake", prompt="abc", per_event=size)
+        assert (await forward(client, a, crumbs)).status == 400
 
 
 @pytest.mark.parametrize("fault", ["kill", "unload"])

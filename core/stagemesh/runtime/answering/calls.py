@@ -129,6 +129,7 @@ class _Call:
         prompt, tokens, tiles = await stack.enter_async_context(
             prompting.prepared(served, given, sampling, alias or request.caller)
         )
+        admitted = bool(transcript.beginning and transcript.steps)  # a client's has no beginning
         if not transcript.beginning:
             prompting.check_length(served, tokens, param)
             transcript.beginning = Beginning(tuple(tokens), sampling, tuple(t.start for t in tiles))
@@ -138,6 +139,7 @@ class _Call:
         job = Job(
             prompt=transcript.beginning.prompt,
             answered=[token for step in transcript.steps for token in step.tokens],
+            admitted=admitted,
             max_tokens=min(request.max_tokens or room, room),
             sampling=transcript.beginning.sampling,
             constraint=prompt.constraint,

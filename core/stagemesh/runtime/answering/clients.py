@@ -3,12 +3,15 @@
 from msgspec.structs import replace
 
 from stagemesh.callers import Caller
-from stagemesh.requests import Generate, Request
+from stagemesh.errors import RequestError
+from stagemesh.requests import Generate, Request, Tokenize
 from stagemesh.runtime.answering.metering import as_asked_by
 from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.peers.roster import Standing
 
 STRANGERS = "/strangers"
+LEAST_PER_EVENT = 256
+"""A head holds the events that have not been read, and each costs far more than its tokens."""
 _CHARACTERS = 64
 """Of the names that a client chooses, and that the log would repeat."""
 
@@ -25,6 +28,8 @@ def distrusted(
 ) -> tuple[Request, Transcript]:
     """Of an earlier head's beginning only the seed is kept. This head makes the rest again."""
     request = replace(as_asked_by(caller, request), id=request.id[:_CHARACTERS])
+    if isinstance(request, Tokenize) and (request.per_event or LEAST_PER_EVENT) < LEAST_PER_EVENT:
+        raise RequestError(f"per_event must be at least {LEAST_PER_EVENT} at a client node.")
     if isinstance(request, Generate) and transcript.beginning:
         sampling = replace(request.sampling, seed=transcript.beginning.sampling.seed)
         return replace(request, sampling=sampling), Transcript(
