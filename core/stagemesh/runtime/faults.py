@@ -14,6 +14,14 @@ from stagemesh.errors import MeshError, RequestError, UsageError, first_error, i
 
 RESTART_SECONDS = 5.0
 
+_VAGUE = {
+    "model_unavailable": "The model is not available now. Try again later.",
+    "model_ambiguous": "The mesh has several models of that name.",
+    "stage_crashed": "The model failed on this request.",
+    "internal_error": "The server failed.",
+}
+"""By code, for the errors whose own words may name nodes, their files or their memory."""
+
 log = structlog.get_logger()
 
 
@@ -59,3 +67,11 @@ def explained(error: BaseException, event: str, **about: object) -> str:
 def request_failed(error: BaseException, request: str, node: str = "this node") -> RequestError:
     log.error("request failed", request=request, exc_info=first_error(error))
     return internal_error(request, node)
+
+
+def conceal(error: RequestError, request: str, caller: str) -> None:
+    """For a caller who is not the operator. The error's own words go to the log."""
+    if vague := _VAGUE.get(error.code):
+        log.info("request refused", request=request, key=caller, reason=str(error))
+        under = f", under request {request}" if request else ""
+        error.args = (f"{vague} The operator finds the cause in the log{under}.",)

@@ -5,7 +5,6 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 import anyio
-import msgspec
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
@@ -337,15 +336,12 @@ async def open_node(
             machine = await plugins.backends[0].probe(hardware_of(settings))
         sinks = Sinks(plugins.sinks)
         node = Node(settings, plugins, state, machine, progress, sinks.record)
-
-        def advert() -> bytes:
-            return msgspec.msgpack.encode(node.advert())
-
+        mesh = node.mesh
         async with (
             keeping.kept(node.book, state.folder, state.mesh.id),
             open_membership(
-                settings, plugins.transports, state, token, advert, node.handlers(), node.mesh.idle
-            ) as node.mesh.membership,
+                settings, plugins.transports, state, token, mesh.told, node.handlers(), mesh.idle
+            ) as mesh.membership,
             anyio.create_task_group() as tasks,
         ):
             tasks.start_soon(sinks.run)

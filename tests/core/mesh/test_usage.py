@@ -261,6 +261,26 @@ async def test_a_head_holds_a_client_to_its_grant_whatever_it_says(cluster):
     assert loaded(a) == ["fake", "other"]
 
 
+async def test_a_client_is_told_of_its_own_models_alone_and_of_no_cause(cluster):
+    a = await cluster.add("a", model("fake:other"), model(split=True))
+    await cluster.add("b", model(alias=("pet",), split=True), max_memory=1)
+    await pull(a, "stored")
+    client = await cluster.invite("laptop", "a", role=Role.CLIENT, limits=Limits(models=("pet",)))
+    await anyio.sleep(10)
+    adverts = [advert for _, advert in client.node.mesh.members().values()]
+    assert [(list(each.models), each.holds, each.lent) for each in adverts] == [
+        (["fake"], (), {})
+    ] * 2
+    assert a.model().reason
+    assert (client.model().state, client.model().reason) == ("waiting", "")
+
+    a.node.mesh.draining = True
+    with capture_logs() as logs:
+        refused = await forward(client, a, question(model="fake", id="r1"))
+    assert str(refused).endswith("in the log, under request r1.")
+    assert [each["reason"] for each in logs if each.get("request") == "r1"] == ["a is stopping."]
+
+
 async def test_only_an_owner_s_begun_answer_passes_a_full_queue(cluster, monkeypatch):
     monkeypatch.setattr(admission, "MAX_QUEUE", 0)
     cluster.backend = SLOW

@@ -63,7 +63,7 @@ class Mesh:
         handlers = {"echo": echo, "decode": decode, "wire": partial(self._take_wire, name)}
         handlers |= dict.fromkeys(PURPOSES, echo)
 
-        def advert():
+        def advert(_):
             return self.adverts.get(name, b"")
 
         with following(flags.join, state) as token:

@@ -245,7 +245,7 @@ async def test_strangers_take_no_friends_seat(publisher, relay, settings_of, mon
 
 def test_strangers_share_their_limits_but_no_cached_text():
     standing = partial(Standing, role=Role.CLIENT, limits=Limits(), listed=True)
-    a, b = (caller_of(standing(node=each, name=each, invitation=each)) for each in "ab")
+    a, b = (caller_of(standing(node=each, name=each)) for each in "ab")
     assert a.account == b.account
     assert a.id != b.id
 

@@ -12,14 +12,14 @@ from stagemesh.runtime.peers.roster import Standing
 STRANGERS = "/strangers"
 LEAST_PER_EVENT = 256
 """A head holds the events that have not been read, and each costs far more than its tokens."""
-_CHARACTERS = 64
+NAME_CHARACTERS = 64
 """Of the names that a client chooses, and that the log would repeat."""
 
 
 def caller_of(client: Standing) -> Caller:
     if client.listed:  # a stranger with an account of its own would just take a new key
         return Caller(id=client.node, name=STRANGERS, account=STRANGERS, limits=client.limits)
-    name = f"{client.name[:_CHARACTERS]}/{client.node[:8]}"
+    name = f"{client.name[:NAME_CHARACTERS]}/{client.node[:8]}"
     return Caller(id=client.node, name=name, account=f"/{client.node}", limits=client.limits)
 
 
@@ -27,7 +27,7 @@ def distrusted(
     caller: Caller, request: Request, transcript: Transcript
 ) -> tuple[Request, Transcript]:
     """Of an earlier head's beginning only the seed is kept. This head makes the rest again."""
-    request = replace(as_asked_by(caller, request), id=request.id[:_CHARACTERS])
+    request = replace(as_asked_by(caller, request), id=request.id[:NAME_CHARACTERS])
     if isinstance(request, Tokenize) and (request.per_event or LEAST_PER_EVENT) < LEAST_PER_EVENT:
         raise RequestError(f"per_event must be at least {LEAST_PER_EVENT} at a client node.")
     if isinstance(request, Generate) and transcript.beginning:

@@ -11,10 +11,10 @@ from msgspec import Struct
 from stagemesh.callers import Caller, Role
 from stagemesh.errors import LinkError, RequestError, UsageError
 from stagemesh.requests import Event, Request
-from stagemesh.runtime.answering.clients import caller_of, distrusted
+from stagemesh.runtime.answering.clients import NAME_CHARACTERS, caller_of, distrusted
 from stagemesh.runtime.answering.relay import Emit
 from stagemesh.runtime.answering.transcript import Transcript
-from stagemesh.runtime.faults import HeadLostError
+from stagemesh.runtime.faults import HeadLostError, conceal
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.transport import Link
@@ -137,10 +137,12 @@ async def answer(mesh: MeshView, call: Call, load: Load, link: Link) -> None:
                 await _tell(call, asked, client, channel)
             else:
                 await load(asked.model, client)
-        except RequestError as error:
+        except (RequestError, UsageError) as raised:
+            error = raised if isinstance(raised, RequestError) else RequestError(str(raised))
+            if client:
+                request = asked.request.id if isinstance(asked, Asked) else ""
+                conceal(error, request[:NAME_CHARACTERS], client.name)
             await channel.send(_refusal(error))
-        except UsageError as error:
-            await channel.send(_refusal(RequestError(str(error))))
         else:
             await channel.send(Done())
         tasks.cancel_scope.cancel()

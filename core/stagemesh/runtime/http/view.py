@@ -5,7 +5,6 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 from contextvars import ContextVar
 from typing import Protocol
 
-import structlog
 from msgspec.structs import replace
 
 from stagemesh.backend import Progress
@@ -13,20 +12,11 @@ from stagemesh.callers import Caller, Limits, Usage
 from stagemesh.errors import RequestError, operator_only
 from stagemesh.requests import Event, Request
 from stagemesh.runtime.accounts.book import Book
+from stagemesh.runtime.faults import conceal
 from stagemesh.runtime.http.access import NOBODY
 from stagemesh.status import ModelStatus, NodeStatus, StageStatus, Status
 
-_VAGUE = {
-    "model_unavailable": "The model is not available now. Try again later.",
-    "model_ambiguous": "The mesh has several models of that name.",
-    "stage_crashed": "The model failed on this request.",
-    "internal_error": "The server failed.",
-}
-"""By code, for the errors whose own words may name nodes, their files or their memory."""
-
 _caller = ContextVar("caller", default=NOBODY)
-
-log = structlog.get_logger()
 
 
 class Viewed(Protocol):
@@ -75,10 +65,8 @@ class View:
             async with self._node.call(request, caller) as events:
                 yield events
         except RequestError as error:
-            if not caller.operator and error.code in _VAGUE:
-                log.info("request refused", request=request.id, key=caller.name, reason=str(error))
-                hint = f"The operator finds the cause in the log, under request {request.id}."
-                error.args = (f"{_VAGUE[error.code]} {hint}",)
+            if not caller.operator:
+                conceal(error, request.id, caller.name)
             raise
 
     async def pull(self, ref: str, progress: Progress) -> None:
@@ -103,7 +91,9 @@ def _redacted(status: Status, caller: Caller) -> Status:
     node, allows = status.node, caller.limits.allows
     stored = {key: each for key, each in status.stored_details.items() if allows(key)}
     return Status(
-        node=NodeStatus(id=node.id, name=node.name, version=node.version, computes=node.computes),
+        node=NodeStatus(
+            id=node.id, name=node.name, version=node.version, role=node.role, computes=node.computes
+        ),
         peers=(),
         models=tuple(_model(each, node) for each in status.models if allows(each.id, each.aliases)),
         ready=status.ready,

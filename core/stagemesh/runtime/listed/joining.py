@@ -108,7 +108,8 @@ class Visitor:
         state, transports = State(self._key(found)), fenced(self._plugins.transports, found.reach)
         settings = replace(self._settings, bind_port=0)
         with following(found.token.encode(), state) as token:
-            async with open_membership(settings, transports, state, token, bytes, {}) as membership:
+            opening = open_membership(settings, transports, state, token, lambda _: b"", {})
+            async with opening as membership:
                 while membership.met is None:
                     await membership.changed()
 

@@ -19,7 +19,7 @@ from stagemesh.runtime.peers.allowance import Allowance
 from stagemesh.runtime.peers.channel import PROTOCOL, Channel
 from stagemesh.runtime.peers.contact import Beat, Contact, Greeting, Hello
 from stagemesh.runtime.peers.discovery import Discovery
-from stagemesh.runtime.peers.grants import Grant
+from stagemesh.runtime.peers.grants import Grant, Terms
 from stagemesh.runtime.peers.linker import Handler, Linker
 from stagemesh.runtime.peers.peer import Peer
 from stagemesh.runtime.peers.registry import Registry
@@ -54,7 +54,7 @@ class Membership:
         allowance: Allowance,
         state: State,
         tasks: TaskGroup,
-        advert: Callable[[], bytes],
+        advert: Callable[[Terms], bytes],
         handlers: Mapping[str, Handler],
         idle: Callable[[], bool],
     ) -> None:
@@ -97,7 +97,6 @@ class Membership:
             name=contact.hello.name,
             role=contact.role,
             limits=contact.grant.offer.terms.limits,
-            invitation=contact.grant.invitation.id.hex(),
             listed=contact.grant.offer.terms.listed,
         )
 
@@ -250,7 +249,7 @@ class Membership:
         members = {each.id: node.members.get(each.id, ()) for each in alive}
         gauged = {each.id: figures for each in alive if (figures := each.figures)}
         return Beat(
-            self._advert(),
+            self._advert(to.grant.offer.terms),
             {each.id: each.rtt for each in alive},
             members | {self.id: node.addresses},
             self.registry.news_for(to),

@@ -7,6 +7,7 @@ import anyio
 
 from stagemesh.config.settings import NodeSettings
 from stagemesh.runtime.peers.allowance import Allowance
+from stagemesh.runtime.peers.grants import Terms
 from stagemesh.runtime.peers.linker import Handler
 from stagemesh.runtime.peers.membership import Membership
 from stagemesh.runtime.peers.state import State
@@ -21,7 +22,7 @@ async def open_membership(
     transports: Mapping[str, TransportSpec],
     state: State,
     token: Token | None,
-    advert: Callable[[], bytes],
+    advert: Callable[[Terms], bytes],
     handlers: Mapping[str, Handler],
     idle: Callable[[], bool] = lambda: True,
 ) -> AsyncIterator[Membership]:

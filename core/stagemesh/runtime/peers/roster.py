@@ -43,7 +43,6 @@ class Standing(Struct, frozen=True, kw_only=True):
     """The node's own choice, so it is neither unique nor to be trusted."""
     role: Role
     limits: Limits
-    invitation: str
     listed: bool = False
 
 

@@ -10,8 +10,8 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from stagemesh.callers import Role
-from stagemesh.runtime.peers.adverts import Advert, Phase
-from stagemesh.runtime.peers.grants import Statement
+from stagemesh.runtime.peers.adverts import Advert, Entry, Phase
+from stagemesh.runtime.peers.grants import Statement, Terms
 from stagemesh.runtime.peers.membership import Membership
 from stagemesh.runtime.peers.peer import Peer
 from stagemesh.runtime.peers.roles import WORKER_ADVERT
@@ -85,6 +85,17 @@ class MeshView:
     def adverts(self) -> dict[str, Advert]:
         """By node, this one first."""
         return {self.id: self.own()} | {key: m.advert for key, m in sorted(self.members().items())}
+
+    def told(self, terms: Terms) -> bytes:
+        """This node's advert for a peer. A client's has only the models that it may use."""
+        own = self.own()
+        if terms.role is Role.CLIENT:
+            adverts = own, *(advert for advert, _ in self._last.values())  # for their aliases
+            entries = (item for advert in adverts for item in advert.models.items())
+            allowed = {key for key, entry in entries if terms.limits.allows(key, entry.aliases)}
+            models = {key: _unexplained(each) for key, each in own.models.items() if key in allowed}
+            own = replace(own, models=models, holds=(), lent={})
+        return msgspec.msgpack.encode(own)
 
     def departed(self) -> dict[str, tuple[Advert, float]]:
         """Of each peer that has left or is leaving: its last advert, and the seconds since."""
@@ -167,6 +178,13 @@ class MeshView:
     def notify(self) -> None:
         """Something has changed that peers need not hear of at once."""
         self._change.notify()
+
+
+def _unexplained(entry: Entry) -> Entry:
+    """Reasons may name files, addresses and other models."""
+    status = entry.status and replace(entry.status, reason="", speculative_reason="")
+    failure = entry.failure and "its node's log has the cause"
+    return replace(entry, status=status, failure=failure, claim=None)
 
 
 @lru_cache(maxsize=256)
