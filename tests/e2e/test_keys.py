@@ -41,6 +41,7 @@ def test_a_key_from_its_adding_to_after_its_revoking(lab, fake, mesh, monkeypatc
     for name, value in (("MESH_API_KEY", key), ("MESH_STATE_DIR", str(tmp_path))):
         with monkeypatch.context() as patch:
             patch.setenv(name, value)
+            assert mesh("keys", "list", "--state-dir", a.state_dir).code == 0
             for command in (["add", "eve"], ["list"], ["revoke", "Zoë"]):
                 assert mesh("keys", *command, "--url", a.url).code == 2
     for words, cause in (

@@ -11,10 +11,11 @@ def test_a_worker_is_invited_and_removed_and_older_tokens_are_voided(lab, fake, 
     token = mesh("invite", *folder, "--role", "worker", "--expires", "1h", "--uses", 1).out
     worker = lab.node("w", "--join", token, env=fake)
     assert [stage["node"] for stage in owner.wait().status()["models"][0]["stages"]] == ["a", "w"]
-    listed = json.loads(mesh("members", *url, "--json").out)
+    listed = json.loads(mesh("members", *folder, "--json").out)
     assert [(each["name"], each["role"]) for each in listed] == [("a", "owner"), ("w", "worker")]
     assert "is a worker" in mesh("invite", "--state-dir", worker.state_dir).err
     assert mesh("remove", "a", "--url", worker.url).code == 2
+    assert "is not at" in mesh("remove", "w", *folder, "--url", worker.url).err
     assert mesh("remove", "..", *url).err.count("No member has the name") == 1
 
     assert "is removed" in mesh("remove", "w", *url).out

@@ -2,7 +2,6 @@
 
 from datetime import datetime
 from typing import Annotated, Any
-from urllib.parse import quote
 
 import msgspec
 from cyclopts import App, Parameter, validators
@@ -11,7 +10,7 @@ from msgspec import Struct
 from stagemesh import UsageError
 from stagemesh.callers import Limits
 from stagemesh.cli.output import Json, err, out, print_json, printable, table
-from stagemesh.cli.remote import DEFAULT_URL, StateDir, Url, connect, read, read_status
+from stagemesh.cli.remote import DEFAULT_URL, StateDir, Url, connect, read, read_status, segment
 from stagemesh.config.spelling import match
 from stagemesh.runtime.accounts.keys import KeyStatus
 
@@ -98,7 +97,7 @@ def revoke(name: str, /, *, url: Url = DEFAULT_URL, state_dir: StateDir = None) 
     """
     _check_text(name)
     with connect(url, state_dir) as client:
-        client.delete(f"/api/keys/{quote(name, safe='').replace('.', '%2E')}")
+        client.delete(f"/api/keys/{segment(name)}")
     out.print(f"Revoked {printable(name)}.")
 
 

@@ -1,17 +1,15 @@
 """`mesh members` and `mesh remove`."""
 
-from urllib.parse import quote
-
 import msgspec
 
 from stagemesh.cli.output import Json, out, print_json, printable, table
-from stagemesh.cli.remote import DEFAULT_URL, Url, connect
+from stagemesh.cli.remote import DEFAULT_URL, StateDir, Url, connect, segment
 from stagemesh.status import MemberStatus
 
 
-def members(*, url: Url = DEFAULT_URL, json: Json = False) -> None:
+def members(*, url: Url = DEFAULT_URL, state_dir: StateDir = None, json: Json = False) -> None:
     """List the nodes that are allowed in the mesh, connected or not."""
-    with connect(url) as client:
+    with connect(url, state_dir) as client:
         found = msgspec.convert(client.get("/api/members").json()["members"], list[MemberStatus])
     if json:
         print_json(found)
@@ -25,7 +23,7 @@ def members(*, url: Url = DEFAULT_URL, json: Json = False) -> None:
     out.print(rows)
 
 
-def remove(node: str, /, *, url: Url = DEFAULT_URL) -> None:
+def remove(node: str, /, *, url: Url = DEFAULT_URL, state_dir: StateDir = None) -> None:
     """Shut a node out of the mesh, whether or not it is connected.
 
     Parameters
@@ -33,8 +31,8 @@ def remove(node: str, /, *, url: Url = DEFAULT_URL) -> None:
     node
         Its name, or at least eight letters of its id.
     """
-    with connect(url) as client:
-        reply = client.delete(f"/api/members/{quote(node, safe='').replace('.', '%2E')}").json()
+    with connect(url, state_dir) as client:
+        reply = client.delete(f"/api/members/{segment(node)}").json()
     removed = msgspec.convert(reply["removed"], MemberStatus)
     void = "Every token made so far" if removed.role == "owner" else "The token that it used"
     out.print(f"{_label(removed)} is removed. {void} admits nobody new.", soft_wrap=True)

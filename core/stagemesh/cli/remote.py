@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, TypeVar
+from urllib.parse import quote
 
 import httpx
 import msgspec
@@ -32,20 +33,22 @@ T = TypeVar("T")
 def connect(url: str, state_dir: Path | None = None) -> Iterator[httpx.Client]:
     """A client for the node at `url`. Any failure to get an answer becomes one clear error.
 
-    With no MESH_API_KEY, it is the operator of a node whose state folder this user can read.
+    With `state_dir` or no MESH_API_KEY, it is the operator of a node whose folder it can read.
     """
     key = os.environ.get("MESH_API_KEY", "").strip()
     if not (key.isascii() and key.isprintable()):
         raise UsageError("MESH_API_KEY must be one line of ASCII text.")
     url = _url_of(state_dir) if state_dir and url == DEFAULT_URL else url
-    if not state_dir and (named := os.environ.get("MESH_STATE_DIR")):
-        state_dir = Path(named).expanduser()
+    named = os.environ.get("MESH_STATE_DIR")
+    folder = state_dir or (Path(named).expanduser() if named else None)
     try:
         address = httpx.URL(
             (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         )
-        if not key:
-            address, key = _as_operator(address, state_dir)
+        if state_dir or not key:
+            address, key = _as_operator(address, folder)
+        if state_dir and not key:
+            raise UsageError(f"The node of {state_dir} is not at {url}. Leave out one of the two.")
         with httpx.Client(
             base_url=address,
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -85,6 +88,11 @@ def _url_of(folder: Path) -> str:
 def is_this_machine(host: str) -> bool:
     """A proxy would take its addresses for the proxy's own."""
     return bool(own_addresses(host))
+
+
+def segment(name: str) -> str:
+    """For a path, from which httpx would drop a name of dots."""
+    return quote(name, safe="").replace(".", "%2E")
 
 
 def read(client: httpx.Client, path: str, kind: type[T]) -> T:
