@@ -28,6 +28,7 @@ from stagemesh.config.values import format_size
 from stagemesh.errors import LinkError, MeshError, NotAdmittedError, UsageError
 from stagemesh.runtime.http.server import listen
 from stagemesh.runtime.models import drafters
+from stagemesh.runtime.peers.roster import has_ended
 from stagemesh.runtime.peers.state import State, read_state
 from stagemesh.runtime.peers.switchboard import DEFAULT_PORT, choose_transports, transport_of
 from stagemesh.runtime.peers.token import parse_token
@@ -214,12 +215,18 @@ def _leaves_this_machine(host: str) -> bool:
 
 
 async def _peers(settings: NodeSettings, plugins: Plugins) -> list[Finding]:
-    """Dial each member that the token, `--peer` or the state folder names, as a stranger would."""
+    """Dial each member that the token, `--peer` or the state folder names.
+
+    It shows no grant, since that would spend one of the invitation's uses.
+    """
     if settings.join:
         token = parse_token(settings.join)
         mesh, usual, known = token.mesh, token.transports, token.addresses
     else:
         state = _remembered(settings.state_dir)
+        if state.node.shut_out or has_ended(state.grant, state.clock()):
+            text = "Its mesh no longer admits this node. Get a token with `mesh invite` there."
+            return [Finding("peers", "problem", text)]
         known = tuple(each for member in state.node.members.values() for each in member)
         mesh, usual = state.mesh, tuple(state.node.ports)
     if not known and not settings.peer:
@@ -258,7 +265,7 @@ async def _dial_all(transports: dict[str, Transport], addresses: Sequence[str]) 
     async def dial(address: str) -> None:
         try:
             await (await transports[transport_of(address)].connect(address)).aclose()
-            findings[address] = Finding("peers", "ok", f"{address} admits this node")
+            findings[address] = Finding("peers", "ok", f"{address} answers, and is of this mesh")
         except NotAdmittedError:
             text = f"{address} holds another secret. Get a token with `mesh invite` there."
             findings[address] = Finding("peers", "warning", text)

@@ -7,6 +7,7 @@ import pytest
 from stagemesh.cli import doctor
 from stagemesh.cli.trial.node import free_port
 from stagemesh.runtime.models import drafters
+from stagemesh.runtime.peers.state import open_state
 from stagemesh.runtime.peers.token import MeshSecret, Token, parse_token
 from stagemesh.runtime.weights.records import Record
 from stagemesh.runtime.weights.store import ModelStore
@@ -66,10 +67,16 @@ def test_binding_every_interface_tells_peers_their_addresses(mesh, monkeypatch):
 
 def test_it_tells_a_good_token_from_another_meshs(examine, split):
     token = parse_token(split.token())
-    assert "admits this node" in examine("--join", token.encode())[1]["peers", "ok"]
+    assert "is of this mesh" in examine("--join", token.encode())[1]["peers", "ok"]
     code, findings = examine("--join", Token(MeshSecret.new(), (), token.addresses).encode())
     assert code == 1
     assert "another secret" in findings["peers", "warning"]
+
+
+def test_a_node_that_was_shut_out_is_told_so(examine, tmp_path):
+    with open_state(tmp_path / "removed") as state:
+        state.remember(shut_out=True)
+    assert "no longer admits" in examine("--state-dir", state.folder)[1]["peers", "problem"]
 
 
 def test_the_ports_of_ones_own_node_are_no_problem(examine, lab, fake):

@@ -101,6 +101,9 @@ def test_a_score_holds_medians_and_only_what_its_own_requests_added():
     assert (found.acceptance, found.lookup_us) == (0.75, pytest.approx(25))
     assert (found.windows, found.windows_wasted, found.stage_busy) == (60, 6, (0.25,))
     assert found.matched == 2
+    hidden = StageStatus(node="", node_id="", layer_start=0, layer_end=1)
+    redacted = ModelStatus(id="m", state="ready", head="", stages=(hidden,))
+    assert score("edit", "", [Sample(samples[0].answer, redacted, redacted)], None).stage_busy == ()
 
 
 def meshed(stages, rtt_ms=0, waited=0):

@@ -76,7 +76,7 @@ def score(
 
 
 def _busy(status: ModelStatus) -> list[float]:
-    return [stage.busy_seconds for stage in status.stages]
+    return [stage.busy_seconds for stage in status.stages if stage.node]  # unless it is redacted
 
 
 def _waiting(status: ModelStatus) -> list[float]:
