@@ -43,7 +43,7 @@ exhaustive = true
 layers = [
   "serve",
   "http | listed | node",
-  "replay",
+  "overview | replay",
   "answering",
   "accounts | models",
   "serving",

@@ -8,7 +8,6 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-import stagemesh
 from stagemesh.backend import Machine, Progress
 from stagemesh.callers import Caller, Limits, Role, Usage
 from stagemesh.config.installed import Plugins
@@ -30,15 +29,14 @@ from stagemesh.runtime.models.catalog import Catalog
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.placing import Placer
 from stagemesh.runtime.models.preview import Preview, Question, preview
-from stagemesh.runtime.peers.adverts import Advert, Entry, Phase, Why
+from stagemesh.runtime.overview import overview
+from stagemesh.runtime.peers.adverts import Advert, Phase, Why
 from stagemesh.runtime.peers.grants import Terms
 from stagemesh.runtime.peers.inviting import following, invite
 from stagemesh.runtime.peers.linker import Handler
 from stagemesh.runtime.peers.opening import open_membership
-from stagemesh.runtime.peers.peer import Peer
 from stagemesh.runtime.peers.registry import Registry
 from stagemesh.runtime.peers.state import State
-from stagemesh.runtime.peers.versions import Refused
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.replay.recording import Recorder
 from stagemesh.runtime.resources import Ledger, hardware_of
@@ -53,7 +51,7 @@ from stagemesh.runtime.weights.sourcing import Sources
 from stagemesh.runtime.weights.spares import stock_up
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.signatures import FOR_PLUGINS, sign
-from stagemesh.status import ModelStatus, NodeStatus, PeerStatus, Status
+from stagemesh.status import ModelStatus, Status
 from stagemesh.telemetry import Measurement
 
 DRAIN_SECONDS = 30.0
@@ -155,44 +153,7 @@ class Node:
         await self._catalog.stored.refresh()
 
     def status(self) -> Status:
-        mesh, adverts, directory = self.mesh, self.mesh.adverts(), self._router.directory()
-        own, stored = adverts[mesh.id], directory.stored()
-        models = [status for advert in adverts.values() for status in advert.heads]
-        models = [each for each in models if directory.limits.allows(each.id, each.aliases)]
-        listed = {status.id for status in models}
-        models += [
-            ModelStatus(id=key, state=model.life.state, head="", reason=model.awaited)
-            for key, model in self._catalog.models.items()
-            if key not in listed
-        ]
-        ready = {status.id for status in models if status.state == "ready"}
-        # A load that cannot be restored does not keep the node's other models from their work.
-        unrestored = {key for key, e in own.models.items() if e.why is Why.LOADED and e.failure}
-        named = {key for key, entry in own.models.items() if entry.why.named} - unrestored
-        joining = not named and mesh.joining(serves=False)
-        return Status(
-            node=NodeStatus(
-                id=mesh.id,
-                name=mesh.name,
-                version=stagemesh.__version__,
-                role=mesh.role,
-                computes=own.computes,
-                memory_free=own.ram,
-                vram_free=own.vram,
-                stored=_stored(self._catalog.stored.entries) if own.computes else (),
-            ),
-            peers=(
-                *(_peer(each, adverts.get(each.id)) for each in mesh.membership.peers().values()),
-                *(_refused(*each) for each in mesh.membership.refused().items()),
-            ),
-            models=tuple(models),
-            ready=ready >= named and not (mesh.draining or joining),
-            draining=mesh.draining,
-            stalled=self._host.stalled,
-            stored=tuple(stored),
-            stored_details=stored,
-            lost=directory.lost(),
-        )
+        return overview(self.mesh, self._catalog, self._router.directory(), self._host.stalled)
 
     def usage(self, *, here: bool = False) -> Sequence[Usage]:
         return self.book.usage(here=here)
@@ -286,40 +247,6 @@ class Node:
                 model.scope.cancel()
             while self._host.leases:
                 await mesh.changed()
-
-
-def _stored(entries: Mapping[str, Entry]) -> tuple[str, ...]:
-    return tuple(key for key, entry in entries.items() if entry.stored)
-
-
-def _refused(peer: str, refused: Refused) -> PeerStatus:
-    hello, transport, _ = refused
-    return PeerStatus(
-        id=peer,
-        name=hello.name,
-        version=hello.version,
-        computes=False,
-        transport=transport,
-        rtt_ms=0,
-        problem=hello.problem,
-    )
-
-
-def _peer(peer: Peer, advert: Advert | None) -> PeerStatus:
-    advert = advert or Advert()
-    return PeerStatus(
-        id=peer.id,
-        name=peer.name,
-        version=peer.version,
-        role=peer.role,
-        computes=advert.computes,
-        memory_free=advert.ram,
-        vram_free=advert.vram,
-        stored=_stored(advert.models),
-        transport=peer.transport,
-        rtt_ms=round(peer.rtt * 1000, 2),
-        mbit=peer.rate and round(peer.rate / 125_000, 2),
-    )
 
 
 @asynccontextmanager
