@@ -66,8 +66,7 @@ def plan(
         kept = _kept(manifest, traits, previous, nodes, forced, max_rtt)
         chosen = _choose(found, layered, kept, previous, forced)
         if chosen and chosen.shares:
-            used = {member.node for member in chosen.members}
-            spares = [f"{node.name} is a spare." for node in peers if node.id not in used]
+            spares = [f"{node.name} is a spare." for node in peers if node.id not in chosen.nodes]
             why = reasons.for_shares(chosen, layered, traits, forced, chosen is kept)
             return replace(chosen, reasons=(*why, *at_most(3, spares), *notes))
         if found and layered:

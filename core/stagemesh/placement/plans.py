@@ -94,6 +94,10 @@ class Plan(Struct, frozen=True):
         return tuple(member for stage in self.stages for member in stage.members)
 
     @property
+    def nodes(self) -> frozenset[str]:
+        return frozenset(member.node for member in self.members)
+
+    @property
     def sharers(self) -> int:
         """How many of its nodes compute a stage together with others."""
         return sum(len(stage.members) for stage in self.stages if stage.members[1:])

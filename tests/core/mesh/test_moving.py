@@ -8,6 +8,8 @@ import pytest
 from core.mesh.cluster import Cluster, model, until
 from stagemesh import StageError
 from stagemesh.placement.plans import Member, Placement, Plan
+from stagemesh.runtime import disk
+from stagemesh.runtime.models import placing
 from stagemesh.runtime.models.preview import Question
 from stagemesh.runtime.models.restraint import Restraint
 from stagemesh.testing import FakeBackend
@@ -34,6 +36,58 @@ def test_it_moves_to_a_wired_newcomer_once_idle_and_stays(cluster):
         assert head.model().generation == shared
 
     cluster.run(scenario)
+
+
+@pytest.mark.parametrize(("workers", "moved"), [("", "ac"), ("b", "abc")])
+async def test_it_serves_on_while_a_newcomer_fetches_its_share(cluster, pieces, workers, moved):
+    head = await cluster.serve(
+        workers, model(drafts=False, split_mode="tensor" if workers else "auto")
+    )
+    first = head.model().generation
+    pieces.clear()
+    await cluster.add("c")
+    await until(lambda: len(pieces) > 12)
+    assert await head.ask(tokens=2).is_right()
+    assert head.model().generation == first
+    await until(lambda: head.model().state != "ready", every=0.001)
+    assert sum(pieces) < 8 * 1024, "a spare's whole blobs must not go first"
+    pieces.clear()
+    await until(lambda: head.layout() == [moved])
+    assert sum(pieces) <= 128, "at most what a spare had under way"
+    assert await head.ask(tokens=5).is_right()
+    await anyio.sleep(6)
+    assert not cluster.leaks()
+
+
+async def test_it_moves_though_a_node_has_no_room_for_two_shares(cluster):
+    served = model(split_mode="tensor")
+    head = await cluster.serve("b", served, max_peer_cache=5000)
+    await cluster.add("c")
+    await until(lambda: head.layout() == ["abc"], 10)
+    assert head.model().counters.failovers == 0
+
+
+async def test_an_idle_model_is_planned_again_off_the_event_loop(cluster, monkeypatch):
+    await cluster.serve("b", model())
+    run, plan, on_loop, in_thread = disk.run, placing.plan, [], []
+
+    async def marking(work, *arguments, **options):
+        def marked():
+            in_thread.append(True)
+            try:
+                return work(*arguments)
+            finally:
+                in_thread.pop()
+
+        return await run(marked, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "run", marking)
+        patch.setattr(
+            placing, "plan", lambda *a, **k: on_loop.append(not in_thread) or plan(*a, **k)
+        )
+        await anyio.sleep(35)
+    assert on_loop == [False, False]
 
 
 def test_the_first_plan_of_a_split_waits_for_the_link_and_has_shares(cluster):

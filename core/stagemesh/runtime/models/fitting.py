@@ -1,6 +1,6 @@
 """Settles how a model will run: its sizes, exactness and drafts, and then where."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 import anyio
@@ -14,8 +14,9 @@ from stagemesh.errors import UsageError
 from stagemesh.placement.costs import Candidate, rtt
 from stagemesh.placement.fit import CONTEXT_FLOOR, choices, quickest
 from stagemesh.placement.plans import Layout, NoPlanError, Plan
+from stagemesh.runtime import disk
 from stagemesh.runtime.models.draft_model import DraftFit, DraftModel
-from stagemesh.runtime.models.placing import Held, Placer
+from stagemesh.runtime.models.placing import Held, Placer, held_by
 from stagemesh.runtime.models.reach import reach_of
 from stagemesh.runtime.models.restraint import Restraint
 from stagemesh.runtime.models.speculation import Speculation
@@ -123,6 +124,12 @@ class Fitter:
                 raise
         return self._place(fit, shunned, freed, alone=False, split=False)
 
+    async def weigh(self, shunned: Collection[str], running: Plan) -> Plan:
+        """What it would take in place of that. The search may last a second, so it has a thread."""
+        assert self.fit
+        search = self._placing(self.fit, shunned, held_by(running), False, self.wants_split)
+        return await disk.run(search, abandon=True)
+
     async def _search(
         self, shunned: Collection[str], freed: Sequence[Held], small: DraftModel | None
     ) -> tuple[Fit, Plan]:
@@ -190,11 +197,20 @@ class Fitter:
     def _place(
         self, fit: Fit, shunned: Collection[str], freed: Sequence[Held], alone: bool, split: bool
     ) -> Plan:
+        return self._placing(fit, shunned, freed, alone, split)()
+
+    def _placing(
+        self, fit: Fit, shunned: Collection[str], freed: Sequence[Held], alone: bool, split: bool
+    ) -> Callable[[], Plan]:
+        exact = bool(self._settings.exact)
+        placer = self._placer.frozen(exact)
+        wary = self.mode == "auto" and self.restraint.is_wary(anyio.current_time())
+
         def place(mode: SplitMode) -> Plan:
-            return self._placer.place(
+            return placer.place(
                 self._model.manifest,
                 fit.planned,
-                exact=bool(self._settings.exact),
+                exact=exact,
                 alone=alone,
                 split=split,
                 shunned=shunned,
@@ -203,13 +219,15 @@ class Fitter:
                 mode=mode,
             )
 
-        wary = self.mode == "auto" and self.restraint.is_wary(anyio.current_time())
-        if wary and not self._placer.lock:
-            with suppress(NoPlanError):
-                plan = place("layer")
-                why = "Shared stages have failed again and again, so none is used for now."
-                return replace(plan, reasons=(*plan.reasons, why))
-        return place(self.mode)
+        def search() -> Plan:
+            if wary and not placer.lock:
+                with suppress(NoPlanError):
+                    plan = place("layer")
+                    why = "Shared stages have failed again and again, so none is used for now."
+                    return replace(plan, reasons=(*plan.reasons, why))
+            return place(self.mode)
+
+        return search
 
     async def _assess(self, context: int, parallel: int, slots: int) -> Fit:
         settings, strategy, offer = self._settings, self._settings.strategy, self._placer.offer()

@@ -147,9 +147,7 @@ class Head:
                         pipeline = await self._open_pipeline(fit, fitter, tasks)
                         if fit.draft:  # which has now taken its part of the head's memory
                             fit, plan = await self._plan(fitter)
-                    topology = Topology(
-                        self.id, weights.manifest, fit.options, plan, fit.traits.division
-                    )
+                    topology = self._topology_for(fit, plan)
                     loss = await self._serve_on(topology, pipeline, fitter)
                     await self._recover(topology, pipeline, loss)
                     await self._obtain_again()
@@ -285,9 +283,9 @@ class Head:
                         self._state.keep_layout(self.id, topology.plan.layout)
                     self.life.loaded()
                     self._report()
-                    assert self.weights
-                    hashing = partial(self._sources.hash, self.weights, self._progress)
-                    await outlived(topology.plan, fitter, pipeline, self.life, self._mesh, hashing)
+                    await outlived(
+                        topology.plan, fitter, pipeline, self.life, self._mesh, self._stock
+                    )
                     tasks.cancel_scope.cancel()
         except* MeshError as errors:
             error = first_error(errors)
@@ -302,6 +300,23 @@ class Head:
             return Loss(str(error), error.failure.cause, error.node)
         not_finite = isinstance(error, NotFiniteError)
         return Loss(str(error), Failed.of(error).cause, None, not_finite) if error else None
+
+    def _topology_for(self, fit: Fit, plan: Plan) -> Topology:
+        assert self.weights
+        return Topology(self.id, self.weights.manifest, fit.options, plan, fit.traits.division)
+
+    async def _stock(self, plan: Plan) -> bool:
+        """Hashing and fetching take minutes, so they are done while the model still serves."""
+        assert self.weights
+        assert self.fit
+        if not await self._sources.hash(self.weights, self._progress):
+            return False
+        self._log.info("fetching weights for a move", to=", ".join(s.name for s in plan.stages))
+        try:
+            await self._topology_for(self.fit, plan).stock(self._mesh, self._host, self._progress)
+        except* MeshError as errors:  # such as a disk with no room for old shares and new
+            self._log.info("weights not fetched before a move", reason=str(first_error(errors)))
+        return True
 
     async def _recover(self, topology: Topology, pipeline: Pipeline, loss: Loss | None) -> None:
         if self.life.lost(loss, anyio.current_time()):

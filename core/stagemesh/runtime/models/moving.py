@@ -25,43 +25,75 @@ async def outlived(
     pipeline: Pipeline,
     life: Lifecycle,
     mesh: MeshView,
-    hash_weights: Callable[[], Awaitable[bool]],
+    stock: Callable[[Plan], Awaitable[bool]],
 ) -> None:
     """Returns once a draining worker can be spared or, with no request running, a split that was
-    asked for can form, or other nodes would make the model much quicker."""
+    asked for can form, or other nodes would make the model much quicker.
+
+    `stock` gets a plan's nodes their weights. It gives False if the model's files have changed.
+    """
+    async with anyio.create_task_group() as tasks:
+
+        async def improve() -> None:
+            await _bettered(plan, fitter, pipeline, life, mesh, stock)
+            tasks.cancel_scope.cancel()
+
+        tasks.start_soon(improve)
+        await _spared(plan, fitter, pipeline, life, mesh)
+        tasks.cancel_scope.cancel()
+
+
+async def _spared(
+    plan: Plan, fitter: Fitter, pipeline: Pipeline, life: Lifecycle, mesh: MeshView
+) -> None:
     workers = [member.node for member in plan.members[1:]]
-    chances: set[object] = set()
-    weighed = -math.inf
     while True:
         await mesh.changed(within=1)
-        members, now = mesh.members(), anyio.current_time()
-        leaving = any(node in members and members[node].advert.draining for node in workers)
-        if leaving and not pipeline.requests:
-            return
-        if pipeline.requests and not leaving:
-            continue
-        unsplit = fitter.wants_split and not workers
-        wires, gpus = _wires(fitter), {node.id for node in fitter.nodes() if node.vram}
-        before, chances = chances, {*wires, *(() if plan.on_gpus else gpus - {mesh.id, *workers})}
-        due = (wires or plan.shares) and now > weighed + WEIGH_SECONDS
-        if not (leaving or unsplit or due or chances - before):
-            continue
-        if not leaving:
-            await fitter.gauged()
-            if pipeline.requests:
-                chances = before
-                continue
-        weighed = now
-        with suppress(NoPlanError):
-            _, other = await fitter.choose(life.shunned(now), held_by(plan))
-            if leaving or (unsplit and len(other.members) > 1):
+        members = mesh.members()
+        if any(node in members and members[node].advert.draining for node in workers):
+            with suppress(NoPlanError):
+                if pipeline.requests:  # which must have somewhere to go on
+                    await fitter.choose(life.shunned(anyio.current_time()), held_by(plan))
                 return
-            # Peers need the hashes, and those can be made while it still serves.
-            if _is_better(other, plan, fitter) and await hash_weights():
-                if pipeline.requests:
-                    chances, weighed = before, -math.inf
-                elif fitter.restraint.moves_to(other, anyio.current_time()):
-                    return
+
+
+async def _bettered(
+    plan: Plan,
+    fitter: Fitter,
+    pipeline: Pipeline,
+    life: Lifecycle,
+    mesh: MeshView,
+    stock: Callable[[Plan], Awaitable[bool]],
+) -> None:
+    unsplit = fitter.wants_split and len(plan.members) == 1
+    chances: set[object] = set()
+    stocked = frozenset[str]()
+    weighed, again = -math.inf, False
+    while True:
+        await mesh.changed(within=1)
+        if pipeline.requests:
+            continue
+        wires, gpus = _wires(fitter), {node.id for node in fitter.nodes() if node.vram}
+        before, chances = chances, {*wires, *(() if plan.on_gpus else gpus - plan.nodes)}
+        due = (wires or plan.shares) and anyio.current_time() > weighed + WEIGH_SECONDS
+        if not (unsplit or again or due or chances - before):
+            continue
+        await fitter.gauged()
+        weighed, again = anyio.current_time(), False
+        try:
+            other = await fitter.weigh(life.shunned(weighed), plan)
+        except NoPlanError:
+            continue
+        if not (unsplit or _is_better(other, plan, fitter)):
+            continue
+        # Shares drift with free memory, so to wait for the very same ones might never end.
+        if other.nodes != stocked:
+            if again := await stock(other):
+                stocked = other.nodes
+        elif pipeline.requests:
+            again = True
+        elif unsplit or fitter.restraint.moves_to(other, anyio.current_time()):
+            return
 
 
 def _wires(fitter: Fitter) -> set[frozenset[str]]:

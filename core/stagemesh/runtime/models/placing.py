@@ -82,6 +82,11 @@ class Placer:
         offer = Advert(gpus=machines[0].gpus, arithmetic="" if machines[0].vram else "described")
         return cls(lambda: offer, lambda _: machines)
 
+    def frozen(self, exact: bool) -> "Placer":
+        """For the nodes as they are now, so that it can place from any thread."""
+        nodes = self.nodes(exact)
+        return Placer(self.offer, lambda _: nodes, self.lock, self._max_rtt)
+
     def rewired(self, rtt: float, rate: float) -> "Placer":
         """For the same nodes with no lock, if cables at least this good joined them all."""
 
@@ -132,7 +137,7 @@ class Placer:
     def seconds_now(self, manifest: Manifest, traits: Traits, running: Plan) -> float:
         """A token's time on a plan that is running, with its links as they were last measured."""
         nodes = self._lent(traits, False, held_by(running))
-        if {member.node for member in running.members} <= {node.id for node in nodes}:
+        if running.nodes <= {node.id for node in nodes}:
             return lay_out(manifest, traits, running.layout, nodes).seconds
         return running.seconds
 

@@ -27,7 +27,7 @@ class Restraint:
 
     def moves_to(self, plan: Plan, now: float) -> bool:
         """Whether a model that is ready may move there, which it is then taken to do."""
-        earlier = self._moves.setdefault(frozenset(m.node for m in plan.members), _Backoff())
+        earlier = self._moves.setdefault(plan.nodes, _Backoff())
         if allowed := now >= earlier.until:
             earlier.happened(now)
         return allowed

@@ -1,7 +1,7 @@
 """The stages that run on this node, whether for its own models or for other heads'."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import anyio
 from msgspec.structs import replace
@@ -70,6 +70,17 @@ class StageHost:
     def stalled(self) -> bool:
         return any(anyio.current_time() > watchdog.deadline for _, watchdog in self.leases.values())
 
+    async def stock(self, assign: Assign, progress: Progress, head: str = "") -> None:
+        """Fetch a stage's weights, and lend it nothing."""
+        async with self._guarded(assign, progress, head):
+            pass
+
+    def _guarded(
+        self, assign: Assign, progress: Progress, head: str
+    ) -> AbstractAsyncContextManager[Guard]:
+        needs = assign.model, assign.manifest, range(assign.start, assign.end), assign.portion
+        return guarded(self.transfers, *needs, progress, head)
+
     @asynccontextmanager
     async def open(
         self, assign: Assign, progress: Progress, head: str = "", mates: Mates | None = None
@@ -77,7 +88,6 @@ class StageHost:
         """Lend a stage its memory, fetch its weights and load it, until the block ends."""
         if assign.generation in self.leases:
             raise LinkError("it already holds a stage of this topology")
-        needs = assign.model, assign.manifest, range(assign.start, assign.end), assign.portion
         first = not (assign.start or assign.share.rank)
         lease = Lease(assign.model, first, assign.ram, assign.offload.memory)
         with self._ledger.grant(lease.ram, lease.vram):
@@ -85,7 +95,7 @@ class StageHost:
             self._prefixes.trim()
             try:
                 async with (
-                    guarded(self.transfers, *needs, progress, head) as guard,
+                    self._guarded(assign, progress, head) as guard,
                     self._load(assign, mates, guard, watchdog, progress) as stage,
                 ):
                     yield stage

@@ -45,6 +45,12 @@ class Assign(Struct, frozen=True, kw_only=True, tag=True):
     """The worker that it sends frames to. None: the head, on this link."""
 
 
+class Stock(Struct, frozen=True, tag=True):
+    """Sent in place of an assignment that may come: only fetch its weights, and say `Loaded`."""
+
+    assign: Assign
+
+
 class Loading(Struct, frozen=True, tag=True):
     transfer: Transfer
 

@@ -16,7 +16,7 @@ from stagemesh.placement.plans import Plan
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.host import StageHost
-from stagemesh.runtime.serving.messages import STAGE, Assign, Failed, Loaded, Loading
+from stagemesh.runtime.serving.messages import STAGE, Assign, Failed, Loaded, Loading, Stock
 from stagemesh.runtime.serving.ring import LocalStage, Ring
 from stagemesh.runtime.serving.ties import tied
 from stagemesh.runtime.weights.apportioning import apportion
@@ -94,6 +94,25 @@ class Topology:
                     with first.mover.interruptible():
                         yield Ring(names, first, send, returned.receive, self.plan.seconds)
                 tasks.cancel_scope.cancel()
+
+    async def stock(self, mesh: MeshView, host: StageHost, progress: Progress) -> None:
+        """Have each node fetch the weights that it would need. No memory is taken."""
+
+        async def ask(node: str) -> None:
+            async with aclosing(await mesh.connect(node, STAGE)) as link:
+                channel = Channel[Loaded | Failed](link, Loaded | Failed)
+                await channel.send(Stock(self._assigns[node]))
+                if isinstance(report := await channel.receive(), Failed):
+                    failures.append(self.blame(node, report))
+
+        failures: list[WorkerError] = []
+        await self._apportion(host, progress)
+        async with anyio.create_task_group() as tasks:
+            for node in self.workers:
+                tasks.start_soon(ask, node)
+            await host.stock(self._assigns[self.head], progress)
+        if failures:  # only now, so that one full disk does not stop the others
+            raise failures[0]
 
     async def _apportion(self, host: StageHost, progress: Progress) -> None:
         """Name the slices of the weights that each node of a shared stage needs."""

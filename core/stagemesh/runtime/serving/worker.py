@@ -10,7 +10,7 @@ from stagemesh.runtime.faults import explained
 from stagemesh.runtime.peers.channel import Channel
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.host import StageHost
-from stagemesh.runtime.serving.messages import Assign, Failed, Loaded, Loading
+from stagemesh.runtime.serving.messages import Assign, Failed, Loaded, Loading, Stock
 from stagemesh.runtime.serving.ring import LocalStage
 from stagemesh.runtime.serving.ties import Lobby, Ties, tied
 from stagemesh.sharing import MAX_SHARES
@@ -31,14 +31,18 @@ class Worker:
         self._lobby = Lobby()
 
     async def serve_stage(self, link: Link) -> None:
-        assign = await Channel[Assign](link, Assign).receive()
+        asked = await Channel[Assign | Stock](link, Assign | Stock).receive()
+        assign = asked.assign if isinstance(asked, Stock) else asked
         head = Channel[Frame](link, Frame)
         about = log.bind(model=assign.model, layers=f"{assign.start} to {assign.end - 1}")
         async with tied(self._mesh, assign, self._lobby) as ties:
             try:
                 self._check(assign)
                 self._check_crew(assign, link.peer)
-                await _Lease(self._progress, assign, head, ties).run(self._host)
+                if isinstance(asked, Stock):
+                    await self._stock(assign, head)
+                else:
+                    await _Lease(self._progress, assign, head, ties).run(self._host)
             except* Exception as errors:
                 error = first_error(errors)
                 if not isinstance(error, MeshError):
@@ -52,6 +56,13 @@ class Worker:
 
     async def serve_ring(self, link: Link) -> None:
         await self._lobby.arrive(link)
+
+    async def _stock(self, assign: Assign, head: Channel[Frame]) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(head.link.receive)  # which raises if the head gives up
+            await self._host.stock(assign, self._progress, head.link.peer)
+            tasks.cancel_scope.cancel()
+        await head.send(Loaded())
 
     def _check(self, assign: Assign) -> None:
         manifest, options = assign.manifest, assign.options

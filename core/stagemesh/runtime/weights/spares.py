@@ -76,7 +76,7 @@ async def _fetch(
     weights = await transfers.learn(status)
     if weights and await transfers.missing(blobs := weights.manifest.needed(layers), progress):
         try:
-            await transfers.fetch(weights, blobs, progress, reserve=RESERVE)
+            await transfers.fetch_ahead(weights, blobs, progress, RESERVE)
         except MeshError as error:
             log.info("weights not fetched ahead of need", model=status.id, reason=str(error))
         else:

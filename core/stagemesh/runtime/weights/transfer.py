@@ -64,6 +64,7 @@ class Transfers:
         """Some blobs of this node's are to be checked."""
         self._mesh = mesh
         self._fetching = defaultdict[str | None, anyio.Lock](anyio.Lock)
+        self._ahead: anyio.CancelScope | None = None
 
     async def doubt(self, manifest: Manifest) -> None:
         await disk.run(self.library.doubt, self.library.blobs_of(manifest))
@@ -151,13 +152,21 @@ class Transfers:
         await disk.run_long(partial(self.library.check, blobs), progress)
         return await disk.run(self.library.missing, blobs, abandon=True)
 
+    async def fetch_ahead(
+        self, weights: Weights, blobs: Sequence[Blob], progress: Progress, reserve: int
+    ) -> None:
+        """For blobs that nobody needs yet, one lot at a time. Any other fetch goes first."""
+        while True:
+            with anyio.CancelScope() as self._ahead:
+                return await self.fetch(weights, blobs, progress, reserve=reserve)
+
     async def fetch(
         self,
         weights: Weights,
         blobs: Sequence[Blob],
         progress: Progress,
         first: str = "",
-        reserve: int = 0,
+        reserve: int | None = None,
     ) -> None:
         """Get those of the blobs that are not here, from the peer `first` or else the nearest."""
         library, sha256 = self.library, weights.sha256
@@ -167,9 +176,11 @@ class Transfers:
             return
         if not sha256:
             raise MeshError(f"The files of {weights.model} have changed or gone.")
+        if self._ahead and reserve is None:
+            self._ahead.cancel()
         async with self._fetching[sha256]:
             missing = await disk.run(library.missing, blobs)
-            await disk.run(library.make_room, missing, blobs, reserve)
+            await disk.run(library.make_room, missing, blobs, reserve or 0)
             await disk.run(library.learn, weights, blobs)
             total, cause = sum(blob.size for blob in missing), "no member has them"
 
