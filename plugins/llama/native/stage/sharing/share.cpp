@@ -6,6 +6,9 @@
 #include "llama-graph.h"
 #include "llama-model.h"
 
+#include <algorithm>
+#include <utility>
+
 #include <cstring>
 
 namespace stagemesh {
@@ -62,7 +65,24 @@ void Share::add_bytes(std::map<std::string, size_t> & by_memory) const {
     }
 }
 
+// llama.cpp spells out a fused op that a device lacks, and that node would then gather other tensors than the rest.
+// So it is not told of them, and the CPU computes them. For attention that would copy the caches at every pass.
+void Share::keep_fused_ops(llm_graph_result & result, const llm_graph_params & params) {
+    if (std::exchange(flashed, params.cparams.flash_attn) && !flashed) {
+        throw std::runtime_error("this GPU has no flash attention for the model's heads, so it cannot share a stage. "
+                                 "Use --split-mode layer");
+    }
+    const auto is_small = [](const llm_graph_fused_node & node) {
+        return node.op != LLM_FUSED_OP_FLASH_ATTN && node.op != LLM_FUSED_OP_FLASH_ATTN_KV_ROWS;
+    };
+    auto & fused = result.fused_nodes;
+    fused.erase(std::remove_if(fused.begin(), fused.end(), is_small), fused.end());
+}
+
 void Share::edit_graph(llm_graph_result & result, const llm_graph_params & params) {
+    if (!alike) {
+        keep_fused_ops(result, params);
+    }
     ggml_cgraph *  graph = result.get_gf();
     Fitter         fitter(false);
     const Division division(graph, scheme, fitter, alike);
@@ -78,6 +98,12 @@ void Share::edit_graph(llm_graph_result & result, const llm_graph_params & param
         }
     });
     rewrite(result, division, *this);
+    // llama.cpp has tied some nodes to their layer's GPU, and a gathered one is now an op that only the CPU has.
+    std::for_each_n(graph->nodes, alike ? 0 : graph->n_nodes, [&](ggml_tensor * node) {
+        if (division.gathered.count(node) && ggml_backend_sched_get_tensor_backend(params.sched, node)) {
+            ggml_backend_sched_set_tensor_backend(params.sched, node, params.backend_cpu);
+        }
+    });
 }
 
 }  // namespace stagemesh

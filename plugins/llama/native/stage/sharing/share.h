@@ -40,12 +40,14 @@ class Share {
 
   private:
     void allocate(ggml_tensor * tensor, ggml_context_ptr owner, ggml_backend_dev_t device);
+    void keep_fused_ops(llm_graph_result & result, const llm_graph_params & params);
     void make_cache(ggml_tensor * whole, ggml_backend_dev_t device);
     void make_constant(ggml_tensor * constant, ggml_backend_dev_t device);
 
     const json                                                        runs;  // `edges`, by the number of units
     const std::set<int>                                               layers;
     std::vector<std::pair<ggml_context_ptr, ggml_backend_buffer_ptr>> caches;
+    bool                                                              flashed = false;  // the last graph had flash attention
 };
 
 // Replaces each divided node by this node's share of it, and adds the ops that gather.
