@@ -8,9 +8,18 @@ namespace stagemesh {
 
 static constexpr size_t MOST_BYTES_A_TOKEN = 256;
 
+// A GPU's driver compiles kernels as it first meets them. So the frames with which a head warms up a
+// stage get the minute that they get from a node that computes alone: see runtime/serving/warm_up.py.
+static constexpr int WARM_UP_PASSES = 7, WARM_UP_SLOWNESS = 4;
+
+Crew::Crew(const json & settings) :
+    wires(settings), computing(wires.count), patience(wires.patience), slow_passes(settings.at("alike") ? 0 : WARM_UP_PASSES) {}
+
 void Crew::begin() {
-    start        = seconds_now();
-    wires.waited = 0;
+    start          = seconds_now();
+    wires.waited   = 0;
+    wires.patience = slow_passes > 0 ? WARM_UP_SLOWNESS * patience : patience;
+    slow_passes -= slow_passes > 0;
 }
 
 void Crew::give(const std::vector<Window> & windows, std::string_view activations, int candidates, const llama_context & context) {

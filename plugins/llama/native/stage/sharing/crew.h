@@ -16,7 +16,7 @@ struct Order {
 
 class Crew {
   public:
-    explicit Crew(const json & settings) : wires(settings), computing(wires.count) {}
+    explicit Crew(const json & settings);
 
     Wires               wires;
     std::vector<double> computing;  // at the leader: each node's seconds, until it clears them
@@ -34,7 +34,9 @@ class Crew {
   private:
     void begin();
 
-    double start = 0;
+    const double patience;
+    int          slow_passes;  // that are still to come
+    double       start = 0;
 };
 
 }  // namespace stagemesh

@@ -31,6 +31,7 @@ class Wires {
     ~Wires();
 
     const int rank, count;
+    double    patience;    // seconds for which a peer may be silent
     double    waited = 0;  // seconds in `receive`
 
     std::atomic<double> usual_wait = 0;  // for the others' shares of a narrow frame: the median, in seconds
@@ -66,7 +67,6 @@ class Wires {
     void drain();
     void fail(int peer, const std::string & what, bool silent = false);
 
-    const double            patience;
     std::vector<Peer>       peers;
     std::vector<char>       outgoing, incoming;
     std::optional<PeerLost> failure;
