@@ -24,9 +24,12 @@ def resolve(path, store):
 
 
 class Chain:
-    """Stages that are each given their own blobs and no others. With `shares`, each is shared."""
+    """Stages that are each given their own blobs and no others. With `shares`, each is shared,
+    and `devices` may give each of its nodes their hardware and GPUs."""
 
-    def __init__(self, model, cuts=(), gpus=(), hardware=ONE_THREAD, shares=(), **options):
+    def __init__(
+        self, model, cuts=(), gpus=(), hardware=ONE_THREAD, shares=(), devices=None, **options
+    ):
         manifest = model.manifest
         options = StageOptions(**{"context": 256, "slots": 2, "width": 64} | options)
         ranges = [range(*ends) for ends in pairwise([0, *cuts, manifest.layers])]
@@ -35,7 +38,7 @@ class Chain:
             traits = assess(model, options)
             options = replace(options, notes=traits.notes)
             for layers in ranges:
-                team = Team(model, layers, options, traits.division, shares)
+                team = Team(model, layers, options, traits.division, shares, devices)
                 self.stages.append(team.start())
                 weakref.finalize(self, team.close)
             return
