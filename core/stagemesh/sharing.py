@@ -75,6 +75,8 @@ class DividedLayer(Struct, frozen=True):
     """How often a frame waits for the other nodes."""
     row_bytes: int
     """What all the shares of those exchanges come to, for one token. Each goes to every node."""
+    unlike_row_bytes: int = 0
+    """The same among nodes that are not `alike`, if it is more."""
 
 
 class Division(Struct, frozen=True, kw_only=True):

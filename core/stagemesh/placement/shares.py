@@ -51,6 +51,9 @@ class Divider:
         waits.update({(n,): layer.exchanges for n, layer in enumerate(division.layers)})
         self.waits = Spans(count, waits)
         self.rows = Spans.by_layer([layer.row_bytes for layer in division.layers])
+        self.unlike_rows = Spans.by_layer(
+            [max(layer.row_bytes, layer.unlike_row_bytes) for layer in division.layers]
+        )
         self.logits = Spans(count, {last: division.output_bytes})
         self._layer = sum(spans.before[-1] for spans in self._held.values()) / count
         self._sizes: dict[tuple[bool, tuple[float, ...]], Sizes] = {}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import combinations, count
 
 from stagemesh.placement.costs import ASSUMED_RATE, Candidate, rtt
@@ -68,15 +69,19 @@ class Team:
 
     def _rows(self, weights: Weights) -> Terms:
         """The node with the largest share sends it to each of the others."""
-        return [(max(weights) / sum(weights) * (len(weights) - 1) / self.rate, self.divider.rows)]
+        rows = self.divider.rows if self.alike else self.divider.unlike_rows
+        return [(max(weights) / sum(weights) * (len(weights) - 1) / self.rate, rows)]
+
+    @cached_property
+    def alike(self) -> bool:
+        return all(n.arithmetic and n.arithmetic == self.nodes[0].arithmetic for n in self.nodes)
 
     def stage(self, weights: Weights, start: int, end: int) -> Placement:
         members = self.divider.members(self.nodes, weights, start, end)
         waiting = total(self.waiting(weights), start, end)
         seconds = self.divider.seconds(self.nodes, members, start, end) + waiting
-        alike = all(n.arithmetic and n.arithmetic == self.nodes[0].arithmetic for n in self.nodes)
         sending = total(self._rows(weights), start, end)
-        return Placement(members, start, end, seconds, alike, waiting, sending)
+        return Placement(members, start, end, seconds, self.alike, waiting, sending)
 
     def missing(self, stage: Placement) -> int:
         """The bytes of memory that its nodes lack for it."""

@@ -99,20 +99,29 @@ def _answer(call: Call, node: socket.socket, held: list[NativeProjector]) -> Non
             reply(read_index(paths, header, whole))
 
 
+def _let_threads_spin(call: Call) -> None:
+    """It takes effect with the first call, which loads the library.
+
+    Idle threads would spin for many milliseconds, on the cores that a draft model needs next. But
+    those of a shared stage should outlast a wait for the other nodes.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        shared = isinstance(call, Open) and call.hands
+        os.environ.setdefault("GOMP_SPINCOUNT", "100000" if shared else "20000")
+        os.environ.setdefault("KMP_BLOCKTIME", "1")
+
+
 def main() -> None:
     files, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= files < _MOST_FILES:
         files = ceiling if 0 <= ceiling < _MOST_FILES else _MOST_FILES
         resource.setrlimit(resource.RLIMIT_NOFILE, (files, ceiling))
-    if "OMP_WAIT_POLICY" not in os.environ:
-        # Idle threads would spin for many milliseconds, on the cores that a draft model needs next.
-        os.environ.setdefault("GOMP_SPINCOUNT", "20000")
-        os.environ.setdefault("KMP_BLOCKTIME", "1")
     held: list[NativeProjector] = []
     with parent() as node:
-        while call := receive(node):
+        while message := receive(node):
+            _let_threads_spin(call := msgspec.msgpack.decode(message[0], type=Call))
             try:
-                _answer(msgspec.msgpack.decode(call[0], type=Call), node, held)
+                _answer(call, node, held)
             except MemoryError:
                 send(node, ERROR, b"llama.cpp's process ran out of memory")
             except (MeshError, OSError) as error:

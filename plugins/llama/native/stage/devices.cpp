@@ -58,7 +58,7 @@ static std::string vector_instructions(ggml_backend_dev_t cpu) {
     for (auto * feature = features(ggml_backend_dev_backend_reg(cpu)); feature->name; feature++) {
         names += std::string(names.empty() ? "" : " ") + feature->name;
     }
-    return names;
+    return kernels::available() ? names : names + " NO_WINDOW_KERNELS";
 }
 
 // Metal calls its device a GPU, not an integrated one.

@@ -103,6 +103,9 @@ struct sm_stage : llama_stage_i {
         }
         making_caches = true;
         context       = open_context(model.get(), params);
+        if (crew) {  // so that the node that first meets a silence is the first to report it
+            llama_set_abort_callback(context.get(), [](void * wires) { return static_cast<Wires *>(wires)->lost() != nullptr; }, &crew->wires);
+        }
     }
 
     void load_model() {
@@ -226,7 +229,7 @@ struct sm_stage : llama_stage_i {
                 }
                 for (int i = 0; i < input.size; i++) {
                     const bool output = window.embed || (cut.is_last() && i >= window.size() - window.outputs);
-                    batch.add(window.tokens[input.first + i], window.position + i, input.sequence, output);
+                    batch.add(window.tokens.at(input.first + i), window.position + i, input.sequence, output);
                 }
             }
         }
@@ -244,6 +247,9 @@ struct sm_stage : llama_stage_i {
         rotation.follow(windows);
         graphs->choose(windows);
         if (llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, (is_text ? batch : image).get()) != 0) {
+            if (crew) {
+                crew->wires.check();
+            }
             throw std::runtime_error(with_logged_errors("llama.cpp could not compute the frame"));
         }
         if (attached) {

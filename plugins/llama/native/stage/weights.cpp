@@ -136,7 +136,7 @@ void Weights::load(llama_model & model, const json & extents, bool with_output, 
         ggml_backend_buffer_type_t type = ggml_backend_buffer_get_type(tensor->buffer);
         const bool tied_copy = tensor == model.output && tensor != model.tok_embd;
         const bool tied_table = tensor == model.tok_embd && model.output && tensor != model.output;
-        if (const auto own = slices.find(name); own != slices.end() && !tied_table) {
+        if (const auto own = slices.find(name); own != slices.end() && !tied_table && (with_output || tensor != model.output)) {
             ggml_tensor * slice = sliced[name] = ggml_new_tensor_3d(slice_context.get(), tensor->type, tensor->ne[0], own->at("rows"), tensor->ne[2]);
             place(ggml_set_name(slice, name.c_str()), type, { own->at("path"), own->at("runs"), own->at("fits") }, copies);
         }

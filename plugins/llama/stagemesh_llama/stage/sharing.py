@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from stagemesh import (
+    CHECKPOINTS,
     SILENT_SECONDS,
     Blob,
     DividedLayer,
@@ -40,6 +41,7 @@ class Layer(Struct, frozen=True):
     """0 if every node has its caches whole."""
     exchanges: int
     row_bytes: int
+    float_row_bytes: int
 
 
 class Dividing(Struct, frozen=True):
@@ -83,6 +85,7 @@ def divide(
             {layer.cache_units: cached} if layer.cache_units else {},
             layer.exchanges,
             layer.row_bytes,
+            layer.float_row_bytes,
         )
         for layer, cached in zip(found.layers, cache_bytes, strict=True)
     )
@@ -121,6 +124,7 @@ def crew_settings(hands: Hands, found: Dividing) -> Mapping[str, Any]:
         "alike": share.alike,
         "wires": [wire and (wire[0], list(wire[1]), list(wire[2])) for wire in hands.wires],
         "patience": SILENT_SECONDS,
+        "checkpoints": CHECKPOINTS,
         "scheme": scheme,
         "edges": {count: share.edges(count) for count in units},
         "cache_layers": [n for n, layer in enumerate(found.layers) if layer.cache_units],

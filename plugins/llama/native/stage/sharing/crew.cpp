@@ -13,7 +13,8 @@ static constexpr size_t MOST_BYTES_A_TOKEN = 256;
 static constexpr int WARM_UP_PASSES = 7, WARM_UP_SLOWNESS = 4;
 
 Crew::Crew(const json & settings) :
-    wires(settings), computing(wires.count), patience(wires.patience), slow_passes(settings.at("alike") ? 0 : WARM_UP_PASSES) {}
+    wires(settings), computing(wires.count), patience(wires.patience), checkpoints(settings.at("checkpoints")),
+    slow_passes(settings.at("alike") ? 0 : WARM_UP_PASSES) {}
 
 void Crew::begin() {
     start          = seconds_now();
@@ -57,6 +58,9 @@ Order Crew::take(llama_context & context, size_t most) {
         size_t   next = 0;
         const auto read = [&](auto &... members) { (fields.at(next++).get_to(members), ...); };
         read(each.slot, each.position, each.outputs, each.checkpoint, each.lag, each.tokens, each.tile, each.embed, each.lengths);
+        if (each.checkpoint >= checkpoints || std::any_of(each.lengths.begin(), each.lengths.end(), [](int n) { return n <= 0; })) {
+            throw std::runtime_error("the leader has sent a malformed window");
+        }
     }
     // An attached drafter has the leader keep rows that would otherwise be left out.
     context.set_embeddings_nextn(given.at("shown").at(0), given.at("shown").at(1));

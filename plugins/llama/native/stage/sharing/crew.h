@@ -35,6 +35,7 @@ class Crew {
     void begin();
 
     const double patience;
+    const int    checkpoints;  // of a slot
     int          slow_passes;  // that are still to come
     double       start = 0;
 };

@@ -111,8 +111,8 @@ namespace {
 struct Layer {
     std::map<std::string, size_t> work_bytes;
     int64_t                       cache_units = 0, exchanges = 0;
-    size_t                        row_bytes = 0;
-    NLOHMANN_DEFINE_TYPE_INTRUSIVE(Layer, work_bytes, cache_units, exchanges, row_bytes)
+    size_t                        row_bytes = 0, float_row_bytes = 0;
+    NLOHMANN_DEFINE_TYPE_INTRUSIVE(Layer, work_bytes, cache_units, exchanges, row_bytes, float_row_bytes)
 };
 
 }  // namespace
@@ -150,6 +150,7 @@ json Divider::describe(ggml_cgraph * graph, const ggml_tensor * logits, const Le
         }
         if (division.gathered.count(node)) {
             (node == logits ? output_bytes : layer.row_bytes) += Gather::wire_bytes(ggml_nelements(node), rounded.count(node));
+            layer.float_row_bytes += node == logits ? 0 : Gather::wire_bytes(ggml_nelements(node), false);
         }
     }
     std::for_each_n(graph->leafs, graph->n_leafs, [&](const ggml_tensor * leaf) {

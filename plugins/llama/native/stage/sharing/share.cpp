@@ -7,9 +7,8 @@
 #include "llama-model.h"
 
 #include <algorithm>
-#include <utility>
-
 #include <cstring>
+#include <utility>
 
 namespace stagemesh {
 
@@ -93,7 +92,7 @@ void Share::edit_graph(llm_graph_result & result, const llm_graph_params & param
     std::for_each_n(graph->leafs, graph->n_leafs, [&](ggml_tensor * leaf) {
         if (division.divided.count(leaf) && !leaf->extra) {
             make_cache(leaf, params.model->dev_layer(Levels::cache_layer(leaf)));
-        } else if (is_nowhere(leaf) && Levels::is_weight(leaf)) {  // named NAME_lL
+        } else if (is_nowhere(leaf) && Levels::is_weight(leaf) && strrchr(leaf->name, 'l')) {  // named NAME_lL
             make_constant(leaf, params.model->dev_layer(atoi(strrchr(leaf->name, 'l') + 1)));
         }
     });

@@ -1,6 +1,6 @@
 #include "wires.h"
 
-#include <netinet/in.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -45,6 +45,7 @@ Wires::Wires(const json & crew) :
             peers[i].socket    = wire.at(0);
             peers[i].sending   = wire.at(1);
             peers[i].receiving = wire.at(2);
+            fcntl(peers[i].socket, F_SETFL, fcntl(peers[i].socket, F_GETFL) | O_NONBLOCK);  // macOS ignores MSG_DONTWAIT in a send
 #ifdef __linux__
             // SO_RCVBUF is capped at 200 kB. A high mark grows the buffer as far as TCP's own tuning would, for good.
             for (const int mark : { RECEIVE_BUFFER, 1 }) {
