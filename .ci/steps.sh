@@ -7,7 +7,7 @@ CCACHE_STATSLOG=$(mktemp)
 export CCACHE_STATSLOG
 # For pytest. Most tests wait for a process or a timer, and a file's tests share its nodes.
 # shellcheck disable=SC2034
-two_at_once=(--numprocesses=2 --dist=loadfile --no-loadscope-reorder)
+side_by_side=(--numprocesses=3 --dist=loadfile --no-loadscope-reorder)
 
 step() {
   local name=$1 start=$SECONDS

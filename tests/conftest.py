@@ -18,6 +18,7 @@ from trio.testing import MockClock
 
 from harness.lab import Lab, install_plugin
 from seeding import instant_disks, seed_tasks
+from stagemesh.cli import output
 from stagemesh.cli.main import main
 from stagemesh.runtime.plugins import load_plugins
 from stagemesh.runtime.weights.store import ModelStore, paths_of
@@ -109,6 +110,7 @@ def mesh(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("STATE_DIRECTORY", str(tmp_path / "state"))
     monkeypatch.setenv("CACHE_DIRECTORY", str(tmp_path / "cache"))
     monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr(output.out, "_width", 200)  # it may have read COLUMNS when it was made
     monkeypatch.setattr(logging.root, "handlers", [])
 
     def run(*arguments):

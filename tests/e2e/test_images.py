@@ -119,7 +119,7 @@ def rows_for(node, content):
     return node.chat(content, max_tokens=1)["usage"]["prompt_tokens"]
 
 
-def test_every_api_gives_the_model_the_same_prompt(node, mesh, tmp_path):
+def test_every_api_gives_the_model_the_same_prompt(node, mesh, tmp_path, monkeypatch):
     right = node.chat([part_of(CAT), text("w1")], max_tokens=4)
     answer, tokens = right["choices"][0]["message"]["content"], right["usage"]["prompt_tokens"]
     assert tokens > rows_for(node, "w1") + 64
@@ -152,6 +152,7 @@ def test_every_api_gives_the_model_the_same_prompt(node, mesh, tmp_path):
     assert "vision" in client.show("tiled").capabilities
 
     (file := tmp_path / "cat.png").write_bytes(CAT)
+    monkeypatch.setenv("MESH_API_KEY", "-")  # or it is the operator, whose cache is its own
     before = counters(node)["cached_tokens"]
     assert mesh("chat", "--image", file, "w1", "--max-tokens", 1, "--url", node.url).code == 0
     assert counters(node)["cached_tokens"] - before == tokens - 1

@@ -24,12 +24,12 @@ async def test_a_stream_is_kept_alive_while_its_model_loads(path, fails, monkeyp
     call = parrot.call
 
     @asynccontextmanager
-    async def slowly(request):
+    async def slowly(request, caller):
         expect_a_wait()
         await loaded.wait()
         if fails:
             raise RequestError("It does not fit.", status=503)
-        async with call(request) as events:
+        async with call(request, caller) as events:
             yield events
 
     parrot.call = slowly

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness.architectures import HEADERS, write_model
-from stagemesh import Hardware, StageError, StageOptions
+from stagemesh import Hardware, Share, StageError, StageOptions
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama import process
 from stagemesh_llama.backend import LlamaBackend
@@ -66,7 +66,9 @@ async def test_experts_are_the_first_to_be_left_unread_when_memory_is_short(reso
     room = sum(blob.size for blob in model.manifest.blobs if "_exps." not in blob.name)
     short = psutil.virtual_memory()._replace(available=room)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: short)
-    extents = stage._extents(model, range(model.manifest.layers))
+    with survey.header_file(model) as header:
+        found = survey.survey(header, OPTIONS)
+    extents, _ = stage._sources(model, range(model.manifest.layers), found, OPTIONS, Share())
     assert {("_exps." in name, read) for name, (*_, read) in extents.items()} == {
         (True, False),
         (False, True),

@@ -139,10 +139,10 @@ async def test_a_prediction_reaches_the_mesh_and_its_counts_come_back(client, pa
     asked, call = [], parrot.call
 
     @asynccontextmanager
-    async def counting(request):
+    async def counting(request, caller):
         asked.append(request.prediction)
         counts = {"accepted_prediction_tokens": 3, "rejected_prediction_tokens": 1}
-        async with call(request) as events:
+        async with call(request, caller) as events:
             yield (replace(e, **counts) if isinstance(e, Finished) else e async for e in events)
 
     monkeypatch.setattr(parrot, "call", counting)

@@ -149,4 +149,5 @@ def test_the_manual_states_every_limit():
         429,
         connections.UNREAD_SECONDS,
         connections.MAX_UNREAD_BYTES >> 20,
+        bodies.RESERVE_BYTES >> 20,
     ]

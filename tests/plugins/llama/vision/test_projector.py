@@ -1,5 +1,8 @@
 """What images cost a projector's process."""
 
+import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import anyio
@@ -58,9 +61,21 @@ async def test_the_largest_images_stay_within_what_is_planned_and_give_it_back(o
             assert resident(process, "VmRSS") - idle < 16 << 20
 
 
-def test_a_decoder_that_wants_more_than_is_planned_is_stopped(opening, large, monkeypatch):
-    monkeypatch.setattr(native, "DECODING_BYTES", 64 << 20)
-    refusal = native.NativeProjector(opening.model, opening.path, "", 1).lay_out(large)
+LAY_OUT_WITHIN = """
+import pickle, sys
+from stagemesh_llama.vision import native
+native.DECODING_BYTES, opening, image = pickle.load(sys.stdin.buffer)
+projector = native.NativeProjector(opening.model, opening.path, "", 1)
+pickle.dump(projector.lay_out(image), sys.stdout.buffer)
+"""
+
+
+def test_a_decoder_that_wants_more_than_is_planned_is_stopped(opening, large):
+    # In a new process, as in a node: this one's heap may have that much room left by other tests.
+    given = pickle.dumps((64 << 20, opening, large))
+    refusal = pickle.loads(
+        subprocess.check_output([sys.executable, "-c", LAY_OUT_WITHIN], input=given)
+    )
     assert refusal == native.Unusable("decoding it takes over 64 MiB of memory", "limit_exceeded")
 
 
