@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 _PARTS = (
+    *("ggml/include/", "ggml/src/ggml-backend-impl.h", "ggml/src/ggml-impl.h"),
     "models/templates/",
     *(f"models/ggml-vocab-{name}.gguf" for name in ("llama-bpe", "llama-spm", "phi-3")),
     "tools/server/tests/",
