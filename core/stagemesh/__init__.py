@@ -55,6 +55,7 @@ from stagemesh.proposer import (
     SourceSpec,
 )
 from stagemesh.requests import (
+    Adapter,
     CallDelta,
     Chat,
     Delta,
@@ -145,6 +146,7 @@ __all__ = [
     "MAX_MESSAGE",
     "MAX_SHARES",
     "SILENT_SECONDS",
+    "Adapter",
     "Ahead",
     "AnyWindow",
     "Ask",

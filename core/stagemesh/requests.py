@@ -30,6 +30,17 @@ class Sampling(Struct, frozen=True, kw_only=True):
     """Apply llama.cpp's `infill` sampler, after top-k, top-p and min-p."""
 
 
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter that the operator has given to a model or a preset."""
+
+    ref: str
+    scale: float = 1.0
+
+    def __str__(self) -> str:
+        """As `--lora` takes it."""
+        return f"{self.ref}:{self.scale}"
+
+
 class ToolCall(Struct, frozen=True):
     id: str
     name: str
@@ -126,6 +137,10 @@ class _Request(Struct, frozen=True, kw_only=True, tag=True):
     keep_alive: float | None = None
     """For a model that was loaded on request: how many seconds it stays idle, from now on.
     Only the operator's is heeded."""
+    adapters: tuple[Adapter, ...] = ()
+    """Those of the preset that was called, which follow the model's own. The runtime sets them."""
+    lora: tuple[tuple[int, float], ...] | None = None
+    """The caller's scale for some of all those, by their numbers. The others are then left out."""
 
 
 class Generate(_Request, frozen=True, kw_only=True):

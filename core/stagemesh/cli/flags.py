@@ -20,6 +20,7 @@ from stagemesh.config.merge import merge
 from stagemesh.config.options import Setting, Topic
 from stagemesh.config.settings import SETTINGS, SPECULATIVE_SETTINGS, NodeSettings
 from stagemesh.config.values import convert
+from stagemesh.requests import Adapter
 from stagemesh.runtime.logs import configure_logs
 from stagemesh.runtime.plugins import Plugins, load_plugins
 
@@ -94,6 +95,8 @@ def with_model_flags(command: Callable[..., Result]) -> Callable[..., Result]:
                 value = convert(setting, raw, setting.flags[0], Path.cwd())
                 is_path = setting.kind is Path or setting.option.metavar == "REF"
                 fields[name] = str(value) if is_path and not setting.many else raw
+                if setting.kind is Adapter:
+                    fields[name] = list(map(str, value))
         return command(fields, *arguments, **keywords)
 
     return _with_flags(bind, command, 1, {n: _annotation(each) for n, each in FIELDS.items()})

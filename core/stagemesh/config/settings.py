@@ -14,6 +14,7 @@ from stagemesh.config.values import (
     parse_size,
 )
 from stagemesh.proposer import AttachedSpec, BatchSpec, ProposerSpec, SourceSpec
+from stagemesh.requests import Adapter
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 NO_PROJECTOR = "none"
@@ -211,6 +212,15 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             "the one beside the model",
         ),
     ] = None
+    lora: Annotated[
+        tuple[Adapter, ...],
+        Option(
+            MODEL,
+            "FILE[:SCALE]",
+            "A LoRA adapter's GGUF file. At scale 0 it is only for requests that choose it.",
+            alias="lora_scaled",
+        ),
+    ] = ()
     rope_scaling: Annotated[
         Literal["none", "linear", "yarn"] | None,
         Option(

@@ -2,7 +2,9 @@
 
 import ipaddress
 import math
+import os
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -10,8 +12,10 @@ from urllib.parse import urlsplit
 
 from stagemesh.config.options import Setting
 from stagemesh.errors import UsageError
+from stagemesh.requests import Adapter
 
 MAX_FILE_CHARACTERS = 1 << 20
+MAX_ADAPTER_SCALE = 100
 
 _UNITS = "BKMGT"
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -74,6 +78,15 @@ def parse_origin(text: str) -> str:
     return f"{url.scheme}://{url.netloc.removesuffix(usual_port)}"
 
 
+def parse_adapter(text: str, folder: Path = Path()) -> Adapter:
+    """From `REF` or `REF:SCALE`. A relative path starts at `folder`."""
+    found = re.fullmatch(r"(.+):\s*([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)", text)
+    ref, scale = (found[1], float(found[2])) if found else (text, 1.0)
+    if abs(scale) > MAX_ADAPTER_SCALE:
+        raise ValueError(f"FILE or FILE:SCALE, with a scale within ±{MAX_ADAPTER_SCALE}")
+    return Adapter(str(_parse_path(ref, folder, must_be_local=False)), scale)
+
+
 def read_text(path: Path, what: str) -> str:
     """A small file that a user wrote."""
     try:
@@ -101,8 +114,19 @@ def convert(setting: Setting, raw: object, origin: str, folder: Path = Path()) -
     """Check a flag's text or a file's value. Relative paths start at `folder`."""
     if setting.many:
         items = raw if isinstance(raw, list | tuple) else [raw]
+        if setting.kind is Adapter:
+            items = [part for item in items for part in _adapters_in(item, folder)]
         return tuple(dict.fromkeys(_convert_one(setting, item, origin, folder) for item in items))
     return _convert_one(setting, raw, origin, folder)
+
+
+def _adapters_in(raw: object, folder: Path) -> Sequence[object]:
+    """As in llama.cpp, commas part them. But one may be in a file's name."""
+    if not isinstance(raw, str) or any(
+        os.path.lexists(folder / name) for name in (raw, raw.rpartition(":")[0]) if name
+    ):
+        return [raw]
+    return raw.split(",")
 
 
 def _convert_one(setting: Setting, raw: object, origin: str, folder: Path) -> Any:
@@ -120,10 +144,12 @@ def _convert_one(setting: Setting, raw: object, origin: str, folder: Path) -> An
 
 def _parse(setting: Setting, text: str, folder: Path, *, quoted: bool) -> Any:
     kind, option = setting.kind, setting.option
-    if kind in (str, Path) and not quoted:
+    if kind in (str, Path, Adapter) and not quoted:
         raise ValueError("a quoted string")
     if option.parse:
         return option.parse(text)
+    if kind is Adapter:
+        return parse_adapter(text, folder)
     if kind is bool:
         if text.lower() not in _SWITCH:
             raise ValueError("true or false")
