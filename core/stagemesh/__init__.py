@@ -37,6 +37,7 @@ from stagemesh.frontend import FrontendSpec, Mesh, ServiceSpec, is_signed_by
 from stagemesh.hooks import hookimpl
 from stagemesh.listings import Board, BoardSpec, Listing
 from stagemesh.memory_files import memory_file
+from stagemesh.presets import Preset
 from stagemesh.proposer import (
     Ask,
     AttachedSpec,
@@ -210,6 +211,7 @@ __all__ = [
     "Pack",
     "PeerStatus",
     "Pool",
+    "Preset",
     "Probe",
     "Progress",
     "Projector",

@@ -5,11 +5,12 @@ files/        what backends have made, by key
 peers/        other nodes' blobs and slices of them, by hash; the least recently used are evicted
 seals/        for each of those two's files, its hash and its stamp when it had that hash
 models/       one record for each model that was resolved here
+presets/      one record for each preset
 manifests/    those of the models that peers' blobs belong to
 slices/       for each model that was shared out from here, the hashes of its slices
 unfinished/   files being written
 
-A store may lack `seals/`, `manifests/` and `slices/`, and a reader may ignore them.
+A store may lack `seals/`, `presets/`, `manifests/` and `slices/`, and a reader may ignore them.
 """
 
 import hashlib
@@ -26,6 +27,7 @@ import structlog
 from stagemesh.backend import Blob, Extent
 from stagemesh.errors import MeshError, UsageError
 from stagemesh.runtime.weights.hashing import digest
+from stagemesh.runtime.weights.presets import StoredPresets
 from stagemesh.runtime.weights.records import Entries, Learnt, Record, Sliced, own_files, paths_of
 from stagemesh.runtime.weights.stamps import Seal, Seals, stamp
 from stagemesh.runtime.weights.unfinished import HASHED, NAMED, Unfinished, file_name
@@ -73,6 +75,7 @@ class ModelStore:
         self._unfinished = Unfinished(self.folder / "unfinished")
         self.seals = Seals(self.folder / "seals")
         self.records = Entries(self.folder / "models", Record, self._unfinished)
+        self.presets = StoredPresets(self.folder / "presets", self._unfinished)
         self.learnt = Entries(self.folder / "manifests", Learnt, self._unfinished)
         self.sliced = Entries(self.folder / "slices", Sliced, self._unfinished)
         try:
