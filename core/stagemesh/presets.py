@@ -12,7 +12,7 @@ from stagemesh.config.spelling import suggest
 from stagemesh.errors import RequestError
 from stagemesh.requests import Adapter, Chat, Generate, Message, Request, Sampling, Tokenize
 
-Whole = Annotated[int, Meta(ge=-(2**63), lt=2**63)]
+Whole = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 PARAMETERS: dict[str, Any] = {
     field.name: Whole if field.type in (int, int | None) else field.type
