@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import parse_qsl
 
 import anyio
 import msgspec
@@ -79,6 +80,8 @@ class Exchange:
         self.id: str = scope["state"]["request_id"]
         """For `Request.id`. The client gets it as `x-request-id`."""
         self.path_params: dict[str, str] = scope.get("path_params", {})
+        self.query = dict(parse_qsl(scope.get("query_string", b"").decode("latin-1")))
+        """The parameters in its URL."""
         self.operator: bool = scope["state"].get("operator", False)
         """Whether the caller may manage the mesh, and see its other callers and its nodes."""
         self._body = body

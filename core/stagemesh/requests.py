@@ -1,6 +1,6 @@
 """What a frontend asks of the mesh, and the events that come back. All of it can cross a link."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -27,7 +27,34 @@ class Sampling(Struct, frozen=True, kw_only=True):
     reasoning_budget: int = -1
     """Reasoning is ended after this many tokens, and the answer follows. -1 means no limit."""
     infill: bool = False
-    """Apply llama.cpp's `infill` sampler, after top-k, top-p and min-p."""
+    """Apply llama.cpp's `infill` sampler. The fields below are llama.cpp's too."""
+    typical_p: float = 1.0
+    top_n_sigma: float = 0.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    dynatemp_range: float = 0.0
+    dynatemp_exponent: float = 1.0
+    min_keep: int = 0
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 64
+    dry_sequence_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
+    order: str = "edskypmxit"
+    """The steps that apply, by their letters: penalties, DRY, top-n-sigma, top-k, typical, top-p,
+    min-p, XTC, infill and temperature."""
+    grammar: str = ""
+    """GBNF that all of the answer must fit. The tokenizer compiles it, or else `json_schema`."""
+    json_schema: str = ""
+    """As JSON."""
+
+    def looked_at(self, prompt: Sequence[int]) -> Sequence[int]:
+        """The end of the prompt, as far back as `repeat_penalty` and DRY look."""
+        counts = (
+            self.repeat_last_n if self.repeat_penalty != 1 else 0,
+            self.dry_penalty_last_n if self.dry_multiplier else 0,
+        )
+        return prompt if min(counts) < 0 else prompt[max(len(prompt) - max(counts), 0) :]
 
 
 class Adapter(Struct, frozen=True):
@@ -149,6 +176,7 @@ class Generate(_Request, frozen=True, kw_only=True):
     prompt: Chat | str | tuple[int, ...]
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
+    """0 only brings the prompt into the prefix cache."""
     stop: tuple[str, ...] = ()
     chosen: frozenset[str] | None = None
     """The fields of `sampling` that the caller set. The others yield to the model's defaults.
@@ -175,6 +203,10 @@ class Rerank(Embed, frozen=True, kw_only=True):
     """The inputs are documents. Each `Embedding` holds one number: its relevance to the query."""
 
     query: str
+    max_tokens: int | None = None
+    """Read no more than this of each document."""
+    bounded: bool = False
+    """Turn a BERT's score, which has no bounds, into a probability such as Qwen3 gives."""
 
 
 class Tokenize(_Request, frozen=True, kw_only=True):
@@ -187,7 +219,15 @@ class Tokenize(_Request, frozen=True, kw_only=True):
     """Answer with as many `Tokens` as it takes to put at most this many in each."""
 
 
-Request = Generate | Embed | Rerank | Tokenize
+class Describe(Tokenize, frozen=True, kw_only=True):
+    """Answered by one `Description`."""
+
+    prompt: Chat | str | tuple[int, ...] = ()
+    loads: bool = True
+    """If false, a model that is only stored is not loaded for it."""
+
+
+Request = Generate | Embed | Rerank | Tokenize | Describe
 
 
 class Timings(Struct, frozen=True, kw_only=True):
@@ -273,4 +313,18 @@ class Tokens(_Event, frozen=True):
     pieces: tuple[bytes, ...]
 
 
-Event = Started | Reading | Delta | Finished | Embedding | Tokens
+class Description(_Event, frozen=True, kw_only=True):
+    """What a client needs if it writes its own prompts."""
+
+    model: str
+    context: int
+    sampling: Sampling
+    """For a request that sets none."""
+    template: str
+    bos: str
+    eos: str
+    prompt: str
+    """The text that the template makes of `Describe.prompt`, if that is a chat."""
+
+
+Event = Started | Reading | Delta | Finished | Embedding | Tokens | Description

@@ -1,6 +1,7 @@
 """Text to tokens and back. It runs at the head, and needs no weights."""
 
 from collections.abc import Mapping, Sequence, Set
+from contextlib import closing
 from typing import Protocol
 
 import anyio.from_thread
@@ -46,6 +47,10 @@ class Tokenizer(Protocol):
     """The fields of `Sampling` that the model recommends."""
     abilities: tuple[str, ...] = ()
     """For `ModelStatus`."""
+    template: str = ""
+    bos: str = ""
+    eos: str = ""
+    """For `Description`: the chat template, and the tokens that start and end a text."""
 
     @property
     def size(self) -> int:
@@ -64,6 +69,11 @@ class Tokenizer(Protocol):
 
     async def prepare(self, prompt: Chat | str | Sequence[int], sampling: Sampling) -> Prompt:
         """Apply the template and compile the grammar, or raise `RequestError`."""
+
+    async def render(self, chat: Chat) -> str:
+        """The prompt of a chat with no images, as text."""
+        with closing(await self.prepare(chat, Sampling())) as prompt:
+            return b"".join(map(self.piece, prompt.tokens)).decode(errors="replace")
 
     def encode_now(self, text: str) -> Sequence[int]:
         """`encode` for a short text, from plain code on any thread. It blocks."""

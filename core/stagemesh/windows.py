@@ -26,7 +26,7 @@ class Opening(Struct, frozen=True):
     answer: Sequence[int]
     """Tokens already generated, before a failover."""
     before: Sequence[int] = ()
-    """The end of the prompt, as far back as `repeat_penalty` looks."""
+    """What `Sampling.looked_at` gives of the prompt."""
     skipped: int = 0
     """Tokens that a draft model's text leaves out. Each draw is that of so many positions on."""
 

@@ -49,6 +49,7 @@ def _check_what_is_named(settings: NodeSettings, plugins: Plugins) -> None:
         parse_lock(read_text(lock, "topology lock"), str(lock))
     for model in (settings.defaults, *settings.models):
         read_template(model.chat_template_file)
+        model.read()
 
 
 def _summary(strategy: Strategy) -> str:

@@ -13,6 +13,7 @@ class Topic(Enum):
     """A heading in `--help` and in the manual."""
 
     MODEL = "Models"
+    SAMPLING = "Sampling, for requests that set none"
     SPECULATION = "Speculation"
     HTTP = "HTTP API"
     MESH = "Peers"

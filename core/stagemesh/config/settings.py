@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 
 from stagemesh.config.options import Option, Topic, declared
+from stagemesh.config.sampling import SamplingSettings
 from stagemesh.config.values import (
     parse_duration,
     parse_endpoint,
@@ -22,16 +23,11 @@ DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 9337
 
 SplitMode = Literal["auto", "layer", "tensor"]
 
-MODEL, SPECULATION, HTTP, MESH, HARDWARE, NODE = Topic
+MODEL, _, SPECULATION, HTTP, MESH, HARDWARE, NODE = Topic
 
 
 def _tokens(summary: str, high: int = 256) -> Option:
     return Option(SPECULATION, "N", summary, unset="adaptive", low=1, high=high)
-
-
-def _sampling(name: str, summary: str, otherwise: float, high: float | None) -> Option:
-    unset = f"the model's, or else {otherwise}"
-    return Option(MODEL, "N", summary, unset, low=0, high=high, key=f"sampling.{name}")
 
 
 class Speculative(Struct, frozen=True, kw_only=True):
@@ -106,7 +102,7 @@ class Strategy(Speculative, frozen=True, kw_only=True):
         return [each for each in self.sources if isinstance(each, AttachedSpec)]
 
 
-class ModelSettings(Struct, frozen=True, kw_only=True):
+class ModelSettings(SamplingSettings, frozen=True, kw_only=True):
     model: Annotated[
         str,
         Option(
@@ -253,31 +249,6 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             low=16,
             high=1 << 24,
             key="model_fit.yarn_orig_ctx",
-        ),
-    ] = None
-    temperature: Annotated[
-        float | None, _sampling("temperature", "For requests that set none.", 1, 100)
-    ] = None
-    top_k: Annotated[
-        int | None,
-        _sampling("top_k", "Likewise: sample among this many tokens. 0 is all.", 0, None),
-    ] = None
-    top_p: Annotated[
-        float | None, _sampling("top_p", "Likewise: among those that sum to this chance.", 1, 1)
-    ] = None
-    min_p: Annotated[
-        float | None, _sampling("min_p", "Likewise: the least share of the best's chance.", 0, 1)
-    ] = None
-    reasoning_budget: Annotated[
-        int | None,
-        Option(
-            MODEL,
-            "N",
-            "Likewise: the most tokens of reasoning before the answer. -1 is no limit.",
-            "no limit",
-            low=-1,
-            high=2**31 - 1,
-            key="sampling.reasoning_budget",
         ),
     ] = None
 

@@ -132,7 +132,7 @@ def _adapters_in(raw: object, folder: Path) -> Sequence[object]:
 def _convert_one(setting: Setting, raw: object, origin: str, folder: Path) -> Any:
     if not isinstance(raw, str | int | float):
         raise UsageError(f"{origin} takes a single value, such as a number or a quoted string.")
-    text = str(raw).strip()
+    text = str(raw) if setting.option.metavar == "STRING" else str(raw).strip()
     if not text or "\0" in text:
         raise UsageError(f"{origin} is {'not text' if text else 'empty'}. Give it a value.")
     try:

@@ -216,7 +216,8 @@ class Inbox:
         return self._opening_problem(window.opening) if window.opening else ""
 
     def _opening_problem(self, opening: Opening) -> str:
-        named = [*opening.answer, *(token for token, _ in opening.sampling.logit_bias)]
+        biased = (token for token, _ in opening.sampling.logit_bias)
+        named = [*opening.before, *opening.answer, *biased]
         if opening.sampling.seed is None or len(opening.answer) > self._options.context:
             return "its opening has no seed, or too long an answer"
         return "" if self._are_tokens(named) else "a token id in its opening is out of range"

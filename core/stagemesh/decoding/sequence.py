@@ -159,9 +159,5 @@ class Sequence:
         )
 
     def _penalized(self) -> list[int]:
-        sampling = self.job.sampling
-        if sampling.repeat_penalty == 1:
-            return []
         text = [token for token in self.marks[: len(self.job.prompt)] if token >= 0]
-        count = sampling.repeat_last_n
-        return text if count < 0 else text[max(len(text) - count, 0) :]
+        return list(self.job.sampling.looked_at(text))

@@ -141,7 +141,7 @@ class _Writer:
             "output_tokens": timings.predicted_n,
         }
         self._message |= {**ending, "usage": usage}
-        if not self._blocks:  # clients read the first block without looking
+        if not self._blocks and self._max_tokens != 0:  # clients read the first without looking
             yield from self._begin({"type": "text", "text": ""})
         yield from self._end_block()
         yield {"type": "message_delta", "delta": ending, "usage": usage}

@@ -83,7 +83,7 @@ class _Output(Struct):
 class Body(Struct):
     messages: list[Turn]
     model: str | None = None
-    max_tokens: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
+    max_tokens: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     system: str | list[Block] | None = None
     stream: bool | None = None
     stop_sequences: list[str] | None = None

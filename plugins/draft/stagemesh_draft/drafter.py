@@ -25,8 +25,9 @@ class ModelDrafter:
     def begin(self, brief: Brief) -> None:
         bias = tuple(pair for pair in brief.sampling.logit_bias if pair[0] < self._vocabulary)
         sampling = replace(brief.sampling, logit_bias=bias, logprobs=None)
+        sampling = replace(sampling, grammar="", json_schema="")  # each window would repeat them
         if sampling.seed is None:  # the model's draws are not known, so the likeliest is best
-            sampling = replace(sampling, temperature=0, seed=0)
+            sampling = replace(sampling, temperature=0, dynatemp_range=0, xtc_probability=0, seed=0)
         self._brief = replace(brief, sampling=sampling)
 
     def extend(self, tokens: Sequence[int]) -> None:
@@ -63,12 +64,11 @@ class ModelDrafter:
         hint = self.known(ask.hint[: limit - 1]) if slot.rewinds_freely else []
         tokens = [*text[start:], *guessed[max(start - len(text), 0) :], *hint]
         sampling = self._brief.sampling
-        penalties = (
-            sampling.repeat_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
-        )
+        counted = sampling.frequency_penalty or sampling.presence_penalty
+        penalties = counted or sampling.repeat_penalty != 1 or sampling.dry_multiplier
         answer = [*self._answer, *guessed][-context:] if penalties else []
         prompt = text[: max(len(text) - len(self._answer), 0)] if penalties else []
-        before = prompt[-sampling.repeat_last_n :] if sampling.repeat_last_n > 0 else prompt
+        before = sampling.looked_at(prompt)
         opening = Opening(sampling, b"", answer, before, skipped=self._skipped)
         ahead = Ahead(limit, ask.floor)
         return Window(slot.number, 0, start, tokens, 1 + len(hint), opening, ahead=ahead)

@@ -50,6 +50,7 @@ LOCK = {
     ],
 }
 FILES = {"token": TOKEN, "template": "{{ messages }}", "lock": json.dumps(LOCK)}
+FILES["form"] = "root ::= .*"
 BASE = {"name": "a", "model": "fake", "strategy": "suffix", "transport": "memory"}
 SPLIT = {"peer": "b:7000", "split": True}
 
@@ -221,6 +222,23 @@ CASES = {
     "top_k": Case(20, lambda s: s.sampling.top_k, 20),
     "top_p": Case(0.9, lambda s: s.sampling.top_p, 0.9),
     "min_p": Case(0.1, lambda s: s.sampling.min_p, 0.1),
+    **{
+        name: Case(value, lambda s, name=name: getattr(s.sampling, name), value)
+        for name, value in {
+            **dict.fromkeys(("typical_p", "top_n_sigma", "xtc_probability", "xtc_threshold"), 0.3),
+            **dict.fromkeys(("dynatemp_range", "dynatemp_exponent", "repeat_penalty"), 0.3),
+            **dict.fromkeys(("frequency_penalty", "presence_penalty", "dry_multiplier"), 0.3),
+            **dict.fromkeys(("repeat_last_n", "dry_penalty_last_n"), -1),
+            **dict.fromkeys(("dry_base", "dry_allowed_length"), 3),
+            "grammar": FILES["form"],
+            "json_schema": "{}",
+        }.items()
+    },
+    "dry_sequence_breakers": Case(
+        ["\n", "\\n.", " "], lambda s: s.sampling.dry_sequence_breakers, ("\n", "\n.", " ")
+    ),
+    "grammar_file": Case("form", lambda s: s.sampling.grammar, FILES["form"]),
+    "json_schema_file": Case("lock", lambda s: s.sampling.json_schema, FILES["lock"]),
     "reasoning_budget": Case(5, lambda s: s.sampling.reasoning_budget, 5),
     "strategy": Case("disabled", lambda s: s.timings[0].draft_n, 0),
     "ngram_proposer": Case(

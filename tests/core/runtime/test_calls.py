@@ -110,7 +110,7 @@ def called(arguments):
         (Tokenize(prompt=(-1,)), "prompt"),
         (Embed(inputs=("a", "")), "input"),
         (Embed(inputs=("a",) * (counts.MAX_INPUTS + 1)), "input"),
-        (Generate(prompt="a", max_tokens=0), "max_tokens"),
+        (Generate(prompt="a", max_tokens=-1), "max_tokens"),
         (Generate(prompt="a", stop=("a",) * (limits.MAX_STOPS + 1)), "stop"),
         (Generate(prompt="a", stop=("a" * (limits.MAX_STOP_CHARACTERS + 1),)), "stop"),
         (sampled(temperature=math.nan), "temperature"),

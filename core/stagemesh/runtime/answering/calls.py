@@ -15,6 +15,8 @@ from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import RequestError
 from stagemesh.requests import (
     Chat,
+    Describe,
+    Description,
     Embed,
     Embedding,
     Event,
@@ -30,7 +32,7 @@ from stagemesh.requests import (
 )
 from stagemesh.runtime.answering import encoding, prompting
 from stagemesh.runtime.answering.limits import check_request
-from stagemesh.runtime.answering.mending import sampling_of, with_whole_calls
+from stagemesh.runtime.answering.mending import defaults_of, sampling_of, with_whole_calls
 from stagemesh.runtime.answering.transcript import Beginning, Transcript
 from stagemesh.runtime.faults import unavailable
 from stagemesh.runtime.models.served import Served
@@ -61,6 +63,8 @@ async def call(
                 events = await running.generate(request, transcript or Transcript(), stack)
             elif isinstance(request, Embed):
                 events = await running.embed(request, stack)
+            elif isinstance(request, Describe):
+                events = running.describe(request)
             else:
                 events = running.tokenize(request)
             yield await stack.enter_async_context(aclosing(events))
@@ -79,7 +83,7 @@ def timed(counts: Timings, reading: float, writing: float) -> Timings:
         prompt_per_second=counts.prompt_n / reading if reading else 0.0,
         predicted_ms=writing * 1000,
         # The first token came with the prompt.
-        predicted_per_second=(counts.predicted_n - 1) / writing if writing else 0.0,
+        predicted_per_second=max(counts.predicted_n - 1, 0) / writing if writing else 0.0,
     )
 
 
@@ -122,7 +126,8 @@ class _Call:
         self, request: Generate, transcript: Transcript, stack: AsyncExitStack
     ) -> AsyncGenerator[Event, None]:
         served, tokenizer = self._served, self._served.tokenizer
-        sampling = sampling_of(request, served)
+        begun = transcript.beginning
+        sampling = begun.sampling if begun else sampling_of(request, served)
         alias = "" if request.reuse else secrets.token_hex(8)
         param = "messages" if isinstance(request.prompt, Chat) else "prompt"
         given = await prompting.around(served, request.prompt, request.infill, param)
@@ -140,7 +145,7 @@ class _Call:
             prompt=transcript.beginning.prompt,
             answered=[token for step in transcript.steps for token in step.tokens],
             admitted=admitted,
-            max_tokens=min(request.max_tokens or room, room),
+            max_tokens=room if request.max_tokens is None else min(request.max_tokens or 1, room),
             sampling=transcript.beginning.sampling,
             constraint=prompt.constraint,
             ends=frozenset() if sampling.ignore_eos else tokenizer.ends,
@@ -160,10 +165,10 @@ class _Call:
                 )
             steps = await stack.enter_async_context(self._run(job))
         told = await stack.enter_async_context(aclosing(_all_steps(transcript.steps, steps)))
-        return self._answer(told, Answer(tokenizer, prompt, request.stop), job)
+        return self._answer(told, Answer(tokenizer, prompt, request.stop), job, request.max_tokens)
 
     async def _answer(
-        self, steps: AsyncIterator[Step], answer: Answer, job: Job
+        self, steps: AsyncIterator[Step], answer: Answer, job: Job, max_tokens: int | None
     ) -> AsyncGenerator[Event, None]:
         queued = anyio.current_time()
         prediction = Prediction(job.brief.prediction)
@@ -178,6 +183,8 @@ class _Call:
                 if not step.tokens:
                     continue
                 self._first_token = now
+            if max_tokens == 0:  # its one token only showed that the prompt is in the cache
+                step = replace(step, tokens=(), finish="length")
             told, delta = answer.tokens, await answer.add(step)
             self._answer_tokens = answer.tokens
             prediction.extend(step.tokens[: answer.tokens - told])
@@ -248,6 +255,20 @@ class _Call:
             part = tuple(tokens[start : start + step])
             yield Tokens(part, tuple(map(tokenizer.piece, part)))
             await anyio.lowlevel.checkpoint()
+
+    async def describe(self, request: Describe) -> AsyncGenerator[Event, None]:
+        served, tokenizer = self._served, self._served.tokenizer
+        text = await tokenizer.render(request.prompt) if isinstance(request.prompt, Chat) else ""
+        self.outcome = "stop"
+        yield Description(
+            model=served.id,
+            context=served.context,
+            sampling=Sampling(**defaults_of(served)),
+            template=tokenizer.template,
+            bos=tokenizer.bos,
+            eos=tokenizer.eos,
+            prompt=text,
+        )
 
     def end(self) -> RequestEnded:
         ended = RequestEnded(

@@ -53,6 +53,9 @@ async def tokens_of(request: Embed, served: Served) -> list[Sequence[int]]:
     most = _CHARACTERS_A_TOKEN * context
     encoded = iter(await _encode([text[:most] for text in texts], request, served))
 
+    room = context
+    if isinstance(request, Rerank) and request.max_tokens is not None:
+        room = min(len(frame) + max(request.max_tokens, 1), context)
     inputs = []
     for index, given in enumerate(request.inputs):
         tokens, how = next(encoded) if isinstance(given, str) else given, ""
@@ -63,7 +66,7 @@ async def tokens_of(request: Embed, served: Served) -> list[Sequence[int]]:
                 (tokens,) = await _encode([given], request, served)
         if not (tokens and (given or ranks)):
             raise RequestError(f"{param}[{index}] is empty.", param=param)
-        if len(tokens) > context and not request.truncate:
+        if len(tokens) > room == context and not request.truncate:
             raise RequestError(
                 f"This model's maximum context length is {context} tokens, and {param}[{index}] "
                 f"is too long: {how}{len(tokens)} tokens{' with the query' * ranks}. "
@@ -71,7 +74,7 @@ async def tokens_of(request: Embed, served: Served) -> list[Sequence[int]]:
                 code="context_length_exceeded",
                 param=param,
             )
-        inputs.append(_cut(tokens, frame, context))
+        inputs.append(_cut(tokens, frame, room))
     return inputs
 
 
@@ -132,5 +135,7 @@ async def embeddings(
         size = len(step.embedding) // len(pack)
         for index, tokens in enumerate(pack):
             vector = step.embedding[index * size : (index + 1) * size]
+            if isinstance(request, Rerank) and request.bounded and not served.causal:
+                vector = [(1 + math.tanh(logit / 2)) / 2 for logit in vector]  # their sigmoids
             norm = 1.0 if isinstance(request, Rerank) else math.hypot(*vector) or 1.0
             yield Embedding(tuple([value / norm for value in vector]), len(tokens), served.id)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from stagemesh.config.sampling import MAX_BREAKER_BYTES, MAX_BREAKERS, RANGES
 from stagemesh.counts import at_most, check_count
 from stagemesh.decoding.steps import Step
 from stagemesh.errors import RequestError
@@ -21,18 +22,7 @@ MAX_LOGPROBS = 20
 MAX_IMAGES = 256
 MAX_IMAGE_BYTES = 10 << 20
 
-_RANGES = {
-    "temperature": (0, 100),
-    "top_k": (0, 2**31 - 1),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repeat_penalty": (0.01, 100),
-    "repeat_last_n": (-1, 2**31 - 1),
-    "frequency_penalty": (-2, 2),
-    "presence_penalty": (-2, 2),
-    "logprobs": (0, MAX_LOGPROBS),
-    "reasoning_budget": (-1, 2**31 - 1),
-}
+_RANGES = RANGES | {"logprobs": (0, MAX_LOGPROBS), "min_keep": (0, 2**31 - 1)}
 
 
 async def check_request(request: Request, vocabulary: int) -> None:
@@ -50,8 +40,8 @@ async def check_request(request: Request, vocabulary: int) -> None:
         at_most(len(request.stop), MAX_STOPS, "stop strings", "stop")
         longest = max(map(len, request.stop), default=0)
         at_most(longest, MAX_STOP_CHARACTERS, "characters in a stop string", "stop")
-        if request.max_tokens is not None and request.max_tokens < 1:
-            raise RequestError("max_tokens must be at least 1.", param="max_tokens")
+        if request.max_tokens is not None and request.max_tokens < 0:
+            raise RequestError("max_tokens must be at least 0.", param="max_tokens")
 
 
 async def check_steps(steps: Sequence[Step], vocabulary: int, context: int) -> None:
@@ -85,6 +75,15 @@ def _check_sampling(sampling: Sampling, vocabulary: int) -> None:
         value = getattr(sampling, name)
         if value is not None and not low <= value <= high:
             raise RequestError(f"{name} is {value}, but must be from {low} to {high}.", param=name)
+    steps, known = sampling.order, Sampling().order
+    if len(steps) > len(known) or len(set(steps) & set(known)) < len(steps):
+        raise RequestError(f"order must have only the letters {known}, each once.", param="order")
+    for name in ("grammar", "json_schema"):
+        at_most(len(getattr(sampling, name).encode()), MAX_SCHEMA_BYTES, f"bytes in {name}", name)
+    breakers, param = sampling.dry_sequence_breakers, "dry_sequence_breakers"
+    at_most(len(breakers), MAX_BREAKERS, "sequence breakers", param)
+    longest = max((len(each.encode()) for each in breakers), default=0)
+    at_most(longest, MAX_BREAKER_BYTES, "bytes in a sequence breaker", param)
     at_most(len(sampling.logit_bias), vocabulary, "biases", "logit_bias")
     _check_tokens([token for token, _ in sampling.logit_bias], vocabulary, "logit_bias")
     for token, bias in sampling.logit_bias:

@@ -11,15 +11,21 @@ from stagemesh.runtime.models.served import Served
 
 _SEEDS = 2**64
 """Seeds are taken modulo this, so a backend gets an unsigned 64-bit one."""
+_FORMS = {"grammar", "json_schema"}
+
+
+def defaults_of(served: Served) -> dict[str, Any]:
+    """Fields of `Sampling`. The node's settings beat what the model recommends."""
+    return {**served.tokenizer.sampling, **served.settings.chosen()}
 
 
 def sampling_of(request: Generate, served: Served) -> Sampling:
-    """What the caller chose beats the node's settings, which beat what the model recommends."""
-    defaults = dict[str, Any](served.tokenizer.sampling)
-    for name in ("temperature", "top_k", "top_p", "min_p", "reasoning_budget"):
-        if (value := getattr(served.settings, name)) is not None:
-            defaults[name] = value
-    chosen = defaults if request.chosen is None else request.chosen
+    """What the caller chose, and otherwise the defaults."""
+    defaults = defaults_of(served)
+    chosen = set(defaults if request.chosen is None else request.chosen)
+    chat = request.prompt if isinstance(request.prompt, Chat) else Chat(messages=())
+    if chosen & _FORMS or chat.tools or chat.schema is not None:  # an answer has one form
+        chosen |= _FORMS
     seed = request.sampling.seed
     return replace(
         request.sampling,

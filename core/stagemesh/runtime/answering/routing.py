@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from stagemesh.callers import Caller, Limits
 from stagemesh.errors import RequestError
 from stagemesh.exchange import expect_a_wait
-from stagemesh.requests import Chat, Event, Generate, Request, Tokenize
+from stagemesh.requests import Chat, Describe, Event, Generate, Request, Tokenize
 from stagemesh.runtime.answering import calls, forwarding
 from stagemesh.runtime.answering.directory import At, Directory, Load, Wait, not_allowed
 from stagemesh.runtime.answering.encoding import made_for
@@ -153,6 +153,8 @@ class Router:
                         resumed, deadline = True, anyio.current_time() + self._patience
                         furthest.clear()
                         continue
+                case Load() if isinstance(request, Describe) and not request.loads:
+                    raise unavailable(f"{model} is not loaded. Send it a request first.")
                 case Load(node) if not asked:
                     expect_a_wait()
                     await self._demand(node, model)

@@ -21,6 +21,7 @@ from stagemesh.runtime import disk
 from stagemesh.runtime.faults import HeadLostError, unavailable
 from stagemesh.runtime.models import report
 from stagemesh.runtime.models.fitting import Fit, Fitter
+from stagemesh.runtime.models.forms import with_form
 from stagemesh.runtime.models.lifecycle import Lifecycle, Loss
 from stagemesh.runtime.models.moving import outlived
 from stagemesh.runtime.models.placing import Placer
@@ -171,6 +172,7 @@ class Head:
         backend, model = await sources.without_layers(weights)
         self.tokenizer = tokenizer = await backend.tokenizer(model, template)
         self._held.callback(tokenizer.close)
+        self.settings = await with_form(settings, tokenizer)
         self.purpose, self.causal = model.manifest.purpose, model.manifest.causal
         strategy = settings.strategy
         finding = find_drafters(strategy, backend, model, tokenizer, sources, self._note)
