@@ -1,4 +1,4 @@
-"""OpenAI's API: models, chat completions, completions, responses and embeddings; and reranking."""
+"""OpenAI's API, and the routes that llama.cpp's server and Cohere have beside it."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -22,8 +22,9 @@ def _routes(mesh: Mesh) -> Sequence["BaseRoute"]:
     from stagemesh_openai import (
         chat,
         completions,
+        continuing,
+        describing,
         embeddings,
-        infill,
         models,
         rerank,
         responses,
@@ -38,7 +39,14 @@ def _routes(mesh: Mesh) -> Sequence["BaseRoute"]:
         ("POST", "/v1/rerank", rerank.rerank),
         ("GET", "/v1/models", models.list_all),
         ("GET", "/v1/models/{id:path}", models.retrieve),
-        ("POST", "/infill", infill.fill),
+        ("POST", "/v2/rerank", rerank.rerank_as_cohere),
+        ("POST", "/chat/completions", chat.complete),
+        ("POST", "/completion", continuing.complete),
+        ("POST", "/completions", continuing.complete),
+        ("POST", "/infill", continuing.fill),
+        ("POST", "/rerank", rerank.rerank),
+        ("GET", "/props", describing.props),
+        ("POST", "/apply-template", describing.apply_template),
         ("POST", "/tokenize", tokens.tokenize),
         ("POST", "/detokenize", tokens.detokenize),
     ]

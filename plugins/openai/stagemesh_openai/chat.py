@@ -35,7 +35,7 @@ from stagemesh_openai.conversation import (
 )
 from stagemesh_openai.options import Int
 from stagemesh_openai.tools import NamedChoice, Toolbox, ToolChoice, ToolEntry
-from stagemesh_openai.unsupported import OUTSIDE_INFILL, only, refuse
+from stagemesh_openai.unsupported import ON_OPENAIS_ROUTES, only, refuse
 
 _UNSUPPORTED = {
     "audio": only(),
@@ -43,7 +43,7 @@ _UNSUPPORTED = {
     "moderation": only(),
     "web_search_options": only(),
     "echo": only(False),
-    **OUTSIDE_INFILL,
+    **ON_OPENAIS_ROUTES,
 }
 
 
@@ -140,18 +140,23 @@ class _Body(ChoiceOptions, kw_only=True):
         )
 
 
-async def complete(mesh: Mesh, exchange: Exchange) -> None:
+def read(exchange: Exchange) -> tuple[_Body, Toolbox, Chat]:
     body = exchange.parse(_Body)
     continued = bool(body.messages) and body.messages[-1].role == "assistant"
     implied = {"continue_final_message": continued, "add_generation_prompt": not continued}
     refuse(exchange, _UNSUPPORTED | {field: only(value) for field, value in implied.items()})
     if body.functions and body.tools:
         raise RequestError("Send tools or functions, but not both.", param="functions")
+    toolbox = Toolbox(body.functions or body.tools)
+    return body, toolbox, body.chat(toolbox)
+
+
+async def complete(mesh: Mesh, exchange: Exchange) -> None:
+    body, toolbox, chat = read(exchange)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     top = (body.top_logprobs or 0) if body.logprobs else None
-    toolbox = Toolbox(body.functions or body.tools)
-    request = body.generate(exchange, body.chat(toolbox), top)
+    request = body.generate(exchange, chat, top)
     requests = [as_choice(request, choice) for choice in range(body.choices())]
     await Completion(exchange, body, _Shape(body, toolbox)).run(mesh, requests)
 

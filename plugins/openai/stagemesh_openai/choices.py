@@ -56,6 +56,26 @@ def as_choice(request: Generate, choice: int) -> Generate:
     return replace(request, sampling=sampling)
 
 
+class Start:
+    """If any choice is refused, the status must say so, so nothing is sent until none is."""
+
+    def __init__(self, exchange: Exchange, choices: int, *, streaming: bool) -> None:
+        self._exchange = exchange
+        self._awaited = choices
+        self._streaming = streaming
+        self._all_started = anyio.Event()
+        if streaming:
+            exchange.will_stream(_last_event)
+
+    async def together(self) -> None:
+        self._awaited -= 1
+        if not self._awaited:
+            if self._streaming:
+                await self._exchange.stream(_last_event)
+            self._all_started.set()
+        await self._all_started.wait()
+
+
 class Shape(Protocol):
     """How one route writes a choice."""
 
@@ -82,15 +102,14 @@ class Completion:
             "object": shape.chunk_object if options.stream else shape.whole_object,
             "created": int(time.time()),
         }
-        self._started = 0
-        self._all_started = anyio.Event()
         self._finished: dict[int, Finished] = {}
         self._whole: dict[int, Json] = {}
 
     async def run(self, mesh: Mesh, requests: Sequence[Generate]) -> None:
+        start = Start(self._exchange, len(requests), streaming=bool(self._options.stream))
         async with anyio.create_task_group() as tasks:
             for index, request in enumerate(requests):
-                tasks.start_soon(self._run_choice, mesh, request, index, len(requests))
+                tasks.start_soon(self._run_choice, mesh, request, index, start)
 
         totals = {"usage": self._usage(), "timings": self._finished[0].timings}
         if not self._options.stream:
@@ -101,10 +120,9 @@ class Completion:
         else:
             await self._exchange.send(_DONE)
 
-    async def _run_choice(self, mesh: Mesh, request: Generate, index: int, count: int) -> None:
+    async def _run_choice(self, mesh: Mesh, request: Generate, index: int, start: Start) -> None:
         shape, streaming, deltas = self._shape, self._options.stream, []
         if streaming:
-            self._exchange.will_stream(_last_event)
             request = replace(request, progress=bool(self._options.return_progress))
         async with mesh.call(request) as events:
             async for event in events:
@@ -114,7 +132,8 @@ class Completion:
                     else:
                         deltas.append(event)
                 elif isinstance(event, Started):
-                    await self._start_together(event, count)
+                    self._envelope["model"] = event.model
+                    await start.together()
                     if streaming and (opening := shape.opening(index)):
                         await self._send(opening)
                 elif isinstance(event, Reading):
@@ -127,16 +146,6 @@ class Completion:
             await self._send(shape.closing(index, finished), timings=finished.timings)
         else:
             self._whole[index] = await shape.whole(index, deltas, finished)
-
-    async def _start_together(self, started: Started, count: int) -> None:
-        """If any choice is refused, the status must say so, so nothing is sent until none is."""
-        self._envelope["model"] = started.model
-        self._started += 1
-        if self._started == count:
-            if self._options.stream:
-                await self._exchange.stream(_last_event)
-            self._all_started.set()
-        await self._all_started.wait()
 
     async def _send(self, choice: Json, **more: object) -> None:
         await self._exchange.send(sse({**self._envelope, "choices": [choice], **more}))

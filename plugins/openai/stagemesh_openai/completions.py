@@ -12,9 +12,9 @@ from stagemesh_openai.errors import unsupported
 from stagemesh_openai.logprobs import encoded, score, spelling
 from stagemesh_openai.options import Int
 from stagemesh_openai.tokens import Texts, texts_of
-from stagemesh_openai.unsupported import OUTSIDE_INFILL, WITHOUT_TEMPLATE, only, refuse
+from stagemesh_openai.unsupported import ON_OPENAIS_ROUTES, WITHOUT_TEMPLATE, only, refuse
 
-_UNSUPPORTED = {**OUTSIDE_INFILL, **WITHOUT_TEMPLATE}
+_UNSUPPORTED = {**ON_OPENAIS_ROUTES, **WITHOUT_TEMPLATE}
 
 
 class _Body(ChoiceOptions, kw_only=True):

@@ -23,12 +23,12 @@ def score(scored: Logprob) -> float:
 
 def entries(logprobs: Iterable[Logprob]) -> list[Raw]:
     """Encoded at once, so that a long answer's reply has only to copy them."""
-    return [encoded({**_entry(own), "top_logprobs": [*map(_entry, own.top)]}) for own in logprobs]
+    return [encoded({**entry(own), "top_logprobs": [*map(entry, own.top)]}) for own in logprobs]
 
 
 def encoded(value: object) -> Raw:
     return Raw(msgspec.json.encode(value))
 
 
-def _entry(scored: Logprob) -> dict[str, Any]:
+def entry(scored: Logprob) -> dict[str, Any]:
     return {"token": spelling(scored), "logprob": score(scored), "bytes": list(scored.piece)}

@@ -3,6 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, TypeVar
 
+import msgspec
 from msgspec import Meta, Struct
 
 from stagemesh import Chat, Exchange, Generate, RequestError, Sampling, check_count
@@ -15,6 +16,14 @@ Int = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Budget = Annotated[int, Meta(ge=-1, lt=2**31)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 Biases = dict[TokenId, float | bool] | list[tuple[TokenId, float | bool]]
+
+_AS_GIVEN = (
+    *("temperature", "top_p", "min_p", "typical_p", "min_keep", "ignore_eos"),
+    *("repeat_last_n", "frequency_penalty", "presence_penalty"),
+    *("xtc_probability", "xtc_threshold", "dynatemp_exponent"),
+    *("dry_multiplier", "dry_allowed_length", "dry_penalty_last_n"),
+)
+_OFF_BELOW_ZERO = "top_k", "top_n_sigma", "dynatemp_range"
 
 
 class Prediction(Struct):
@@ -51,6 +60,20 @@ class Options(Struct, kw_only=True):
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
     samplers: str | list[str] | None = None
+    typical_p: float | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dynatemp_range: float | None = None
+    dynatemp_exponent: float | None = None
+    min_keep: Int | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: Int | None = None
+    dry_penalty_last_n: Int | None = None
+    dry_sequence_breakers: tuple[str, ...] | str | None = None
+    grammar: str | None = None
+    json_schema: dict[str, Any] | None = None
     reasoning_budget_tokens: Budget | None = None
     thinking_budget_tokens: Budget | None = None
 
@@ -63,19 +86,20 @@ class Options(Struct, kw_only=True):
     ) -> Generate:
         """`max_tokens` is the route's own name for the limit, if it has one."""
         budget = _first(self.reasoning_budget_tokens, self.thinking_budget_tokens)
+        schema = (
+            None if self.json_schema is None else msgspec.json.encode(self.json_schema).decode()
+        )
         given: dict[str, Any] = {
-            "temperature": self.temperature,
-            "top_k": self.top_k and max(self.top_k, 0),
-            "top_p": self.top_p,
-            "min_p": self.min_p,
+            **{name: getattr(self, name) for name in _AS_GIVEN},
+            **{name: (n := getattr(self, name)) and max(n, 0) for name in _OFF_BELOW_ZERO},
             "repeat_penalty": _first(self.repetition_penalty, self.repeat_penalty),
-            "repeat_last_n": self.repeat_last_n,
-            "frequency_penalty": self.frequency_penalty,
-            "presence_penalty": self.presence_penalty,
+            "dry_base": self.dry_base if (self.dry_base or 0) >= 1 else None,  # as in llama.cpp
+            "dry_sequence_breakers": _breakers(self.dry_sequence_breakers) or None,
+            "grammar": self.grammar or None,
+            "json_schema": None if schema is None else msgspec.json.encode(schema).decode(),
             "logit_bias": _biases(self.logit_bias or []),
             "seed": None if self.seed == -1 else self.seed,
             "logprobs": logprobs,
-            "ignore_eos": self.ignore_eos,
             "reasoning_budget": None if budget == -1 else budget,  # as in llama.cpp: the node's
         }
         given |= samplers.settings_for(self.samplers) if self.samplers else {}
@@ -98,6 +122,17 @@ class Options(Struct, kw_only=True):
 
 def _first(*values: T | None) -> T | None:
     return next((value for value in values if value is not None), None)
+
+
+def _breakers(given: tuple[str, ...] | str | None) -> tuple[str, ...] | None:
+    """To most servers SillyTavern sends the list as JSON, in a string."""
+    if not isinstance(given, str):
+        return given
+    try:
+        return msgspec.json.decode(given or "[]", type=tuple[str, ...])
+    except msgspec.DecodeError:
+        param = "dry_sequence_breakers"
+        raise RequestError(f"{param} must be a list of strings.", param=param) from None
 
 
 def _biases(given: Biases) -> tuple[tuple[int, float], ...]:

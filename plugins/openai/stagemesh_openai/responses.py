@@ -19,7 +19,7 @@ from stagemesh_openai.response_items import (
     without_old_reasoning,
 )
 from stagemesh_openai.tools import Toolbox, ToolChoice, ToolEntry
-from stagemesh_openai.unsupported import ONE_CHOICE, OUTSIDE_INFILL, as_written, only, refuse
+from stagemesh_openai.unsupported import ON_OPENAIS_ROUTES, ONE_CHOICE, as_written, only, refuse
 
 _UNSUPPORTED = {
     "background": only(False),
@@ -31,7 +31,7 @@ _UNSUPPORTED = {
     "response_format": only({"type": "text"}),
     "echo": only(False),
     **ONE_CHOICE,
-    **OUTSIDE_INFILL,
+    **ON_OPENAIS_ROUTES,
 }
 _ECHOED: dict[str, object] = {
     "instructions": None,

@@ -2,48 +2,40 @@
 
 from typing import Any
 
+from stagemesh import Sampling
 from stagemesh_openai.errors import unsupported
 
-_OFF: dict[str, dict[str, Any]] = {
-    "e": {"repeat_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0},
-    "k": {"top_k": 0},
-    "p": {"top_p": 1.0},
-    "m": {"min_p": 0.0},
-    "i": {},
-    "t": {"temperature": 1.0},
+_NAMES = {
+    "e": "penalties",
+    "d": "dry",
+    "s": "top_n_sigma",
+    "k": "top_k",
+    "y": "typ_p",
+    "p": "top_p",
+    "m": "min_p",
+    "x": "xtc",
+    "i": "infill",
+    "t": "temperature",
 }
-"""By llama.cpp's letter for each step, in the order that they have here."""
-_ABSENT = "dsyxa"
-"""These do nothing, since the fields that would turn them on are refused."""
-_LETTERS = {
-    "penalties": "e",
-    "topk": "k",
-    "topp": "p",
-    "nucleus": "p",
-    "minp": "m",
-    "infill": "i",
-    "temperature": "t",
-    "temp": "t",
-    "dry": "d",
-    "topnsigma": "s",
-    "typp": "y",
-    "typ": "y",
-    "xtc": "x",
-    "adaptivep": "a",
-}
+"""By llama.cpp's letter for each."""
+_ABSENT = "af"
+"""The field that turns adaptive-p on is refused, and llama.cpp has dropped tail-free sampling."""
+_LETTERS = {name.replace("_", ""): letter for letter, name in _NAMES.items()}
+_LETTERS |= {"nucleus": "p", "temp": "t", "typ": "y", "typical": "y", "typicalp": "y"}
+_LETTERS |= {"adaptivep": "a", "tfsz": "f", "tfs": "f"}
 
 
 def settings_for(samplers: str | list[str]) -> dict[str, Any]:
-    """The fields of `Sampling` that they overrule."""
+    """Fields of `Sampling`. SillyTavern's lists may have a step under its old name and its new."""
     letters = list(samplers[: len(_LETTERS)])
     if isinstance(samplers, list):
         names = (name.lower().replace("_", "").replace("-", "") for name in letters)
         letters = [_LETTERS.get(name, "?") for name in names]
-    ours = [letter for letter in letters if letter not in _ABSENT]
-    if len(samplers) > len(letters) or ours != [letter for letter in _OFF if letter in ours]:
-        order = "penalties, top_k, top_p, min_p, infill and temperature"
-        raise unsupported("samplers", f"it may leave out any of {order}, but not reorder them")
-    settings = {"infill": "i" in ours}
-    for letter in _OFF.keys() - ours:
-        settings |= _OFF[letter]
-    return settings
+    order = "".join(letter for letter in dict.fromkeys(letters) if letter not in _ABSENT)
+    if len(samplers) > len(letters) or set(order) - _NAMES.keys():
+        raise unsupported("samplers", f"it may list only {', '.join(_NAMES.values())}")
+    return {"order": order, "infill": "i" in order}
+
+
+def names_in(sampling: Sampling) -> list[str]:
+    return [_NAMES[letter] for letter in sampling.order if letter != "i" or sampling.infill]

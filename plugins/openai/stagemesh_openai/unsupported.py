@@ -32,21 +32,12 @@ def _unscaled(given: object) -> bool:
 
 
 EVERYWHERE: Mapping[str, Off] = {
-    "grammar": only(""),
-    "json_schema": only(),
+    "grammar_lazy": only(False),
     "mirostat": only(0),
-    "typical_p": only(1),
-    "dry_multiplier": only(0),
-    "xtc_probability": only(0),
-    "dynatemp_range": at_most(0),
-    "top_n_sigma": at_most(0),
     "adaptive_target": lambda given: at_most(0)(given) and given != 0,
-    "min_keep": at_most(1),
     "min_tokens": only(0),
     "lora": _unscaled,
-    "n_probs": only(0),
     "post_sampling_probs": only(False),
-    "return_tokens": only(False),
     "preserved_tokens": only(),
     "reasoning_format": only("auto", "deepseek"),
     "reasoning_budget_message": only(""),
@@ -54,7 +45,9 @@ EVERYWHERE: Mapping[str, Off] = {
     "reasoning_budget_end_tag": only(""),
     "reasoning_budget_end_tags": only(),
 }
-OUTSIDE_INFILL: Mapping[str, Off] = {
+ON_OPENAIS_ROUTES: Mapping[str, Off] = {
+    "n_probs": only(0),
+    "return_tokens": only(False),
     "n_indent": only(0),
     "t_max_predict_ms": at_most(0),
     "response_fields": only(),

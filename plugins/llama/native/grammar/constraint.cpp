@@ -129,7 +129,7 @@ void Constraint::mask_for_grammar(float * logits) {
         }
     }
     if (kept.empty()) {
-        throw std::runtime_error("no token that is not banned can go on with the answer's schema or tool call");
+        throw std::runtime_error("no token that is not banned can go on with the answer's grammar, schema or tool call");
     }
     llama_token next = 0;
     for (const llama_token token : kept) {

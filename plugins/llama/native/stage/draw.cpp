@@ -64,8 +64,10 @@ class Noise {
 }  // namespace
 
 // False if no token can be drawn.
-bool Draw::find_peaks() {
+bool Draw::find_peaks(const float * given, int count) {
     using Lanes = float __attribute__((vector_size(16)));
+    logits      = given;
+    n           = count;
     peaks.resize((n + BLOCK - 1) / BLOCK);
     decltype(Lanes{} < Lanes{}) broken = {};
     float                       padded[BLOCK];
@@ -183,12 +185,28 @@ Draw::Pick Draw::race(Candidate last, llama_pos position) {
 }
 
 Draw::Pick Draw::pick(const float * given, int count, llama_pos position) {
-    logits = given;
-    n      = count;
-    if (!find_peaks()) {
+    if (!find_peaks(given, count)) {
         return { -1, 0 };
     }
     return race(temperature > 0 ? last_kept() : Candidate{ -INFINITY, INT_MAX }, position);
+}
+
+void Draw::keep(const float * given, int count, std::vector<llama_token_data> & tokens) {
+    tokens.clear();
+    if (!find_peaks(given, count)) {
+        return;
+    }
+    const Candidate last = last_kept();
+    gather(last.logit);
+    for (const Candidate & each : kept) {
+        if (!(last < each)) {
+            tokens.push_back({ each.id, each.logit, 0 });
+        }
+    }
+}
+
+double Draw::dice(llama_pos position) const {
+    return (mix(mix(~seed) ^ mix(position + 1)) >> 11) * 0x1p-53;
 }
 
 }  // namespace stagemesh

@@ -25,6 +25,12 @@ class Draw {
     // The token at `position`. A logit of -inf bans its token.
     Pick pick(const float * logits, int n, llama_pos position);
 
+    // Only the filters: the tokens that they leave in. None if no token can be drawn.
+    void keep(const float * logits, int n, std::vector<llama_token_data> & tokens);
+
+    // From 0 to 1. Like the race it depends on the seed and the position alone, but not on the same bits.
+    double dice(llama_pos position) const;
+
     // How many of the highest logits decide it. 0 if they are many.
     int candidates() const { return temperature <= 0 ? 1 : top_k > 0 && top_k <= 256 ? top_k : 0; }
 
@@ -38,7 +44,7 @@ class Draw {
         }
     };
 
-    bool      find_peaks();
+    bool      find_peaks(const float * given, int count);
     void      gather(float least);
     Candidate last_kept();
     Pick      race(Candidate last, llama_pos position);

@@ -16,7 +16,7 @@ Outcomes::Outcomes(llama_context * context, const json & options, int slots, boo
 void Outcomes::verify(const Window & window, int first, json & outcome) {
     std::optional<Sampler> & sampler = slots[window.slot].sampler;
     if (!window.opening.is_null()) {
-        sampler.emplace(context, window.opening, alphabet ? &*alphabet : nullptr);
+        sampler.emplace(context, window.opening, alphabet ? &*alphabet : nullptr, dry);
     }
     for (int row = window.size() - window.outputs; row < window.size(); row++) {
         const llama_pos   next  = window.position + row + 1;

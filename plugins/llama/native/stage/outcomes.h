@@ -45,6 +45,7 @@ class Outcomes {
     const json              options;
     Attached * const        attached;
     std::optional<Alphabet> alphabet;  // made at once, so that no frame waits for it
+    DrySamplers             dry;
     std::vector<Slot>       slots;
 };
 

@@ -1,9 +1,8 @@
 // Picks one sequence's tokens, at the last stage.
 #pragma once
 
+#include "chain.h"
 #include "grammar/constraint.h"
-#include "draw.h"
-#include "sampling.h"
 #include "support.h"
 
 namespace stagemesh {
@@ -11,13 +10,13 @@ namespace stagemesh {
 class Sampler {
   public:
     // `opening` is a stagemesh.Opening. Only one with a constraint needs an alphabet.
-    Sampler(llama_context * context, const json & opening, const Alphabet * alphabet = nullptr);
+    Sampler(llama_context * context, const json & opening, const Alphabet * alphabet, DrySamplers & dry);
 
     // The token after batch entry `index`, which is at `position`. The sampler takes it as given.
     llama_token pick(int index, llama_pos position);
 
     // How sure a proposer may be of the token that it has just picked.
-    float chance() const { return last->picked.chance; }
+    float chance() const { return picked.chance; }
 
     // The tokens that its constraint forces after the last one that it picked.
     std::vector<llama_token> forced() { return constraint ? constraint->forced() : std::vector<llama_token>(); }
@@ -30,30 +29,19 @@ class Sampler {
     json logprobs(int index, llama_token token) const;
 
     // How many of the highest logits decide a pick. 0 if any may.
-    int candidates() const { return unedited && !constraint && !wants_logprobs() ? last->draw.candidates() : 0; }
+    int candidates() const { return !constraint && !wants_logprobs() ? chain.candidates() : 0; }
 
   private:
     void accept(llama_token token);
 
-    // The draw, as the end of llama.cpp's chain.
-    struct LastStep {
-        Draw               draw;
-        std::vector<float> logits;
-        llama_pos          position;
-        Draw::Pick         picked;
-
-        llama_sampler * link();
-        void            apply(llama_token_data_array & candidates);
-    };
-
     llama_context *           context;
     const llama_vocab *       vocab;
-    std::unique_ptr<LastStep> last;
-    common_sampler_ptr        chain;
+    Chain                     chain;
     std::optional<Constraint> constraint;
     int                       n_logprobs;
     llama_pos                 skipped;
-    bool                      unedited;  // no bias or penalty changes the logits
+    Draw::Pick                picked = {};
+    std::vector<float>        masked;
 };
 
 }  // namespace stagemesh

@@ -67,7 +67,15 @@ Rehearse = Callable[[Constraint], float]
 
 
 class Compiler:
-    def __init__(self, chat: Chat, outlines: Sequence[Outline], rehearse: Rehearse) -> None:
+    def __init__(
+        self,
+        chat: Chat,
+        outlines: Sequence[Outline],
+        rehearse: Rehearse,
+        param: str = "response_format",
+    ) -> None:
+        """`param` is the request's name for the answer's form."""
+        self._param = param
         self._chat = chat
         self._outlines = outlines
         self._rehearse = rehearse
@@ -100,7 +108,7 @@ class Compiler:
             if ease:
                 ease(fault)
         assert fault
-        param = "response_format" if answer else "tools"
+        param = self._param if answer or not self._outlines else "tools"
         if fault != _TOO_SLOW and not self._fault(replace(constraint, opening=()), SCHEMAS_AT_ONCE):
             message = f"The last message cannot be continued in the format asked for: {fault}."
             raise RequestError(message, param=param)
@@ -113,7 +121,7 @@ class Compiler:
         if (given := self._chat.schema) is None:
             return None
         rigour: Rigour = "strict" if self._chat.strict else "loose"
-        narrow = self._narrows(given, rigour, partial(_refusal, "response_format"))
+        narrow = self._narrows(given, rigour, partial(_refusal, self._param))
         return compilable(given, rigour, narrow=narrow)
 
     def _narrows(self, given: Schema, rigour: Rigour, refusal: Callable[[str], Exception]) -> bool:
@@ -257,8 +265,8 @@ def _reworded(error: str) -> str:
 
 def _refusal(param: str, fault: str, what: str = "") -> RequestError:
     code = "limit_exceeded" if fault == _TOO_SLOW else "invalid_schema"
-    message = f"The schema of {what or param} cannot be compiled: {fault}."
-    return RequestError(message, code=code, param=param)
+    subject = "The grammar" if param == "grammar" else f"The schema of {what or param}"
+    return RequestError(f"{subject} cannot be compiled: {fault}.", code=code, param=param)
 
 
 def _json(value: object) -> str:

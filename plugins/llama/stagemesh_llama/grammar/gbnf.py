@@ -25,7 +25,7 @@ _WORD = re.compile(
     r"|\.",
     re.DOTALL,
 )
-_ESCAPE = re.compile(r"\\(x..|u.{4}|U.{8}|.)|.", re.DOTALL)
+_ESCAPE = re.compile(r"\\(?:x..|u.{4}|U.{8}|.)|.", re.DOTALL)
 _SCAN = re.compile(r"until-\d+|trigger")
 """llama.cpp's names for its automata. Their other states add a number."""
 
@@ -78,7 +78,7 @@ class Gbnf:
                     yield ANY
 
     def _spell(self, literal: str) -> Node:
-        characters = [character(_unescaped(each)) for each in _ESCAPE.finditer(literal)]
+        characters = [character(unescaped(each)) for each in _ESCAPE.findall(literal)]
         return (
             Series(tuple(characters))
             if len(characters) < 2
@@ -111,21 +111,20 @@ def _ids(word: str) -> Iterator[int]:
 @cache
 def _class(members: str) -> str:
     negation = "^" if members.startswith("^") else ""
-    parts = list(_ESCAPE.finditer(members.removeprefix("^")))
+    parts = _ESCAPE.findall(members.removeprefix("^"))
     if len(parts) == 1 and not negation:
-        return character(_unescaped(parts[0]))
+        return character(unescaped(parts[0]))
     written = [
-        "-"
-        if part[0] == "-" and 0 < index < len(parts) - 1
-        else f"\\x{{{ord(_unescaped(part)):x}}}"
+        "-" if part == "-" and 0 < index < len(parts) - 1 else f"\\x{{{ord(unescaped(part)):x}}}"
         for index, part in enumerate(parts)
     ]
     return f"/[{negation}{''.join(written)}]/"
 
 
-def _unescaped(found: re.Match[str]) -> str:
-    if not (escape := found[1]):
-        return found[0]
+def unescaped(written: str) -> str:
+    """One character, as a literal or a class has it."""
+    if not (escape := written[1:]):
+        return written
     if len(escape) > 1:
         return chr(int(escape[1:], 16))
     return {"n": "\n", "r": "\r", "t": "\t"}.get(escape, escape)

@@ -100,6 +100,15 @@ class Fill(_Call, frozen=True):
     infill: Infill
 
 
+class Constrain(_Call, frozen=True):
+    grammar: str
+    json_schema: str
+
+
+class Render(_Call, frozen=True):
+    chat: Chat
+
+
 class Prepare(_Call, frozen=True):
     """The clerk keeps the parser of its answer, under its number."""
 
@@ -123,7 +132,7 @@ class Read(_Call, frozen=True):
     final: bool
 
 
-Call = Encode | EncodeInputs | Fill | Prepare | Resume | Read
+Call = Encode | EncodeInputs | Fill | Constrain | Render | Prepare | Resume | Read
 _decode_chat = msgspec.json.Decoder(Chat).decode
 _decode_call = msgspec.json.Decoder(Call).decode
 
@@ -146,6 +155,10 @@ class _Clerk:
             case Fill(prefix, infill):
                 encode = partial(self._text.encode, add_special=False, parse_special=False)
                 return None, infill_tokens(self._text.facts.infill, encode, prefix, infill)
+            case Constrain(grammar, schema):
+                return self._text.constrain(grammar, schema), ()
+            case Render(shown):
+                return self._text.prompt_text(shown), ()
             case Prepare(number, chat):
                 made = self._chats[number] = self._text.prepare(_decode_chat(chat))
                 return made.rendered, made.tokens

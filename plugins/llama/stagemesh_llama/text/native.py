@@ -19,6 +19,7 @@ from stagemesh import Chat, Delta, Message, RequestError, Tool, UsageError
 from stagemesh_llama.binding import NativeError, ffi, library
 from stagemesh_llama.binding import checked as _checked
 from stagemesh_llama.grammar.constraint import Compiler, Constraint, Format
+from stagemesh_llama.grammar.given import constraint_of
 from stagemesh_llama.grammar.outline import Outline
 from stagemesh_llama.grammar.schemas import Schema
 from stagemesh_llama.text.chat import for_template, spaced, with_marks
@@ -41,6 +42,10 @@ class Facts(Struct, frozen=True):
     thinks: bool
     sampling: dict[str, str]
     infill: Marks
+    template: str
+    bos: int
+    eos: int
+    """Tokens, or -1."""
 
     @property
     def abilities(self) -> tuple[str, ...]:
@@ -129,10 +134,27 @@ class NativeText:
         opening = partial(self._open, constrained=constrained)
         return self._template.apply(with_marks(chat, self._image_mark), opening)
 
+    def prompt_text(self, chat: Chat) -> str:
+        """What `prepare` would tokenize."""
+
+        def rendered(fitted: Chat) -> str:
+            self._open(fitted, constrained=False)  # for its errors
+            return self.render(for_template(fitted, describe_tools=self._imposes_calls(fitted)))
+
+        return self._template.apply(chat, rendered)
+
+    def constrain(self, grammar: str, json_schema: str) -> Constraint:
+        encode = partial(self.encode, add_special=False, parse_special=True)
+        return constraint_of(grammar, json_schema, encode, self.facts.size, self._rehearse)
+
+    def _imposes_calls(self, chat: Chat) -> bool:
+        optional = chat.tool_choice == "auto" and chat.schema is None
+        offered = bool(chat.tools) and chat.tool_choice != "none"
+        return offered and not (self.facts.knows_tools or (optional and self._may_call))
+
     def _open(self, chat: Chat, *, constrained: bool) -> NativeChat:
         outlines = [Outline(tool.parameters) for tool in chat.tools if chat.tool_choice != "none"]
-        optional = chat.tool_choice == "auto" and chat.schema is None
-        imposed = bool(outlines) and not (self.facts.knows_tools or (optional and self._may_call))
+        imposed = self._imposes_calls(chat)
         chat = for_template(chat, describe_tools=imposed)
         # llama.cpp's cost is cubic in an object's properties, which only formats of tags need.
         wide = {n for n, each in enumerate(outlines) if len(each.parts) > _WIDE}

@@ -12,6 +12,8 @@ _FIELDS: dict[str, tuple[str, float, float]] = {
     "top_k": ("top_k", 0, 2**31 - 1),
     "top_p": ("top_p", 0, 1),
     "min_p": ("min_p", 0, 1),
+    "xtc_probability": ("xtc_probability", 0, 1),
+    "xtc_threshold": ("xtc_threshold", 0, 1),
     "penalty_repeat": ("repeat_penalty", 0.01, 100),
     "penalty_last_n": ("repeat_last_n", -1, 2**31 - 1),
 }

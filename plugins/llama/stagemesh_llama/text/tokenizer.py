@@ -13,12 +13,15 @@ from pathlib import Path
 from types import NoneType
 
 import anyio.lowlevel
+import msgspec
 import structlog
 from msgspec.structs import replace
 
 from stagemesh import CallDelta, Chat, Delta, Infill, Prompt, RequestError, Sampling, Tokenizer
+from stagemesh_llama.grammar.constraint import Constraint
+from stagemesh_llama.grammar.given import schema_in
 from stagemesh_llama.text.chat import without_files
-from stagemesh_llama.text.child import Encode, EncodeInputs, Fill
+from stagemesh_llama.text.child import Constrain, Encode, EncodeInputs, Fill, Render
 from stagemesh_llama.text.clerks import Clerks, Parser
 from stagemesh_llama.text.native import Rendered
 from stagemesh_llama.text.sampling import recommended
@@ -43,6 +46,11 @@ class _Tokenizer:
         self.ends: Set[int] = clerks.facts.ends
         self.sampling: Mapping[str, float] = recommended(clerks.facts.sampling)
         self.abilities = clerks.facts.abilities
+        self.template = clerks.facts.template
+        self.bos, self.eos = (
+            clerks.pieces[token].decode(errors="replace") if 0 <= token < self.size else ""
+            for token in (clerks.facts.bos, clerks.facts.eos)
+        )
         self._ids = tuple(range(self.size))
         """One object for each id, so that millions of tokens are only millions of pointers."""
         self._warn_once = lru_cache(256)(lambda warning: log.warning(warning))
@@ -75,15 +83,25 @@ class _Tokenizer:
     def piece(self, token: int) -> bytes:
         return self.clerks.pieces[token]
 
+    async def render(self, chat: Chat) -> str:
+        return (await self.clerks.call(Render(chat), str, "messages"))[0]
+
     async def prepare(self, prompt: Chat | str | Sequence[int], sampling: Sampling) -> Prompt:
+        own = await self._constraint(prompt, sampling)
         if isinstance(prompt, str):
             prompt = await self.encode(prompt, add_special=True, parse_special=True)
         if not isinstance(prompt, Chat):
-            return _PlainPrompt(self.clerks, prompt, Rendered())
+            rendered = _held_to(own, sampling.grammar, Rendered()) if own else Rendered()
+            self._check(rendered, sampling)
+            return _PlainPrompt(self.clerks, prompt, rendered)
+        if sampling.json_schema:  # the template's format has a place for it, after any reasoning
+            prompt = replace(prompt, schema=schema_in(sampling.json_schema), strict=True)
         parser = self.clerks.parser(without_files(prompt))
         with ExitStack() as unless_needed:
             unless_needed.callback(self.clerks.forget, parser)
             rendered, ids = await self.clerks.prepare(parser)
+            if own and sampling.grammar:
+                rendered = _held_to(own, sampling.grammar, rendered)
             self._check(rendered, sampling)
             tokens = await self._listed(ids)
             if rendered.plain:
@@ -91,13 +109,34 @@ class _Tokenizer:
             unless_needed.pop_all()
         return _Parsed(self.clerks, tokens, rendered, parser)
 
+    async def _constraint(
+        self, prompt: Chat | str | Sequence[int], sampling: Sampling
+    ) -> Constraint | None:
+        """For the request's own grammar or schema."""
+        if not (sampling.grammar or sampling.json_schema):
+            return None
+        param = "grammar" if sampling.grammar else "json_schema"
+        chat = prompt if isinstance(prompt, Chat) else Chat(messages=())
+        rivals = {
+            "json_schema": sampling.grammar and sampling.json_schema,
+            "tools": sampling.grammar and chat.tools and chat.tool_choice != "none",
+            # Any schema may narrow a request for some JSON object.
+            "response_format": chat.schema is not None
+            and (sampling.grammar or chat.schema != {"type": "object"}),
+        }
+        if rival := next((name for name, given in rivals.items() if given), None):
+            message = f"{param} and {rival} each give the answer a form. Send only one."
+            raise RequestError(message, param=param)
+        call = Constrain(sampling.grammar, sampling.json_schema)
+        return (await self.clerks.call(call, Constraint, param))[0]
+
     def _check(self, rendered: Rendered, sampling: Sampling) -> None:
         for warning in rendered.warnings:
             self._warn_once(warning)
         banned = {token for token, bias in sampling.logit_bias if bias == float("-inf")}
         if rendered.has_grammar and (sampling.ignore_eos or banned & self.ends):
             raise RequestError(
-                "An answer with tools or a schema must be able to end. "
+                "An answer with tools, a schema or a grammar must be able to end. "
                 "Leave out ignore_eos, and ban no end token.",
                 param="ignore_eos",
             )
@@ -110,6 +149,17 @@ class _Tokenizer:
             some = ids[start : start + _TOKENS_AT_ONCE]
             tokens += [token if token < 0 else self._ids[token] for token in some]
         return tokens
+
+
+def _held_to(own: Constraint, grammar: str, rendered: Rendered) -> Rendered:
+    """All that a grammar describes is the answer's text, unless it names the end of reasoning."""
+    thinking = msgspec.json.decode(rendered.constraint or "{}", type=Constraint).thinking
+    if thinking and any(end.strip() in grammar for end in thinking.ends if end.strip()):
+        visible = sorted(rendered.preserved.union(own.visible or ()))
+        own = replace(own, thinking=thinking, visible=visible)
+    else:
+        rendered = Rendered(warnings=rendered.warnings)
+    return replace(rendered, constraint=msgspec.json.encode(own).decode(), has_grammar=True)
 
 
 class _PlainPrompt:
