@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from stagemesh.errors import UsageError
-from stagemesh.sharing import Crew, Division
+from stagemesh.sharing import Crew, Division, Share
 from stagemesh.tokenizer import Tokenizer
 from stagemesh.windows import AnyWindow, Move, Outcome, Tile
 
@@ -40,6 +40,8 @@ class ProjectorNeeds(Struct, frozen=True):
     """Bytes, with its weights."""
     width: int = 0
     """The most rows of an image that must share a frame."""
+    ram: int = 0
+    """The part of `memory` that stays in RAM if it runs on a GPU."""
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -186,6 +188,13 @@ class Device(Struct, frozen=True):
     shared: bool = False
     """Whether a GPU's memory is part of the RAM."""
 
+    MOST_OVERHEAD: ClassVar[int] = 512 << 20
+
+    @property
+    def overhead(self) -> int:
+        """What a GPU's driver takes for each process. It is among what the probe found in use."""
+        return min(self.total - self.free, self.MOST_OVERHEAD)
+
 
 class Machine(Struct, frozen=True):
     """What a backend finds on this node."""
@@ -207,6 +216,8 @@ class Traits(Struct, frozen=True, kw_only=True):
 
     cache_bytes: tuple[int, ...]
     """For each layer, over all slots."""
+    ram_bytes: tuple[int, ...] = ()
+    """The part of each that stays in RAM if the layer is on a GPU."""
     work_bytes: tuple[int, ...]
     """For each layer, the weights that one token reads. The last includes the output layer."""
     lean_parts: tuple[tuple[float, float], ...] = ()
@@ -230,8 +241,6 @@ class Traits(Struct, frozen=True, kw_only=True):
     """Whether stages can `Fork`, `Save` and `Load`."""
     packs: int = 0
     """For an encoder, how many inputs a `Pack` may hold."""
-    gpu_bytes: int = 0
-    """What a stage takes of each GPU that it uses, beyond its layers and `scratch_bytes`."""
     ram_blobs: tuple[str, ...] = ()
     """The names of those that never go to a GPU."""
     expert_blobs: tuple[str, ...] = ()
@@ -242,6 +251,14 @@ class Traits(Struct, frozen=True, kw_only=True):
     """Set if several nodes can compute one stage."""
     notes: bytes = b""
     """What the backend has learnt, for each of its stages, so that they need not learn it again."""
+
+
+class Footprint(Struct, frozen=True):
+    """The most bytes that a stage takes, with any projector."""
+
+    ram: int
+    vram: tuple[int, ...]
+    """Of each GPU of the `Machine`."""
 
 
 class StageOutput(Struct, frozen=True, array_like=True):
@@ -350,6 +367,15 @@ class Backend(Protocol):
 
     async def assess(self, model: Model, options: StageOptions) -> Traits:
         """Needs only the tokenizer's blobs."""
+
+    async def measure(
+        self, model: Model, layers: range, options: StageOptions, hardware: Hardware, share: Share
+    ) -> Footprint | None:
+        """Of a stage with these `gpu_shares`, as this node's devices size it. Nothing is allocated.
+
+        Needs only the tokenizer's blobs. With None, the plan goes by the `Traits`.
+        """
+        return None
 
     async def tokenizer(self, model: Model, chat_template: str | None = None) -> Tokenizer: ...
 

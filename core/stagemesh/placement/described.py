@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from stagemesh.backend import Device
 from stagemesh.config.values import parse_size
 from stagemesh.placement.costs import ASSUMED_RATE, Candidate
 from stagemesh.placement.offload import Gpus, lendable
@@ -83,7 +84,9 @@ def _machine(given: object, index: int, rtts: Mapping[str, float]) -> Candidate:
         id=str(index),
         name=name.strip(),
         ram=lendable(ram),
-        gpus=Gpus(tuple(lendable(size, gpu=True) for size in cards), shared),
+        gpus=Gpus(
+            tuple(lendable(size, gpu=True) for size in cards), shared, overhead=Device.MOST_OVERHEAD
+        ),
         speed=(speed if cards else ram_speed) * 1e9 * EFFICIENCY,
         cpu_speed=ram_speed * 1e9 * EFFICIENCY,
         rtts=rtts,

@@ -24,6 +24,8 @@ class Gpus(Struct, frozen=True):
     """Their memory is part of the RAM, so what they hold is taken from that too."""
     most_layers: int | None = None
     cpu_moe: bool = False
+    overhead: int = 0
+    """What each process takes of a card that it uses, before any buffer."""
 
     def plus(self, memory: Sequence[int]) -> "Gpus":
         return replace(self, free=tuple(map(sum, zip_longest(self.free, memory, fillvalue=0))))
@@ -62,13 +64,14 @@ class Offloader:
             if blob.layers and blob.name not in in_ram:
                 (experts if blob.name in sparse else dense)[max(blob.layers)] += blob.size
         held = [sum(parts) for parts in zip(dense, experts, traits.cache_bytes, strict=True)]
+        held = [size - kept for size, kept in zip_longest(held, traits.ram_bytes, fillvalue=0)]
         chosen = [
             max(0, work - own) if has else 0
             for work, own, has in zip(traits.work_bytes, dense, experts, strict=True)
         ]
         self._held, self._work = _Sums(held, experts), _Sums(traits.work_bytes, chosen)
         self._has_experts = any(experts)
-        self._fixed = traits.scratch_bytes + traits.gpu_bytes
+        self._scratch, self._projects = traits.scratch_bytes, bool(manifest.projector)
 
     def fill(self, start: int, end: int, gpus: Gpus) -> tuple[Offload, int, int]:
         """Also gives the bytes that thereby leave RAM, and those that a token reads on GPUs."""
@@ -87,8 +90,7 @@ class Offloader:
         offload = Offload(
             tuple(top - low for low, top in parts),
             tuple(
-                self._fixed + self._held.of(low, top, experts_from) if top > low else 0
-                for low, top in parts
+                self._taken(low, top, experts_from, gpus) if top > low else 0 for low, top in parts
             ),
             max(0, experts_from - first),
         )
@@ -101,14 +103,19 @@ class Offloader:
         start = min(max(first, layers.start), layers.stop)
         return self._work.of(start, layers.stop, first + offload.cpu_expert_layers)
 
+    def _taken(self, start: int, end: int, experts_from: int, gpus: Gpus) -> int:
+        """Of one GPU. A projector goes with the first layer, in a process of its own."""
+        processes = 1 + (self._projects and not start)
+        return self._scratch + processes * gpus.overhead + self._held.of(start, end, experts_from)
+
     def _pack(self, start: int, end: int, gpus: Gpus, experts_from: int) -> list[int]:
         """`end`, and then the first layer on each GPU."""
         tops = [end]
         for free in gpus.free:
             too_many = bisect_left(
                 range(start, tops[-1]),
-                self._fixed - free,
-                key=lambda low: -self._held.of(low, tops[-1], experts_from),
+                -free,
+                key=lambda low: -self._taken(low, tops[-1], experts_from, gpus),
             )
             tops.append(start + too_many)
         return tops

@@ -74,7 +74,7 @@ class Divider:
 
     def gpu_room(self, node: Candidate, part: float) -> float:
         """What its GPUs are sure to take of so large a share, given that each has whole layers."""
-        lost = self._traits.scratch_bytes + self._traits.gpu_bytes + part * self._layer
+        lost = self._traits.scratch_bytes + node.gpus.overhead + part * self._layer
         return sum(max(0, free - lost) for free in node.gpus.free)
 
     def computing(self, weights: Weights, speeds: Sequence[float]) -> Terms:
@@ -145,6 +145,14 @@ class Divider:
             for n, layer in enumerate(division.layers):
                 for own, sizes in ((cache, layer.cache_bytes), (work, layer.work_bytes)):
                     own[n] -= int(sum(size * (1 - parts[units]) for units, size in sizes.items()))
-            traits = replace(self._traits, cache_bytes=tuple(cache), work_bytes=tuple(work))
-            self._sizes[key] = Sizes(replace(self._manifest, blobs=tuple(blobs)), traits)
+            kept = zip(self._traits.ram_bytes, cache, self._traits.cache_bytes, strict=False)
+            traits = replace(
+                self._traits,
+                cache_bytes=tuple(cache),
+                ram_bytes=tuple(size * own // (whole or 1) for size, own, whole in kept),
+                work_bytes=tuple(work),
+            )
+            projector = None if rank else self._manifest.projector
+            manifest = replace(self._manifest, blobs=tuple(blobs), projector=projector)
+            self._sizes[key] = Sizes(manifest, traits)
         return self._sizes[key]

@@ -40,6 +40,7 @@ from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.replay.recording import Recorder
 from stagemesh.runtime.resources import Ledger, hardware_of
+from stagemesh.runtime.serving import measuring
 from stagemesh.runtime.serving.host import StageHost
 from stagemesh.runtime.serving.messages import RING, STAGE
 from stagemesh.runtime.serving.prefix_store import PrefixStore
@@ -85,7 +86,10 @@ class Node:
             machine, hardware_of(settings), ledger, transfers, plugins.backend_named, prefixes
         )
         self._worker = Worker(mesh, host, progress)
-        self._placer = placer = Placer.of_mesh(mesh, host.offer, lock, settings.max_rtt_ms / 1000)
+        self._measurer = measuring.Measurer(mesh, host, plugins.backend_named)
+        self._placer = placer = Placer.of_mesh(
+            mesh, host.offer, lock, settings.max_rtt_ms / 1000, self._measurer.measure
+        )
         new_head = partial(
             Head,
             mesh=mesh,
@@ -113,6 +117,7 @@ class Node:
         return {
             STAGE: self._worker.serve_stage,
             RING: self._worker.serve_ring,
+            measuring.PURPOSE: self._measurer.answer,
             transfer.PURPOSE: self.transfers.give,
             forwarding.PURPOSE: partial(
                 forwarding.answer, self.mesh, self._take, self._router.load

@@ -42,7 +42,9 @@ class Ledger:
         shared = any(card.shared for card in cards)
         ram = lendable(free_memory()) if settings.max_memory is None else settings.max_memory
         ram = min([ram, *_addressable(settings.threads or cores())])
-        return cls(ram, Gpus(tuple(free), shared, settings.gpu_layers, settings.cpu_moe), changed)
+        overhead = max((card.overhead for card in cards), default=0)
+        gpus = Gpus(tuple(free), shared, settings.gpu_layers, settings.cpu_moe, overhead)
+        return cls(ram, gpus, changed)
 
     @contextmanager
     def grant(self, ram: int, vram: Sequence[int]) -> Iterator[None]:

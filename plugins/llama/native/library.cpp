@@ -39,6 +39,7 @@ static std::string activity(const std::string & function) {
         { "sm_projector_lay_out", "scaling an image" },
         { "sm_projector_open", "loading the projector" },
         { "sm_quantize", "quantizing the model" },
+        { "sm_stage_measure", "measuring the stage" },
         { "sm_stage_open", "loading the stage" },
         { "sm_stage_run", "computing a frame" },
         { "sm_survey", "building the model's graph" },

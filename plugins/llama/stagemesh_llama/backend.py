@@ -23,6 +23,7 @@ from msgspec.structs import replace
 from stagemesh import (
     Backend,
     Crew,
+    Footprint,
     Hardware,
     Machine,
     Model,
@@ -41,6 +42,7 @@ from stagemesh_llama.binding import NativeError, gpu_backend, gpu_library, libra
 from stagemesh_llama.calls import (
     Assess,
     Call,
+    Measure,
     Open,
     Probe,
     ReadIndex,
@@ -167,6 +169,14 @@ class LlamaBackend(Backend):
     async def assess(self, model: Model, options: StageOptions) -> Traits:
         traits = await _once(Assess(model, options), Traits, "Cannot run the model")
         return replace(traits, notes=self._processor() + traits.notes)
+
+    async def measure(
+        self, model: Model, layers: range, options: StageOptions, hardware: Hardware, share: Share
+    ) -> Footprint:
+        gpus = [device for device in (await self.probe(hardware)).devices if device.gpu]
+        options = replace(options, notes=options.notes.partition(self._processor())[2])
+        call = Measure(model, layers.start, layers.stop, options, hardware, gpus, share)
+        return await _once(call, Footprint, "Cannot measure the stage")
 
     def _processor(self) -> bytes:
         """A survey holds only where the same kernels run."""

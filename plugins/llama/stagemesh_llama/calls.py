@@ -55,6 +55,16 @@ class Assess(_Call, frozen=True):
     options: StageOptions
 
 
+class Measure(_Call, frozen=True):
+    model: Model
+    start: int
+    end: int
+    options: StageOptions
+    hardware: Hardware
+    gpus: list[Device]
+    share: Share
+
+
 class Open(_Call, frozen=True):
     model: Model
     start: int
@@ -98,6 +108,7 @@ Call = (
     | ReadSideFile
     | Probe
     | Assess
+    | Measure
     | Open
     | TryProjector
     | OpenProjector

@@ -24,6 +24,7 @@ from stagemesh_llama.calls import (
     Call,
     EncodeTile,
     LayOut,
+    Measure,
     Open,
     OpenProjector,
     Probe,
@@ -35,6 +36,7 @@ from stagemesh_llama.channel import ANSWER, ERROR, PROGRESS, parent, receive, se
 from stagemesh_llama.stage.attaching import read_side_file
 from stagemesh_llama.stage.devices import probe
 from stagemesh_llama.stage.manifest import read_index
+from stagemesh_llama.stage.measuring import measure
 from stagemesh_llama.stage.native import NativeStage
 from stagemesh_llama.stage.survey import assess
 from stagemesh_llama.vision.native import NativeProjector
@@ -81,6 +83,8 @@ def _answer(call: Call, node: socket.socket, held: list[NativeProjector]) -> Non
             stage.serve(node.fileno(), alarm)
         case Assess(model, options):
             reply(assess(model, options))
+        case Measure(model, start, end, options, hardware, gpus, share):
+            reply(measure(model, range(start, end), options, hardware, gpus, share))
         case ReadSideFile(paths, header):
             reply(read_side_file(paths, header))
         case TryProjector(model, path):

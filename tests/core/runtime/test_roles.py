@@ -30,6 +30,7 @@ ALLOWED = {
     "call": {"oo", "co"},
     "usage": {"oo"},
     "stage": {"oo", "ow"},
+    "measure": {"oo", "ow"},
     "ring": COMPUTING,
     "weights": COMPUTING,
     "gauge": COMPUTING,

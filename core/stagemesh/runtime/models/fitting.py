@@ -16,6 +16,7 @@ from stagemesh.placement.fit import CONTEXT_FLOOR, choices, quickest
 from stagemesh.placement.plans import Layout, NoPlanError, Plan
 from stagemesh.runtime import disk
 from stagemesh.runtime.models.draft_model import DraftFit, DraftModel
+from stagemesh.runtime.models.measures import Measures
 from stagemesh.runtime.models.placing import Held, Placer, held_by
 from stagemesh.runtime.models.reach import reach_of
 from stagemesh.runtime.models.restraint import Restraint
@@ -73,6 +74,7 @@ class Fitter:
         self.wants_split, self.mode = settings.splits, settings.split_mode
         self.gauged = placer.gauged
         self._placer = placer
+        self._measures = Measures(placer)
         self._backend = backend
         self._model = model
         self._settings = settings
@@ -96,8 +98,21 @@ class Fitter:
         """The most generous sizes that fit on this node or, failing that, on the mesh.
 
         Where there are GPUs, less generous ones or more nodes are taken if they are quicker.
-        `freed` is counted as free.
+        `freed` is counted as free. Nodes have measured the plan's stages on their GPUs.
         """
+        while await self.measure(*(chosen := await self._choose(shunned, freed))):
+            pass
+        return chosen
+
+    async def measure(self, fit: Fit, plan: Plan) -> bool:
+        """Whether its nodes have found anything new, so that the plan must be made again."""
+        small, draft = self.speculation.draft_model, fit.draft
+        if small and draft and draft.placement and not self.fit:
+            if await self._measures.learn(small.model, draft.options, [draft.placement]):
+                return True
+        return await self._measures.learn(self._model, fit.options, plan.stages)
+
+    async def _choose(self, shunned: Collection[str], freed: Sequence[Held]) -> tuple[Fit, Plan]:
         if self.fit:
             return self.fit, self.place(self.fit, shunned, freed)
         small = self.speculation.draft_model
@@ -127,8 +142,10 @@ class Fitter:
     async def weigh(self, shunned: Collection[str], running: Plan) -> Plan:
         """What it would take in place of that. The search may last a second, so it has a thread."""
         assert self.fit
-        search = self._placing(self.fit, shunned, held_by(running), False, self.wants_split)
-        return await disk.run(search, abandon=True)
+        while True:
+            search = self._placing(self.fit, shunned, held_by(running), False, self.wants_split)
+            if not await self.measure(self.fit, plan := await disk.run(search, abandon=True)):
+                return plan
 
     async def _search(
         self, shunned: Collection[str], freed: Sequence[Held], small: DraftModel | None
@@ -186,13 +203,14 @@ class Fitter:
         if size not in self._drafts:
             self._drafts[size] = await small.fit(self._fits[size].options)
         draft = self._drafts[size]
+        freed = [*freed, *self._measures.debits(draft.options)]
         try:
             plan = self._placer.place(small.model.manifest, draft.traits, alone=True, freed=freed)
         except NoPlanError as error:
             raise NoPlanError(
                 f"The draft model does not fit on the head. {error}", error.missing
             ) from None
-        return replace(draft, placement=plan.stages[0])
+        return replace(draft, placement=self._measures.corrected(draft.options, plan).stages[0])
 
     def _place(
         self, fit: Fit, shunned: Collection[str], freed: Sequence[Held], alone: bool, split: bool
@@ -205,19 +223,22 @@ class Fitter:
         exact = bool(self._settings.exact)
         placer = self._placer.frozen(exact)
         wary = self.mode == "auto" and self.restraint.is_wary(anyio.current_time())
+        drafting = [] if self.fit else fit.for_draft  # later, it is loaded
+        freed = [*freed, *drafting, *self._measures.debits(fit.options)]
 
         def place(mode: SplitMode) -> Plan:
-            return placer.place(
+            plan = placer.place(
                 self._model.manifest,
                 fit.planned,
                 exact=exact,
                 alone=alone,
                 split=split,
                 shunned=shunned,
-                freed=freed if self.fit else [*freed, *fit.for_draft],  # later, it is loaded
+                freed=freed,
                 previous=self.layout,
                 mode=mode,
             )
+            return self._measures.corrected(fit.options, plan)
 
         def search() -> Plan:
             if wary and not placer.lock:
@@ -283,4 +304,9 @@ def with_projector(traits: Traits, manifest: Manifest) -> Traits:
         return traits
     weights = sum(blob.size for blob in manifest.blobs if blob.name == manifest.PROJECTOR)
     first = traits.cache_bytes[0] + max(manifest.projector.memory - weights, 0) + KEPT_BYTES
-    return replace(traits, cache_bytes=(first, *traits.cache_bytes[1:]))
+    kept, *later = traits.ram_bytes or (0,)
+    return replace(
+        traits,
+        cache_bytes=(first, *traits.cache_bytes[1:]),
+        ram_bytes=(kept + manifest.projector.ram + KEPT_BYTES, *later),
+    )

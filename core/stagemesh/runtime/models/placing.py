@@ -7,7 +7,7 @@ from typing import NamedTuple
 from anyio.lowlevel import checkpoint
 from msgspec.structs import replace
 
-from stagemesh.backend import Manifest, Traits
+from stagemesh.backend import Footprint, Manifest, Model, Traits
 from stagemesh.config.settings import SplitMode
 from stagemesh.placement.costs import Candidate
 from stagemesh.placement.lock import Lock, follow
@@ -15,6 +15,9 @@ from stagemesh.placement.planner import lay_out, plan
 from stagemesh.placement.plans import Layout, Plan
 from stagemesh.runtime.peers.adverts import Advert
 from stagemesh.runtime.peers.view import MeshView
+from stagemesh.runtime.serving.measuring import Sizing
+
+Measure = Callable[[str, Model, Sizing], Awaitable[Footprint | None]]
 
 
 class Held(NamedTuple):
@@ -29,6 +32,10 @@ def held_by(plan: Plan | None) -> list[Held]:
     return [Held(s.node, s.ram, s.offload.memory) for s in plan.members] if plan else []
 
 
+async def _unmeasured(node: str, model: Model, sizing: Sizing) -> None:
+    """Machines that are only described."""
+
+
 class Placer:
     """Plans topologies that have this node as their head."""
 
@@ -39,6 +46,7 @@ class Placer:
         lock: Lock | None = None,
         max_rtt: float = math.inf,
         gauged: Callable[[], Awaitable[None]] = checkpoint,
+        measure: Measure = _unmeasured,
     ) -> None:
         self.offer = offer
         """What this node has left to lend."""
@@ -47,11 +55,18 @@ class Placer:
         self.lock = lock
         self.gauged = gauged
         """Returns once `nodes` has the bandwidth of their links, or has waited long enough."""
+        self.measure = measure
+        """Has a node size a stage on its own devices."""
         self._max_rtt = max_rtt
 
     @classmethod
     def of_mesh(
-        cls, mesh: MeshView, offer: Callable[[], Advert], lock: Lock | None, max_rtt: float
+        cls,
+        mesh: MeshView,
+        offer: Callable[[], Advert],
+        lock: Lock | None,
+        max_rtt: float,
+        measure: Measure,
     ) -> "Placer":
         def nodes(exact: bool) -> list[Candidate]:
             own, members = offer(), mesh.members().values()
@@ -75,7 +90,7 @@ class Placer:
                 if not exact or advert.arithmetic == own.arithmetic
             ]
 
-        return cls(offer, nodes, lock, max_rtt, gauged=mesh.gauged)
+        return cls(offer, nodes, lock, max_rtt, mesh.gauged, measure)
 
     @classmethod
     def of_described(cls, machines: Sequence[Candidate]) -> "Placer":
@@ -146,7 +161,8 @@ class Placer:
             for held in freed:
                 if held.node == node.id:
                     node = replace(node, ram=node.ram + held.ram, gpus=node.gpus.plus(held.vram))
-            return node.running(traits)
+            gpus = replace(node.gpus, free=tuple(max(free, 0) for free in node.gpus.free))
+            return replace(node, gpus=gpus).running(traits)
 
         return list(map(lent, self.nodes(exact)))
 

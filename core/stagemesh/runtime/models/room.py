@@ -51,8 +51,9 @@ async def find_room(
                 return plan
         return None
 
-    if plan := placed([]):
-        return fit, plan
+    while plan := placed([]):
+        if not await fitter.measure(fit, plan):
+            return fit, plan
     guests = _least_needed_first(adverts)
     for guest in reversed(guests.copy()):
         if placed(_releasable(adverts, [other for other in guests if other != guest])):

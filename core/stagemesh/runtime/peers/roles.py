@@ -9,6 +9,7 @@ LINKS: dict[str, tuple[frozenset[Role], frozenset[Role]]] = {
     "call": (_OWNERS | {Role.CLIENT}, _OWNERS),
     "usage": (_OWNERS, _OWNERS),
     "stage": (_OWNERS, _COMPUTERS),
+    "measure": (_OWNERS, _COMPUTERS),
     "ring": (_COMPUTERS, _COMPUTERS),
     "weights": (_COMPUTERS, _COMPUTERS),
     "gauge": (_COMPUTERS, _COMPUTERS),

@@ -116,7 +116,7 @@ class StageHost:
             progress(f"{what} of {assign.model}", done, total)
 
         manifest, layers, options = assign.manifest, range(assign.start, assign.end), assign.options
-        backend, hardware = self._backend_named(manifest.backend), self._share(assign.offload)
+        backend, hardware = self._backend_named(manifest.backend), self.hardware_for(assign.offload)
         followers = mates.channels if mates and not assign.share.rank else ()
         watchdog.arm(anyio.current_time(), LOAD_SECONDS)
         async with anyio.create_task_group() as tasks:
@@ -144,7 +144,7 @@ class StageHost:
         layers = assign.start, assign.end, assign.share, assign.offload.layers
         return key_of(assign.manifest.sha256, layers, options, kernels)
 
-    def _share(self, offload: Offload) -> Hardware:
+    def hardware_for(self, offload: Offload) -> Hardware:
         if not self._ledger.gpus.free:
             return self._hardware
         return replace(

@@ -21,3 +21,6 @@ void sm_projector_forget(sm_projector * projector);
 
 // The rows of one of that image's tiles, which are `*size` bytes. They last until the next call.
 const char * sm_projector_encode(sm_projector * projector, size_t tile, size_t * size);
+
+// As `sm_stage_measure`, for a projector on this GPU.
+const char * sm_projector_measure(const char * path, const char * gpu);

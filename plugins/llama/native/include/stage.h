@@ -16,6 +16,10 @@ typedef struct {
 sm_stage * sm_stage_open(const char * settings);
 void       sm_stage_close(sm_stage * stage);
 
+// JSON: the most bytes that such a stage would take of each GPU, by name, and of RAM, whose name is
+// empty. None is allocated. The paths of its weights must be empty, and no other stage may be running.
+const char * sm_stage_measure(const char * settings);
+
 // Computes one frame: forward, and at the last stage sample and verify. `windows` is a msgpack list
 // of stagemesh.Window, and `activations` has a row for each of their tokens. The first stage
 // takes rows only for a tile of an image. It fails if a file of its weights has been written to.

@@ -133,6 +133,44 @@ bool Journal::rewind(llama_context * context, llama_seq_id slot, llama_pos posit
     return true;
 }
 
+Journal::Replay Journal::prepare(llama_context * context, Step step, llama_seq_id slot, int cell, size_t rows) {
+    const size_t     size  = REPLAY_NODES * entries.size() + 2;
+    ggml_context_ptr owner = tensor_context(size, ggml_graph_overhead_custom(size, false));
+    ggml_context *   c     = owner.get();
+    ggml_cgraph *    graph = ggml_new_graph_custom(c, size, false);
+    ggml_tensor *ids = ggml_new_tensor_1d(c, GGML_TYPE_I32, rows), *zero = ggml_new_tensor_1d(c, GGML_TYPE_I32, 1);
+    ggml_set_input(ids);
+    ggml_set_input(zero);
+    for (const auto & [key, entry] : entries) {
+        const Recurrence & own = entry.recurrence;
+        ggml_tensor * older    = ggml_view_1d(c, entry.older, own.state_floats(), slot * entry.older->nb[1]);
+        ggml_tensor * current  = ggml_view_1d(c, own.cache, own.state_floats(), cell * own.cache->nb[1] + own.offset);
+        if (step == Step::keep || rows > 0) {
+            older = ggml_cpy(c, step == Step::keep ? current : own.advance(c, older, entry.logs, ids, zero), older);
+        }
+        ggml_build_forward_expand(graph, step == Step::go_back ? ggml_cpy(c, older, current) : older);
+    }
+
+    if (!scheduler) {
+        std::vector<ggml_backend_t> backends;
+        for (int i = 0; i < ggml_backend_sched_get_n_backends(context->get_sched()); i++) {
+            backends.push_back(ggml_backend_sched_get_backend(context->get_sched(), i));
+        }
+        scheduler.reset(ggml_backend_sched_new(backends.data(), nullptr, backends.size(), 2 * size, false, false));
+    }
+    ggml_backend_sched_reset(scheduler.get());
+    if (!ggml_backend_sched_alloc_graph(scheduler.get(), graph)) {
+        throw std::runtime_error("there is no memory left to take recurrent state back in");
+    }
+    return { std::move(owner), graph, ids, zero };
+}
+
+void Journal::reserve(llama_context * context) {
+    if (!entries.empty()) {
+        prepare(context, Step::go_back, 0, 0, ROWS);
+    }
+}
+
 // Makes the older state that of `position`. To `keep`, it is copied from the cache, and to `go_back`, into it.
 void Journal::run(llama_context * context, Step step, llama_seq_id slot, llama_pos position) {
     const llama_pos from = std::exchange(since[slot], position);
@@ -152,38 +190,11 @@ void Journal::run(llama_context * context, Step step, llama_seq_id slot, llama_p
         throw std::runtime_error("a state that slots share cannot be taken back");
     }
 
-    const size_t           size  = REPLAY_NODES * entries.size() + 2;
-    const ggml_context_ptr owner = tensor_context(size, ggml_graph_overhead_custom(size, false));
-    ggml_context *         c     = owner.get();
-    ggml_cgraph *          graph = ggml_new_graph_custom(c, size, false);
-    std::vector<int32_t>   rows;
+    std::vector<int32_t> rows;
     for (llama_pos at = from; step != Step::keep && at < position; at++) {
         rows.push_back(row_of(slot, at));
     }
-    ggml_tensor *ids = ggml_new_tensor_1d(c, GGML_TYPE_I32, rows.size()), *zero = ggml_new_tensor_1d(c, GGML_TYPE_I32, 1);
-    ggml_set_input(ids);
-    ggml_set_input(zero);
-    for (const auto & [key, entry] : entries) {
-        const Recurrence & own = entry.recurrence;
-        ggml_tensor * older    = ggml_view_1d(c, entry.older, own.state_floats(), slot * entry.older->nb[1]);
-        ggml_tensor * current  = ggml_view_1d(c, own.cache, own.state_floats(), cell.src * own.cache->nb[1] + own.offset);
-        if (step == Step::keep || !rows.empty()) {
-            older = ggml_cpy(c, step == Step::keep ? current : own.advance(c, older, entry.logs, ids, zero), older);
-        }
-        ggml_build_forward_expand(graph, step == Step::go_back ? ggml_cpy(c, older, current) : older);
-    }
-
-    if (!scheduler) {
-        std::vector<ggml_backend_t> backends;
-        for (int i = 0; i < ggml_backend_sched_get_n_backends(context->get_sched()); i++) {
-            backends.push_back(ggml_backend_sched_get_backend(context->get_sched(), i));
-        }
-        scheduler.reset(ggml_backend_sched_new(backends.data(), nullptr, backends.size(), 2 * size, false, false));
-    }
-    ggml_backend_sched_reset(scheduler.get());
-    if (!ggml_backend_sched_alloc_graph(scheduler.get(), graph)) {
-        throw std::runtime_error("there is no memory left to take recurrent state back in");
-    }
+    const auto [owner, graph, ids, zero] = prepare(context, step, slot, cell.src, rows.size());
     if (ids->buffer) {
         ggml_backend_tensor_set(ids, rows.data(), 0, ggml_nbytes(ids));
     }

@@ -44,6 +44,9 @@ class Journal {
     // Call it when the slot's state has been replaced.
     void forget(llama_seq_id slot) { since.at(slot) = NONE; }
 
+    // Takes the memory of the longest way back.
+    void reserve(llama_context * context);
+
     void add_bytes(std::map<std::string, size_t> & by_memory) const;
 
   private:
@@ -61,8 +64,16 @@ class Journal {
 
     enum class Step { keep, catch_up, go_back };
 
+    // An allocated graph, and its inputs.
+    struct Replay {
+        ggml_context_ptr owner;
+        ggml_cgraph *    graph;
+        ggml_tensor *    ids, *zero;
+    };
+
     const Entry & entry_for(const Recurrence & recurrence);
     bool          logs(const llama_ubatch & ubatch) const;
+    Replay        prepare(llama_context * context, Step step, llama_seq_id slot, int cell, size_t rows);
     void          run(llama_context * context, Step step, llama_seq_id slot, llama_pos position);
 
     std::vector<llama_pos>                            since;  // the position of each slot's older state

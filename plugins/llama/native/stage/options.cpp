@@ -4,6 +4,8 @@
 #include "llama-model.h"
 #include "pooling.h"
 
+#include <algorithm>
+
 namespace stagemesh {
 
 // DeepSeek V4's compressors roll back by upstream's snapshots, each of which is a copy of their state.
@@ -87,9 +89,28 @@ bool must_pool(const llama_model & model) {
     return model.arch == LLM_ARCH_KIMI_LINEAR || model.arch == LLM_ARCH_MINIMAX_01;
 }
 
-bool reads_whole_pool(const llama_context & context) {
+// A device says so by asking for room beside attention's result: Metal always, and CUDA for a quantized cache.
+static bool copies_cache(const ggml_tensor * node) {
+    const ggml_tensor * cache = node->op == GGML_OP_FLASH_ATTN_EXT ? node->src[1]->view_src : nullptr;
+    return cache && cache->buffer &&
+           ggml_backend_buft_get_alloc_size(ggml_backend_buffer_get_type(cache->buffer), node) >= ggml_nbytes(node) + ggml_nbytes(cache) / 2;
+}
+
+bool pool_is_dear(const llama_context & context) {
     const llama_cparams & params = context.get_cparams();
-    return params.kv_unified && params.n_seq_max > 1 && !params.fused_kv_rows && !must_pool(context.get_model());
+    if (!params.kv_unified || must_pool(context.get_model())) {
+        return false;
+    }
+    if (params.n_seq_max == 1) {  // a list of cells would only keep a GPU from its quickest kernels
+        return !context.get_model().devices.empty();
+    }
+    ggml_cgraph * graph = context.get_gf_res_reserve()->get_gf();
+    return !params.fused_kv_rows || std::any_of(ggml_graph_nodes(graph), ggml_graph_nodes(graph) + ggml_graph_n_nodes(graph), copies_cache);
+}
+
+size_t output_bytes(const llama_model & model, const json & options) {
+    const bool logits = model.hparams.causal_attn && pooling_in_graph(model) == LLAMA_POOLING_TYPE_NONE;
+    return options.at("width").get<size_t>() * (logits ? model.vocab.n_tokens() : model.hparams.n_embd_out()) * sizeof(float);
 }
 
 }  // namespace stagemesh

@@ -17,7 +17,10 @@ llama_context_ptr open_context(llama_model * model, llama_context_params params)
 // Whether the slots must share one pool: llama.cpp reserves some graphs for one sequence, and aborts otherwise.
 bool must_pool(const llama_model & model);
 
-// Whether attention, on these devices, reads every slot's cells, where it could read only its own.
-bool reads_whole_pool(const llama_context & context);
+// Whether its slots share a pool, and these devices would do better without one.
+bool pool_is_dear(const llama_context & context);
+
+// Of what the widest frame gives back, which lies in RAM.
+size_t output_bytes(const llama_model & model, const json & options);
 
 }  // namespace stagemesh

@@ -16,6 +16,8 @@
 #include "sharing/share.h"
 #include "shortcuts.h"
 #include "slot.h"
+#include "tally.h"
+#include "threads.h"
 #include "watched_files.h"
 #include "weights.h"
 #include "window.h"
@@ -41,6 +43,7 @@ struct sm_stage : llama_stage_i {
     bool               spoilt = false;  // by a pass that did not end
     llama_model_ptr    model;
     std::optional<SideFile> side_file;
+    Threads            threads = start_threads(settings.at("threads"));
     llama_context_ptr  context;
     std::optional<Graphs> graphs;
     std::unique_ptr<Journal> journal;
@@ -70,9 +73,13 @@ struct sm_stage : llama_stage_i {
         params.n_threads = params.n_threads_batch = settings.at("threads");
         const uint32_t count = params.n_seq_max, packs = settings.at("packs");
         params.n_seq_max *= std::max(packs, 1u);
-        open(params);
-        if (packs == 0 && reads_whole_pool(*context)) {
-            params.kv_unified = false;
+        llama_context_params trial = params;
+        if (pooled && packs == 0 && !settings.at("gpus").empty()) {
+            trial.n_ctx = 256 * count;  // since a pool that is dear may not even fit
+        }
+        open(trial);
+        params.kv_unified &= packs > 0 || !pool_is_dear(*context);
+        if (params.n_ctx != trial.n_ctx || params.kv_unified != trial.kv_unified) {
             open(params);
         }
         graphs.emplace(*context);
@@ -80,6 +87,7 @@ struct sm_stage : llama_stage_i {
         image = common_batch(context.get());
         if (cut.is_last() && options.at("attached_tokens") > 0) {
             attached.emplace(side_file ? side_file->model() : model.get(), context.get(), params, options.at("attached_tokens"));
+            llama_attach_threadpool(attached->cache(), threads.get(), nullptr);
         }
         for (uint32_t id = 0; id < count; id++) {
             slots.emplace_back(context.get(), journal.get(), attached ? attached->cache() : nullptr, id);
@@ -103,6 +111,7 @@ struct sm_stage : llama_stage_i {
         }
         making_caches = true;
         context       = open_context(model.get(), params);
+        llama_attach_threadpool(context.get(), threads.get(), nullptr);
         if (crew) {  // so that the node that first meets a silence is the first to report it
             llama_set_abort_callback(context.get(), [](void * wires) { return static_cast<Wires *>(wires)->lost() != nullptr; }, &crew->wires);
         }
@@ -334,6 +343,27 @@ struct sm_stage : llama_stage_i {
 
 sm_stage * sm_stage_open(const char * settings) {
     return guarded([&] { return new sm_stage(json::parse(settings)); });
+}
+
+const char * sm_stage_measure(const char * settings) {
+    return guarded([&] {
+        const json  given = json::parse(settings);
+        const Tally tally(given.at("gpus"));
+        sm_stage    stage(given);
+        if (stage.journal) {
+            stage.journal->reserve(stage.context.get());
+        }
+        if (stage.attached) {
+            reserve_every_frame(*stage.attached->cache());
+        }
+        for (const bool embed : { false, true }) {
+            llama_set_embeddings(stage.context.get(), embed || given.at("packs") > 0);
+            reserve_every_frame(*stage.context);
+        }
+        json peaks = tally.peaks();
+        peaks[""]  = peaks[""].get<size_t>() + (stage.cut.is_last() ? output_bytes(*stage.model, given.at("options")) : 0);
+        return reply_json(peaks);
+    });
 }
 
 void sm_stage_close(sm_stage * stage) {

@@ -158,8 +158,7 @@ struct Survey : llama_stage_i {
 // The working memory of a stage, which grows with the slots that a frame can reach.
 size_t scratch_bytes(llama_model & model, const json & options, bool pooled) {
     const llama_context_ptr context = open_context(&model, context_params(options, pooled));
-    const bool              logits  = model.hparams.causal_attn && pooling_in_graph(model) == LLAMA_POOLING_TYPE_NONE;
-    size_t bytes = options.at("width").get<size_t>() * (logits ? model.vocab.n_tokens() : model.hparams.n_embd_out()) * sizeof(float);
+    size_t                  bytes   = output_bytes(model, options);
     for (const auto & [type, use] : context->memory_breakdown()) {
         bytes += use.compute;
     }

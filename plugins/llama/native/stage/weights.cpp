@@ -14,6 +14,7 @@
 #include <atomic>
 #include <map>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 extern "C" {
@@ -91,11 +92,11 @@ static std::shared_ptr<char> mapped(const ggml_tensor * tensor, const Weights::S
     return copy;
 }
 
-// Whether weights in this kind of memory can stay in their file: RAM's, and Metal's, which is RAM.
+// Whether it is a GPU's memory in which weights can stay in their file: Metal's, which is RAM.
 static bool maps(ggml_backend_buffer_type_t type) {
     ggml_backend_dev_t device = ggml_backend_buft_get_device(type);
     if (!device || ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU) {
-        return type == ggml_backend_cpu_buffer_type();
+        return false;
     }
     ggml_backend_dev_props props;
     ggml_backend_dev_get_props(device, &props);
@@ -106,18 +107,13 @@ void Weights::place(ggml_tensor * tensor, ggml_backend_buffer_type_t type, const
     held.push_back(tensor);
     tensor->buffer = nullptr;
     // A slice starts at any row, which the CPU can read wherever it lies.
-    const bool   ram       = type == ggml_backend_cpu_buffer_type();
-    const size_t past      = source.runs.size() == 1 ? source.runs[0].first % ggml_backend_buft_get_alignment(type) : 0;
-    if (!maps(type) || (ram ? past % sizeof(float) : past) != 0) {
+    const size_t past = source.runs.size() == 1 ? source.runs[0].first % ggml_backend_buft_get_alignment(type) : 0;
+    if (type != ggml_backend_cpu_buffer_type() || past % sizeof(float) != 0 || source.path.empty()) {
         copies[type].emplace_back(tensor, source);
         return;
     }
-    char *       data = mappings.emplace_back(mapped(tensor, source)).get();
-    const size_t size = ggml_nbytes(tensor);
-    if (!buffers.emplace_back(ram ? ggml_backend_cpu_buffer_from_ptr(data - past, past + size) :
-                                    ggml_backend_dev_buffer_from_host_ptr(ggml_backend_buft_get_device(type), data, size, size))) {
-        throw std::runtime_error(std::string(tensor->name) + " cannot be mapped into " + ggml_backend_buft_name(type));
-    }
+    char * data = mappings.emplace_back(mapped(tensor, source)).get();
+    buffers.emplace_back(ggml_backend_cpu_buffer_from_ptr(data - past, past + ggml_nbytes(tensor)));
     ggml_backend_tensor_alloc(buffers.back().get(), tensor, data);
     if (source.runs.size() > 1) {
         joined.insert(tensor);
@@ -126,6 +122,42 @@ void Weights::place(ggml_tensor * tensor, ggml_backend_buffer_type_t type, const
         unread.push_back(tensor);
     } else {
         all_fit = false;
+    }
+}
+
+// Metal asks for each buffer to stay resident, many times a second. So neighbours in a file are mapped as
+// one, and a tensor that has none is left to be copied into the buffer of all such.
+void Weights::map_neighbours(ggml_backend_buffer_type_t type, Listed listed) {
+    const auto start  = [](const auto & each) { return each.second.runs[0].first; };
+    const auto end    = [&](const auto & each) { return start(each) + ggml_nbytes(each.first); };
+    const auto usable = [&](const auto & each) {
+        return !each.second.path.empty() && each.second.runs.size() == 1 && start(each) % ggml_backend_buft_get_alignment(type) == 0;
+    };
+    const auto apart  = [&](const auto & a, const auto & b) {
+        return !usable(a) || !usable(b) || a.second.path != b.second.path || start(b) - end(a) >= PAGE;
+    };
+    std::sort(listed.begin(), listed.end(), [](const auto & a, const auto & b) {
+        return std::tie(a.second.path, a.second.runs) < std::tie(b.second.path, b.second.runs);
+    });
+    for (auto first = listed.begin(), last = first; first != listed.end(); first = last + 1) {
+        last = std::min(std::adjacent_find(first, listed.end(), apart), listed.end() - 1);
+        if (last == first) {
+            continue;
+        }
+        const std::string & path = first->second.path;
+        const llama_file    file(path.c_str(), "rb");
+        check_length(file, last->first, last->second);
+        const size_t offset = start(*first), bytes = end(*last) - offset;
+        size_t       largest = 0;
+        std::for_each(first, last + 1, [&](const auto & each) { largest = std::max(largest, ggml_nbytes(each.first)); });
+        char * data = mappings.emplace_back(map_or_throw(offset % PAGE, bytes, file.file_id(), offset, path)).get();
+        if (!buffers.emplace_back(ggml_backend_dev_buffer_from_host_ptr(ggml_backend_buft_get_device(type), data, bytes, largest))) {
+            throw std::runtime_error(path + " cannot be mapped into " + ggml_backend_buft_name(type));
+        }
+        std::for_each(first, last + 1, [&](const auto & each) {
+            ggml_backend_tensor_alloc(buffers.back().get(), each.first, data + (start(each) - offset));
+            read_in(each.first, static_cast<char *>(each.first->data));
+        });
     }
 }
 
@@ -146,15 +178,21 @@ void Weights::load(llama_model & model, const json & extents, bool with_output, 
     }
 
     for (auto & [type, listed] : copies) {
+        if (maps(type)) {
+            map_neighbours(type, listed);
+            listed.erase(std::remove_if(listed.begin(), listed.end(), [](const auto & each) { return each.first->data; }), listed.end());
+        }
         std::vector<ggml_tensor *> tensors;
         std::transform(listed.begin(), listed.end(), std::back_inserter(tensors), [](const auto & each) { return each.first; });
-        if (!buffers.emplace_back(ggml_backend_buft_alloc_buffer_n(type, tensors.data(), tensors.size()))) {
+        if (!listed.empty() && !buffers.emplace_back(ggml_backend_buft_alloc_buffer_n(type, tensors.data(), tensors.size()))) {
             throw std::runtime_error(std::string("the weights do not fit in ") + ggml_backend_buft_name(type));
         }
         for (const auto & [tensor, source] : listed) {
-            const auto data = mapped(tensor, source);
-            read_in(tensor, data.get());
-            ggml_backend_tensor_set(tensor, data.get(), 0, ggml_nbytes(tensor));
+            if (!source.path.empty()) {
+                const auto data = mapped(tensor, source);
+                read_in(tensor, data.get());
+                ggml_backend_tensor_set(tensor, data.get(), 0, ggml_nbytes(tensor));
+            }
         }
     }
     for (auto & buffer : buffers) {

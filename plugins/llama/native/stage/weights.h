@@ -17,7 +17,7 @@ namespace stagemesh {
 class Weights {
   public:
     struct Source {
-        std::string                            path;
+        std::string                            path;  // empty for a stage that is only measured
         std::vector<std::pair<size_t, size_t>> runs;  // of bytes: each one's offset and length
         bool                                   fits;  // in memory
     };
@@ -38,9 +38,11 @@ class Weights {
     void read(bool pack, int threads);
 
   private:
-    using Copies = std::map<ggml_backend_buffer_type_t, std::vector<std::pair<ggml_tensor *, Source>>>;
+    using Listed = std::vector<std::pair<ggml_tensor *, Source>>;
+    using Copies = std::map<ggml_backend_buffer_type_t, Listed>;
 
     void place(ggml_tensor * tensor, ggml_backend_buffer_type_t type, const Source & source, Copies & copies);
+    void map_neighbours(ggml_backend_buffer_type_t type, Listed listed);
 
     ggml_context_ptr                     slice_context;
     std::map<std::string, ggml_tensor *> sliced;

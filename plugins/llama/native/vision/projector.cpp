@@ -123,6 +123,22 @@ sm_projector * sm_projector_open(const char * path, const char * header, const c
     return guarded([&] { return new sm_projector(path, header, gpu, threads); });
 }
 
+const char * sm_projector_measure(const char * path, const char * gpu) {
+    return guarded([&] {
+        mtmd_context_params params = mtmd_context_params_default();
+        params.device              = ggml_backend_dev_by_name(gpu);
+        params.use_gpu             = true;
+        std::map<std::string, size_t> bytes;
+        for (const auto & [device, size] : mtmd_get_memory_usage(path, params).backend_mem_usage) {
+            bytes[device == params.device ? gpu : ""] += size;
+        }
+        if (bytes.empty()) {
+            throw std::runtime_error(with_logged_errors("llama.cpp cannot size the projector"));
+        }
+        return reply_json(bytes);
+    });
+}
+
 void sm_projector_close(sm_projector * projector) {
     delete projector;
 }

@@ -1,6 +1,7 @@
 """A stage in this process. It blocks, and llama.cpp may abort it: see `child.py`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -43,36 +44,7 @@ class NativeStage:
         hands: Hands | None = None,
     ) -> None:
         self._vocabulary = model.manifest.vocabulary
-        share = hands.share if hands else Share()
-        with header_file(model) as header, attached_file(model, options) as attached:
-            found = recall(header, options, attached)
-            extents, slices = _sources(model, layers, found, options, share)
-            own = {
-                n.removeprefix(ATTACHED): e for n, e in extents.items() if n.startswith(ATTACHED)
-            }
-            settings = {
-                "header": str(header),
-                "extents": extents,
-                "files": sorted(
-                    {e[0] for e in extents.values()} | {s.path for s in slices.values()}
-                ),
-                "slices": slices,
-                "crew": hands and found.dividing and crew_settings(hands, found.dividing),
-                "attached": {"header": str(attached), "extents": own} if attached and own else None,
-                "taps": found.taps if attached else (),
-                "options": replace(options, attached_tokens=0) if share.rank else options,
-                "start": layers.start,
-                "end": layers.stop,
-                "layers": found.layers,
-                "inputs": found.cuts[layers.start] if layers.start else [],
-                "outputs": found.cuts[layers.stop] if layers.stop < found.layers else [],
-                "pooled": found.pooled,
-                "packs": found.packs,
-                "journaled": found.journaled,
-                "repack": not (options.exact or found.window_kernels or hands),
-                "threads": hardware.threads,
-                **msgspec.structs.asdict(offload(found, layers, hardware, gpus)),
-            }
+        with stage_settings(model, layers, options, hardware, gpus, hands) as (settings, found):
             opened = checked(library().sm_stage_open(msgspec.json.encode(settings)))
         self._stage = ffi.gc(opened, library().sm_stage_close)
         self.row_bytes = found.row_bytes(layers.start, options.activation_type)
@@ -113,6 +85,45 @@ class NativeStage:
 
     def close(self) -> None:
         ffi.release(self._stage)
+
+
+@contextmanager
+def stage_settings(
+    model: Model,
+    layers: range,
+    options: StageOptions,
+    hardware: Hardware,
+    gpus: Sequence[Device],
+    hands: Hands | None,
+) -> Iterator[tuple[dict[str, Any], Survey]]:
+    """For `sm_stage_open`. They name files that last as long as the block."""
+    share = hands.share if hands else Share()
+    with header_file(model) as header, attached_file(model, options) as attached:
+        found = recall(header, options, attached)
+        extents, slices = _sources(model, layers, found, options, share)
+        own = {n.removeprefix(ATTACHED): e for n, e in extents.items() if n.startswith(ATTACHED)}
+        settings = {
+            "header": str(header),
+            "extents": extents,
+            "files": sorted({e[0] for e in extents.values()} | {s.path for s in slices.values()}),
+            "slices": slices,
+            "crew": hands and found.dividing and crew_settings(hands, found.dividing),
+            "attached": {"header": str(attached), "extents": own} if attached and own else None,
+            "taps": found.taps if attached else (),
+            "options": replace(options, attached_tokens=0) if share.rank else options,
+            "start": layers.start,
+            "end": layers.stop,
+            "layers": found.layers,
+            "inputs": found.cuts[layers.start] if layers.start else [],
+            "outputs": found.cuts[layers.stop] if layers.stop < found.layers else [],
+            "pooled": found.pooled,
+            "packs": found.packs,
+            "journaled": found.journaled,
+            "repack": not (options.exact or found.window_kernels or hands),
+            "threads": hardware.threads,
+            **msgspec.structs.asdict(offload(found, layers, hardware, gpus)),
+        }
+        yield settings, found
 
 
 def _sources(

@@ -33,8 +33,6 @@ ATTACHED = Manifest.ATTACHED
 _ALIGNMENT = 32
 _ROW_BLOCKS = {"f32": (1, 4), "bf16": (1, 2), "q8": (32, 34)}
 """For each type of activations, how many floats a block holds, and in how many bytes."""
-_GPU_BYTES = 512 << 20
-"""The driver's context for a process, its pools, and the graphs that are kept for narrow frames."""
 _UNPACKING = {"q2_K": 0.35, "q3_K": 0.4, "iq3_xxs": 1, "iq3_s": 1.15} | dict.fromkeys(
     ("iq2_xxs", "iq2_xs", "iq2_s", "iq1_s", "iq1_m"), 1.9
 )
@@ -155,9 +153,13 @@ def _lookup_tables(names: list[str]) -> tuple[str, ...]:
     return tuple(name for name in names if name in tables)
 
 
+def checkpoint_bytes(found: Survey, options: StageOptions) -> tuple[int, ...]:
+    """For each layer. They are kept in RAM, wherever the layer is."""
+    return tuple(CHECKPOINTS * options.slots * size for size in found.checkpoint_bytes)
+
+
 def _cache_bytes(found: Survey, options: StageOptions) -> tuple[int, ...]:
-    pairs = zip(found.cache_bytes, found.checkpoint_bytes, strict=True)
-    return tuple(held + CHECKPOINTS * options.slots * checkpoint for held, checkpoint in pairs)
+    return tuple(map(sum, zip(found.cache_bytes, checkpoint_bytes(found, options), strict=True)))
 
 
 def division_of(found: Survey, manifest: Manifest, options: StageOptions) -> Division | None:
@@ -180,6 +182,7 @@ def assess(model: Model, options: StageOptions) -> Traits:
     drafting = sum(blob.size for blob in side if blob.layers and attached)
     return Traits(
         cache_bytes=_cache_bytes(found, options),
+        ram_bytes=checkpoint_bytes(found, options),
         division=division_of(found, model.manifest, options),
         work_bytes=(*found.work_bytes[:-1], found.work_bytes[-1] + drafting),
         lean_parts=tuple(
@@ -193,7 +196,6 @@ def assess(model: Model, options: StageOptions) -> Traits:
         drafts_only=found.journaled,
         copies=found.purpose == "generate",
         packs=found.packs,
-        gpu_bytes=_GPU_BYTES,
         ram_blobs=_lookup_tables(names),
         expert_blobs=tuple(
             name for name in names if (own := _EXPERTS.match(name)) and int(own[1]) < found.layers

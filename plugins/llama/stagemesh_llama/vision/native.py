@@ -51,7 +51,8 @@ class NativeProjector:
     def needs(self) -> ProjectorNeeds:
         found = checked(library().sm_projector_needs(self._projector))
         needs = msgspec.json.decode(text(found), type=ProjectorNeeds)
-        return replace(needs, memory=needs.memory + DECODING_BYTES + _FILE_BYTES)
+        ram = DECODING_BYTES + _FILE_BYTES
+        return replace(needs, memory=needs.memory + ram, ram=ram)
 
     def lay_out(self, image: bytes) -> list[int | Tile] | Unusable:
         """That takes only its size. It is read through all the same, as it may be damaged."""
