@@ -357,6 +357,12 @@ class Backend(Protocol):
         """The model with its `Manifest.projector`."""
         raise UsageError(f"The {self.name} backend takes no images. Leave out --mmproj.")
 
+    async def outline_drafter(
+        self, model: Model, ref: str, store: Store, progress: Progress
+    ) -> Model | None:
+        """As `attach`, for an outline, which needs no more of the side file than its header."""
+        return await self.attach(model, ref, store, progress)
+
     async def outline_projector(
         self, model: Model, ref: str, store: Store, progress: Progress
     ) -> Model:

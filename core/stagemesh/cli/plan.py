@@ -1,5 +1,6 @@
 """`mesh plan`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -28,7 +29,7 @@ from stagemesh.runtime.weights import naming
 from stagemesh.runtime.weights.store import ModelStore
 
 
-@configured("split", "split_mode", "ctx_size", "parallel", "cache_dir")
+@configured("split", "split_mode", "ctx_size", "parallel", "draft_model", "cache_dir")
 def plan(
     settings: NodeSettings,
     plugins: Plugins,
@@ -57,14 +58,15 @@ def plan(
     ref = whole_ref(ref)
     wanted = next((model for model in settings.models if model.model == ref), settings.defaults)
     mode = None if wanted.split_mode == "auto" else wanted.split_mode
-    question = Question(ref, wanted.splits or lock, wanted.ctx_size, wanted.parallel, mode)
+    sizes = wanted.ctx_size, wanted.parallel
+    question = Question(ref, wanted.splits or lock, *sizes, mode, wanted.strategy.draft_model)
     if machines and lock:
         raise UsageError("--lock pins a running mesh, so it cannot go with --machines.")
     if machines:
         described, store = _read_machines(machines), ModelStore(settings.cache_dir)
         with show_progress() as progress:
-            named = naming.named(ref, plugins, store)
-            arguments = named, replace(wanted, model=named.id), described, store, progress
+            name = partial(naming.named, plugins=plugins, store=store)
+            arguments = name, replace(wanted, model=ref), described, store, progress
             preview = anyio.run(preview_described, *arguments)
     else:
         preview = _ask(url, replace(settings, defaults=wanted), plugins, question)

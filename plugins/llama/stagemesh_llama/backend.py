@@ -112,17 +112,7 @@ class LlamaBackend(Backend):
         self, model: Model, ref: str, store: Store, progress: Progress
     ) -> Model | None:
         paths = [str(path.absolute()) for path in await _fetch(ref, store, progress)]
-        async with _entered(scratch_file) as header:
-            side = await _once(
-                ReadSideFile(paths, str(header)), SideFile, f"Cannot use {label(ref)}"
-            )
-            written = await _in_thread(header.read_bytes)
-        if not side.kind:
-            return None
-        model = await _in_thread(attach, model, side, written, store)
-        trial = StageOptions(context=256, slots=1, width=16, drafts=True, attached_tokens=1)
-        await _once(Assess(model, trial), Traits, f"Cannot draft with {label(ref)}")
-        return model
+        return await _with_drafter(model, ref, paths, store)
 
     async def attach_projector(
         self, model: Model, ref: str, store: Store, progress: Progress
@@ -141,6 +131,15 @@ class LlamaBackend(Backend):
                 yield replace(model, side_files=side_files)
             else:
                 yield await self.resolve(ref, store, progress)
+
+    async def outline_drafter(
+        self, model: Model, ref: str, store: Store, progress: Progress
+    ) -> Model | None:
+        fetch_starts = (await _in_thread(import_module, _OUTLINE)).fetch_starts
+        async with _entered(TemporaryDirectory) as folder:
+            if paths := (await _in_thread(fetch_starts, ref, store, Path(folder)))[0]:
+                return await _with_drafter(model, ref, paths, store, whole=False)
+        return await self.attach(model, ref, store, progress)
 
     async def outline_projector(
         self, model: Model, ref: str, store: Store, progress: Progress
@@ -217,6 +216,22 @@ class LlamaBackend(Backend):
         async with open_stage(call, crew, progress) as stage:
             await _in_thread(lambda: self.version)  # the core reads it next, on its event loop
             yield stage
+
+
+async def _with_drafter(
+    model: Model, ref: str, paths: list[str], store: Store, whole: bool = True
+) -> Model | None:
+    async with _entered(scratch_file) as header:
+        side = await _once(
+            ReadSideFile(paths, str(header), whole), SideFile, f"Cannot use {label(ref)}"
+        )
+        written = await _in_thread(header.read_bytes)
+    if not side.kind:
+        return None
+    model = await _in_thread(attach, model, side, written, store)
+    trial = StageOptions(context=256, slots=1, width=16, drafts=True, attached_tokens=1)
+    await _once(Assess(model, trial), Traits, f"Cannot draft with {label(ref)}")
+    return model
 
 
 async def _with_projector(model: Model, ref: str, path: Path) -> Model:

@@ -44,6 +44,7 @@ class ReadIndex(_Call, frozen=True):
 class ReadSideFile(_Call, frozen=True):
     paths: list[str]
     header: str
+    whole: bool = True
 
 
 class Probe(_Call, frozen=True):

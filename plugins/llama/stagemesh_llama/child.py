@@ -85,8 +85,8 @@ def _answer(call: Call, node: socket.socket, held: list[NativeProjector]) -> Non
             reply(assess(model, options))
         case Measure(model, start, end, options, hardware, gpus, share):
             reply(measure(model, range(start, end), options, hardware, gpus, share))
-        case ReadSideFile(paths, header):
-            reply(read_side_file(paths, header))
+        case ReadSideFile(paths, header, whole):
+            reply(read_side_file(paths, header, whole))
         case TryProjector(model, path):
             reply(NativeProjector(model, path, "", 1).needs())
         case OpenProjector(model, path, gpu, threads):

@@ -107,10 +107,10 @@ class Fitter:
     async def measure(self, fit: Fit, plan: Plan) -> bool:
         """Whether its nodes have found anything new, so that the plan must be made again."""
         small, draft = self.speculation.draft_model, fit.draft
+        learnt = False
         if small and draft and draft.placement and not self.fit:
-            if await self._measures.learn(small.model, draft.options, [draft.placement]):
-                return True
-        return await self._measures.learn(self._model, fit.options, plan.stages)
+            learnt = await self._measures.learn(small.model, draft.options, [draft.placement])
+        return learnt or await self._measures.learn(self._model, fit.options, plan.stages)
 
     async def _choose(self, shunned: Collection[str], freed: Sequence[Held]) -> tuple[Fit, Plan]:
         if self.fit:

@@ -1,7 +1,7 @@
 """Corrects the planner's arithmetic by what nodes have measured on their own GPUs.
 
-The arithmetic proposes a plan. What a node then measures beyond it is taken from what that node seems
-to lend, and the plan is made again. So a plan whose stages have all been measured fits.
+The arithmetic proposes a plan. What a node then measures beyond it is taken from what that node
+seems to lend, and the plan is made again. So a plan whose stages have all been measured fits.
 """
 
 from collections import defaultdict

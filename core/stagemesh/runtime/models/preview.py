@@ -1,6 +1,6 @@
 """Answers `mesh plan`: where a model is, or where it would go."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Annotated
 
@@ -19,7 +19,7 @@ from stagemesh.runtime.models import drafters
 from stagemesh.runtime.models.fitting import Fit, Fitter
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.placing import Held, Placer, held_by
-from stagemesh.runtime.models.speculation import Speculation, attached_drafter, find_drafters
+from stagemesh.runtime.models.speculation import find_drafters, outline_drafters
 from stagemesh.runtime.weights import naming
 from stagemesh.runtime.weights.naming import Named
 from stagemesh.runtime.weights.records import Record, own_files
@@ -41,6 +41,7 @@ class Question(Struct, frozen=True, forbid_unknown_fields=True):
     ctx_size: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     parallel: Annotated[int, Meta(ge=1, le=128)] | None = None
     split_mode: SplitMode | None = None
+    draft_model: str | None = None
 
 
 class Faster(Struct, frozen=True):
@@ -78,8 +79,13 @@ async def preview(
 ) -> Preview:
     """It changes nothing, but that the store keeps hashes, and what had to be fetched."""
     changes = {name: value for name, value in asdict(question).items() if value}
-    settings = replace(head.settings if head else defaults, **changes | {"model": named.id})
-    store, weights = sources.store, head and head.weights
+    settings = head.settings if head else defaults
+    strategy = settings.strategy
+    redrafted = changes.pop("draft_model", strategy.draft_model) != strategy.draft_model
+    if redrafted:
+        strategy = replace(strategy, draft_model=question.draft_model)
+    settings = replace(settings, **changes | {"model": named.id, "strategy": strategy})
+    store, weights = sources.store, head.weights if head and not redrafted else None
     if weights:
         _, model = await sources.without_layers(weights)
     else:
@@ -102,7 +108,7 @@ async def preview(
         model = (await sources.without_layers(weights))[1] if weights else record.model
     fit, now = (head.fit, head.topology.plan) if head and head.topology else (None, None)
     resized = question.ctx_size or question.parallel
-    changed = resized or (head and settings.split_mode != head.settings.split_mode)
+    changed = resized or redrafted or (head and settings.split_mode != head.settings.split_mode)
     if fit and now and not changed and len(now.members) > question.split:
         plan = now
     else:
@@ -156,23 +162,28 @@ def _drafts(fit: Fit) -> str:
     if fit.draft and fit.draft.placement:
         memory = format_size(fit.draft.placement.memory)
         return f"{fit.draft.name} drafts on the head, in {memory} more. Its time is counted there."
-    if not fit.options.drafts or fit.options.attached_tokens:
+    if fit.options.attached_tokens:
+        return "Its attached drafter is counted with the last layer."
+    if not fit.options.drafts:
         return ""
     return fit.no_draft_model or drafters.advice(sum(fit.traits.work_bytes))
 
 
 async def preview_described(
-    named: Named,
+    name: Callable[[str], Named],
     settings: ModelSettings,
     machines: Sequence[Candidate],
     store: Store,
     progress: Progress,
 ) -> Preview:
-    async with outline(named, store, progress, settings.mmproj) as model:
-        own = Speculation(attached_drafter(settings.strategy, model.manifest))
-        placer = Placer.of_described(machines)
-        fit, plan = await _choose(Fitter(placer, named.backend, model, settings, own))
-    faster = _faster(placer, model.manifest, settings, fit, plan, ())
+    named, placer = name(settings.model), Placer.of_described(machines)
+    settings, strategy = replace(settings, model=named.id), settings.strategy
+    async with (
+        outline(named, store, progress, strategy, settings.mmproj) as model,
+        outline_drafters(strategy, named.backend, model, name, store, progress) as found,
+    ):
+        fit, plan = await _choose(Fitter(placer, named.backend, model, settings, found))
+    faster = _faster(placer, model.manifest, settings, fit, plan, fit.for_draft)
     sizes = fit.options.context, fit.parallel
     return Preview(named.id, False, *sizes, plan, None, _drafts(fit), faster)
 

@@ -1,13 +1,13 @@
 """Finds what a model's strategy has to draft with, and builds its proposers and bounds."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 
 import structlog
 from msgspec import Struct
 
-from stagemesh.backend import Backend, Manifest, Model, Progress, StageOptions
-from stagemesh.config.settings import Strategy
+from stagemesh.backend import Backend, Manifest, Model, Progress, StageOptions, Store
+from stagemesh.config.settings import NO_PROJECTOR, Strategy
 from stagemesh.decoding.controller import Bounds
 from stagemesh.errors import MeshError, UsageError
 from stagemesh.proposer import AttachedSpec, BatchSpec, DraftStage, ProposerContext, ProposerSpec
@@ -15,7 +15,9 @@ from stagemesh.runtime import disk
 from stagemesh.runtime.models import drafters
 from stagemesh.runtime.models.draft_model import DraftModel
 from stagemesh.runtime.serving.drafter import Batched, Hired, Inline, Threaded
+from stagemesh.runtime.weights.naming import Named
 from stagemesh.runtime.weights.records import Record
+from stagemesh.runtime.weights.resolving import outline
 from stagemesh.runtime.weights.sourcing import Sources
 from stagemesh.tokenizer import Tokenizer
 
@@ -56,18 +58,10 @@ async def find_drafters(
 
     The model's tokenizer is loaded if it is needed and not given.
     """
-    manifest, ref, spec = model.manifest, strategy.draft_model, strategy.batch
-    if manifest.purpose != "generate":
+    if model.manifest.purpose != "generate":
         yield Speculation()
         return
-    attached = attached_drafter(strategy, manifest)
-    if ref and manifest.has_side_file and not attached:
-        raise UsageError(
-            f'{ref} is a side file of the kind {manifest.attached}. Use strategy = "auto".'
-        )
-    whole = None if manifest.has_side_file else ref
-    if whole and not spec:
-        raise UsageError(f"{ref} is no drafter's side file, and this strategy runs no other.")
+    spec, (attached, whole) = strategy.batch, _named(strategy, model.manifest)
     choices: Sequence[str | Record] = [whole] if whole else []
     if spec and not (whole or attached):
         choices = await _stored(backend, model, sources)
@@ -87,6 +81,45 @@ async def find_drafters(
             yield Speculation(None if strategy.auto else attached, own, batch)
             return
     yield Speculation(attached)
+
+
+@asynccontextmanager
+async def outline_drafters(
+    strategy: Strategy,
+    backend: Backend,
+    model: Model,
+    name: Callable[[str], Named],
+    store: Store,
+    progress: Progress,
+) -> AsyncIterator[Speculation]:
+    """For machines that are only described, and so have stored no model that could be found."""
+    generates = model.manifest.purpose == "generate"
+    attached, whole = _named(strategy, model.manifest) if generates else (None, None)
+    if not (whole and strategy.batch):
+        yield Speculation(attached)
+        return
+    named = await disk.run(name, whole)
+    async with outline(named, store, progress, None, NO_PROJECTOR) as small:
+        with (
+            closing(await backend.tokenizer(model)) as served,
+            closing(await named.backend.tokenizer(small)) as tokenizer,
+        ):
+            own = DraftModel(named.id, named.backend, small, tokenizer)
+            batch = hire(strategy.batch, strategy, served, own)
+            yield Speculation(None if strategy.auto else attached, own, batch)
+
+
+def _named(strategy: Strategy, manifest: Manifest) -> tuple[AttachedSpec | None, str | None]:
+    """The model's attached drafter, and the REF of a whole model that is to draft for it."""
+    attached, ref = attached_drafter(strategy, manifest), strategy.draft_model
+    if ref and manifest.has_side_file and not attached:
+        raise UsageError(
+            f'{ref} is a side file of the kind {manifest.attached}. Use strategy = "auto".'
+        )
+    whole = None if manifest.has_side_file else ref
+    if whole and not strategy.batch:
+        raise UsageError(f"{ref} is no drafter's side file, and this strategy runs no other.")
+    return attached, whole
 
 
 async def _stored(backend: Backend, model: Model, sources: Sources) -> list[Record]:

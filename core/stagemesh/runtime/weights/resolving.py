@@ -8,7 +8,7 @@ from pathlib import Path
 import structlog
 from msgspec.structs import replace
 
-from stagemesh.backend import Model, Progress, StandIn, Store
+from stagemesh.backend import Backend, Model, Progress, StandIn, Store
 from stagemesh.config.settings import NO_PROJECTOR, Strategy
 from stagemesh.errors import MeshError, UsageError
 from stagemesh.runtime import disk
@@ -52,12 +52,8 @@ async def resolve(
         model = replace(model, side_files=earlier.model.side_files)
     attach = partial(backend.attach_projector, model, store=store, progress=progress)
     model = await _with_projector(model, mmproj, attach)
-    if strategy and model.manifest.purpose == "generate":
-        ref = strategy.draft_model
-        kind = await disk.run(backend.identify, ref) if ref else None
-        if kind or not ref:
-            drafter = partial(backend.attach, model, store=store, progress=progress)
-            model = await _with_drafter(model, strategy, drafter)
+    drafter = partial(backend.attach, model, store=store, progress=progress)
+    model = await _with_drafter(backend, model, strategy, drafter)
     return await disk.run(_record, named, model, earlier, store)
 
 
@@ -76,12 +72,15 @@ def _record(named: Named, model: Model, earlier: Record | None, store: ModelStor
 
 @asynccontextmanager
 async def outline(
-    named: Named, store: Store, progress: Progress, mmproj: str | None
+    named: Named, store: Store, progress: Progress, strategy: Strategy | None, mmproj: str | None
 ) -> AsyncIterator[Model]:
-    """Enough of a model and its projector to plan with, for as little download as may be."""
-    async with named.backend.outline(named.ref, store, progress) as model:
-        attach = partial(named.backend.outline_projector, model, store=store, progress=progress)
-        yield await _with_projector(model, mmproj, attach)
+    """Enough of a model and its side files to plan with, for as little download as may be."""
+    backend = named.backend
+    async with backend.outline(named.ref, store, progress) as bare:
+        attach = partial(backend.outline_projector, bare, store=store, progress=progress)
+        model = await _with_projector(bare, mmproj, attach)
+        drafter = partial(backend.outline_drafter, model, store=store, progress=progress)
+        yield await _with_drafter(backend, model, strategy, drafter)
 
 
 async def _with_projector(
@@ -102,11 +101,16 @@ async def _with_projector(
 
 
 async def _with_drafter(
-    model: Model, strategy: Strategy, attach: Callable[[str], Awaitable[Model | None]]
+    backend: Backend,
+    model: Model,
+    strategy: Strategy | None,
+    attach: Callable[[str], Awaitable[Model | None]],
 ) -> Model:
     """The one that was named or else, unless its own MTP head will do, the best beside it."""
+    if not strategy or model.manifest.purpose != "generate":
+        return model
     if named := strategy.draft_model:
-        return await attach(named) or model
+        return (await attach(named) if await disk.run(backend.identify, named) else None) or model
     kinds = [spec.name for spec in strategy.attached]
     if model.manifest.attached in kinds:
         return model

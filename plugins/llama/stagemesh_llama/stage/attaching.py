@@ -24,8 +24,8 @@ class SideFile(Struct, frozen=True):
     tensors: list[Tensor]
 
 
-def read_side_file(paths: list[str], header: str) -> SideFile:
-    tensors = list_tensors(paths, header)
+def read_side_file(paths: list[str], header: str, whole: bool = True) -> SideFile:
+    tensors = list_tensors(paths, header, whole)
     return SideFile(text(checked(library().sm_attached_kind(os.fsencode(header)))), tensors)
 
 
