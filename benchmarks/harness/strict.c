@@ -16,7 +16,7 @@ enum { SOUND, WRONG, ABORT, HANG };
 // In a file that all processes map. Each locks the byte whose number is its place in `held`, so
 // what it holds is free again however it ends.
 typedef struct {
-    int64_t capacity, context, fault, faulty_type, graphs, shrink_at, shrink_to, peak, held[PROCESSES];
+    int64_t capacity, context, fault, faulty_type, graphs, shrink_at, shrink_to, peak, metal, buffers, held[PROCESSES];
 } State;
 
 typedef struct {
@@ -55,6 +55,7 @@ static bool take(Card * card, int64_t bytes) {
     const int64_t after = used(card) + bytes;
     const bool    fits  = bytes <= 0 || after <= card->state->capacity;
     if (fits) {
+        card->state->buffers += (bytes > 0) - (bytes < 0);
         card->state->held[card->place] += bytes;
         card->state->peak = MAX(card->state->peak, after);
     }
@@ -91,11 +92,12 @@ static Card * entered(ggml_backend_dev_t device) {
 // A buffer is two spans. Tensors point into the first, which faults, and their bytes are in the
 // second, which is the CPU's buffer in its `context`.
 static size_t span(size_t size) { return GGML_PAD(size, (size_t) sysconf(_SC_PAGESIZE)); }
-static char * bytes_of(ggml_backend_buffer_t buffer, const struct ggml_tensor * tensor) { return (char *) tensor->data + span(buffer->size); }
-static void * base_of(ggml_backend_buffer_t buffer) { return (char *) ggml_backend_buffer_get_base(buffer->context) - span(buffer->size); }
+static size_t gap(ggml_backend_buffer_t buffer) { return buffer->iface.clear ? span(buffer->size) : 0; }  // a mapped one has one span
+static char * bytes_of(ggml_backend_buffer_t buffer, const struct ggml_tensor * tensor) { return (char *) tensor->data + gap(buffer); }
+static void * base_of(ggml_backend_buffer_t buffer) { return (char *) ggml_backend_buffer_get_base(buffer->context) - gap(buffer); }
 
 static void free_buffer(ggml_backend_buffer_t buffer) {
-    munmap(base_of(buffer), 2 * span(buffer->size));
+    munmap(base_of(buffer), 2 * gap(buffer));
     ggml_backend_buffer_free(buffer->context);
     take(buffer->buft->device->context, -(int64_t) buffer->size);
 }
@@ -127,6 +129,23 @@ static ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t si
         .free_buffer = free_buffer, .get_base = base_of, .set_tensor = set_tensor, .get_tensor = get_tensor, .clear = clear,
     };
     return ggml_backend_buffer_init(type, calls, ggml_backend_cpu_buffer_from_ptr(base + span(size), size), size);
+}
+
+static ggml_backend_buffer_t map(ggml_backend_dev_t device, void * data, size_t size, size_t largest) {
+    Card *                             card  = entered(device);
+    const struct ggml_backend_buffer_i calls = { .free_buffer = free_buffer, .get_base = base_of, .get_tensor = get_tensor };
+    return take(card, size) ? ggml_backend_buffer_init(&card->type, calls, ggml_backend_cpu_buffer_from_ptr(data, size), size) : NULL;
+}
+
+// Attention asks for room for a copy of its cache in F16: CUDA's if that is quantized, and Metal's always,
+// with one more for each list of cells.
+static size_t room_for(ggml_backend_buffer_type_t type, const struct ggml_tensor * node) {
+    if (node->op != GGML_OP_FLASH_ATTN_EXT) {
+        return ggml_nbytes(node);
+    }
+    const bool   metal  = ((Card *) type->device->context)->state->metal;
+    const size_t copies = metal ? 1 + (node->src[5] ? node->src[5]->ne[1] : 0) : ggml_is_quantized(node->src[1]->type);
+    return ggml_nbytes(node) + copies * sizeof(ggml_fp16_t) * (ggml_nelements(node->src[1]) + ggml_nelements(node->src[2]));
 }
 
 static bool does_nothing(const struct ggml_tensor * node) { return ggml_op_is_empty(node->op) || ggml_is_empty(node); }
@@ -188,7 +207,7 @@ static enum ggml_status compute(ggml_backend_t backend, struct ggml_cgraph * gra
         }
         while (count--) {
             lent[count]->buffer = own[count];
-            lent[count]->data   = (char *) lent[count]->data - span(own[count]->size);
+            lent[count]->data   = (char *) lent[count]->data - gap(own[count]);
         }
     }
     return GGML_STATUS_SUCCESS;
@@ -199,7 +218,7 @@ static const char * device_name(ggml_backend_dev_t device) { return ((Card *) de
 static const char * backend_name(ggml_backend_t backend) { return device_name(backend->device); }
 static const char * type_name(ggml_backend_buffer_type_t type) { return device_name(type->device); }
 static const char * description(ggml_backend_dev_t device) { return "Strict device"; }
-static size_t alignment(ggml_backend_buffer_type_t type) { return 128; }
+static size_t alignment(ggml_backend_buffer_type_t type) { return ((Card *) type->device->context)->state->metal ? 32 : 128; }
 static enum ggml_backend_dev_type kind(ggml_backend_dev_t device) { return GGML_BACKEND_DEVICE_TYPE_GPU; }
 static ggml_backend_buffer_type_t buffer_type(ggml_backend_dev_t device) { return &((Card *) device->context)->type; }
 static bool supports_type(ggml_backend_dev_t device, ggml_backend_buffer_type_t type) { return type == buffer_type(device); }
@@ -226,6 +245,7 @@ static void memory(ggml_backend_dev_t device, size_t * free, size_t * total) {
 
 static void properties(ggml_backend_dev_t device, struct ggml_backend_dev_props * props) {
     *props = (struct ggml_backend_dev_props){ device_name(device), description(device), .type = kind(device) };
+    props->caps.buffer_from_host_ptr = ((Card *) device->context)->state->metal;
     memory(device, &props->memory_free, &props->memory_total);
 }
 
@@ -257,10 +277,12 @@ ggml_backend_reg_t ggml_backend_init(void) {
         const struct ggml_backend_device_i calls = {
             .get_name = device_name, .get_description = description, .get_memory = memory, .get_type = kind,
             .get_props = properties, .init_backend = start, .get_buffer_type = buffer_type,
-            .supports_op = supports, .supports_buft = supports_type, .offload_op = takes_over,
+            .supports_op = supports, .supports_buft = supports_type, .offload_op = takes_over, .buffer_from_host_ptr = map,
         };
         card->device = (struct ggml_backend_device){ calls, &all->reg, card };
-        card->type   = (struct ggml_backend_buffer_type){ { .get_name = type_name, .alloc_buffer = allocate, .get_alignment = alignment }, &card->device };
+        card->type   = (struct ggml_backend_buffer_type){
+            { .get_name = type_name, .alloc_buffer = allocate, .get_alignment = alignment, .get_alloc_size = room_for }, &card->device
+        };
     }
     return &all->reg;
 }

@@ -31,21 +31,26 @@ class _State(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("capacity", "context", "fault", "faulty_type")),
         *((name, ctypes.c_int64) for name in ("graphs", "shrink_at", "shrink_to", "peak")),
+        *((name, ctypes.c_int64) for name in ("metal", "buffers")),
         ("held", ctypes.c_int64 * 64),
     )
 
 
 class Card:
-    """Each process that touches it pays `context` bytes. It may be wrong for `only` one type."""
+    """Each process that touches it pays `context` bytes. It may be wrong for `only` one type.
 
-    def __init__(self, path, capacity=64 << 20, context=0, fault=None, only=-1):
+    With `metal` it maps weights from their files, and its attention takes as much room as Metal's.
+    """
+
+    def __init__(self, path, capacity=64 << 20, context=0, fault=None, only=-1, metal=False):
         self.path = path
-        path.write_bytes(_State(capacity, context, _FAULTS.index(fault), only))
+        path.write_bytes(_State(capacity, context, _FAULTS.index(fault), only, metal=metal))
         with path.open("r+b") as file:
             self._state = _State.from_buffer(mmap.mmap(file.fileno(), 0))
 
     capacity = property(lambda self: self._state.capacity)
     peak = property(lambda self: self._state.peak)
+    buffers = property(lambda self: self._state.buffers)
     graphs = property(lambda self: self._state.graphs, doc="How many it has computed.")
 
     @property

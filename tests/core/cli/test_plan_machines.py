@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import real_shapes, tiny_projectors
+from harness import real_shapes, tiny_models, tiny_projectors
 from stagemesh.placement.described import parse_machines
 from stagemesh.runtime.serving.projecting import KEPT_BYTES
 from stagemesh_llama.fetch import outline
@@ -103,6 +103,32 @@ def test_a_model_on_the_hub_is_planned_from_its_header(ask, tmp_path, monkeypatc
         ended = ask("org/repo", DESK, "--ctx-size", 64)
     assert "4 layers in" in ended.out, ended.err
     assert not [file for file in tmp_path.glob("[hc]*/**/*") if file.stat().st_size > 1 << 20]
+
+
+def test_a_draft_model_is_counted_from_its_header(ask, tmp_path, monkeypatch):
+    monkeypatch.setattr(outline, "FIRST_BYTES", 1 << 20)
+    shape = real_shapes.Shape(8, 1024, 32768, 8, 128, 1000)
+    large = real_shapes.outline(tmp_path / "large.gguf", shape)
+    small = real_shapes.outline(tmp_path / "small.Q4_K_M.gguf", shape._replace(layers=2))
+    card, flags = machine("a", "32G", "1280M"), ("--ctx-size", 64, "--parallel", 1, "--json")
+    with StandInHub() as hub:
+        hub.redirect(monkeypatch, tmp_path / "hf")
+        hub.publish("org/small", {small.name: small})
+        both = ask(large, card, *flags, "--speculative-draft-model", "org/small")
+    alone, both = json.loads(ask(large, card, *flags).out), json.loads(both.out)
+    assert "drafts on the head" in both["drafts"]
+    assert both["stages"][0]["gpu_layers"] < alone["stages"][0]["gpu_layers"] == 8
+    assert not [file for file in tmp_path.glob("[hc]*/**/*") if file.stat().st_size > 1 << 20]
+
+
+def test_a_drafters_side_file_is_counted(ask, tmp_path):
+    model = tiny_models.dense(tmp_path / "model.gguf")
+    side = tiny_models.side_file(tmp_path / "side.gguf", "eagle3")
+    alone, both = (
+        json.loads(ask(model, DESK, "--json", *flags).out)["plan"]["stages"][0]["members"][0]
+        for flags in ((), ("--speculative-draft-model", side))
+    )
+    assert both["memory"] > alone["memory"] + side.stat().st_size
 
 
 def test_a_projector_is_counted_as_a_node_counts_it(ask, lab, tmp_path, monkeypatch):

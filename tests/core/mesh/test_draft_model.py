@@ -70,6 +70,8 @@ async def test_auto_takes_the_best_stored_model_with_the_same_tokens_and_fetches
     assert (head.model().speculative_draft_model, head.backend.resolves) == ("small", 1)
     assert await accepted(head) > 75
     assert "small drafts on the head" in (await head.node.plan(Question("fake"))).drafts
+    other = await head.node.plan(Question("fake", draft_model="fake:other"))
+    assert (other.running, other.drafts.split()[0]) == (False, "other")
 
 
 async def test_a_named_one_is_used_and_its_memory_and_time_are_counted(cluster):

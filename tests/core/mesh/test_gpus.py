@@ -2,11 +2,14 @@
 
 from contextlib import asynccontextmanager
 
+import anyio
 import pytest
 from msgspec.structs import replace
 
 from core.mesh.cluster import model, until
-from stagemesh import Device
+from stagemesh import Device, Footprint, UsageError
+from stagemesh.placement.offload import Offload
+from stagemesh.runtime.models.preview import Question
 from stagemesh.testing import FakeBackend
 
 
@@ -55,3 +58,56 @@ def test_a_second_model_is_told_that_the_card_is_full(cluster, cards):
 
     cluster.run(scenario)
     assert min(cards)[1:] == (0, 0)
+
+
+@pytest.fixture
+def measured(cards, monkeypatch):
+    """Each card needs 2,000 bytes more than the arithmetic says. Lists the layers that it sized."""
+    sized = []
+
+    async def measure(self, model, layers, options, hardware, share):
+        await self.assess(model, options)  # which reads the header
+        if self.broken:
+            self.broken = False
+            raise UsageError("it crashed")
+        sized.append(count := sum(hardware.gpu_shares))
+        return Footprint(1024 * (len(layers) - count), (2000 + 1100 * count,))
+
+    monkeypatch.setattr(FakeBackend, "measure", measure)
+    return sized
+
+
+SMALL = {"ctx_size": 256, "parallel": 1}
+
+
+def test_a_plan_is_made_again_until_it_fits_as_measured_and_is_remembered(cluster, cards, measured):
+    async def scenario():
+        node = await cluster.add("a", model(split=False, **SMALL))
+        await node.ready()
+        await node.kill()
+        await (await node.start()).ready()
+
+    cluster.run(scenario)
+    assert measured == [6, 4]
+    assert cards == [(8, 4, 6400)] * 2
+
+
+def test_a_worker_measures_its_own_stage_even_of_a_model_that_is_not_served(cluster, measured):
+    async def scenario():
+        head = await cluster.add("a")
+        await cluster.add("b")
+        await anyio.sleep(3)
+        members = (await head.node.plan(Question("fake", **SMALL))).plan.members
+        assert [member.offload for member in members] == [Offload((4,), (6400,))] * 2
+
+    cluster.run(scenario)
+
+
+def test_a_stage_that_cannot_be_measured_is_estimated(cluster, cards, measured):
+    async def scenario():
+        await (
+            await cluster.add("a", model(split=False, **SMALL), backend={"broken": True})
+        ).ready()
+
+    cluster.run(scenario)
+    assert (measured, cards[0][1]) == ([], 6)

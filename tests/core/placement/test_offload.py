@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from core.placement.shapes import MIB, mesh, model
-from stagemesh import Blob
+from stagemesh import Blob, ProjectorNeeds
 from stagemesh.placement.costs import Sizes
 from stagemesh.placement.offload import Gpus, Offload
 from stagemesh.placement.planner import plan
@@ -48,6 +48,20 @@ def test_experts_leave_the_card_before_any_attention_does():
 
 def test_experts_that_the_user_keeps_in_ram_count_there():
     assert cost(mixture(), 5000, cpu_moe=True).ram == cost(mixture(), 5000).ram + 800 * MIB
+
+
+def test_what_a_layer_keeps_in_ram_is_not_charged_to_its_card():
+    manifest, traits = model(8)
+    found = cost((manifest, replace(traits, ram_bytes=(MIB,) * 8)), 125)
+    assert found.offload == Offload((8,), (125 * MIB,))
+    assert found.ram == cost(model(8), 133).ram + 8 * MIB
+
+
+def test_a_projectors_process_pays_for_the_driver_too():
+    manifest, traits = model(8)
+    seeing = replace(manifest, projector=ProjectorNeeds(0)), traits
+    assert cost(model(8), 500, overhead=10 * MIB).offload.memory == (143 * MIB,)
+    assert cost(seeing, 500, overhead=10 * MIB).offload.memory == (153 * MIB,)
 
 
 def test_shared_memory_is_taken_from_the_ram_too():

@@ -1,0 +1,51 @@
+"""Real nodes on the strict device. `measured.py` takes the same turns for much longer."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+from harness import real_shapes, strict, tiny_models
+
+DRAFTS = "--speculative-verify-window-min-tokens", 2
+
+
+def take_turns(node, turns, words=range(tiny_models.WORDS - 1), widths=(1, 3, 20, 40, 60, 600)):
+    """Four clients each add to a text of their own. Gives the answers, in order."""
+
+    def converse(seed):
+        rng, text, answers = random.Random(seed), "", []
+        for _ in range(turns // 4):
+            if len(text) > 2000:
+                text = text[: rng.randrange(400)]
+            # A byte is a token, and a tail that came before is drafted from.
+            more = real_shapes.words(rng.choices(words, k=200))[: rng.choice(widths)]
+            body = {"prompt": (text := text + more)[:1800], "temperature": 0, "ignore_eos": True}
+            reply = node.http("POST", "/v1/completions", json=body | {"max_tokens": 12})
+            assert reply.is_success, reply.text
+            answers.append(reply.json())
+        return answers
+
+    with ThreadPoolExecutor(4) as clients:
+        return [answer for answers in clients.map(converse, range(4)) for answer in answers]
+
+
+def members(node, model):
+    shown = node.http("POST", "/api/plan", json={"model": str(model)}).json()
+    assert shown["running"]
+    return [member for stage in shown["plan"]["stages"] for member in stage["members"]]
+
+
+def test_two_cards_hold_what_was_planned_through_drafts_and_prefixes(lab, tmp_path):
+    model = tiny_models.hybrid_with_mtp(tmp_path / "model.gguf")
+    cards = [strict.Card(tmp_path / name, 1 << 30, context=1 << 20) for name in "ab"]
+    split = "--split", "--split-mode", "layer"
+    head = lab.node("a", "--model", model, *split, *DRAFTS, env=strict.environment(cards[0]))
+    lab.node("b", "--join", head.token(), env=strict.environment(cards[1]))
+    head.wait()
+    for card in cards:
+        card.reset_peak()  # which was that of the probe of its speed
+    answers = take_turns(head, 12)
+
+    assert sum(answer["timings"]["draft_n_accepted"] for answer in answers) > 0
+    assert sum(answer["timings"]["cache_n"] for answer in answers) > 0
+    for card, member in zip(cards, members(head, model), strict=True):
+        assert card.peak <= member["offload"]["memory"][0] <= 1.1 * card.peak
