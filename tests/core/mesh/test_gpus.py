@@ -88,7 +88,7 @@ def test_a_plan_is_made_again_until_it_fits_as_measured_and_is_remembered(cluste
         await (await node.start()).ready()
 
     cluster.run(scenario)
-    assert measured == [6, 4]
+    assert measured == [6, 6, 6, 4]  # with two spare slots, one and none
     assert cards == [(8, 4, 6400)] * 2
 
 
