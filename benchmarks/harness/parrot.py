@@ -56,7 +56,7 @@ class Parrot:
 
     def call(self, request, caller=None):
         request = as_asked_by(caller, request) if caller else request
-        if request.model not in (None, self.id):
+        if request.model not in (None, self.id, f"{self.id}:latest"):
             raise RequestError(f"No model {request.model}.", status=404, code="model_not_found")
         return call(self, request, self.measured.append)
 

@@ -28,7 +28,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     tokens_per_day: Positive | None = None
     """Of prompts and answers together, from midnight UTC."""
     models: Annotated[tuple[ModelName, ...], Meta(max_length=64)] = ()
-    """Ids or aliases, in any letter case."""
+    """Ids, aliases or presets, in any letter case."""
 
     def allows(self, model: str, aliases: Iterable[str] = ()) -> bool:
         allowed = {name.casefold() for name in self.models}

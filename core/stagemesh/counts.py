@@ -1,5 +1,6 @@
 """How many of a thing a request may have. A frontend checks these before it translates a body."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from stagemesh.errors import RequestError
@@ -9,6 +10,8 @@ MAX_PARTS = 50_000
 MAX_TOOLS = 256
 MAX_INPUTS = 2048
 MAX_BIASES = 100_000
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 256
 
 _LIMITS = {
     "messages": MAX_MESSAGES,
@@ -24,6 +27,12 @@ def check_count(
 ) -> None:
     """`parts` are those of all messages together, with their calls."""
     at_most(count, _LIMITS[what], what, param)
+
+
+def check_stops(stops: Sequence[str]) -> None:
+    at_most(len(stops), MAX_STOPS, "stop strings", "stop")
+    longest = max(map(len, stops), default=0)
+    at_most(longest, MAX_STOP_CHARACTERS, "characters in a stop string", "stop")
 
 
 def at_most(count: int, limit: int, what: str, param: str) -> None:

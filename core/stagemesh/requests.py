@@ -164,6 +164,8 @@ class _Request(Struct, frozen=True, kw_only=True, tag=True):
     keep_alive: float | None = None
     """For a model that was loaded on request: how many seconds it stays idle, from now on.
     Only the operator's is heeded."""
+    preset: str = ""
+    """The name of the preset that the runtime has applied to it."""
     adapters: tuple[Adapter, ...] = ()
     """Those of the preset that was called, which follow the model's own. The runtime sets them."""
     lora: tuple[tuple[int, float], ...] | None = None
@@ -189,6 +191,10 @@ class Generate(_Request, frozen=True, kw_only=True):
     """If false, no other request's text feeds its prefix cache or its drafts, and it feeds none."""
     progress: bool = False
     """Put a `Reading` for each chunk of the prompt before the first `Delta`."""
+    truncate: bool = False
+    """Leave out a chat's oldest turns, or the start of `context`, where it would be refused."""
+    context: tuple[int, ...] | None = None
+    """An earlier `Finished.context`, to precede the prompt. Unless None, the answer has one too."""
 
 
 class Embed(_Request, frozen=True, kw_only=True):
@@ -300,6 +306,10 @@ class Finished(_Event, frozen=True, kw_only=True):
     rejected_prediction_tokens: int = 0
     reasoning_tokens: int = 0
     """Of those that were generated, and without the tags around them."""
+    dropped_messages: int = 0
+    """How many `Generate.truncate` left out."""
+    context: tuple[int, ...] = ()
+    """The tokens of the prompt and the answer."""
 
 
 class Embedding(_Event, frozen=True):

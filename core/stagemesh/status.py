@@ -3,9 +3,11 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stagemesh.backend import Purpose
 from stagemesh.callers import Limits, Role
+from stagemesh.presets import ANY, Preset, aliases, look_up, permitted, plain
 
 
 class MemberStatus(Struct, frozen=True, kw_only=True):
@@ -131,6 +133,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     counters: Counters | None = None
     architecture: str = ""
     weight_bytes: int = 0
+    vram: int = 0
+    """Of its stages' memory, the bytes that are on GPUs."""
     abilities: tuple[str, ...] = ()
     """Those of `tools`, `reasoning` and `infill` that its template and vocabulary allow for, and
     `images` if it has a projector."""
@@ -149,6 +153,8 @@ class StoredStatus(Struct, frozen=True, kw_only=True):
     weight_bytes: int
     purpose: Purpose
     takes_images: bool
+    ctx_size: int = 0
+    """It gets less if memory is short."""
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -165,7 +171,46 @@ class Status(Struct, frozen=True, kw_only=True):
     """The ids of the models that are not loaded, and that a request would load."""
     stored_details: dict[str, StoredStatus] = {}
     """Of each of `stored`, by its id."""
+    presets: tuple[Preset, ...] = ()
+    """Those of `models` and of `stored`, aliases included."""
     lost: dict[str, str] = {}
     """By id, the models that only a node which is down has served, and that node's name."""
     redacted: bool = False
     """It is for a caller who is not the operator, and says nothing of the mesh's machines."""
+
+    def names(self) -> dict[str, Preset]:
+        """What an API lists: the models that are served, those that are stored, and the presets."""
+        ids = *(model.id for model in self.models if model.state != "failed"), *self.stored
+        found = {key: plain(key, self.presets) for key in ids}
+        for preset in self.presets:
+            if preset.model in ids and preset.name != ANY:
+                found.setdefault(preset.name, preset)
+        return found
+
+    def find(self, asked: str, *, exactly: bool = False) -> Preset | None:
+        """What a request with that name would reach. If `exactly`, not through the alias `*`."""
+        names = self.names()
+        anything = (each.model for each in self.presets if each.name == ANY and not exactly)
+        return look_up(asked, [*names.values()]) or names.get(next(anything, ""))
+
+    def within(self, limits: Limits) -> "Status":
+        """What these allow. A preset whose model they do not allow seems to be a model itself."""
+        if not limits.models:
+            return self
+        presets = permitted(limits, self.presets)
+        others = aliases(self.presets)
+        ids = dict.fromkeys((*(model.id for model in self.models), *self.stored))
+        shown = {key: key for key in ids if limits.allows(key, others.get(key, ()))}
+        apart = {each.name: each.model for each in presets if each.model not in shown}
+        models = [model for model in self.models if model.id in shown]
+        for name, key in apart.items():
+            models += (replace(m, id=name, aliases=()) for m in self.models if m.id == key)
+        details = self.stored_details
+        stored = {name: key for name, key in (shown | apart).items() if key in self.stored}
+        return replace(
+            self,
+            models=tuple(models),
+            stored=tuple(stored),
+            stored_details={name: details[key] for name, key in stored.items() if key in details},
+            presets=tuple(replace(p, model=p.name) if p.name in apart else p for p in presets),
+        )

@@ -17,8 +17,8 @@ def test_pulled_models_load_on_request_and_loaded_ones_come_back(lab, fake, mesh
     assert lab.run("pull", "fake:Kept", "--cache-dir", node.cache_dir, env=fake).returncode == 0
     flags = ["--ctx-size", 300, "--alias", "*", "--alias", "b", "--speculative-strategy", "cache"]
     assert mesh("load", "fake:big", *flags, "--url", node.url).code == 0
-    assert listed(node) == ["big", "Kept"]
-    assert node.http("GET", "/v1/models/B").json()["id"] == "big"
+    assert listed(node) == ["big", "Kept", "b"]
+    assert node.http("GET", "/v1/models/B").json()["id"] == "b"
     assert [node.chat("hi", model=name)["model"] for name in ("kept", "gpt-5")] == ["Kept", "big"]
     shown = mesh("ps", "--url", node.url).out.splitlines()
     assert ("big (*) (b)" in shown[-2], "it is unloaded" in shown[-2]) == (True, True)
@@ -29,7 +29,7 @@ def test_pulled_models_load_on_request_and_loaded_ones_come_back(lab, fake, mesh
     node.start("--config", config, "--no-load-on-request", env=fake).wait()
     (model,) = node.status()["models"]
     assert (model["id"], model["ctx_size"], model["speculative_strategy"]) == ("big", 300, "cache")
-    assert listed(node) == ["big"]
+    assert listed(node) == ["big", "b"]
     refused = mesh("load", "fake:big", "--parallel", "many", "--url", node.url)
     assert (refused.code, "--parallel" in refused.err) == (2, True)
 

@@ -40,9 +40,7 @@ HARMLESS = {
     "a label, or what the value itself shows": """json_schema.name format.name format.type
         tool_calls.type media_type tool_changes.tool.type tools.type""",
     "an image that is not in the request is a 400": "file_id",
-    "Ollama's runner, which is the node's settings here": """numa num_ctx num_batch num_gpu main_gpu
-        low_vram f16_kv logits_all vocab_only use_mmap use_mlock embedding_only num_thread num_keep
-        mirostat_tau mirostat_eta penalize_newline options""",
+    "Ollama's runner, which is the node's settings here": "options",
 }
 READ = {
     *("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal", "content"),

@@ -58,7 +58,7 @@ def configure(flags: Mapping[str, object], config: Path | None) -> tuple[NodeSet
     sources.warn_of_misspelt_variables(os.environ)
     plugins = load_plugins(file.plugins)
     settings = merge(file, overrides, plugins, os.environ)
-    for sentence in plugins.skipped:
+    for sentence in (*plugins.skipped, *file.notes):
         structlog.get_logger().warning(sentence)
     return settings, plugins
 

@@ -51,7 +51,7 @@ def add(
     tokens_per_day
         The most tokens of prompts and answers, from midnight UTC.
     model
-        A model that it may use, by id or alias. Repeatable. By default it may use all.
+        A model that it may use, or a preset. Repeatable. By default it may use all.
     """
     _check_text(name, *model)
     limits = Limits(parallel=parallel, tokens_per_day=tokens_per_day, models=model)
@@ -59,8 +59,7 @@ def add(
         status, first = read_status(client), not read(client, "/api/keys", _Listing).keys
         body = {"name": name, "admin": admin, "limits": msgspec.to_builtins(limits)}
         print(client.post("/api/keys", json=body).json()["key"])
-    known = [*status.stored, *(n for each in status.models for n in (each.id, *each.aliases))]
-    for unknown in (each for each in model if not match(each, known)):
+    for unknown in (each for each in model if not match(each, status.names())):
         err.print(f"The mesh has no model {unknown!r} now. `mesh status` lists its models.")
     if first:
         err.print(

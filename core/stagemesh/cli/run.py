@@ -17,7 +17,6 @@ from stagemesh.cli.loading import load_and_wait
 from stagemesh.cli.output import err
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect, is_this_machine, read_status
 from stagemesh.cli.trial.node import LocalNode
-from stagemesh.config.spelling import match
 from stagemesh.errors import UsageError
 
 
@@ -77,11 +76,11 @@ def _is_vacant(url: str) -> bool:
 
 def _have(client: httpx.Client, ref: str, fields: Mapping[str, object]) -> str:
     """The model's name, once it is ready. The node unloads it when it has long been idle."""
-    status = read_status(client)
-    names = [*status.stored, *(n for m in status.models for n in (m.id, *m.aliases))]
-    if not fields and match(ref, names):
-        return ref  # any member may have it, and asking for it takes no operator's key
-    return load_and_wait(client, {"model": ref, "keep": False, **fields}).id
+    known = read_status(client).find(ref, exactly=True)
+    if known and not fields:
+        return known.name  # any member may have it, and asking for it takes no operator's key
+    loaded = load_and_wait(client, {"model": ref, "keep": False, **fields})
+    return known.name if known else loaded.id
 
 
 def _start_node(stack: ExitStack, url: str, ref: str, cache_dir: Path | None) -> None:

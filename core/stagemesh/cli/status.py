@@ -32,6 +32,8 @@ def status(*, url: Url = DEFAULT_URL, json: Json = False) -> None:
         out.print("\nNo model is loaded. Load one with `mesh load REF`.")
     if state.stored:
         out.print(f"\nLoaded on request: {printable(', '.join(state.stored))}", soft_wrap=True)
+    if names := [f"{p.name} ({p.model})" for p in state.presets if p.name != p.model]:
+        out.print(f"\nPresets and aliases: {printable(', '.join(names))}", soft_wrap=True)
 
 
 def ps(*, url: Url = DEFAULT_URL, json: Json = False) -> None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from stagemesh.config import strategy
 from stagemesh.config.installed import Plugins
+from stagemesh.config.presets import flattened
 from stagemesh.config.settings import (
     MODEL_SETTINGS,
     NODE_SETTINGS,
@@ -64,10 +65,12 @@ def merge(
             f"{alias.origin} names one model, but {len(refs)} are listed. Give it with one "
             "--model, in a [[models]] table, or to `mesh load`."
         )
+    models = tuple(model(ref, tables.get(ref, {})) for ref in refs)
     return NodeSettings(
         **node,
         speculative=Speculative(**values_of(layer, SPECULATIVE_SETTINGS)),
-        models=tuple(model(ref, tables.get(ref, {})) for ref in refs),
+        models=models,
+        presets=flattened(file.presets, models),
         defaults=replace(model("", {}), alias=()),
         plugins=file.plugins,
     )

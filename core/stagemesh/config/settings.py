@@ -14,6 +14,7 @@ from stagemesh.config.values import (
     parse_origin,
     parse_size,
 )
+from stagemesh.presets import Preset
 from stagemesh.proposer import AttachedSpec, BatchSpec, ProposerSpec, SourceSpec
 from stagemesh.requests import Adapter
 
@@ -260,6 +261,8 @@ class ModelSettings(SamplingSettings, frozen=True, kw_only=True):
 
 class NodeSettings(Struct, frozen=True, kw_only=True):
     models: tuple[ModelSettings, ...] = ()
+    presets: tuple[Preset, ...] = ()
+    """The `model` of each is a REF."""
     defaults: ModelSettings
     """For a model that is loaded at run time. Its `model` is empty."""
     speculative: Speculative = Speculative()

@@ -12,9 +12,11 @@ import structlog
 from msgspec import Struct
 
 from stagemesh.config.options import Setting, variable
+from stagemesh.config.presets import from_tables
 from stagemesh.config.settings import MODEL_SETTINGS, NODE_SETTINGS, SETTINGS, SPECULATIVE_SETTINGS
 from stagemesh.config.values import convert, read_text
 from stagemesh.errors import UsageError
+from stagemesh.presets import Preset
 
 CONFIG_VERSION = 1
 
@@ -61,6 +63,9 @@ class ConfigFile(Struct, frozen=True):
     """The node's keys and `[defaults]`."""
     models: list[Layer] = []
     plugins: dict[str, dict[str, Any]] = {}
+    presets: list[Preset] = []
+    notes: list[str] = []
+    """What its presets ask for in vain."""
 
 
 def from_flags(flags: Mapping[str, object]) -> Layer:
@@ -124,6 +129,7 @@ def _read_document(document: dict[str, Any], folder: Path) -> ConfigFile:
         )
     defaults = _table(document.pop("defaults", {}), "defaults")
     plugins = _table(document.pop("plugins", {}), "plugins")
+    presets = from_tables(document.pop("presets", []), folder)
     entries = document.pop("models", [])
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise UsageError('models must be written as [[models]] tables, each with model = "REF".')
@@ -137,7 +143,8 @@ def _read_document(document: dict[str, Any], folder: Path) -> ConfigFile:
         )
         if "model" not in models[-1]:
             raise UsageError(f'models[{index}] names no model. Add model = "REF".')
-    return ConfigFile(common, models, {n: _table(t, f"plugins.{n}") for n, t in plugins.items()})
+    tables = {name: _table(table, f"plugins.{name}") for name, table in plugins.items()}
+    return ConfigFile(common, models, tables, *presets)
 
 
 def _table(value: object, name: str) -> dict[str, Any]:
@@ -180,7 +187,7 @@ def _nearest_key(prefix: str, key: str) -> str:
         name: f"{name} at the top of the file" if prefix or "." in key else name
         for name in _NODE_KEYS
     }
-    paths |= {name: name for name in ("version", "defaults", "models", "plugins")}
+    paths |= {name: name for name in ("version", "defaults", "models", "presets", "plugins")}
     paths |= {name: (prefix or "defaults.") + name for name in _DEFAULT_KEYS}
     paths["model"] = "model in a [[models]] table"
     words = {name.removesuffix(".enabled").rpartition(".")[2]: path for name, path in paths.items()}

@@ -25,6 +25,7 @@ from stagemesh.runtime.answering.metering import Meters, as_asked_by
 from stagemesh.runtime.answering.routing import Events, Router
 from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.faults import keep_running
+from stagemesh.runtime.models import presets
 from stagemesh.runtime.models.catalog import Catalog
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.placing import Placer
@@ -122,6 +123,7 @@ class Node:
             forwarding.PURPOSE: partial(
                 forwarding.answer, self.mesh, self._take, self._router.load
             ),
+            presets.PURPOSE: self._catalog.presets.give,
             reports.PURPOSE: self._reports.exchange,
         }
 
@@ -130,8 +132,6 @@ class Node:
         tasks.start_soon(mesh.watch)
         tasks.start_soon(self._reports.run)
         tasks.start_soon(keep_running, "saving prefixes failed", self._prefixes.write_behind)
-        looking = partial(self._catalog.stored.run, mesh.announce)
-        tasks.start_soon(keep_running, "reading the store failed", looking)
         if self._host.machine:
             stock = partial(stock_up, mesh, self.transfers, self._progress)
             tasks.start_soon(keep_running, "fetching ahead of need failed", stock)
@@ -139,7 +139,8 @@ class Node:
 
     def advert(self) -> Advert:
         mesh, models = self.mesh, self._catalog.entries()
-        return replace(self._host.offer(), name=mesh.name, draining=mesh.draining, models=models)
+        own = replace(self._host.offer(), name=mesh.name, draining=mesh.draining, models=models)
+        return replace(own, presets=self._catalog.presets.own.edition)
 
     @property
     def registry(self) -> Registry:
@@ -155,7 +156,7 @@ class Node:
         return sign(self._state.node.key, FOR_PLUGINS, message)
 
     async def refresh(self) -> None:
-        await self._catalog.stored.refresh()
+        await self._catalog.presets.refresh()
 
     def status(self) -> Status:
         return overview(self.mesh, self._catalog, self._router.directory(), self._host.stalled)
@@ -163,12 +164,18 @@ class Node:
     def usage(self, *, here: bool = False) -> Sequence[Usage]:
         return self.book.usage(here=here)
 
-    def call(self, request: Request, caller: Caller | None = None) -> Events:
+    @asynccontextmanager
+    async def call(
+        self, request: Request, caller: Caller | None = None
+    ) -> AsyncIterator[AsyncIterator[Event]]:
         """A service names no `caller`, and is the operator."""
+        self._refuse_on_a_worker("ask")
         caller = caller or replace(OPERATOR, id=request.caller)
-        return self._recorded(
-            as_asked_by(caller, request), partial(self._router.call, caller=caller)
-        )
+        meant = await self._router.name(request, caller.limits)
+        run = partial(self._router.call, caller=caller, meant=meant)
+        request = meant.preset.applied(as_asked_by(caller, request))
+        async with self._recorded(request, run) as events:
+            yield events
 
     def _take(self, request: Request, transcript: Transcript, client: Caller | None) -> Events:
         return self._recorded(
@@ -179,7 +186,6 @@ class Node:
     async def _recorded(
         self, request: Request, run: Callable[[Request], Events]
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        self._refuse_on_a_worker("ask")
         request = self._recorder.seeded(request) if self._recorder else request
         async with run(request) as events:
             yield self._recorder.watch(request, events) if self._recorder else events

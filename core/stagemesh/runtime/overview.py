@@ -1,8 +1,11 @@
 """A node's status, put together from the adverts and its own parts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
 
 import stagemesh
+from stagemesh.presets import aliases
 from stagemesh.runtime.answering.directory import Directory
 from stagemesh.runtime.models.catalog import Catalog
 from stagemesh.runtime.peers.adverts import Advert, Entry, Why
@@ -16,19 +19,24 @@ def overview(mesh: MeshView, catalog: Catalog, directory: Directory, stalled: bo
     adverts = mesh.adverts()
     own, stored = adverts[mesh.id], directory.stored()
     models = [status for advert in adverts.values() for status in advert.heads]
-    models = [each for each in models if directory.limits.allows(each.id, each.aliases)]
     listed = {status.id for status in models}
     models += [
         ModelStatus(id=key, state=model.life.state, head="", reason=model.awaited)
         for key, model in catalog.models.items()
         if key not in listed
     ]
+    others = aliases(directory.presets)
+    models = [
+        replace(each, aliases=others.get(each.id, ()), vram=_vram(each, adverts.values()))
+        for each in models
+    ]
+    offered = {*stored, *(status.id for status in models)}
     ready = {status.id for status in models if status.state == "ready"}
     # A load that cannot be restored does not keep the node's other models from their work.
     unrestored = {key for key, e in own.models.items() if e.why is Why.LOADED and e.failure}
     named = {key for key, entry in own.models.items() if entry.why.named} - unrestored
     joining = not named and mesh.joining(serves=False)
-    return Status(
+    status = Status(
         node=NodeStatus(
             id=mesh.id,
             name=mesh.name,
@@ -49,8 +57,14 @@ def overview(mesh: MeshView, catalog: Catalog, directory: Directory, stalled: bo
         stalled=stalled,
         stored=tuple(stored),
         stored_details=stored,
+        presets=tuple(each for each in directory.presets if each.model in offered),
         lost=directory.lost(),
     )
+    return status.within(directory.limits)
+
+
+def _vram(model: ModelStatus, adverts: Iterable[Advert]) -> int:
+    return sum(sum(a.lent[model.generation].vram) for a in adverts if model.generation in a.lent)
 
 
 def _stored(entries: Mapping[str, Entry]) -> tuple[str, ...]:

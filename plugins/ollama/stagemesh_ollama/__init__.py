@@ -19,16 +19,17 @@ def stagemesh_frontends() -> Iterable[FrontendSpec]:
 def _routes(mesh: Mesh) -> Sequence["BaseRoute"]:
     from starlette.routing import Route
 
-    from stagemesh_ollama import embedding, generating, models
+    from stagemesh_ollama import embedding, generating, managing, models
 
     handlers = [
         ("POST", "/api/chat", generating.chat),
         ("POST", "/api/generate", generating.generate),
         ("POST", "/api/embed", embedding.embed),
+        ("POST", "/api/embeddings", embedding.embed_one),
         ("GET", "/api/tags", models.list_all),
         ("GET", "/api/ps", models.list_loaded),
         ("POST", "/api/show", models.show),
-        ("POST", "/api/pull", models.pull),
+        ("POST", "/api/pull", managing.pull),
         ("GET", "/api/version", models.version),
     ]
     return [

@@ -5,10 +5,12 @@ from typing import Any, Literal, cast
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stagemesh import (
     Chat,
     Exchange,
+    Generate,
     Image,
     Infill,
     Mesh,
@@ -21,7 +23,7 @@ from stagemesh import (
 )
 from stagemesh_ollama.lines import Json, Shape, answer, heading
 from stagemesh_ollama.models import find
-from stagemesh_ollama.options import NEEDS_TEMPLATE, Asking, unsupported
+from stagemesh_ollama.options import NEEDS_TEMPLATE, Asking, Int, unsupported
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -41,7 +43,7 @@ class _Call(Struct):
         return ToolCall(self.id or "", self.function.name, text)
 
 
-class _Message(Struct):
+class Said(Struct):
     role: str
     content: str | None = None
     thinking: str | None = None
@@ -52,8 +54,10 @@ class _Message(Struct):
 
     def message(self, param: str) -> Message:
         role = self.role.lower().replace("developer", "system")
+        if role == "thinking":
+            return Message("assistant", reasoning=self.content or self.thinking or "")
         if role not in ("system", "user", "assistant", "tool"):
-            message = f"{param}.role must be system, user, assistant or tool."
+            message = f"{param}.role must be system, user, assistant, thinking or tool."
             raise RequestError(message, param=f"{param}.role")
         return Message(
             cast(Role, role),
@@ -64,6 +68,27 @@ class _Message(Struct):
             self.tool_name or "",
             _images(self.images, f"{param}.images"),
         )
+
+
+def messages_of(given: list[Said]) -> list[Message]:
+    """Continue sends an answer's reasoning before it, as a message of its own."""
+    check_count("messages", len(given), "messages")
+    parts = sum(len(each.images or ()) + len(each.tool_calls or ()) for each in given)
+    check_count("parts", parts, "messages")
+    messages: list[Message] = []
+    thoughts: list[str] = []
+    for index, said in enumerate(given):
+        message = said.message(f"messages[{index}]")
+        if said.role.lower() == "thinking":
+            thoughts.append(message.reasoning)
+            continue
+        if (thought := "".join(thoughts)) and message.role != "assistant":  # it was cut short
+            messages.append(Message("assistant", reasoning=thought))
+        elif thought and thought != message.reasoning:
+            message = replace(message, reasoning=thought + message.reasoning)
+        messages.append(message)
+        thoughts.clear()
+    return messages + [Message("assistant", reasoning="".join(thoughts))] * any(thoughts)
 
 
 def _images(given: list[str] | None, param: str) -> tuple[Image, ...]:
@@ -87,7 +112,7 @@ class _Tool(Struct):
 
 
 class _ChatBody(Asking, kw_only=True):
-    messages: list[_Message] | None = None
+    messages: list[Said] | None = None
     tools: list[_Tool] | None = None
 
 
@@ -97,7 +122,7 @@ class _GenerateBody(Asking, kw_only=True):
     system: str | None = None
     raw: bool | None = None
     template: str | None = None
-    context: list[int] | None = None
+    context: list[Int] | None = None
     images: list[str] | None = None
     width: int | None = None
     height: int | None = None
@@ -109,13 +134,10 @@ async def chat(mesh: Mesh, exchange: Exchange) -> None:
     if not body.messages:
         await _load(mesh, exchange, body, _as_message)
         return
-    check_count("messages", len(body.messages), "messages")
-    parts = sum(len(each.images or ()) + len(each.tool_calls or ()) for each in body.messages)
-    check_count("parts", parts, "messages")
     check_count("tools", len(body.tools or ()), "tools")
-    messages = [each.message(f"messages[{index}]") for index, each in enumerate(body.messages)]
-    tools = tuple(each.function.tool() for each in body.tools or ())
-    await _answer(mesh, exchange, body, body.chat(messages, tools), _as_message)
+    messages = messages_of(body.messages)
+    asked = body.chat(messages, tuple(each.function.tool() for each in body.tools or ()))
+    await _answer(mesh, exchange, body, body.generate(exchange, asked), _as_message)
 
 
 async def generate(mesh: Mesh, exchange: Exchange) -> None:
@@ -124,35 +146,34 @@ async def generate(mesh: Mesh, exchange: Exchange) -> None:
     for param in ("width", "height", "steps"):
         if getattr(body, param):
             raise unsupported(param, "this server makes no images")
-    if body.context:
-        raise unsupported("context", "send the conversation to /api/chat")
+    if body.context and (body.raw or body.suffix):
+        raise unsupported("context", NEEDS_TEMPLATE)
     if body.template and body.template.replace(" ", "") != "{{.Prompt}}":
         raise unsupported("template", "write the prompt out and set raw")
     if not (body.prompt or body.suffix or body.images):
         await _load(mesh, exchange, body, _as_response)
         return
-    text = body.prompt or ""
-    if not (body.raw or body.template or body.suffix):
+    prompt: Chat | str = body.prompt or ""
+    if body.raw or body.template or body.suffix:
+        for param in ("format", "system", "images", "think"):
+            if getattr(body, param):
+                raise unsupported(param, NEEDS_TEMPLATE)
+    else:
         system = [Message("system", body.system)] if body.system else []
-        asked = body.chat([*system, Message("user", text, images=_images(body.images, "images"))])
-        await _answer(mesh, exchange, body, asked, _as_response)
-        return
-    for param in ("format", "system", "images", "think"):
-        if getattr(body, param):
-            raise unsupported(param, NEEDS_TEMPLATE)
-    infill = Infill(body.suffix) if body.suffix else None
-    await _answer(mesh, exchange, body, text, _as_response, infill)
+        asked = Message("user", body.prompt or "", images=_images(body.images, "images"))
+        prompt = body.chat([*system, asked])
+    request = replace(
+        body.generate(exchange, prompt),
+        infill=Infill(body.suffix) if body.suffix else None,
+        context=None if body.raw or body.suffix else tuple(body.context or ()),
+    )
+    await _answer(mesh, exchange, body, request, _as_response)
 
 
 async def _answer(
-    mesh: Mesh,
-    exchange: Exchange,
-    body: Asking,
-    prompt: Chat | str,
-    shape: Shape,
-    infill: Infill | None = None,
+    mesh: Mesh, exchange: Exchange, body: Asking, request: Generate, shape: Shape
 ) -> None:
-    request, stream = body.generate(exchange, prompt, infill), body.stream is not False
+    stream = body.stream is not False
     await answer(mesh, exchange, request, shape, model=body.model or "", stream=stream)
 
 
@@ -161,7 +182,7 @@ async def _load(mesh: Mesh, exchange: Exchange, body: Asking, shape: Shape) -> N
     if body.seconds in (0, math.inf):
         exchange.require_operator()
     request = Tokenize(model=body.id, id=exchange.id, keep_alive=body.seconds, prompt=())
-    if body.seconds != 0 or find(mesh, body.id).state == "ready":
+    if body.seconds != 0 or find(mesh, body.id).model.state == "ready":
         async with mesh.call(request) as events:
             await anext(events)
     ending = {"done": True, "done_reason": "unload" if body.seconds == 0 else "load"}

@@ -104,6 +104,7 @@ def _whole_calls(deltas: list[Delta]) -> list[Json]:
 
 def _ending(finished: Finished) -> Json:
     timings = finished.timings
+    more = {"context": finished.context, "dropped_messages": finished.dropped_messages}
     return {
         "done": True,
         "done_reason": "length" if finished.reason == "length" else "stop",
@@ -112,7 +113,7 @@ def _ending(finished: Finished) -> Json:
         "prompt_eval_duration": int(timings.prompt_ms * 1e6),
         "eval_count": timings.predicted_n,
         "eval_duration": int(timings.predicted_ms * 1e6),
-    }
+    } | {key: value for key, value in more.items() if value}
 
 
 def _scored(own: Logprob) -> Json:

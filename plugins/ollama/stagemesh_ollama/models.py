@@ -1,24 +1,28 @@
-"""/api/tags, /api/ps, /api/show, /api/pull and /api/version"""
+"""/api/tags, /api/ps, /api/show and /api/version"""
 
+import hashlib
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
-import anyio
+import msgspec
+from msgspec.structs import replace
 
-from stagemesh import Exchange, Mesh, MeshError, ModelStatus, RequestError
-from stagemesh_ollama.lines import Json, line, open_stream
+from stagemesh import Exchange, Mesh, ModelStatus, Preset, RequestError, Status
+from stagemesh_ollama.lines import Json
 from stagemesh_ollama.options import Named
 
 _API_VERSION = "0.12.11"
 """Clients turn features on by Ollama's version. This one has all that the plugin does."""
-_UNKNOWN_TIME = datetime.fromtimestamp(0, UTC)
 _FOR_EVER = 100 * 365 * 86400
 _CAPABILITIES = {"tools": "tools", "reasoning": "thinking", "infill": "insert", "images": "vision"}
 _PURPOSES = {"generate": "completion", "embed": "embedding", "rerank": "rerank"}
-_PROGRESS_SECONDS = 0.25
+_MARKS = {"tools": "{{ .Tools }}", "completion": "{{ .Prompt }}", "insert": "{{ .Suffix }}"}
+"""Clients search a Go template for these, to learn what the model can do."""
 
 
-class _Pull(Named, kw_only=True):
-    stream: bool | None = None
+class Listed(NamedTuple):
+    preset: Preset
+    model: ModelStatus
 
 
 async def version(mesh: Mesh, exchange: Exchange) -> None:
@@ -26,123 +30,120 @@ async def version(mesh: Mesh, exchange: Exchange) -> None:
 
 
 async def list_all(mesh: Mesh, exchange: Exchange) -> None:
-    await exchange.reply({"models": [_entry(model) for model in _models(mesh)]})
+    await exchange.reply({"models": [_entry(*each) for each in _listed(mesh.status()).values()]})
 
 
 async def list_loaded(mesh: Mesh, exchange: Exchange) -> None:
+    """Each copy of weights once, under its model's own name."""
     entries = []
-    for model in _models(mesh):
-        if model.state == "ready":
+    for preset, model in _listed(mesh.status()).values():
+        if model.state == "ready" and preset.name == model.id:
             left = _FOR_EVER if model.expires_in is None else min(model.expires_in, _FOR_EVER)
+            size = sum(stage.memory for stage in model.stages)
             running = {
-                "size": sum(stage.memory for stage in model.stages),
+                "size": size,
+                "size_vram": min(model.vram, size),
                 "expires_at": datetime.now(UTC) + timedelta(seconds=left),
                 "context_length": model.ctx_size,
             }
-            entries.append(_entry(model) | running)
+            entries.append(_entry(preset, model) | running)
     await exchange.reply({"models": entries})
 
 
 async def show(mesh: Mesh, exchange: Exchange) -> None:
-    model = find(mesh, exchange.parse(Named).id)
+    preset, model = find(mesh, exchange.parse(Named).id)
+    entry = _entry(preset, model)
     info: Json = {"general.basename": model.id}
     if model.architecture:
         info["general.architecture"] = model.architecture
     if model.architecture and model.ctx_size:  # what it is served with, as clients go by this
         info[f"{model.architecture}.context_length"] = model.ctx_size
-    entry = _entry(model)
-    shown = {key: entry[key] for key in ("details", "capabilities", "modified_at")}
-    await exchange.reply(shown | {"model_info": info, "template": "", "parameters": ""})
+    own = [
+        ("num_predict" if name == "max_tokens" else name, each)
+        for name, value in preset.parameters.items()
+        for each in (value if isinstance(value, list) else [value])
+    ]
+    parameters = [("num_ctx", model.ctx_size)] * bool(model.ctx_size) + own
+    shown = {
+        "model_info": info,
+        "template": "".join(mark for key, mark in _MARKS.items() if key in entry["capabilities"]),
+        "parameters": "\n".join(f"{name:30} {_json(value)}" for name, value in parameters),
+        "system": preset.system,
+        "messages": [{"role": each.role, "content": each.content} for each in preset.messages],
+        "modelfile": _modelfile(preset, own),
+    }
+    await exchange.reply(shown | {k: entry[k] for k in ("details", "capabilities", "modified_at")})
 
 
-async def pull(mesh: Mesh, exchange: Exchange) -> None:
-    exchange.require_operator()
-    body = exchange.parse(_Pull)
-    if not body.id:
-        raise RequestError("The request names no model.", param="model")
-    ref = body.id.removeprefix("hf.co/").removeprefix("huggingface.co/")
-    latest: Json = {"status": f"pulling {ref}"}
-
-    def note(what: str, done: int, total: int) -> None:
-        nonlocal latest  # this is called on any thread
-        latest = {"status": what, "digest": what, "completed": done, "total": total}
-
-    async def report() -> None:
-        sent = None
-        while True:
-            if latest is not sent:
-                await exchange.send(line(sent := latest))
-            await anyio.sleep(_PROGRESS_SECONDS)
-
-    async with anyio.create_task_group() as tasks:
-        if body.stream is not False:
-            await open_stream(exchange, lambda: latest)
-            tasks.start_soon(report)
-        try:
-            await mesh.pull(ref, note)
-        except MeshError as error:
-            raise RequestError(str(error), param="model") from None
-        tasks.cancel_scope.cancel()
-    done = {"status": "success"}
-    await (exchange.reply(done) if body.stream is False else exchange.send(line(done)))
-
-
-def find(mesh: Mesh, name: str | None) -> ModelStatus:
-    """By its id or an alias, in any letter case. No name means the first."""
-    models, wanted = _models(mesh), (name or "").casefold()
-    matches = (
-        *(model for model in models if name in (None, model.id)),
-        *(m for m in models if wanted in map(str.casefold, (m.id, *m.aliases))),
-        *(model for model in models if "*" in model.aliases),
-    )
-    if not matches:
-        message = f"There is no model {name!r}. GET /api/tags lists those that the mesh has."
+def find(mesh: Mesh, name: str | None, *, exactly: bool = False) -> Listed:
+    """No name means the first."""
+    listed = _listed(status := mesh.status())
+    found = status.find(name, exactly=exactly) if name else None
+    if (key := found.name if found else None if name else next(iter(listed), None)) is None:
+        message = f"The model {name!r} was not found. GET /api/tags lists those that the mesh has."
         raise RequestError(message, status=404, code="model_not_found", param="model")
-    return matches[0]
+    return listed[key]
 
 
-def _models(mesh: Mesh) -> list[ModelStatus]:
-    """Those that are served, then those that a request would load. Replicas are listed once."""
-    status = mesh.status()
-    models: dict[str, ModelStatus] = {}
-    for model in sorted(status.models, key=lambda each: each.state != "ready"):
-        if model.state != "failed":
-            models.setdefault(model.id, model)
+def _listed(status: Status) -> dict[str, Listed]:
+    """Of a model's replicas, one that is ready stands for it."""
+    ordered = sorted(status.models, key=lambda each: (each.state == "ready", each.ctx_size))
+    models = {model.id: model for model in ordered}
     for name, stored in status.stored_details.items():
-        entry = ModelStatus(
+        models[name] = ModelStatus(
             id=name,
             state="waiting",
             head="",
             architecture=stored.architecture,
             weight_bytes=stored.weight_bytes,
+            ctx_size=stored.ctx_size,
             purpose=stored.purpose,
             abilities=("images",) * stored.takes_images,
         )
-        models.setdefault(name, entry)
-    return list(models.values())
+    return {name: Listed(each, models[each.model]) for name, each in status.names().items()}
 
 
-def _entry(model: ModelStatus) -> Json:
-    # Until its template has been read, a client had better offer its tools than hide the model.
-    unread = model.purpose == "generate" and not model.ctx_size
-    abilities = ("tools",) * unread + model.abilities
+def _entry(preset: Preset, model: ModelStatus) -> Json:
+    # Until its template has been read, a client had better try a feature than do without it.
+    unread = model.purpose == "generate" and model.state != "ready" and not model.parallel
+    abilities = ("tools", "infill") * unread + model.abilities
     details = {
-        "parent_model": "",
+        "parent_model": model.id * (preset.name != model.id),
         "format": "gguf",
         "family": model.architecture,
         "families": [model.architecture] * bool(model.architecture),
         "parameter_size": "",
         "quantization_level": "",
     }
+    # The weights may never have been hashed. An alias has its model's digest, as a copy has.
+    digest = hashlib.sha256(msgspec.json.encode(replace(preset, name="", modified=0.0)))
     return {
-        "name": model.id,
-        "model": model.id,
-        "modified_at": _UNKNOWN_TIME,
+        "name": preset.name,
+        "model": preset.name,
+        "modified_at": datetime.fromtimestamp(preset.modified, UTC),
         "size": model.weight_bytes,
-        "digest": model.manifest_sha256,
+        "digest": digest.hexdigest(),
         "details": details,
         "capabilities": [
             _PURPOSES[model.purpose],
             *(v for k, v in _CAPABILITIES.items() if k in abilities),
         ],
     }
+
+
+def _modelfile(preset: Preset, parameters: list[tuple[str, object]]) -> str:
+    def quoted(value: object) -> str:
+        return f'"""{value}"""' if isinstance(value, str) else _json(value)
+
+    lines = [
+        f"FROM {preset.model}",
+        *(f"ADAPTER {adapter.ref}" for adapter in preset.adapters),
+        *[f"SYSTEM {quoted(preset.system)}"] * bool(preset.system),
+        *(f"PARAMETER {name} {quoted(value)}" for name, value in parameters),
+        *(f"MESSAGE {each.role} {quoted(each.content)}" for each in preset.messages),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()

@@ -9,18 +9,14 @@ async def list_all(mesh: Mesh, exchange: Exchange) -> None:
 
 async def retrieve(mesh: Mesh, exchange: Exchange) -> None:
     name = exchange.path_params["id"]
-    models = _models(mesh)
-    names = {alias: model.id for model in mesh.status().models for alias in model.aliases}
-    names = {key.casefold(): value for key, value in (names | {key: key for key in models}).items()}
-    meant = name if name in models else names.get(name.casefold(), names.get("*", ""))
-    if (model := models.get(meant)) is None:
+    if not (found := mesh.status().find(name)):
         message = f"The mesh has no model {name!r}. GET /v1/models lists those that it has."
         raise RequestError(message, status=404, code="model_not_found", param="model")
-    await exchange.reply(model)
+    await exchange.reply(_models(mesh)[found.name])
 
 
 def _models(mesh: Mesh) -> dict[str, object]:
-    """Those that are served, then those that a request would load. Replicas are listed once."""
+    """Replicas are listed once."""
     status = mesh.status()
     contexts: dict[str, int] = {}
     for model in status.models:
@@ -29,13 +25,13 @@ def _models(mesh: Mesh) -> dict[str, object]:
     seeing = {model.id for model in status.models if "images" in model.abilities}
     seeing.update(key for key, each in status.stored_details.items() if each.takes_images)
     return {
-        key: {
-            "id": key,
+        name: {
+            "id": name,
             "object": "model",
             "created": 0,
             "owned_by": "stagemesh",
-            "max_model_len": contexts.get(key) or None,
-            "architecture": {"input_modalities": ["text", *["image"] * (key in seeing)]},
+            "max_model_len": contexts.get(each.model) or None,
+            "architecture": {"input_modalities": ["text", *["image"] * (each.model in seeing)]},
         }
-        for key in (*contexts, *status.stored)
+        for name, each in status.names().items()
     }

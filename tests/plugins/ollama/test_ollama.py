@@ -95,7 +95,7 @@ async def test_a_long_text_is_cut_to_be_embedded_unless_it_may_not_be(client, pa
         ("chat", {"messages": HELLO, "format": {"type": "array", "uniqueItems": True}}, "unique"),
         ("generate", {"prompt": "a", "width": 64}, "width"),
         ("generate", {"prompt": "a", "raw": True, "think": True}, "think"),
-        ("generate", {"prompt": "a", "context": [1]}, "context"),
+        ("generate", {"prompt": "a", "context": [1], "raw": True}, "context"),
         ("generate", {"prompt": "a", "raw": True, "format": "json"}, "format"),
         ("generate", {"prompt": "a", "suffix": "b"}, "fill-in-the-middle"),
     ],

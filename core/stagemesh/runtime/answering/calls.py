@@ -30,7 +30,7 @@ from stagemesh.requests import (
     Tokenize,
     Tokens,
 )
-from stagemesh.runtime.answering import encoding, prompting
+from stagemesh.runtime.answering import encoding, history, prompting
 from stagemesh.runtime.answering.limits import check_request
 from stagemesh.runtime.answering.mending import defaults_of, sampling_of, with_whole_calls
 from stagemesh.runtime.answering.transcript import Beginning, Transcript
@@ -129,15 +129,13 @@ class _Call:
         begun = transcript.beginning
         sampling = begun.sampling if begun else sampling_of(request, served)
         alias = "" if request.reuse else secrets.token_hex(8)
-        param = "messages" if isinstance(request.prompt, Chat) else "prompt"
-        given = await prompting.around(served, request.prompt, request.infill, param)
-        prompt, tokens, tiles = await stack.enter_async_context(
-            prompting.prepared(served, given, sampling, alias or request.caller)
+        prompt, tokens, tiles, dropped = await stack.enter_async_context(
+            history.fitted(served, request, sampling, alias or request.caller, transcript)
         )
         admitted = bool(transcript.beginning and transcript.steps)  # a client's has no beginning
         if not transcript.beginning:
-            prompting.check_length(served, tokens, param)
-            transcript.beginning = Beginning(tuple(tokens), sampling, tuple(t.start for t in tiles))
+            starts = tuple(tile.start for tile in tiles)
+            transcript.beginning = Beginning(tuple(tokens), sampling, starts, dropped)
         if len(starts := transcript.beginning.tiles) != len(tiles):
             raise unavailable("The model's head was lost, and the next reads images differently.")
         room = served.context - len(transcript.beginning.prompt)
@@ -165,10 +163,15 @@ class _Call:
                 )
             steps = await stack.enter_async_context(self._run(job))
         told = await stack.enter_async_context(aclosing(_all_steps(transcript.steps, steps)))
-        return self._answer(told, Answer(tokenizer, prompt, request.stop), job, request.max_tokens)
+        return self._answer(told, Answer(tokenizer, prompt, request.stop), job, request, transcript)
 
     async def _answer(
-        self, steps: AsyncIterator[Step], answer: Answer, job: Job, max_tokens: int | None
+        self,
+        steps: AsyncIterator[Step],
+        answer: Answer,
+        job: Job,
+        request: Generate,
+        transcript: Transcript,
     ) -> AsyncGenerator[Event, None]:
         queued = anyio.current_time()
         prediction = Prediction(job.brief.prediction)
@@ -183,7 +186,7 @@ class _Call:
                 if not step.tokens:
                     continue
                 self._first_token = now
-            if max_tokens == 0:  # its one token only showed that the prompt is in the cache
+            if request.max_tokens == 0:  # its one token only showed that the prompt is in the cache
                 step = replace(step, tokens=(), finish="length")
             told, delta = answer.tokens, await answer.add(step)
             self._answer_tokens = answer.tokens
@@ -196,7 +199,7 @@ class _Call:
             if delta.text or delta.reasoning or delta.calls or delta.logprobs:
                 yield delta
             if answer.reason:
-                yield Finished(
+                ending = Finished(
                     reason=answer.reason,
                     stop=answer.stop,
                     timings=timings,
@@ -204,6 +207,7 @@ class _Call:
                     rejected_prediction_tokens=prediction.rejected,
                     reasoning_tokens=answer.reasoning_tokens(),
                 )
+                yield history.noted(ending, request, job, transcript)
                 return
         raise RequestError("The model stopped in mid-answer.", status=503, code="unavailable")
 

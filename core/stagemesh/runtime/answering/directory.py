@@ -9,12 +9,10 @@ from stagemesh.backend import Purpose
 from stagemesh.callers import Limits
 from stagemesh.config.spelling import match
 from stagemesh.errors import RequestError
+from stagemesh.presets import ANY, LATEST, Preset, aliases, look_up, permitted, plain
 from stagemesh.runtime.faults import unavailable
 from stagemesh.runtime.peers.adverts import Advert, Entry, Identity, Phase, Why
 from stagemesh.status import ModelStatus, StoredStatus
-
-ANY = "*"
-"""The alias that answers to every unknown name."""
 
 
 class At(Struct, frozen=True):
@@ -47,46 +45,51 @@ class Directory(Struct, frozen=True):
     """How long a departed peer may be restarting. Its aliases hold for no longer."""
     loads: bool
     """Whether a request may have a stored model loaded."""
+    presets: tuple[Preset, ...] = ()
+    """With the aliases that settings give."""
     limits: Limits = Limits()
-
-    def allows(self, model: str, limits: Limits) -> bool:
-        """By its id, or by an alias that any node gives it."""
-        adverts = *self.present.values(), *(each for each, _ in self.departed.values())
-        aliases = (alias for a in adverts if model in a.models for alias in a.models[model].aliases)
-        return limits.allows(model, aliases)
+    hidden: frozenset[str] = frozenset()
+    """Models that may be reached only through a preset."""
 
     def within(self, limits: Limits) -> "Directory":
-        """As if the mesh had only the models that these allow."""
+        """As if the mesh had only the models and presets that these allow."""
         if not limits.models:
             return self
+        presets, others = permitted(limits, self.presets), aliases(self.presets)
+        reached = {each.model for each in presets}
+        hidden = {key for key in reached if not limits.allows(key, others.get(key, ()))}
 
         def narrowed(advert: Advert) -> Advert:
-            models = {k: e for k, e in advert.models.items() if self.allows(k, limits)}
+            models = {k: e for k, e in advert.models.items() if k in reached or limits.allows(k)}
             return replace(advert, models=models)
 
-        present = {key: narrowed(advert) for key, advert in self.present.items()}
-        departed = {key: (narrowed(each), since) for key, (each, since) in self.departed.items()}
-        return replace(self, present=present, departed=departed, limits=limits)
+        return replace(
+            self,
+            present={key: narrowed(advert) for key, advert in self.present.items()},
+            departed={key: (narrowed(each), since) for key, (each, since) in self.departed.items()},
+            presets=presets,
+            limits=limits,
+            hidden=self.hidden | hidden,
+        )
 
-    def name(self, asked: str | None, made_for: Purpose | None) -> tuple[str, bool]:
-        """A model's id, and whether it was chosen only for its purpose.
+    def permit(self, model: str, preset: str | None) -> Preset:
+        """What a client node may have meant. With None, any of the model's names will do."""
+        for each in self.presets:
+            called = preset in (None, each.name) or (not preset and each.changes_nothing)
+            if each.model == model and called:
+                return each
+        reached = any(each.model == model for each in self.presets) and model not in self.hidden
+        if not preset and (reached or self.limits.allows(model)):
+            return Preset(name=model, model=model)
+        if preset and self.limits.allows(preset):
+            raise _not_found(f"{model} has no preset {preset[:256]!r} now.")
+        raise not_allowed(preset or model, self.limits)
 
-        What is present wins over what has departed, and an id over an alias.
-        """
+    def name(self, asked: str | None, made_for: Purpose | None) -> tuple[Preset, bool]:
+        """What a name means, and whether that was chosen only for its purpose."""
+        if asked is not None and (found := self._called(asked)):
+            return found, False
         here, recent = _entries(self.present.values()), _entries(self._recent())
-        if asked is not None:
-            gone = _entries(advert for advert, _ in self.departed.values())
-            if found := (
-                match(asked, _served(here))
-                or _aliased(asked, here)
-                or match(asked, [key for key, entry in here if self._offers(entry)])
-                or match(asked, [key for key, entry in gone if self._offers(entry)])
-                or _aliased(asked, recent)
-            ):
-                return found, False
-            if found := match(asked, [key for key, entry in here if entry.why is Why.MISSING]):
-                cause = f"There is no model {found!r}: its files have been moved or deleted."
-                raise _not_found(f"{cause} Put them back, or pull it again.")
         known = {key: entry.purpose for key, entry in (*recent, *here) if entry.purpose}
         suited = [
             (key, entry)
@@ -98,17 +101,48 @@ class Directory(Struct, frozen=True):
             others = {key for key, entry in suited if (key, entry) in here and self._offers(entry)}
             models += others if len(others) == 1 else ()
         else:
-            models = [key for key, entry in suited if ANY in entry.aliases]
+            open_to_any = {each.model for each in self.presets if each.name == ANY}
+            models = [key for key, _ in suited if key in open_to_any]
+        if models and models[0] in self.hidden:
+            return self.permit(models[0], None), False
         if models:
-            return models[0], True
-        if asked is not None and not self.limits.allows(asked):
+            return plain(models[0], self.presets), True
+        if asked is not None and not self.limits.allows(asked.removesuffix(LATEST)):
             raise not_allowed(asked, self.limits)
         problem = "The request names no model" if asked is None else f"There is no model {asked!r}"
         if len(suited) < len(here) + len(recent):
             problem += f", and only one that is made to {made_for} can answer unnamed"
-        message = f"{problem}. The mesh serves {', '.join(sorted({*_served(here)})) or 'none'}"
-        stored = self.stored()
+        served = ", ".join(sorted({*_served(here)} - self.hidden))
+        message = f"{problem}. The mesh serves {served or 'none'}"
+        stored = [key for key in self.stored() if key not in self.hidden]
         raise _not_found(message + (f", and can load {', '.join(stored)}." if stored else "."))
+
+    def _called(self, asked: str) -> Preset | None:
+        """What is present wins over what has departed, and a served model over a preset."""
+        here = _entries(self.present.values())
+        gone = _entries(advert for advert, _ in self.departed.values())
+        offered, lost = ([k for k, e in each if self._offers(e)] for each in (here, gone))
+
+        def by_id(models: Iterable[str]) -> Preset | None:
+            shown = [key for key in models if key not in self.hidden]
+            key = match(asked, shown) or match(asked.removesuffix(LATEST), shown)
+            return plain(key, self.presets) if key else None
+
+        if found := (
+            by_id(_served(here))
+            or look_up(asked, [each for each in self.presets if each.model in offered])
+            or by_id(offered)
+            or by_id(lost)
+            or look_up(asked, [each for each in self.presets if each.model in lost])
+        ):
+            return found
+        if found := by_id(key for key, entry in here if entry.why is Why.MISSING):
+            cause = f"There is no model {found.model!r}: its files have been moved or deleted."
+            raise _not_found(f"{cause} Put them back, or pull it again.")
+        if found := look_up(asked, self.presets):
+            cause = f"{found.name} is a preset of {found.model}, which no node offers."
+            raise _not_found(f"{cause} Pull that or load it.")
+        return None
 
     def choose(
         self,
@@ -207,11 +241,6 @@ def _entries(adverts: Iterable[Advert]) -> list[tuple[str, Entry]]:
 
 def _served(entries: list[tuple[str, Entry]]) -> list[str]:
     return [key for key, entry in entries if entry.phase is not Phase.ENDED]
-
-
-def _aliased(asked: str, entries: list[tuple[str, Entry]]) -> str | None:
-    aliases = {alias: key for key, entry in reversed(entries) for alias in entry.aliases}
-    return aliases.get(match(asked, aliases.keys() - {ANY}) or "")
 
 
 def not_allowed(model: str, limits: Limits) -> RequestError:

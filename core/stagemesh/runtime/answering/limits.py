@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from stagemesh.config.sampling import MAX_BREAKER_BYTES, MAX_BREAKERS, RANGES
-from stagemesh.counts import at_most, check_count
+from stagemesh.counts import at_most, check_count, check_stops
 from stagemesh.decoding.steps import Step
 from stagemesh.errors import RequestError
 from stagemesh.requests import Chat, Embed, Generate, Request, Rerank, Sampling
@@ -16,8 +16,6 @@ from stagemesh.turns import take_turn
 
 MAX_BODY_BYTES = 16 << 20
 MAX_SCHEMA_BYTES = 256 << 10
-MAX_STOPS = 64
-MAX_STOP_CHARACTERS = 256
 MAX_LOGPROBS = 20
 MAX_IMAGES = 256
 MAX_IMAGE_BYTES = 10 << 20
@@ -37,9 +35,8 @@ async def check_request(request: Request, vocabulary: int) -> None:
             _check_tokens(prompt, vocabulary, "input" if isinstance(request, Embed) else "prompt")
     if isinstance(request, Generate):
         _check_sampling(request.sampling, vocabulary)
-        at_most(len(request.stop), MAX_STOPS, "stop strings", "stop")
-        longest = max(map(len, request.stop), default=0)
-        at_most(longest, MAX_STOP_CHARACTERS, "characters in a stop string", "stop")
+        _check_tokens(request.context or (), vocabulary, "context")
+        check_stops(request.stop)
         if request.max_tokens is not None and request.max_tokens < 0:
             raise RequestError("max_tokens must be at least 0.", param="max_tokens")
 

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
 from functools import partial
+from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -13,9 +14,20 @@ from msgspec.structs import replace
 from stagemesh.callers import Caller, Limits
 from stagemesh.errors import RequestError
 from stagemesh.exchange import expect_a_wait
-from stagemesh.requests import Chat, Describe, Event, Generate, Request, Tokenize
+from stagemesh.presets import Preset, plain
+from stagemesh.requests import (
+    Chat,
+    Describe,
+    Description,
+    Embedding,
+    Event,
+    Generate,
+    Request,
+    Started,
+    Tokenize,
+)
 from stagemesh.runtime.answering import calls, forwarding
-from stagemesh.runtime.answering.directory import At, Directory, Load, Wait, not_allowed
+from stagemesh.runtime.answering.directory import At, Directory, Load, Wait
 from stagemesh.runtime.answering.encoding import made_for
 from stagemesh.runtime.answering.forwarding import NotTakenError
 from stagemesh.runtime.answering.limits import check_steps
@@ -33,6 +45,30 @@ from stagemesh.turns import Lane
 REMEMBERED = 4096
 
 Events = AbstractAsyncContextManager[AsyncIterator[Event]]
+
+
+class Meant(NamedTuple):
+    """What a request's name means."""
+
+    directory: Directory
+    preset: Preset
+    loose: bool
+    """It was chosen only for its purpose."""
+
+    def passing_on(self, emit: Emit) -> Emit:
+        """An answer has its preset's name, unless that is only an alias."""
+        preset = self.preset
+        is_alias = preset.does_as(plain(preset.model, self.directory.presets))
+
+        def as_called(event: Event) -> None:
+            if isinstance(event, Description):
+                asked = Generate(prompt="", sampling=event.sampling, chosen=frozenset())
+                event = replace(event, sampling=preset.applied(asked).sampling)
+            if isinstance(event, Started | Embedding | Description) and not is_alias:
+                event = replace(event, model=preset.name)
+            emit(event)
+
+        return emit if is_alias and preset.changes_nothing else as_called
 
 
 class Router:
@@ -67,12 +103,15 @@ class Router:
     def directory(self) -> Directory:
         mesh = self._mesh
         present = {k: a for k, a in mesh.adverts().items() if k == mesh.id or not a.draining}
-        directory = Directory(present, mesh.departed(), self._patience, self._catalog.loads)
+        departed, patience = mesh.departed(), self._patience
+        recent = (advert for advert, since in departed.values() if since < patience)
+        presets = mesh.names((*present.values(), *recent))
+        directory = Directory(present, departed, patience, self._catalog.loads, presets)
         return directory.within(self._limits)
 
-    def call(self, request: Request, caller: Caller) -> Events:
+    def call(self, request: Request, caller: Caller, meant: Meant) -> Events:
         """For a caller of this node's own. It is counted here, whichever heads answer."""
-        return self._run(request, partial(self._let_in, request, caller), unavailable)
+        return self._run(request, partial(self._let_in, request, caller, meant), unavailable)
 
     def take(self, request: Request, transcript: Transcript, client: Caller | None) -> Events:
         """A request is never forwarded twice: the node that was called finds the next head."""
@@ -83,7 +122,7 @@ class Router:
         """For a request that waits at another node."""
         with ExitStack() as stack:
             if client:
-                self._check_model(model, client.limits)
+                self.directory().within(client.limits).permit(model, None)
                 waiting = Tokenize(model=model, prompt=())
                 stack.enter_context(self._meters.open(client, waiting, Transcript(), object()))
             await self._catalog.demand(model)
@@ -104,17 +143,18 @@ class Router:
         finally:
             self.requests -= 1
 
-    async def _let_in(self, request: Request, caller: Caller, emit: Emit) -> None:
+    async def _let_in(self, request: Request, caller: Caller, meant: Meant, emit: Emit) -> None:
         transcript = Transcript()
         with self._meters.open(caller, request, transcript, request.id or object()) as meter:
-            relay = Relay(meter.request, transcript, meter.passing_on(emit))
-            await self._route(meter.request, caller.limits, relay)
+            relay = Relay(meter.request, transcript, meter.passing_on(meant.passing_on(emit)))
+            await self._route(meter.request, caller.limits, meant, relay)
 
     async def _for_client(
         self, client: Caller, request: Request, transcript: Transcript, emit: Emit
     ) -> None:
         """The head at which it ends counts all of it. Each call is a request of its own."""
-        self._check_model(request.model or "", client.limits)
+        preset = self.directory().within(client.limits).permit(request.model or "", request.preset)
+        request = replace(request, adapters=preset.adapters)
         with self._meters.open(client, request, transcript, object()) as meter:
             try:
                 await self._here(meter.request, transcript, meter.passing_on(emit))
@@ -123,14 +163,11 @@ class Router:
                     meter.waive()
                 raise
 
-    def _check_model(self, model: str, limits: Limits) -> None:
-        if not self.directory().allows(model, limits):
-            raise not_allowed(model, limits)
-
-    async def _route(self, request: Request, limits: Limits, relay: Relay) -> None:
+    async def _route(self, request: Request, limits: Limits, meant: Meant, relay: Relay) -> None:
         """It waits for as long as the model's loading gets further, and its patience after that."""
         furthest = Counter[tuple[str, str]]()
-        directory, model, loose = await self._name(request, limits)
+        directory, model = meant.directory, meant.preset.model
+        loose = meant.loose and not request.preset
         resumed, asked, fresh = directory.is_awaited(model), False, True
         deadline = anyio.current_time() + self._patience
         while True:
@@ -168,20 +205,24 @@ class Router:
             asked = False
             await self._mesh.changed(within=min(left, 1))
 
-    async def _name(self, request: Request, limits: Limits) -> tuple[Directory, str, bool]:
+    async def name(self, request: Request, limits: Limits) -> Meant:
         """A node that has just started cannot yet say that the mesh has no such model."""
-        with suppress(RequestError):
+
+        def now() -> Meant:
             directory = self.directory().within(limits)
-            model, loose = directory.name(request.model, made_for(request))
-            if not (loose and request.model):
-                return directory, model, loose
-        await self._catalog.stored.refresh()  # it may have been pulled just now
+            return Meant(directory, *directory.name(request.model, made_for(request)))
+
+        with suppress(RequestError):
+            if not ((meant := now()).loose and request.model):
+                return meant
+        await self._catalog.presets.refresh()  # it may have been pulled or created just now
         deadline = anyio.current_time() + self._patience
         while True:
             try:
-                directory = self.directory().within(limits)
-                return directory, *directory.name(request.model, made_for(request))
+                return now()
             except RequestError:
+                if self._mesh.draining:
+                    raise unavailable(f"{self._mesh.name} is stopping.") from None
                 if not self._mesh.joining(serves=bool(self._catalog.models)):
                     raise
             if (left := deadline - anyio.current_time()) <= 0:
@@ -271,7 +312,8 @@ def _same_or_better(directory: Directory, request: Request, model: str) -> tuple
     """A model that turns out to be made for something else does not get the request."""
     entries = (a.models[model] for a in directory.present.values() if model in a.models)
     if (wanted := made_for(request)) and any(e.purpose not in (None, wanted) for e in entries):
-        return directory.name(request.model, wanted)
+        preset, loose = directory.name(request.model, wanted)
+        return preset.model, loose
     return model, True
 
 

@@ -28,6 +28,8 @@ class Beginning(Struct, frozen=True):
     """With its seed."""
     tiles: tuple[int, ...] = ()
     """Where each of its images' tiles starts."""
+    dropped: int = 0
+    """How many of the chat's messages it leaves out."""
 
 
 class Transcript(Struct):

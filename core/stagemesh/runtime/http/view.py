@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from contextvars import ContextVar
+from pathlib import PurePath
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from stagemesh.backend import Progress
 from stagemesh.callers import Caller, Limits, Usage
 from stagemesh.errors import RequestError, operator_only
+from stagemesh.presets import Preset
 from stagemesh.requests import Event, Request
 from stagemesh.runtime.accounts.book import Book
 from stagemesh.runtime.faults import conceal
@@ -88,20 +90,25 @@ class View:
 
 def _redacted(status: Status, caller: Caller) -> Status:
     """The models that the caller may use, and nothing of the machines that they run on."""
-    node, allows = status.node, caller.limits.allows
-    stored = {key: each for key, each in status.stored_details.items() if allows(key)}
+    node, status = status.node, status.within(caller.limits)
     return Status(
         node=NodeStatus(
             id=node.id, name=node.name, version=node.version, role=node.role, computes=node.computes
         ),
         peers=(),
-        models=tuple(_model(each, node) for each in status.models if allows(each.id, each.aliases)),
+        models=tuple(_model(each, node) for each in status.models),
         ready=status.ready,
         draining=status.draining,
-        stored=tuple(filter(allows, status.stored)),
-        stored_details=stored,
+        stored=status.stored,
+        stored_details=status.stored_details,
+        presets=tuple(map(_preset, status.presets)),
         redacted=True,
     )
+
+
+def _preset(preset: Preset) -> Preset:
+    adapters = (replace(each, ref=PurePath(each.ref).name) for each in preset.adapters)
+    return replace(preset, adapters=tuple(adapters))
 
 
 def _model(model: ModelStatus, here: NodeStatus) -> ModelStatus:

@@ -1,6 +1,6 @@
 """The one owner of this node's models. Each enters and leaves here, with its own task."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 import anyio
@@ -11,13 +11,15 @@ from msgspec.structs import replace
 from stagemesh.backend import Progress
 from stagemesh.config.installed import Plugins
 from stagemesh.config.loading import settings_for
-from stagemesh.config.settings import NO_PROJECTOR, NodeSettings
+from stagemesh.config.settings import NodeSettings
 from stagemesh.config.spelling import match
 from stagemesh.errors import UsageError
 from stagemesh.placement.lock import Lock
+from stagemesh.presets import Preset, look_up
 from stagemesh.runtime import disk
-from stagemesh.runtime.faults import explained, unavailable
+from stagemesh.runtime.faults import explained, keep_running, unavailable
 from stagemesh.runtime.models.lifecycle import Lifecycle
+from stagemesh.runtime.models.presets import Presets
 from stagemesh.runtime.models.wanted import NewHead, WantedModel, Wish
 from stagemesh.runtime.peers.adverts import Entry, Phase, Why
 from stagemesh.runtime.peers.state import Order, State
@@ -47,7 +49,9 @@ class Catalog:
         progress: Progress,
     ) -> None:
         self.models: dict[str, WantedModel] = {}
-        self.stored = StoredModels(sources.store, settings.defaults.mmproj != NO_PROJECTOR)
+        self.stored = StoredModels(sources.store, settings.defaults)
+        configured = tuple(naming.configured(p, plugins, sources.store) for p in settings.presets)
+        self.presets = Presets(mesh, sources.store.presets, self.stored, configured)
         self.loads = settings.load_on_request and not lock
         """Whether a request may have a stored model loaded, here or by a peer."""
         self._settings, self._plugins, self._state = settings, plugins, state
@@ -63,6 +67,8 @@ class Catalog:
     def start(self, tasks: TaskGroup, expects_peers: bool) -> None:
         """It blocks, but the node has not begun to answer."""
         self._tasks, self._expects_peers = tasks, expects_peers
+        tasks.start_soon(keep_running, "reading the store failed", self._look)
+        tasks.start_soon(keep_running, "copying presets failed", self.presets.run)
         for settings in self._settings.models:
             named = naming.named(settings.model, self._plugins, self._sources.store)
             self._add(Wish(named, replace(settings, model=named.ref), Why.CONFIGURED))
@@ -74,6 +80,22 @@ class Catalog:
                     self._add(Wish(named, settings, Why.LOADED, order.settings)).life.lasting = True
             except UsageError as error:
                 log.error("model not loaded", model=order.id, reason=str(error))
+
+    async def _look(self) -> None:
+        def changed() -> None:
+            self.presets.update()
+            self._mesh.announce()
+
+        await self.stored.run(changed)
+
+    def id_of(self, typed: str) -> str:
+        """Of the model that a name means here. Any other name stays as it is."""
+        served, others = (
+            [Preset(name=key, model=key) for key in keys]
+            for keys in (self.models, (*self._orders, *self.stored.entries))
+        )
+        found = look_up(typed, served) or look_up(typed, (*self._mesh.names(), *others))
+        return found.model if found else typed
 
     def entries(self) -> dict[str, Entry]:
         now = anyio.current_time()
@@ -90,9 +112,8 @@ class Catalog:
         return entries
 
     async def name(self, typed: str) -> Named:
-        """A served model's id, a stored one's, or else a REF."""
-        if key := match(typed, [*self.models, *self.stored.entries]):
-            typed = key
+        """A served model's id, a preset's name, a stored model's id, or else a REF."""
+        typed = self.id_of(typed)
         named = (
             self.models[typed].named if typed in self.models else await self._sources.name(typed)
         )
@@ -101,16 +122,18 @@ class Catalog:
 
     async def load(self, typed: str, fields: Mapping[str, object], keep: bool) -> WantedModel:
         """A model that is here with other settings is loaded anew. With none given, it stays.
+        It keeps its aliases in either case.
 
         Without `keep` it is a guest, as if a request had named it.
         """
         named, before = await self.name(typed), None
         settings = await disk.run(settings_for, named.ref, fields, self._settings, self._plugins)
         wish = Wish(named, settings, Why.LOADED if keep else Why.GUEST, fields)
-        self._check_aliases(wish)
+        self._check_aliases(wish, self._mesh.presets)
         with anyio.CancelScope(shield=True):  # or a hang-up could leave neither model served
             while model := self.models.get(named.id):
                 if not model.scope.cancel_called:
+                    wish = wish.with_aliases(model.settings.alias)
                     if self._will_do(model, wish):
                         break
                     if model.life.why is Why.LOADED:
@@ -118,9 +141,13 @@ class Catalog:
                 await self._remove(model)
             if not model:
                 model = self._add(wish, before)
-            elif keep and model.life.why is Why.GUEST:
-                model.life.why, model.life.ticket = Why.LOADED, 0
-                self._orders[model.id] = Order(model.id, named.ref, dict(model.fields), True)
+            else:
+                own = Wish(named, model.settings, wish.why, model.fields)
+                _, model.settings, _, model.fields = own.with_aliases(wish.settings.alias)
+                if keep and model.life.why is Why.GUEST:
+                    model.life.why, model.life.ticket = Why.LOADED, 0
+                if model.life.why is Why.LOADED:
+                    self._orders[model.id] = Order(model.id, named.ref, dict(model.fields), True)
                 self._mesh.announce()
             await self._save_orders()
         assert model
@@ -128,7 +155,7 @@ class Catalog:
 
     async def unload(self, name: str) -> bool:
         """False if this node was not asked to serve it."""
-        key = match(name, [*self.models, *self._orders]) or name
+        key = self.id_of(name)
         known, model = self._orders.pop(key, None), self.models.get(key)
         if model:
             self._unloaded[key] = anyio.current_time() + UNLOADED_SECONDS
@@ -171,7 +198,10 @@ class Catalog:
                 f"Another model is served as {model.id}. Unload it first, or store this one "
                 "with `mesh pull REF --name NAME` and load that."
             )
-        if not wish.fields or model.settings == wish.settings:
+        alike = replace(model.settings, alias=()) == replace(wish.settings, alias=())
+        renamed = {*wish.settings.alias} != {*model.settings.alias}
+        lasts = model.life.why is not Why.CONFIGURED or not renamed  # across a restart
+        if (alike or wish.fields.keys() <= {"alias"}) and lasts:
             return True
         if model.life.why is Why.CONFIGURED and wish.why is Why.LOADED:
             raise UsageError(
@@ -234,7 +264,11 @@ class Catalog:
                 async with self._saving:
                     await disk.run(self._state.keep_orders)
 
-    def _check_aliases(self, wish: Wish) -> None:
+    def _check_aliases(self, wish: Wish, presets: Iterable[Preset] = ()) -> None:
+        for preset in presets:
+            same = preset.changes_nothing and preset.model == wish.named.id
+            if not same and (alias := match(preset.name, wish.settings.alias)):
+                raise UsageError(f"The alias {alias} of {wish.named.id} is a preset's name.")
         for other in self.models.values():
             taken = {name.casefold() for name in (other.id, *other.settings.alias)}
             for alias in wish.settings.alias:

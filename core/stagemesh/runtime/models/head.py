@@ -384,7 +384,6 @@ class Head:
             manifest_sha256=(self.weights and self.weights.sha256) or "",
             speculative_strategy=self.strategy,
             purpose=self.purpose,
-            aliases=self.settings.alias,
         )
         if self.fit and self.pipeline and self.weights:
             status = report.with_model(status, self.weights.manifest, self.tokenizer)

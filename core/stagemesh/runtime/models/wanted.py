@@ -37,6 +37,13 @@ class Wish(NamedTuple):
     fields: Mapping[str, object] = {}
     """Those of its settings that a load gave."""
 
+    def with_aliases(self, others: tuple[str, ...]) -> "Wish":
+        if {*others} <= {*self.settings.alias}:
+            return self
+        alias = tuple(dict.fromkeys((*others, *self.settings.alias)))
+        fields = {**self.fields, "alias": list(alias)}
+        return self._replace(settings=replace(self.settings, alias=alias), fields=fields)
+
 
 class WantedModel:
     def __init__(

@@ -112,6 +112,13 @@ class Lease(Struct, frozen=True, array_like=True):
     vram: tuple[int, ...]
 
 
+class Edition(Struct, frozen=True, array_like=True):
+    """Digests of a node's presets, which are too long to go with every heartbeat."""
+
+    configured: bytes = b""
+    stored: bytes = b""
+
+
 class Advert(Struct, frozen=True, kw_only=True):
     name: str = ""
     computes: bool = False
@@ -130,6 +137,7 @@ class Advert(Struct, frozen=True, kw_only=True):
     """By the generation of the topology that has it."""
     models: dict[str, Entry] = {}
     """By id, the configured ones first."""
+    presets: Edition = Edition()
 
     @property
     def vram(self) -> int:

@@ -7,6 +7,7 @@ _COMPUTERS = _OWNERS | {Role.WORKER}
 
 LINKS: dict[str, tuple[frozenset[Role], frozenset[Role]]] = {
     "call": (_OWNERS | {Role.CLIENT}, _OWNERS),
+    "presets": (_OWNERS | {Role.CLIENT}, _OWNERS),
     "usage": (_OWNERS, _OWNERS),
     "stage": (_OWNERS, _COMPUTERS),
     "measure": (_OWNERS, _COMPUTERS),

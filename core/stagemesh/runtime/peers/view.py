@@ -1,7 +1,7 @@
 """The mesh as this node sees it: who is there, what each says of itself, and when that changes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from stagemesh.callers import Role
+from stagemesh.presets import Preset, permitted, plain
 from stagemesh.runtime.peers.adverts import Advert, Entry, Phase
 from stagemesh.runtime.peers.grants import Statement, Terms
 from stagemesh.runtime.peers.membership import Membership
@@ -47,6 +48,8 @@ class MeshView:
         self.name = name
         self.draining = False
         """This node is leaving, and takes no more work."""
+        self.presets: tuple[Preset, ...] = ()
+        """Those that are configured or stored anywhere in the mesh."""
         self._change = Wakeup()
         self._started = anyio.current_time()
         self._last: dict[str, tuple[Advert, float]] = {}
@@ -86,14 +89,22 @@ class MeshView:
         """By node, this one first."""
         return {self.id: self.own()} | {key: m.advert for key, m in sorted(self.members().items())}
 
+    def names(self, adverts: Iterable[Advert] | None = None) -> tuple[Preset, ...]:
+        """The aliases that models' settings give, as presets, and then all other presets."""
+        if adverts is None:
+            adverts = self.own(), *(advert for advert, _ in self._last.values())
+        entries = (item for advert in adverts for item in advert.models.items())
+        given = dict.fromkeys((alias, key) for key, entry in entries for alias in entry.aliases)
+        aliases = (replace(plain(key, self.presets), name=name, modified=0) for name, key in given)
+        return (*aliases, *self.presets)
+
     def told(self, terms: Terms) -> bytes:
         """This node's advert for a peer. A client's has only the models that it may use."""
         own = self.own()
         if terms.role is Role.CLIENT:
-            adverts = own, *(advert for advert, _ in self._last.values())  # for their aliases
-            entries = (item for advert in adverts for item in advert.models.items())
-            allowed = {key for key, entry in entries if terms.limits.allows(key, entry.aliases)}
-            models = {key: _unexplained(each) for key, each in own.models.items() if key in allowed}
+            named = {each.model for each in permitted(terms.limits, self.names())}
+            allowed = (key for key in own.models if key in named or terms.limits.allows(key))
+            models = {key: _unexplained(own.models[key]) for key in allowed}
             own = replace(own, models=models, holds=(), lent={})
         return msgspec.msgpack.encode(own)
 

@@ -13,6 +13,7 @@ from stagemesh.backend import Backend, Progress
 from stagemesh.config.installed import Plugins
 from stagemesh.config.spelling import match
 from stagemesh.errors import UsageError
+from stagemesh.presets import LATEST, Preset
 from stagemesh.runtime.peers.state import Order
 from stagemesh.runtime.weights.records import Record, own_files
 from stagemesh.runtime.weights.store import ModelStore
@@ -33,9 +34,10 @@ class Named(NamedTuple):
 
 
 def named(typed: str, plugins: Plugins, store: ModelStore, name: str = "") -> Named:
-    """A stored model's id, or else a REF. It is to be known by `name`, if that is given."""
+    """A stored model's id or preset, or else a REF. It is to be known by `name`, if given."""
     records = {record.id: record for record in store.records}
-    if key := match(typed, records):
+    preset = store.presets.get(typed)
+    if key := match(typed, records) or (preset and match(preset.model, records)):
         record = records[key]
         return Named(name or key, record.ref, plugins.backend_named(record.model.manifest.backend))
     backend = plugins.backend_for(typed)
@@ -43,6 +45,15 @@ def named(typed: str, plugins: Plugins, store: ModelStore, name: str = "") -> Na
     if (earlier := records.get(name)) and backend.locate(earlier.ref) == ref:
         ref = earlier.ref  # the spelling under which the backend has kept it
     return Named(name, ref, backend)
+
+
+def configured(preset: Preset, plugins: Plugins, store: ModelStore) -> Preset:
+    """With its model's id. That of a model which only a peer has is taken as it is."""
+    if base := store.presets.get(preset.model.removesuffix(LATEST)):
+        return preset.over(base)
+    with suppress(UsageError):
+        return replace(preset, model=named(preset.model, plugins, store).id)
+    return preset
 
 
 def ordered(order: Order, plugins: Plugins, store: ModelStore) -> Named:

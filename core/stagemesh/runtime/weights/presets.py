@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -50,12 +50,14 @@ class StoredPresets:
 
     def put(self, preset: Preset) -> Preset:
         """It is later than the one that it replaces, whatever the clocks say."""
-        last = self._last(preset.name)
-        if last and last.name == preset.name and last.does_as(preset):
-            return last
-        after = math.nextafter(last.modified, math.inf) if last else 0.0
-        self._write(preset := replace(preset, modified=max(time.time(), after)))
-        return preset
+
+        def later(last: Preset | None) -> Preset:
+            if last and last.name == preset.name and last.does_as(preset):
+                return last
+            after = math.nextafter(last.modified, math.inf) if last else 0.0
+            return replace(preset, modified=max(time.time(), after))
+
+        return self._change(preset.name, later)
 
     def remove(self, name: str) -> None:
         if self.get(name):
@@ -63,22 +65,26 @@ class StoredPresets:
 
     def merge(self, preset: Preset) -> None:
         """Keep a peer's, if it is the later."""
-        last = self._last(preset.name)
-        if not last or (last.modified, repr(last)) < (preset.modified, repr(preset)):
-            self._write(preset)
+        self._change(preset.name, lambda last: max(last or preset, preset, key=_age))
 
     def _last(self, name: str) -> Preset | None:
         with suppress(UsageError):  # a damaged one has been reported, and may be replaced
             return _read(self._path(name))
         return None
 
-    def _write(self, preset: Preset) -> None:
-        with self._unfinished.writing(self._path(preset.name)) as (_, file):
+    def _change(self, name: str, change: Callable[[Preset | None], Preset]) -> Preset:
+        with self._unfinished.writing(self._path(name)) as (_, file):  # which locks others out
             self.folder.mkdir(exist_ok=True)
-            file.write(msgspec.json.format(msgspec.json.encode(PresetRecord(preset=preset))))
+            if (preset := change(last := self._last(name))) != last:
+                file.write(msgspec.json.format(msgspec.json.encode(PresetRecord(preset=preset))))
+        return preset
 
     def _path(self, name: str) -> Path:
         return self.folder / file_name(name.casefold())
+
+
+def _age(preset: Preset) -> tuple[float, str]:
+    return preset.modified, repr(preset)
 
 
 def _read(path: Path) -> Preset | None:
