@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import pairwise
 
 import ollama
 import pytest
@@ -9,8 +10,8 @@ from msgspec.structs import replace
 
 from harness import tiny_models
 from harness.lab import until
-from harness.parrot import READ, qwen, serving
-from stagemesh import Sampling
+from harness.parrot import READ, Parrot, qwen, serving
+from stagemesh import Sampling, StageStatus
 from stagemesh_ollama.options import Named
 
 pytestmark = pytest.mark.anyio
@@ -84,6 +85,84 @@ async def test_a_long_text_is_cut_to_be_embedded_unless_it_may_not_be(client, pa
         await client.embed("parrot", "a " * 5000, truncate=False)
 
 
+async def test_whole_numbers_may_have_a_point_and_every_sampler_is_an_option(http, parrot):
+    given = {"top_k": 40.0, "seed": 7.0, "typical_p": 0.9, "dry_sequence_breakers": [";"]}
+    options = given | {"num_predict": 2.0, "num_ctx": 2048.0, "unheard_of": 1, "top_p": None}
+    answer = await http.post("/api/chat", json={"messages": HELLO, "options": options})
+    assert (answer.status_code, parrot.jobs[0].max_tokens) == (200, 2)
+    assert parrot.jobs[0].sampling == Sampling(**given | {"dry_sequence_breakers": (";",)})
+
+
+async def test_a_thinking_message_is_the_next_answer_s_reasoning(client, parrot):
+    call = {"function": {"name": "read", "arguments": {"path": "a.py"}}}
+    thought = [{"role": "thinking", "content": text} for text in ("Let me ", "look.")]
+    steps = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "1"}]
+    await client.chat("parrot", [*HELLO, *thought, *steps], tools=TOOLS)
+    assert "assistant\n<think>\nLet me look.\n</think>\n\n<tool_call>" in parrot.prompt()
+
+
+async def test_a_context_is_returned_taken_back_and_cut_when_it_is_full(client, parrot):
+    parrot.says, parrot.context = "Yes.", 128
+    first = await client.generate("parrot", "One")
+    assert len(first.context) == first.prompt_eval_count + first.eval_count
+    before = parrot.prompt()
+    await client.generate("parrot", "Two", context=first.context)
+    assert parrot.prompt() == f"{before}Yes.<|endoftext|>{before.replace('One', 'Two')}"
+    last = await client.generate("parrot", "Three", context=first.context * 20)
+    assert (last.response, "Three" in parrot.prompt()) == ("Yes.", True)
+    assert 2 * len(first.context) < len(last.context) < 128
+    assert (await client.generate("parrot", "One", raw=True)).context is None
+
+
+@pytest.mark.parametrize("agent", [False, True])
+async def test_a_chat_loses_its_oldest_turns_and_seldom_its_start(agent):
+    parrot, drops = Parrot("Yes."), []
+    parrot.context = 512
+    body = {"messages": [{"role": "system", "content": "Be brief."}, *HELLO], "stream": False}
+    async with serving(parrot) as http:
+        for turn in range(40):
+            asked = {"role": "tool" if agent else "user", "content": f"Number {turn}, then."}
+            body["messages"] += [{"role": "assistant", "content": "Yes."}, asked]
+            reply = (await http.post("/api/chat", json=body)).json()
+            drops.append(reply.get("dropped_messages", 0))
+            lines = parrot.prompt().splitlines()
+            assert len(lines) - 1 == len(body["messages"]) - drops[-1]
+            assert (lines[0], lines[1][:5]) == ("system: Be brief.", "user:")
+            assert lines[-2].endswith(asked["content"])
+            assert reply["done_reason"] == "stop"
+        huge = [*body["messages"], {"role": "user", "content": "word " * 200}]
+        for more in ({"truncate": False}, {"messages": huge}):
+            assert "too long" in (await http.post("/api/chat", json=body | more)).json()["error"]
+    assert drops[9] == 0 < drops[15]
+    assert sum(earlier != later for earlier, later in pairwise(drops)) <= 8
+
+
+async def test_every_text_gets_a_vector_however_many_and_by_the_older_route():
+    parrot = Parrot()
+    async with serving(parrot) as http:
+        body = {"input": ["a", "", *["ab"] * 2046, "abc"]}
+        vectors = (await http.post("/api/embed", json=body)).json()["embeddings"]
+        assert [round(y / x * 3 / 4) for x, y in vectors] == [1, 1, *[2] * 2046, 3]
+        for prompt, vector in {"a": [0.6, 0.8], "": []}.items():
+            answer = await http.post("/api/embeddings", json={"prompt": prompt})
+            assert answer.json() == {"embedding": vector}
+
+
+@pytest.mark.parametrize("abilities", [(), ("infill",)])
+async def test_show_has_what_continue_looks_for_and_ps_the_memory_on_gpus(abilities):
+    status = (parrot := Parrot()).status()
+    stage = StageStatus(node="a", node_id="0", layer_start=0, layer_end=1, memory=9)
+    model = replace(status.models[0], abilities=abilities, stages=(stage,), vram=6)
+    parrot.status = lambda: replace(status, models=(model,))
+    async with serving(parrot) as http:
+        shown = (await http.post("/api/show", json={"name": "parrot"})).json()
+        (running,) = (await http.get("/api/ps")).json()["models"]
+    assert shown["parameters"].split() == ["num_ctx", "4096"]
+    assert (".Suffix" in shown["template"]) == bool(abilities)
+    assert (running["size"], running["size_vram"]) == (9, 6)
+    assert len(bytes.fromhex(running["digest"])) == 32
+
+
 @pytest.mark.parametrize(
     ("route", "body", "cause"),
     [
@@ -93,6 +172,8 @@ async def test_a_long_text_is_cut_to_be_embedded_unless_it_may_not_be(client, pa
         ("chat", {"messages": HELLO, "keep_alive": "soon"}, "keep_alive"),
         ("chat", {"messages": HELLO, "_debug_render_only": True}, "_debug_render_only"),
         ("chat", {"messages": HELLO, "format": {"type": "array", "uniqueItems": True}}, "unique"),
+        ("chat", {"messages": HELLO, "options": {"top_k": 1.5}}, "options.top_k"),
+        ("generate", {"prompt": "a", "context": [-1]}, "context holds token -1"),
         ("generate", {"prompt": "a", "width": 64}, "width"),
         ("generate", {"prompt": "a", "raw": True, "think": True}, "think"),
         ("generate", {"prompt": "a", "context": [1], "raw": True}, "context"),
