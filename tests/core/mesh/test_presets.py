@@ -8,6 +8,7 @@ from core.mesh.guests import loaded, pull
 from core.mesh.test_usage import SLOW, ask, begin, forward, key, text_of
 from stagemesh import Adapter, Chat, Generate, Limits, Message, Preset, Role, Sampling, UsageError
 from stagemesh.runtime.weights.store import ModelStore
+from stagemesh.testing.language import END
 
 HELLO = Message("user", "Hello")
 PARAMETERS = {"temperature": 0.5, "seed": 3, "ignore_eos": True, "max_tokens": 60}
