@@ -239,12 +239,13 @@ def _value(typed: str, name: str, raw: object) -> object:
     elif kind in (Whole, float):
         raw = _number(raw)
     try:
-        value = msgspec.convert(raw, kind, strict=False)
+        value: Any = msgspec.convert(raw, kind, strict=False)
     except msgspec.ValidationError:
         noun = {Whole: "a whole number", float: "a number", bool: "true or false"}.get(kind, "text")
         message = f"{typed} is {raw!r:.100}, but must be {noun}."
         raise RequestError(message, param=typed) from None
-    value = max(value, 0) if name == "top_k" else value
+    if name == "top_k" and value < 0:
+        return 0
     if name in RANGES and not RANGES[name][0] <= value <= RANGES[name][1]:
         message = f"{typed} is {value}, but must be from {RANGES[name][0]} to {RANGES[name][1]}."
         raise RequestError(message, param=typed)

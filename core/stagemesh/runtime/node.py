@@ -171,7 +171,7 @@ class Node:
         """A service names no `caller`, and is the operator."""
         self._refuse_on_a_worker("ask")
         caller = caller or replace(OPERATOR, id=request.caller)
-        meant = await self._router.name(request, caller.limits)
+        meant = await self._router.name(request, caller)
         run = partial(self._router.call, caller=caller, meant=meant)
         request = meant.preset.applied(as_asked_by(caller, request))
         async with self._recorded(request, run) as events:

@@ -33,7 +33,7 @@ def right(member, system="Arr.", tokens=60, temperature=0.5):
     sampling = Sampling(temperature=temperature, seed=3, ignore_eos=True)
     chat = Chat(messages=(Message("system", system), HELLO))
     return bytes(
-        t for t in member.backend.plain(chat, sampling, tokens, "fake") if t < 256
+        t for t in member.backend.plain(chat, sampling, tokens, "fake") if t != END
     ).decode()
 
 

@@ -205,16 +205,21 @@ class Router:
             asked = False
             await self._mesh.changed(within=min(left, 1))
 
-    async def name(self, request: Request, limits: Limits) -> Meant:
-        """A node that has just started cannot yet say that the mesh has no such model."""
+    async def name(self, request: Request, caller: Caller) -> Meant:
+        """A request that has to wait for this is held to its caller's limits meanwhile."""
 
         def now() -> Meant:
-            directory = self.directory().within(limits)
+            directory = self.directory().within(caller.limits)
             return Meant(directory, *directory.name(request.model, made_for(request)))
 
         with suppress(RequestError):
             if not ((meant := now()).loose and request.model):
                 return meant
+        with self._meters.open(caller, request, Transcript(), request.id or object()):
+            return await self._once_heard(now)
+
+    async def _once_heard(self, now: Callable[[], Meant]) -> Meant:
+        """A node that has just started cannot yet say that the mesh has no such model."""
         await self._catalog.presets.refresh()  # it may have been pulled or created just now
         deadline = anyio.current_time() + self._patience
         while True:

@@ -109,7 +109,7 @@ class Presets:
     async def _ask(self, peer: str) -> None:
         try:
             async with aclosing(await self._mesh.connect(peer, PURPOSE)) as link:
-                held = await Channel(link, Held).receive()
+                held = await Channel[Held](link, Held).receive()
             if self._mesh.role is Role.OWNER:
                 for preset in (each for each in held.stored if each not in self.own.stored):
                     await disk.run(self._store.merge, preset)

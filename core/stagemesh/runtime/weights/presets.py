@@ -42,7 +42,7 @@ class StoredPresets:
                 found.append(_read(path))
             except UsageError as error:
                 log.warning("a preset is left out", reason=str(error))
-        return sorted(filter(None, found), key=lambda each: each.name)
+        return sorted(filter(None, found), key=lambda each: each.name.casefold())
 
     def get(self, name: str) -> Preset | None:
         found = self._last(name)
