@@ -28,6 +28,7 @@ ROLES = {"o": Role.OWNER, "w": Role.WORKER, "c": Role.CLIENT}
 COMPUTING = {"oo", "ow", "wo", "ww"}
 ALLOWED = {
     "call": {"oo", "co"},
+    "presets": {"oo", "co"},
     "usage": {"oo"},
     "stage": {"oo", "ow"},
     "measure": {"oo", "ow"},
@@ -162,7 +163,7 @@ def test_a_worker_s_advert_claims_no_model_name_or_impossible_figure():
     assert read(Role.OWNER) == advert
     assert read(Role.WORKER) == Advert(name="w", ram=9, speed=2, lent={"given": lent["given"]})
     assert read(Role.CLIENT) is None
-    assert set(Advert.__struct_fields__) - roles.WORKER_ADVERT == {"name", "models"}
+    assert set(Advert.__struct_fields__) - roles.WORKER_ADVERT == {"name", "models", "presets"}
     for figure in math.nan, math.inf, -1.0, 1e-300:
         assert read(Role.WORKER, speed=figure) is None
 
