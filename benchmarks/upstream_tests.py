@@ -27,11 +27,8 @@ TESTS = (
     "test_tokenize.py",
     "test_tool_call.py",
 )
-ONLY = {
-    "test_completion.py": ("openai_library",),
-    "test_security.py": ("public_endpoint", "correct_api_key"),
-}
-"""The rest of these files is for llama.cpp's own /completion route, router, tools and proxy."""
+ONLY = {"test_security.py": ("public_endpoint", "correct_api_key")}
+"""The rest of that file is for llama.cpp's own router, tools and proxy."""
 DOWNLOADS = ("vision", "with_image")
 UNVERSIONED = ("/chat/completions", "/completions", "/embeddings", "/responses")
 

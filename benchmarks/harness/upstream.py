@@ -13,6 +13,7 @@ import pytest
 
 _PARTS = (
     *("ggml/include/", "ggml/src/ggml-backend-impl.h", "ggml/src/ggml-impl.h"),
+    "grammars/",
     "models/templates/",
     *(f"models/ggml-vocab-{name}.gguf" for name in ("llama-bpe", "llama-spm", "phi-3")),
     "tools/server/tests/",

@@ -10,6 +10,7 @@ from harness import tiny_models, tiny_projectors, upstream
 from harness.tiny_models import FIRST_WORD, WORDS
 
 WARM = {"temperature": 1, "seed": 1, "presence_penalty": 0.3, "repeat_penalty": 1.1}
+WARM |= {"dry_multiplier": 0.8, "xtc_probability": 0.3, "typical_p": 0.95, "dynatemp_range": 0.2}
 CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"
 
 

@@ -104,6 +104,14 @@ def test_the_document_that_answers_the_query_comes_first(node):
     assert cut["usage"]["total_tokens"] == 512
 
 
+def test_coheres_route_cuts_documents_and_scores_from_0_to_1(node):
+    ask = {"model": "ranker", "query": "Which word?", "documents": [LONG]}
+    cut = node.http("POST", "/v2/rerank", json=ask | {"max_tokens_per_doc": 3}).json()["results"]
+    (own,) = rerank(node, **ask | {"documents": ["word " * 3]})["results"]
+    assert cut[0]["relevance_score"] == pytest.approx(1 / (1 + np.exp(-own["relevance_score"])))
+    assert node.http("POST", "/v2/rerank", json=ask).json()["usage"]["total_tokens"] == 512
+
+
 def test_scores_and_vectors_are_those_of_transformers(node):
     documents = ["The bakery opens at seven every morning.", "Parking is free on Sundays. " * 2]
     results = rerank(node, query="When does the bakery open?", documents=documents)["results"]
@@ -146,7 +154,7 @@ PAIR = {"query": "a", "documents": ["b"]}
         ("/v1/rerank", "ranker", PAIR | {"query": ""}, "query is empty"),
         ("/v1/rerank", "ranker", PAIR | {"query": LONG, "truncate": True}, "no room for a doc"),
         ("/v1/rerank", "ranker", {"query": " " * 9000, "documents": [""] * 2000}, "16 MiB"),
-        ("/v1/rerank", "ranker", PAIR | {"max_tokens_per_doc": 9}, "max_tokens_per_doc"),
+        ("/v1/rerank", "ranker", PAIR | {"rank_fields": ["a"]}, "rank_fields"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,6 +1,7 @@
 """The real model on two nodes, against the same model on one with everything turned off."""
 
 import inspect
+import re
 import shlex
 
 import psutil
@@ -21,6 +22,17 @@ def test_drafts_and_the_prefix_cache_leave_the_text_as_it_is(lab, smol, split):
     assert sum(each["draft_n_accepted"] for each in timings) > 0
     assert timings[1]["prompt_n"] == 1
     assert timings[2]["cache_n"] > 50
+
+    fields = {"prompt": "Numbers: 1 2 3 1 2 3 1 2", "n_predict": 24, "seed": 3, "top_k": 40}
+    fields |= {"dry_multiplier": 0.8, "xtc_probability": 0.5, "typical_p": 0.9}
+    fields["grammar"] = 'root ::= (" " [1-5]){6} ". And that is all there is to say."'
+    ours, theirs = (node.http("POST", "/completion", json=fields).json() for node in (split, plain))
+    assert re.fullmatch(r"( [1-5]){6}\. And that is all there is to say\.", ours["content"])
+    assert (ours["content"], ours["stop_type"]) == (theirs["content"], "eos")
+
+    chat = {"messages": [{"role": "user", "content": "Say this later."}], "max_tokens": 0}
+    split.http("POST", "/v1/messages", json=chat).raise_for_status()
+    assert split.chat("Say this later.", max_tokens=1)["timings"]["prompt_n"] == 1
 
 
 def test_a_worker_with_half_the_layers_stores_and_maps_little_more_than_half(lab, smol, tmp_path):

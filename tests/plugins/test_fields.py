@@ -18,7 +18,7 @@ from typing_extensions import get_type_hints, is_typeddict
 from harness import upstream
 from stagemesh_anthropic.body import Body
 from stagemesh_ollama import embedding, generating
-from stagemesh_openai import chat, completions, embeddings, infill, responses
+from stagemesh_openai import chat, completions, continuing, embeddings, responses
 from stagemesh_openai.unsupported import EVERYWHERE
 
 HARMLESS = {
@@ -123,9 +123,8 @@ HARMLESS_IN_LLAMA_CPP = {
     "the server's own work": """verbose timings_per_token sse_ping_interval n_cache_reuse
         backend_sampling reasoning_control""",
     "a context is never shifted": "n_keep n_discard",
-    "it applies only with something that is refused": """xtc_threshold dynatemp_exponent dry_base
-        dry_allowed_length dry_penalty_last_n dry_sequence_breakers mirostat_tau mirostat_eta
-        adaptive_decay grammar_lazy grammar_triggers""",
+    "it applies only with something that is refused": """mirostat_tau mirostat_eta adaptive_decay
+        grammar_triggers""",
 }
 
 
@@ -135,7 +134,7 @@ HARMLESS_IN_LLAMA_CPP = {
         (chat, "continue_final_message"),  # checked against the messages
         (completions, "continue_final_message"),
         (responses, "continue_final_message stream_options return_progress"),
-        (infill, "continue_final_message stream_options return_progress echo"),
+        (continuing, "continue_final_message echo"),
     ],
 )
 def test_every_field_of_llama_server_is_read_refused_or_harmless(route, others):

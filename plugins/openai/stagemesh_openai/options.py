@@ -86,9 +86,7 @@ class Options(Struct, kw_only=True):
     ) -> Generate:
         """`max_tokens` is the route's own name for the limit, if it has one."""
         budget = _first(self.reasoning_budget_tokens, self.thinking_budget_tokens)
-        schema = (
-            None if self.json_schema is None else msgspec.json.encode(self.json_schema).decode()
-        )
+        schema = self.json_schema
         given: dict[str, Any] = {
             **{name: getattr(self, name) for name in _AS_GIVEN},
             **{name: (n := getattr(self, name)) and max(n, 0) for name in _OFF_BELOW_ZERO},

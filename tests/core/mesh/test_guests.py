@@ -11,7 +11,7 @@ import structlog
 
 from core.mesh.cluster import HALF, MEMORY, locked, model, until
 from core.mesh.guests import MODELS, WHOLE, GuestSchedule, loaded, pull
-from stagemesh import Generate, RequestError, UsageError
+from stagemesh import Describe, Generate, RequestError, UsageError
 
 
 async def answers(member, *names):
@@ -28,8 +28,13 @@ async def test_a_request_loads_a_members_stored_model_across_the_mesh(cluster):
     a, b = [await cluster.add(name, max_memory=HALF) for name in "ab"]
     await pull(b, "one")
     await until(lambda: a.node.status().stored == ("one",))
+    with pytest.raises(RequestError, match="one is not loaded"):
+        async with a.node.call(Describe(model="one", loads=False)):
+            pass
     assert (loaded(a), a.node.status().ready) == ([], True)
     assert await answers(a, "one")
+    async with b.node.call(Describe(model="one", loads=False)) as events:
+        assert (await anext(events)).context == a.model("one").ctx_size
     assert (a.layout("one"), a.model("one").on_request) == (["b", "a"], True)
     assert (a.node.status().stored, a.backend.resolves) == ((), 0)
 

@@ -59,8 +59,8 @@ async def test_a_request_beats_the_settings_which_beat_the_model(tiny, route):
 
 def test_a_recommendation_that_cannot_be_followed_is_logged(tiny):
     with capture_logs() as logs:
-        keys = {"top_k": -1, "top_p": 7.0, "mirostat": 2, "xtc_probability": 0.0}
-        assert recommending(tiny, keys).sampling == {"top_k": 0}
+        keys = {"top_k": -1, "top_p": 7.0, "mirostat": 2, "xtc_probability": 0.5}
+        assert recommending(tiny, keys).sampling == {"top_k": 0, "xtc_probability": 0.5}
     assert set(logs[0]["settings"]) == {"general.sampling.top_p", "general.sampling.mirostat"}
 
 

@@ -4,9 +4,11 @@ import json
 import tracemalloc
 
 import pytest
+from msgspec.structs import replace
 
 from harness.parrot import READ
-from stagemesh import Sampling
+from stagemesh import Sampling, UsageError
+from stagemesh.runtime.models.forms import with_form
 
 pytestmark = pytest.mark.anyio
 
@@ -27,9 +29,14 @@ def post(http):
 
 async def test_a_field_is_refused_unless_it_is_off(post, parrot):
     for route, field, off, on in [
-        (CHAT, "top_n_sigma", 0, 1.5),
+        (CHAT, "mirostat", 0, 2),
+        (CHAT, "grammar_lazy", False, True),
+        (CHAT, "top_n_sigma", -1, 101),
+        (CHAT, "dry_base", 0, 101),
+        (CHAT, "dry_sequence_breakers", "[]", ["a" * 41]),
+        (CHAT, "dry_sequence_breakers", [], "\\n"),
+        (CHAT, "grammar", "", "#" * 300_000),
         (CHAT, "adaptive_target", -1, 0),
-        (CHAT, "min_keep", 1, 2),
         (CHAT, "n_probs", 0, 3),
         (CHAT, "n_indent", 0, 4),
         (CHAT, "t_max_predict_ms", -1, 100),
@@ -38,7 +45,6 @@ async def test_a_field_is_refused_unless_it_is_off(post, parrot):
         (CHAT, "reasoning_budget_message", "", "Enough."),
         (CHAT, "reasoning_budget_tokens", -1, -2),
         (CHAT, "echo", False, True),
-        (CHAT, "samplers", "edskypmxt", ["temperature", "top_k"]),
         (CHAT, "samplers", [], ["top_k", "lucky"]),
         (PLAIN, "thinking_budget_tokens", -1, 5),
         (PLAIN, "post_sampling_probs", False, True),
@@ -56,10 +62,39 @@ async def test_a_field_is_refused_unless_it_is_off(post, parrot):
     assert {job.sampling for job in parrot.jobs} == {Sampling(seed=1)}
 
 
-async def test_a_step_that_samplers_leaves_out_is_off(post, parrot):
-    given = {"top_k": 4, "top_p": 0.9, "min_p": 0.1, "temperature": 0.5, "presence_penalty": 1}
-    await post(PLAIN, **given, samplers=["top-k", "nucleus", "infill"])
-    assert parrot.jobs[0].sampling == Sampling(seed=1, top_k=4, top_p=0.9, infill=True)
+async def test_samplers_gives_the_steps_and_their_order(post, parrot):
+    await post(
+        PLAIN, samplers=["temp", "top-k", "tfs_z", "typical_p", "nucleus", "typ_p", "infill"]
+    )
+    await post(PLAIN, samplers="edsakt")
+    assert [job.sampling for job in parrot.jobs] == [
+        Sampling(seed=1, order="tkypi", infill=True),
+        Sampling(seed=1, order="edskt"),
+    ]
+
+
+@pytest.mark.parametrize("route", [CHAT, RESPONSES, PLAIN])
+async def test_every_route_takes_llama_cpps_samplers_and_forms(post, parrot, route):
+    given = {"typical_p": 0.9, "top_n_sigma": 2, "xtc_probability": 0.5, "xtc_threshold": 0.2}
+    given |= {"dynatemp_range": 0.3, "dynatemp_exponent": 2, "min_keep": 2, "dry_base": 2}
+    given |= {"dry_multiplier": 0.8, "dry_allowed_length": 3, "dry_penalty_last_n": -1}
+    given |= {"dry_sequence_breakers": ("\n",), "grammar": 'root ::= "1"'}
+    parrot.says = "1"
+    (await post(route, **given)).raise_for_status()
+    (await post(route, json_schema={"const": 1})).raise_for_status()
+    assert parrot.jobs[0].sampling == Sampling(seed=1, **given)
+    assert [b"const" in job.constraint for job in parrot.jobs if job.constraint] == [False, True]
+
+
+async def test_a_models_own_grammar_yields_to_any_form_that_a_request_gives(post, parrot):
+    parrot.says, parrot.settings = "1", replace(parrot.settings, grammar='root ::= "1"')
+    tools = [{"type": "function", "function": function("read")}]
+    json_object = {"type": "json_object"}
+    for fields in {}, {"json_schema": {}}, {"response_format": json_object}, {"tools": tools}:
+        (await post(CHAT, **fields)).raise_for_status()
+    assert [bool(job.sampling.grammar) for job in parrot.jobs] == [True, False, False, False]
+    with pytest.raises(UsageError, match="settings of parrot: The grammar cannot be read"):
+        await with_form(replace(parrot.settings, grammar="root ::= a"), parrot.tokenizer)
 
 
 async def test_llama_cpps_other_names_are_read(post):

@@ -132,6 +132,10 @@ def test_a_layer_waits_four_times_and_a_follower_holds_only_its_share(models, na
         {"temperature": 900, "top_k": 0},
         {"temperature": 0, "logit_bias": ((900, 1e5),)},
         {"temperature": 0, "logprobs": 3},
+        {"temperature": 0, "dry_multiplier": 99, "dry_allowed_length": 0, "repeat_penalty": 9},
+        {"temperature": 0, "repeat_penalty": 0.01},
+        {"temperature": 900, "top_k": 7, "typical_p": 0.9, "xtc_probability": 0.5},
+        {"temperature": 900, "top_k": 7, "top_n_sigma": 40, "dynatemp_range": 800},
     ],
 )
 def test_the_leader_draws_as_one_node_would_from_the_logits_that_it_is_sent(models, settings):
