@@ -204,3 +204,38 @@ def test_loads_and_evictions_that_race_with_failures_leave_nothing(tmp_path, req
             error.add_note(f"seed {seed}")
             raise
     assert tally["right"] > 3 * tally["ended early"]
+
+
+@pytest.mark.parametrize("under_way", [False, True])
+async def test_a_node_that_stores_a_lost_heads_model_loads_it_at_once(cluster, under_way):
+    head, b = await cluster.serve("", model()), await cluster.add("b")
+    await pull(b, "fake")
+    await b.ready()
+    await anyio.sleep(5)
+    if under_way:
+        reply = b.ask()
+        await until(lambda: reply.text)
+    await head.kill()
+    if not under_way:
+        await anyio.sleep(1)
+        reply = b.ask()
+    with anyio.fail_after(10):
+        await until(lambda: b.node.status().models and b.model().head == "b")
+    assert await reply.is_right()
+    await head.start()
+    await until(lambda: [each.head for each in b.node.status().models] == ["a"])
+
+
+async def test_if_it_does_not_fit_there_the_request_still_waits_for_that_head(cluster):
+    head, b = await cluster.serve("", model()), await cluster.add("b", max_memory=100)
+    await pull(b, "fake")
+    await b.ready()
+    await head.kill()
+    await anyio.sleep(1)
+    reply = b.ask()
+    await anyio.sleep(30)
+    await head.start()
+    assert await reply.is_right()
+    await head.kill()
+    await anyio.sleep(1)
+    assert "more memory" in str((await b.ask().end()).error)

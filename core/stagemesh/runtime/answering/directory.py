@@ -23,6 +23,8 @@ class At(Struct, frozen=True):
 
 class Load(Struct, frozen=True):
     node: str
+    stopgap: bool = False
+    """Its head may be restarting, and is worth waiting for if this load fails."""
 
 
 class Wait(Struct, frozen=True):
@@ -167,7 +169,7 @@ class Directory(Struct, frozen=True):
         statuses = {key: status for key in able if (status := heads[key].status)}
         if open_now := {key: status for key, status in statuses.items() if key in ready}:
             return At(best(open_now))
-        if not ready and (host := self._host(model, entries, resumed)):
+        if not ready and (host := self._host(model, entries, weights, resumed)):
             return host
         named = [entry.failure for entry in entries.values() if entry.why.named]
         hopeful = weights or any(status.progress or status.stages for status in statuses.values())
@@ -202,23 +204,26 @@ class Directory(Struct, frozen=True):
         return {key: name for key, name in gone if key not in here}
 
     def _host(
-        self, model: str, entries: Mapping[str, Entry], resumed: bool
+        self, model: str, entries: Mapping[str, Entry], weights: Identity | None, resumed: bool
     ) -> Load | RequestError | None:
         """The node that has it as a guest, or else should. None if it is to be waited for."""
         if any(entry.why.named for entry in entries.values()):
             return None
-        if guest := next((key for key, e in entries.items() if e.why is Why.GUEST), None):
-            return Load(guest)
         restarting = any(key == model and e.why.named for key, e in _entries(self._recent()))
+        if guest := next((key for key, e in entries.items() if e.why is Why.GUEST), None):
+            return Load(guest, restarting)
         unloaded = resumed and any(entry.why is Why.UNLOADED for entry in entries.values())
         able = [key for key, entry in entries.items() if entry.stored]
-        if restarting or unloaded or not (self.loads and able):
+        if restarting and weights:  # no other weights could finish its answer
+            stored = {key: Identity(entries[key].stored_sha256) for key in able}
+            able = [key for key in able if weights.may_match(stored[key])]
+        if unloaded or not (self.loads and able):
             return None
         if len({entries[key].stored_sha256 for key in able} - {None}) > 1:
             nodes = " and ".join(self.present[key].name for key in able)
             message = f"{nodes} store different weights as {model}. Remove one, or `mesh load` one."
             return RequestError(message, status=409, code="model_ambiguous", param="model")
-        return Load(max(able, key=lambda key: (self.present[key].capacity, key)))
+        return Load(max(able, key=lambda key: (self.present[key].capacity, key)), restarting)
 
     def _absence(self, model: str) -> str:
         gone = [(a.name, a.models[model]) for a, _ in self.departed.values() if model in a.models]

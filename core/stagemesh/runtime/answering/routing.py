@@ -169,7 +169,7 @@ class Router:
         directory, model = meant.directory, meant.preset.model
         loose = meant.loose and not request.preset
         resumed, asked, fresh = directory.is_awaited(model), False, True
-        deadline = anyio.current_time() + self._patience
+        deadline, failure = anyio.current_time() + self._patience, None
         while True:
             directory, fresh = directory if fresh else self.directory().within(limits), False
             start = anyio.current_time()
@@ -189,18 +189,24 @@ class Router:
                         relay.hand_on(error)
                         resumed, deadline = True, anyio.current_time() + self._patience
                         furthest.clear()
+                        failure = None
                         continue
                 case Load() if isinstance(request, Describe) and not request.loads:
                     raise unavailable(f"{model} is not loaded. Send it a request first.")
-                case Load(node) if not asked:
+                case Load(node, stopgap) if not (asked or failure):
                     expect_a_wait()
-                    await self._demand(node, model)
+                    try:
+                        await self._demand(node, model)
+                    except RequestError as error:
+                        if not stopgap:
+                            raise
+                        failure = str(error)
                     asked, deadline = True, deadline + anyio.current_time() - start
                     continue
                 case Wait(_, head) if head and _got_further(head, furthest):
                     deadline = start + self._patience
             if (left := deadline - anyio.current_time()) <= 0:
-                reason = choice.reason if isinstance(choice, Wait) else "it is loading"
+                reason = choice.reason if isinstance(choice, Wait) else failure or "it is loading"
                 raise unavailable(f"{model} is not ready: {reason}")
             asked = False
             await self._mesh.changed(within=min(left, 1))
