@@ -8,6 +8,7 @@ though no client has hung up. Linux, with bindfs, user namespaces and the test d
 """
 
 import asyncio
+import base64
 import http.client
 import json
 import multiprocessing
@@ -32,12 +33,14 @@ from typing import Any, NamedTuple
 import psutil
 from PIL import Image
 
-from harness import tiny_projectors
+from harness import photos, tiny_projectors
 from harness.lab import Lab, Node, until
 from loopback import SMALL_MODEL, STORE, resolve
 from stagemesh.cli.trial.node import LOOPBACK
+from stagemesh.runtime.answering.limits import MAX_BODY_BYTES, MAX_IMAGE_BYTES
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TINY = "a random model that sees"
 INSIDE = "STAGEMESH_ISOLATED"
 HEALTH_SECONDS = 0.2
 CAP_MIB = 2048
@@ -136,7 +139,7 @@ class Mesh:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._stack = stack
         flags, memory = ("--model", row.model, "--cache-dir", STORE), "1G"
-        if row.act is large_pngs:  # SmolVLM would take half a minute to look at each
+        if row.model == TINY:  # SmolVLM would take half a minute to look at each
             flags = ("--model", tiny_projectors.tiled(folder)[0])
         elif row.act is stalled:
             (source := folder / "source").mkdir()
@@ -168,7 +171,7 @@ class Mesh:
         self.b.wait()
         self.pids = [node.process.pid for node in self.nodes]
         # Pages count only once they are touched, so the idle level is that of a used node.
-        content = [image(64)] if row.act is large_pngs else "one " * 200
+        content = [image(64)] if row.model == TINY else "one " * 200
         self.b.chat(content, model="first" if row.act is unread else None, max_tokens=2)
 
     def whole(self) -> bool:
@@ -243,6 +246,27 @@ async def large_pngs(mesh: Mesh, times: int) -> list[str]:
     return await asyncio.gather(*(mesh.post(CHAT, chat([image(8000)])) for _ in range(times)))
 
 
+async def largest_photos(mesh: Mesh, times: int) -> list[str]:
+    """200 million pixels in the largest file, on each API, at the head and through its peer."""
+    file = photos.jpeg(16_320, 12_240, MAX_IMAGE_BYTES)
+    digits, outcomes = base64.b64encode(file), []
+    url, words = "data:image/jpeg;base64,FILE", {"type": "text", "text": "w1 🙂"}
+    block = {"type": "image", "source": {"type": "base64", "data": "FILE"}}
+    said = {"role": "user", "content": "w1 🙂", "images": ["FILE"]}
+    asked = {"role": "user", "content": [{"type": "input_image", "image_url": url}]}
+    bodies = {
+        CHAT: chat([{"type": "image_url", "image_url": {"url": url}}, words]),
+        "/v1/messages": chat([block, words]),
+        "/v1/responses": json.dumps({"input": [asked], "max_output_tokens": 16}).encode(),
+        "/api/chat": chat(model="tiled", messages=[said], options={"num_predict": 2}),
+    }
+    for turn, (path, body) in enumerate(bodies.items()):
+        data, ports = body.replace(b"FILE", digits), [node.port for node in mesh.nodes]
+        posts = (mesh.post(path, data, port=ports[(turn + n) % 2]) for n in range(times))
+        outcomes += await asyncio.gather(*posts)
+    return outcomes
+
+
 async def silent(mesh: Mesh, times: int) -> list[str]:
     socks = [await mesh.connect() for _ in range(1100 * times)]
     return await asyncio.gather(*map(outcome, socks))
@@ -279,6 +303,7 @@ def turns(count: int, content: object) -> bytes:
     )
 
 
+HEIC = tiny_projectors.part_of(photos.heic(16_320, 12_240, photos.turned(3)))
 TOOLS = {"stream": True, "tools": [tool({"type": "object"})], "tool_choice": "required"}
 ROWS = {
     "unread": Row(unread, "200", patience=90, crowd=False),
@@ -297,7 +322,10 @@ ROWS = {
     "string": Row(at_once(1, CHAT, lambda: chat("word " * 3_300_000))),
     "surrogates": Row(at_once(1, CHAT, lambda: chat("\ud83d" * 2_750_000))),
     "images": Row(at_once(2, CHAT, lambda: chat([image(64) for _ in range(256)])), model=SMOLVLM),
-    "png": Row(large_pngs, "200", crowd=False),
+    "png": Row(large_pngs, "200", TINY, crowd=False),
+    "photos": Row(largest_photos, "200", TINY),
+    "heic": Row(at_once(1, CHAT, lambda: chat([HEIC])), "200", TINY, crowd=False),
+    "letters": Row(at_once(1, CHAT, lambda: chat("a" * (MAX_BODY_BYTES - 100))), "413"),
     "silent": Row(silent, "closed"),
     "uploads": Row(at_once(100, CHAT, lambda: b" " * (15 << 20), missing=1), "408"),
     "tools": Row(at_once(60, CHAT, lambda: chat(**TOOLS)), "200"),

@@ -1,5 +1,6 @@
 """One HTTP request, as every frontend needs it: JSON in, and JSON or server-sent events out."""
 
+import codecs
 import math
 import re
 from collections.abc import Awaitable, Callable
@@ -99,15 +100,22 @@ class Exchange:
 
     def parse(self, kind: type[T]) -> T:
         """The JSON body, or a 400 that names the field at fault."""
+        body = memoryview(self._body)[3 * self._body.startswith(codecs.BOM_UTF8) :]
         try:
-            return msgspec.json.decode(self._body.decode("utf-8-sig"), type=kind)
+            # msgspec checks only the fields that it keeps. As one `str`, photos and an emoji
+            # would take four times their size.
+            check = codecs.getincrementaldecoder("utf-8")().decode
+            for start in range(0, len(body), _PIECE):
+                check(body[start : start + _PIECE])
+            return msgspec.json.decode(body, type=kind)
         except msgspec.ValidationError as error:
             problem, _, place = str(error).partition(" - at `$")
             missing = re.fullmatch("Object missing required field `(.*)`", problem)
             param = f"{place.rstrip('`')}.{missing[1] if missing else ''}".strip(".")
             raise RequestError(f"{param or 'The body'}: {problem}.", param=param or None) from None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise RequestError(f"The body is not JSON: {error}.", code="invalid_json") from None
+            cause = "it is not UTF-8" if isinstance(error, UnicodeDecodeError) else error
+            raise RequestError(f"The body is not JSON: {cause}.", code="invalid_json") from None
 
     async def reply(self, value: object, status: int = 200) -> None:
         body = _encode(value)

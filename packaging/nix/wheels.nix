@@ -10,11 +10,12 @@ let
       aarch64-darwin = "macosx.*arm64";
     }
     .${host.system};
+  abi = "cp${builtins.replaceStrings [ "." ] [ "" ] pkgs.python3.pythonVersion}";
 
   wheel =
     pname: attributes:
     let
-      parse = builtins.match "${pname}-([^-]+)-([^-]+)-([^-]+)-(any|${platform})\\.whl";
+      parse = builtins.match "${pname}-([^-]+)-([^-]+)-(none|abi3|${abi})-(any|${platform})\\.whl";
       file = lib.head (lib.filter (name: parse name != null) (lib.attrNames pins.wheels));
       version = lib.head (parse file);
     in
@@ -45,4 +46,5 @@ in
   rich-rst = wheel "rich_rst" { dependencies = [ ps.pygments ps.rich ]; };
   iroh = wheel "iroh" compiled;
   llguidance = wheel "llguidance" compiled;
+  pi-heif = wheel "pi_heif" (compiled // { dependencies = [ ps.pillow ]; });
 }

@@ -12,8 +12,9 @@ import ollama
 import openai
 import psutil
 import pytest
+from PIL import Image
 
-from harness import tiny_models, tiny_projectors
+from harness import photos, tiny_models, tiny_projectors
 from harness.lab import Lab, until
 from harness.tiny_projectors import KINDS, noise, part_of, url_of
 from stagemesh.runtime.serving.projecting import KEPT_BYTES
@@ -162,6 +163,14 @@ def test_every_api_gives_the_model_the_same_prompt(node, mesh, tmp_path, monkeyp
     assert listed["architecture"]["input_modalities"] == ["text", "image"]
 
 
+def test_a_chat_with_a_phones_photos_is_read(node):
+    files = [photos.jpeg(9248, 6936, 5 << 20), *(photos.jpeg(64, 48, 4 << 20) for _ in range(2))]
+    files += photos.heic(600, 450), tiny_projectors.file_of(Image.new("RGB", (64, 48)), "BMP")
+    before = counters(node)["tiles_encoded"]
+    node.chat([*map(part_of, files), text("w1 🙂")], max_tokens=1)
+    assert counters(node)["tiles_encoded"] - before >= len(files)
+
+
 def test_a_screenshot_in_a_tool_result_is_read(node):
     def encoded_by(route, body):
         before = counters(node)["tiles_encoded"]
@@ -233,7 +242,6 @@ def test_an_image_of_any_shape_is_read(node, size):
         (lambda _: url_of(b"GIF"), "not a PNG"),
         (lambda _: url_of(CAT[:-80]), "damaged"),
         (lambda _: url_of(noise(0, (200, 1))), "cannot scale it"),
-        (lambda _: url_of(bytes(11 << 20)), "the limit is 10 MiB"),
     ],
 )
 def test_a_bad_image_is_a_400_that_names_it(node, url, cause):

@@ -124,12 +124,14 @@ def main() -> None:
     with parent() as node:
         while message := receive(node):
             _let_threads_spin(call := msgspec.msgpack.decode(message[0], type=Call))
+            del message  # the plan counts one copy of an image's file, and only while it is read
             try:
                 _answer(call, node, held)
             except MemoryError:
                 send(node, ERROR, b"llama.cpp's process ran out of memory")
             except (MeshError, OSError) as error:
                 send(node, ERROR, str(error).encode(errors="replace"))
+            del call
 
 
 if __name__ == "__main__":

@@ -7,13 +7,16 @@ from contextlib import aclosing, suppress
 import anyio
 import msgspec
 import pytest
+from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-from core.mesh.cluster import PROMPT, SEEDED, model
-from stagemesh import Embed, Generate, LinkError, Role
+from core.mesh.cluster import PROMPT, SEEDED, chat, model
+from stagemesh import Embed, Generate, LinkError, RequestError, Role
 from stagemesh.decoding.steps import Step
+from stagemesh.runtime.answering import attachments
 from stagemesh.runtime.answering.forwarding import PURPOSE, Asked, Demanded
 from stagemesh.runtime.answering.transcript import Beginning, Transcript
+from stagemesh.runtime.peers import allowance
 from stagemesh.runtime.peers.admission import Proof
 from stagemesh.runtime.peers.channel import PROTOCOL
 from stagemesh.runtime.peers.contact import Beat, Greeting, Hello
@@ -52,7 +55,7 @@ async def is_unharmed(cluster, head, roster, logs):
     assert [entry for entry in logs if entry["log_level"] == "error"] == []
     assert head.state.roster is roster
     membership = head.node.mesh.membership
-    assert (len(membership._allowance._held), membership._allowance._waiting) == (0, [])
+    assert (len(membership.allowance._held), membership.allowance._waiting) == (0, [])
     assert not any(contact.serving for contact in membership._contacts.values())
     right = await head.ask(tokens=5).is_right()
     await anyio.sleep(1)
@@ -113,3 +116,37 @@ async def test_malformed_greetings_proofs_and_heartbeats(cluster, seed):
                     msgspec.json.encode(head.node.status())
         assert await is_unharmed(cluster, head, roster, logs)
     assert not head.state.node.members
+
+
+async def test_a_clients_photos_pass_where_so_much_text_would_not(cluster, monkeypatch):
+    head = await cluster.serve("", model(mmproj="eyes"))
+    client = await cluster.invite("c", "a", role=Role.CLIENT)
+    await anyio.sleep(1)
+    monkeypatch.setattr(allowance, "LONGEST", 200_000)
+    monkeypatch.setattr(allowance, "CLIENT_BYTES", 1_000_000)
+    monkeypatch.setattr(attachments, "MAX_TEXT_BYTES", 0)
+    roster, small = head.state.roster, chat(PROMPT, b"a cat")
+    (said,), (image,) = small.messages, small.messages[0].images
+    padded = replace(image, source=("\n" * 100_000).join(image.source))
+    photo = replace(small, messages=(replace(said, images=(padded,)),))
+    for _ in range(2):  # there is room for one at a time, and it comes back
+        replies = [await each.end() for each in [client.ask(photo, 20) for _ in range(2)]]
+        assert {getattr(each.error, "status", each.text) for each in replies} == {
+            429,
+            (await head.ask(small, 20).end()).right,
+        }
+    with pytest.raises(RequestError, match="apart from its images"):
+        async with client.node.call(Generate(model="fake", prompt="a" * (3 << 20))) as events:
+            await anext(events)
+
+    request = Generate(model="fake", prompt=chat(PROMPT, b""))
+    with capture_logs() as logs:
+        for lengths, replies in ((1, 1), 0), ((-1,), 0), ((2**40,), 0), ((3,), 1):
+            async with aclosing(await client.node.mesh.connect(head.state.id, PURPOSE)) as link:
+                await link.send(msgspec.msgpack.encode(Asked(request, Transcript(), lengths)))
+                for _ in range(replies):
+                    await link.receive()
+                    await link.send(b"QUJD")
+                with anyio.fail_after(1), pytest.raises(LinkError):
+                    await link.receive()
+        assert await is_unharmed(cluster, head, roster, logs)

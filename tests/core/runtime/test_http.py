@@ -9,7 +9,7 @@ from structlog.testing import capture_logs
 from harness.parrot import Parrot, serving, settings_with
 from stagemesh import UsageError
 from stagemesh.exchange import KEEP_ALIVE_SECONDS
-from stagemesh.runtime.answering.limits import MAX_BODY_BYTES
+from stagemesh.runtime.answering.limits import MAX_BODY_BYTES, MAX_TEXT_BYTES
 from stagemesh.runtime.http import listen
 from stagemesh.runtime.http.access import Access
 from stagemesh.runtime.http.server import application
@@ -131,7 +131,7 @@ async def test_a_named_page_gets_its_preflight_without_a_key(keys):
 
 async def chunks():
     for _ in range(17):
-        yield b" " * (MAX_BODY_BYTES // 16)
+        yield b" " * (MAX_TEXT_BYTES // 16)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +146,7 @@ async def chunks():
         (lambda: b'{"a":[' + b"1," * 1_300_000, 400, "limit_exceeded"),
         (lambda: b"", 400, "invalid_json"),
         (lambda: b'{"messages": "\xff"}', 400, "invalid_json"),
+        (lambda: b'{"unknown": "\xff", "messages": []}', 400, "invalid_json"),
         (lambda: b"[]", 400, "invalid_request"),
     ],
 )

@@ -183,6 +183,7 @@ async def test_a_client_cannot_make_a_node_check_signatures_without_end(mesh, mo
 
 async def test_a_client_has_only_so_many_links_and_bytes_and_they_come_back(mesh, monkeypatch):
     monkeypatch.setattr(linker, "MOST_LINKS", 5)
+    monkeypatch.setattr(allowance, "CLIENT_BYTES", 3 * allowance.LONGEST)
     a, c = await one_of_each(mesh, "c")
 
     async def passes(message):
@@ -214,10 +215,10 @@ async def test_those_who_have_only_the_transports_secret_get_nothing_and_hold_li
             await Channel(link := await x.connect("memory://a:9338"), Greeting).send(message)
             with pytest.raises(LinkError):
                 await link.receive()
-        assert not a._allowance.has_room(link.other, allowance.STRANGER_BYTES + 1)
+        assert not a.allowance.has_room(link.other, allowance.STRANGER_BYTES + 1)
         for _ in range(9):
             await x.connect("memory://a:9338")
         await anyio.sleep(0.1)
-        assert len(a._allowance._waiting) == 2
+        assert len(a.allowance._waiting) == 2
         await mesh.start("c", join=mesh.token("b"))
         await mesh.until_whole("abc")

@@ -50,6 +50,7 @@ let
     in
     runCommand "python3" { } "mkdir $out"
     // {
+      pythonVersion = if system == "x86_64-linux" then "3.11" else "3.13"; # the host's, and nixpkgs'
       override = arguments: python arguments.packageOverrides;
       withPackages =
         choose:

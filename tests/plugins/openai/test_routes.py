@@ -115,6 +115,7 @@ def test_the_manual_states_every_limit():
     stated = re.findall(r"\d[\d,]*\b", manual.partition("## Limits")[2])
     assert [int(number.replace(",", "")) for number in stated] == [
         limits.MAX_BODY_BYTES >> 20,
+        limits.MAX_TEXT_BYTES >> 20,
         shape.MAX_NESTING,
         shape.MAX_CONTAINERS,
         shape.MAX_STRINGS,

@@ -9,7 +9,7 @@ from stagemesh.decoding import packing
 from stagemesh.decoding.steps import Job, Step
 from stagemesh.errors import RequestError
 from stagemesh.requests import Embed, Embedding, Event, Generate, Request, Rerank
-from stagemesh.runtime.answering.limits import MAX_BODY_BYTES
+from stagemesh.runtime.answering.limits import MAX_TEXT_BYTES
 from stagemesh.runtime.models.served import Served
 
 _USES = {
@@ -88,9 +88,9 @@ def _check_query(request: Rerank, frame: Sequence[int], context: int) -> None:
             code="context_length_exceeded",
             param="query",
         )
-    if len(request.query) * len(request.inputs) > MAX_BODY_BYTES:
+    if len(request.query) * len(request.inputs) > MAX_TEXT_BYTES:
         raise RequestError(
-            f"The query, once for each document, is over the limit of {MAX_BODY_BYTES >> 20} MiB.",
+            f"The query, once for each document, is over the limit of {MAX_TEXT_BYTES >> 20} MiB.",
             code="limit_exceeded",
             param="query",
         )

@@ -7,10 +7,12 @@ from typing import Literal
 
 import anyio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stagemesh.callers import Caller, Role
 from stagemesh.errors import LinkError, RequestError, UsageError
 from stagemesh.requests import Event, Request
+from stagemesh.runtime.answering import attachments
 from stagemesh.runtime.answering.clients import NAME_CHARACTERS, caller_of, distrusted
 from stagemesh.runtime.answering.relay import Emit
 from stagemesh.runtime.answering.transcript import Transcript
@@ -35,6 +37,8 @@ Load = Callable[[str, Caller | None], Awaitable[None]]
 class Asked(Struct, frozen=True, tag=True):
     request: Request
     transcript: Transcript
+    images: tuple[int, ...] = ()
+    """The lengths of its images' sources, which follow once the head has said `Done`."""
 
 
 class Demanded(Struct, frozen=True, tag=True):
@@ -87,7 +91,13 @@ async def forward(
                     link = await mesh.connect(head, PURPOSE)
                     stack.push_async_callback(link.aclose)
             channel = Channel[Reply](link, Reply)
-            await channel.send(Asked(request, transcript))
+            bare, sources = attachments.detach(request)
+            await channel.send(Asked(bare, transcript, tuple(map(len, sources))))
+            if sources:
+                await _receive(name, channel)
+                await attachments.send(link, sources)
+        except HeadLostError as error:
+            raise NotTakenError(str(error)) from None
         except LinkError as error:
             raise NotTakenError(f"The model's head, {name}, was lost: {error}.") from None
         except OverflowError:
@@ -129,6 +139,14 @@ async def answer(mesh: MeshView, call: Call, load: Load, link: Link) -> None:
     asked = await channel.receive()
     if not (standing := mesh.standing(link.peer)):
         return
+    if isinstance(asked, Asked) and asked.images:
+        try:
+            attachments.make_room(link, asked.request, asked.images, mesh.membership.allowance)
+        except RequestError as full:
+            await channel.send(_refusal(full))
+            return
+        await channel.send(Done())
+        asked = replace(asked, request=await attachments.receive(link, asked.request, asked.images))
     client = None if standing.role is Role.OWNER else caller_of(standing)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(link.receive)  # raises when the caller hangs up, which cancels the call

@@ -3,7 +3,8 @@
 import binascii
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from io import BytesIO
 from urllib.parse import unquote
 
 from msgspec.structs import replace
@@ -17,6 +18,8 @@ from stagemesh.windows import Tile
 
 _LEFT_OUT = "[The image here was left out: this model reads only text.]"
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]{0,30}):", re.IGNORECASE)
+_PIECE = re.compile(r".{1,262144}(?<!%)(?<!%.)|.", re.DOTALL)
+"""It does not end within a URL's escape."""
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -65,18 +68,30 @@ def spread(
     return whole, placed
 
 
+def _from_base64(pieces: Iterable[str]) -> bytes:
+    """In pieces, since a photo at once would be copied often, and stop every other thread."""
+    data, digits = BytesIO(), b""
+    for piece in pieces:
+        digits += piece.encode("ascii").translate(_URL_SAFE, b" \t\r\n=")
+        whole = len(digits) - len(digits) % 4
+        data.write(binascii.a2b_base64(digits[:whole], strict_mode=True))
+        digits = digits[whole:]
+    data.write(binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True))
+    return data.getvalue()
+
+
 def picture(image: Image, caller: str) -> Picture:
     def refusal(why: str, code: str = "invalid_image") -> RequestError:
         return RequestError(f"The image at {image.param} {why}.", code=code, param=image.param)
 
-    text = image.source
+    text, start = image.source, 0
     if scheme := _SCHEME.match(text):
         if scheme[1].lower() != "data":
             raise refusal("is a link, and this server fetches none. Send its bytes in base64")
-        text = unquote(text.partition(",")[2])
+        start = text.find(",") + 1 or len(text)
     try:
-        digits = text.encode("ascii").translate(_URL_SAFE, b" \t\r\n=")
-        data = binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+        pieces = (piece[0] for piece in _PIECE.finditer(text, start))
+        data = _from_base64(map(unquote, pieces) if scheme else pieces)
     except ValueError:
         raise refusal("is not valid base64") from None
     if not data:

@@ -14,11 +14,13 @@ from stagemesh.runtime.answering.shape import Shape
 from stagemesh.runtime.faults import unavailable
 from stagemesh.turns import take_turn
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES = 96 << 20
+MAX_TEXT_BYTES = 16 << 20
+"""Of a body, all but its images."""
 MAX_SCHEMA_BYTES = 256 << 10
 MAX_LOGPROBS = 20
 MAX_IMAGES = 256
-MAX_IMAGE_BYTES = 10 << 20
+MAX_IMAGE_BYTES = 64 << 20
 
 _RANGES = RANGES | {"logprobs": (0, MAX_LOGPROBS), "min_keep": (0, 2**31 - 1)}
 
@@ -53,6 +55,11 @@ async def check_steps(steps: Sequence[Step], vocabulary: int, context: int) -> N
             raise RequestError("The answer so far has a step that no head could have made.")
         likely = (token for row in step.logprobs for token, _ in row)
         _check_tokens([*step.tokens, *likely], vocabulary, "The answer so far")
+
+
+def too_much_text() -> RequestError:
+    message = f"The body is larger than {MAX_TEXT_BYTES >> 20} MiB, apart from its images."
+    return RequestError(message, status=413, code="request_too_large")
 
 
 def check_images(count: int) -> None:

@@ -26,7 +26,7 @@ from stagemesh.requests import (
     Started,
     Tokenize,
 )
-from stagemesh.runtime.answering import calls, forwarding
+from stagemesh.runtime.answering import attachments, calls, forwarding
 from stagemesh.runtime.answering.directory import At, Directory, Load, Wait
 from stagemesh.runtime.answering.encoding import made_for
 from stagemesh.runtime.answering.forwarding import NotTakenError
@@ -144,6 +144,7 @@ class Router:
             self.requests -= 1
 
     async def _let_in(self, request: Request, caller: Caller, meant: Meant, emit: Emit) -> None:
+        attachments.check_text(request)
         transcript = Transcript()
         with self._meters.open(caller, request, transcript, request.id or object()) as meter:
             relay = Relay(meter.request, transcript, meter.passing_on(meant.passing_on(emit)))

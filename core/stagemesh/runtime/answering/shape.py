@@ -1,5 +1,6 @@
 """Counts what JSON holds before it is parsed, which takes time and memory for each value."""
 
+import re
 from itertools import accumulate
 
 from stagemesh.errors import RequestError
@@ -13,8 +14,15 @@ MAX_VALUES = 1_200_000
 VALUE_BYTES, CONTAINER_BYTES = 32, 192
 
 _PIECE = 64 << 10
+_SHORT = 1024
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'{}[],"'))
 _DEPTHS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff")
+_WIDE = re.compile(rb"\\u0?[1-9a-fA-F]")
+
+
+def _is_encoded(text: bytes) -> bool:
+    """Some writers of JSON escape `/`, `+` or `=`. One wide character would widen all the rest."""
+    return text.isascii() and b" " not in text and not (b"\\" in text and _WIDE.search(text))
 
 
 class Shape:
@@ -22,6 +30,14 @@ class Shape:
         self.values = 0
         self._depth = self._brackets = self._quotes = 0
         self._escape = b""
+        self._encoded = 0
+        self._open: int | None = 0
+        """The length of the string that has yet to end, while it may be a file."""
+
+    @property
+    def encoded(self) -> int:
+        """Its bytes that may be files in base64. Those are parsed quickly, and do not grow."""
+        return self._encoded + (self._open or 0)
 
     @property
     def weight(self) -> int:
@@ -40,10 +56,21 @@ class Shape:
         self._depth, self._quotes, self._escape = 0, self._quotes + self._quotes % 2, b""
         await self.read(json, what, param)
 
+    def _count_encoded(self, first: bytes, *others: bytes) -> None:
+        """Takes a piece's stretches between quotes."""
+        goes_on = self._open is not None and _is_encoded(first)
+        self._open = (self._open or 0) + len(first) if goes_on else None
+        if others:
+            whole = [each for each in others[:-1] if len(each) > _SHORT and _is_encoded(each)]
+            self._encoded = self.encoded + sum(map(len, whole))
+            self._open = len(others[-1]) if _is_encoded(others[-1]) else None
+
     def _count(self, piece: bytes) -> str:
         text = (self._escape + piece).replace(b"\\\\", b"")
         self._escape = b"\\" * text.endswith(b"\\")
-        parts = text.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).split(b'"')
+        text = text.replace(b'\\"', b"")
+        self._count_encoded(*text.split(b'"'))
+        parts = text.translate(None, _NOT_STRUCTURE).split(b'"')
         structure = b"".join(parts[self._quotes % 2 :: 2])
         steps = memoryview(structure.translate(_DEPTHS, b",")).cast("b")
         depths = list(accumulate(steps, initial=self._depth))

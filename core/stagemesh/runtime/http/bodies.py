@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from io import BytesIO
 
 import anyio
 from starlette.requests import Request
 
 from stagemesh.errors import RequestError
 from stagemesh.fairness import has_room
-from stagemesh.runtime.answering.limits import MAX_BODY_BYTES
+from stagemesh.runtime.answering.limits import MAX_BODY_BYTES, MAX_TEXT_BYTES, too_much_text
 from stagemesh.runtime.answering.shape import Shape
 
 MAX_HELD_BYTES = 128 << 20
@@ -57,17 +58,18 @@ class Bodies:
 
     async def _read(self, request: Request, held: _Held, limit: int) -> bytes:
         declared = int(request.headers.get("content-length", 0))
-        chunks, size, shape, start = [], 0, Shape(), anyio.current_time()
+        body, size, shape, start = BytesIO(), 0, Shape(), anyio.current_time()
         with anyio.move_on_after(PAUSE_SECONDS) as patience:
             self._hold(held, declared, limit)
             async for chunk in request.stream():
-                chunks.append(chunk)
-                size += len(chunk)
+                size += body.write(chunk)
                 await shape.read(chunk, "The body")
                 self._hold(held, max(size, declared), limit, shape.weight)
+                if size - shape.encoded > MAX_TEXT_BYTES:
+                    raise too_much_text()
                 due = min(anyio.current_time(), start + size / SLOWEST_UPLOAD)
                 patience.deadline = due + PAUSE_SECONDS
-            return b"".join(chunks)
+            return body.getvalue()  # which is no copy
         message = f"The body stopped coming after {size:,} bytes, or came too slowly."
         raise RequestError(message, status=408, code="request_timeout")
 

@@ -13,9 +13,9 @@ from stagemesh.transport import Link
 SMALL = 128 << 10
 """Anyone's message of this size is read."""
 LONGEST = 20 << 20
-"""A request at the API's limit, and the answer so far."""
-STRANGER_BYTES, CLIENT_BYTES, ALL_BYTES = 2 << 20, 64 << 20, 256 << 20
-"""For the longest message of each link, together: of one node, and of all."""
+"""A request at the API's limit, and the answer so far. Its images follow in small messages."""
+STRANGER_BYTES, CLIENT_BYTES, ALL_BYTES = 2 << 20, 128 << 20, 256 << 20
+"""For the longest message of each link and its images, together: of one node, and of all."""
 MOST_STRANGERS = 256
 
 
@@ -30,12 +30,20 @@ class Allowance:
         return grant.role if grant else None
 
     def has_room(self, link: Link, size: int) -> bool:
-        if size <= SMALL or (role := self._role(link)) in (Role.OWNER, Role.WORKER):
+        if size <= SMALL or self._role(link) in (Role.OWNER, Role.WORKER):
             return True
+        return size <= LONGEST and self._hold(link, max(size, self._held.get(link, 0)))
+
+    def reserve(self, link: Link, size: int) -> bool:
+        """For what is to follow a message, and be kept with it until the link is released."""
+        if size <= SMALL or self._role(link) in (Role.OWNER, Role.WORKER):
+            return True
+        return self._hold(link, size + self._held.get(link, 0))
+
+    def _hold(self, link: Link, size: int) -> bool:
         others = [(each.peer, held) for each, held in self._held.items() if each is not link]
-        size = max(size, self._held.get(link, 0))
         own = sum(held for peer, held in others if peer == link.peer)
-        if size > LONGEST or size + own > (CLIENT_BYTES if role else STRANGER_BYTES):
+        if size + own > (CLIENT_BYTES if self._role(link) else STRANGER_BYTES):
             return False
         if size + sum(held for _, held in others) > ALL_BYTES:
             return False

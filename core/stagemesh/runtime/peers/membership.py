@@ -73,7 +73,7 @@ class Membership:
         self._gauge = gauge.Gauge(self._contacts, board.wirings, idle, self._gauged)
         own = {gauge.PURPOSE: self._gauge.follow, gauge.WATCH: gauge.be_watched}
         self._linker = Linker(board, {**handlers, **own}, allowance)
-        self._allowance = allowance
+        self.allowance = allowance
         self._losses: deque[tuple[str, float]] = deque(maxlen=256)
         self._change = Wakeup()
         self.discovery = Discovery(board, state, tasks, self._contacts, self._meet, others.is_older)
@@ -151,7 +151,7 @@ class Membership:
     async def _answer(self, link: Link, transport: str) -> None:
         taken = False
         with contained("link failed", peer=link.peer[:8]), suppress(LinkError, TimeoutError):
-            with self._allowance.hearing(link, OPEN_SECONDS):
+            with self.allowance.hearing(link, OPEN_SECONDS):
                 greeting = await Channel[Greeting](link, Greeting).receive()
                 control = greeting == Greeting()
                 grant = await admission.examine(link, self.registry) if control else None
@@ -160,7 +160,7 @@ class Membership:
             elif contact := self._contacts.get(link.peer):
                 await self._linker.take(contact, link, transport, greeting)
                 taken = True
-        self._allowance.release(link)
+        self.allowance.release(link)
         if not taken:
             await link.aclose()
 

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from stagemesh.errors import UsageError
 from stagemesh.requests import Chat, Message, Sampling, Tool, ToolCall
-from stagemesh.runtime.answering.limits import MAX_BODY_BYTES
+from stagemesh.runtime.answering.limits import MAX_TEXT_BYTES
 
 VERSION = 1
 
 log = structlog.get_logger()
 
-_LONGEST_LINE = 2 * MAX_BODY_BYTES  # the largest request, and its answer
+_LONGEST_LINE = 2 * MAX_TEXT_BYTES  # the largest request, and its answer
 _SHAPE = 'Each line must be one conversation, such as {"messages": [...]}.'
 
 

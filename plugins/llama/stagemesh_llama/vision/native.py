@@ -21,8 +21,8 @@ T = TypeVar("T")
 DECODING_BYTES = 288 << 20
 """For the largest image that `pixels.py` reads, with its smaller copy. mtmd then scales that copy
 in the same room."""
-_FILE_BYTES = 20 << 20
-"""An image's file, as it arrives."""
+_FILE_BYTES = 64 << 20
+"""The largest image's file that the core lets in."""
 _THIN = 32
 """Past this ratio a side may scale to nothing, and mtmd finds that only when it has pixels."""
 

@@ -7,25 +7,30 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from io import BytesIO
 
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import AvifImagePlugin, ExifTags, Image, ImageFile, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from stagemesh import RequestError
+from stagemesh_llama.vision.heif import Heif
 
 KEPT_PIXELS = 4096 * 3072
 """A larger image is scaled down by a whole factor. Projectors go on to make it smaller still."""
-MAX_PIXELS = 64_000_000
-"""Pillow holds a PNG or a GIF whole, at up to 4 bytes a pixel. The other limits are its equal."""
-MAX_WEBP_PIXELS = MAX_PIXELS // 4
-"""Its decoder holds four copies."""
+MAX_PIXELS = 65_000_000
+"""Pillow holds a PNG, GIF or BMP whole, at up to 4 bytes a pixel."""
+MAX_WEBP_PIXELS = 16_000_000
+"""Its decoder holds four copies, and so does AVIF's."""
 MAX_JPEG_PIXELS = 800_000_000
 """Its decoder scales down as it goes, by up to 8 each way."""
+MAX_HEIC_PIXELS = 256_000_000
+"""It is scaled down tile by tile, so this is a matter of time."""
+MAX_HEIC_ROW_PIXELS = 50_000_000
+"""In one row of its tiles, which may be all of it."""
 MAX_ASPECT = 200
 MAX_SCANS = 100
 SECONDS = 20.0
 """Of processor time."""
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "AVIF")
 _STRIP_PIXELS = 1 << 18
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -38,6 +43,8 @@ _TURNS = {
 }
 """By EXIF's orientation. Pillow's own function would turn the image at its full size."""
 
+AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # each has a stack, and the stages need the cores
+
 
 class _Source(BytesIO):
     """Decoders come back for more every few milliseconds, and so can be stopped here."""
@@ -47,17 +54,22 @@ class _Source(BytesIO):
         self._abandoned = abandoned
         self._deadline = time.process_time() + SECONDS
 
-    def read(self, size: int | None = -1, /) -> bytes:
+    def go_on(self) -> None:
         if self._abandoned():
             raise RequestError("it is no longer wanted")
         if time.process_time() > self._deadline:
             raise _past_limit(f"decoding it takes over {SECONDS:.0f} s of processor time")
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.go_on()
         return super().read(size)
 
 
 def measure(data: bytes, abandoned: Callable[[], bool] = lambda: False) -> tuple[int, int]:
     """The size that `decode` gives. It refuses the same files."""
     with _loaded(data, abandoned) as (image, orientation):
+        if isinstance(image, Heif):
+            image.read_through()
         width, height = _kept_size(image)
     return (height, width) if orientation in (5, 6, 7, 8) else (width, height)
 
@@ -75,11 +87,37 @@ def decode(data: bytes, abandoned: Callable[[], bool] = lambda: False) -> Image.
 
 
 @contextmanager
-def _loaded(data: bytes, abandoned: Callable[[], bool]) -> Iterator[tuple[Image.Image, object]]:
-    source, most = _Source(data, abandoned), MAX_PIXELS
+def _loaded(
+    data: bytes, abandoned: Callable[[], bool]
+) -> Iterator[tuple[Image.Image | Heif, object]]:
+    source = _Source(data, abandoned)
+    brands = data[8 : min(int.from_bytes(data[:4]), 256)] if data[4:8] == b"ftyp" else b""
+    try:
+        if b"heic" in brands or b"heix" in brands:
+            with closing(Heif(data, source.go_on)) as tiled:
+                _check_size(tiled, MAX_HEIC_PIXELS)
+                if tiled.held > MAX_HEIC_ROW_PIXELS:
+                    most = f"{MAX_HEIC_ROW_PIXELS:,} pixels for a HEIC file that has no small tiles"
+                    raise _past_limit(f"it is {tiled.width} by {tiled.height}: the limit is {most}")
+                yield tiled, tiled.orientation
+        else:
+            with _whole(data, source, bool(brands)) as image:
+                yield image, image.getexif().get(ExifTags.Base.Orientation)
+    except UnidentifiedImageError:
+        cause = "it is not a PNG, JPEG, HEIC, WebP, AVIF, GIF or BMP file"
+        raise RequestError(cause, code="invalid_image") from None
+    except (RequestError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's decoders raise a dozen kinds
+        raise RequestError(f"it is damaged ({error})", code="invalid_image") from None
+
+
+@contextmanager
+def _whole(data: bytes, source: _Source, avif: bool) -> Iterator[Image.Image]:
+    most = MAX_PIXELS
     if data.startswith(b"\xff\xd8"):
         most = MAX_JPEG_PIXELS
-    elif data.startswith(b"RIFF"):
+    elif avif or data.startswith(b"RIFF"):
         most = MAX_WEBP_PIXELS
     Image.MAX_IMAGE_PIXELS = most  # some decoders allocate as they open, and ask only this
     try:
@@ -93,21 +131,13 @@ def _loaded(data: bytes, abandoned: Callable[[], bool]) -> Iterator[tuple[Image.
             assert isinstance(image, ImageFile.ImageFile)
             image.decodermaxblock = 4096
             image.load()
-            yield image, image.getexif().get(ExifTags.Base.Orientation)
-    except UnidentifiedImageError:
-        raise RequestError(
-            "it is not a PNG, JPEG, WebP or GIF file", code="invalid_image"
-        ) from None
+            yield image
     except Image.DecompressionBombError:
         raise _past_limit(f"it is too large: the limit is {most:,} pixels for its format") from None
-    except (RequestError, MemoryError):
-        raise
-    except Exception as error:  # Pillow's decoders raise a dozen kinds
-        raise RequestError(f"it is damaged ({error})", code="invalid_image") from None
 
 
-def _check_size(image: Image.Image, most: int, kind: str = "its format") -> None:
-    width, height = image.size
+def _check_size(image: Image.Image | Heif, most: int, kind: str = "its format") -> None:
+    width, height = image.width, image.height
     if width * height > most:
         raise _past_limit(f"it is {width} by {height}, and the limit is {most:,} pixels for {kind}")
     if max(width, height) > MAX_ASPECT * min(width, height):
@@ -132,11 +162,11 @@ def _draft(image: JpegImageFile, data: bytes, start: int) -> None:
     image.draft(None, (image.width // scale, image.height // scale))
 
 
-def _factor(image: Image.Image) -> int:
+def _factor(image: Image.Image | Heif) -> int:
     return math.ceil(math.sqrt(image.width * image.height / KEPT_PIXELS))
 
 
-def _kept_size(image: Image.Image) -> tuple[int, int]:
+def _kept_size(image: Image.Image | Heif) -> tuple[int, int]:
     factor = _factor(image)
     return math.ceil(image.width / factor), math.ceil(image.height / factor)
 

@@ -15,6 +15,7 @@ from harness.lab import until
 from harness.tiny_projectors import file_of, noise
 from plugins.llama.chains import resolve
 from stagemesh import RequestError, StageError, Tile
+from stagemesh.runtime.answering.limits import MAX_IMAGE_BYTES
 from stagemesh_llama.calls import OpenProjector
 from stagemesh_llama.vision import native
 from stagemesh_llama.vision.process import open_projector
@@ -53,7 +54,7 @@ async def test_the_largest_images_stay_within_what_is_planned_and_give_it_back(o
         await projector.lay_out(noise())
         process = (await projector.start()).process
         idle = resident(process, "VmRSS")
-        for image in large, webp, jpeg:
+        for image in (large.ljust(MAX_IMAGE_BYTES), webp, jpeg):
             tiles = [part for part in await projector.lay_out(image) if isinstance(part, Tile)]
             for number in range(len(tiles)):
                 assert await projector.encode(image, number)
