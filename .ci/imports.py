@@ -43,7 +43,7 @@ exhaustive = true
 layers = [
   "serve",
   "http | listed | node",
-  "overview | replay",
+  "managing | overview | replay",
   "answering",
   "accounts | models",
   "serving",

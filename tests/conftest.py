@@ -22,6 +22,7 @@ from stagemesh.cli import output
 from stagemesh.cli.main import main
 from stagemesh.runtime.plugins import load_plugins
 from stagemesh.runtime.weights.store import ModelStore, paths_of
+from stand_in_registry import StandInRegistry
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -48,6 +49,14 @@ def one_read_of_the_root_certificates():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ssl, "create_default_context", shared)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_real_registry():
+    """Any `NAME:TAG` may be taken for a model of Ollama's, so its registry is an empty one here."""
+    with StandInRegistry() as empty, pytest.MonkeyPatch.context() as patch:
+        empty.redirect(patch)
         yield
 
 

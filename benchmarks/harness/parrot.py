@@ -16,6 +16,7 @@ from stagemesh.runtime.accounts.keys import Keyring
 from stagemesh.runtime.answering.calls import call
 from stagemesh.runtime.answering.metering import as_asked_by
 from stagemesh.runtime.http import Access, listen, serve_http
+from stagemesh.runtime.managing.site import Site
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.plugins import load_plugins
 from stagemesh.testing.language import FakeTokenizer
@@ -79,6 +80,9 @@ class Parrot:
 
     async def unload(self, model):
         self.loaded.remove(model)
+
+    async def manage(self, command, progress, node=None):
+        return await command.run(Site(settings_with(), None, None, self), progress)
 
     async def plan(self, question):
         return ModelStatus(id=question.model, state="waiting", head="a")

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from stagemesh.errors import UsageError
+from stagemesh.presets import Preset
 from stagemesh.sharing import Crew, Division, Share
 from stagemesh.tokenizer import Tokenizer
 from stagemesh.windows import AnyWindow, Move, Outcome, Tile
@@ -119,6 +120,20 @@ class Model(Struct, frozen=True):
     """The REFs of drafters and projectors that were published beside it, by kind."""
     slices: Mapping[str, Extent] = {}
     """For a shared stage: this node's slice of each blob that is not here whole, by name."""
+
+
+class Found(Struct, frozen=True, kw_only=True):
+    """A model as another program keeps or publishes it."""
+
+    ref: str
+    preset: Preset
+    """Its name there, and what requests by that name get. The core fills in the `model`."""
+    source: str
+    """That program."""
+    notes: tuple[str, ...] = ()
+    """A sentence for each of its parts that is of no use here."""
+    problem: str = ""
+    """Why it cannot be used at all, if it cannot."""
 
 
 class Store(Protocol):
@@ -329,6 +344,10 @@ class Backend(Protocol):
     def identify(self, ref: str) -> str | None:
         """The model id for a REF, without a download. None if it is not this backend's kind."""
 
+    def presumes(self, ref: str) -> bool:
+        """Whether it identifies this REF only for want of another backend that does."""
+        return False
+
     def locate(self, ref: str) -> str:
         """The one spelling of a REF that means the same in every working folder."""
         return ref
@@ -336,6 +355,14 @@ class Backend(Protocol):
     def files(self, ref: str, store: Store) -> Sequence[Path]:
         """Beside those that hold its blobs, all that it keeps for a REF. It blocks."""
         return [path] if (path := store.find(ref)) else []
+
+    def find(self, folder: Path | None, store: Store) -> Sequence[Found]:
+        """Other programs' models, in that folder or else in the usual ones. It blocks."""
+        return ()
+
+    def published(self, ref: str, store: Store) -> Found | None:
+        """For a REF that has been resolved, what its source says beyond weights. It blocks."""
+        return None
 
     async def resolve(self, ref: str, store: Store, progress: Progress) -> Model:
         """Download and import as needed, so that every blob is on this machine."""

@@ -120,6 +120,10 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     """Tokens a second of each answer that is being written, since its first token."""
     latest_speed: float = 0.0
     """The same, of the answer that ended last."""
+    plain_speed: float = 0.0
+    """Tokens a second for one answer with no drafts, by the times of its stages and links."""
+    bound: str = ""
+    """What takes the largest part of such a token's time."""
     stages: tuple[StageStatus, ...] = ()
     generation: str = ""
     manifest_sha256: str = ""

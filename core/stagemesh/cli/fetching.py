@@ -13,7 +13,7 @@ async def fetch(typed: str, settings: NodeSettings, plugins: Plugins) -> tuple[B
     """By a stored model's id, or by a REF. The store keeps it."""
     store = ModelStore(settings.cache_dir)
     named = naming.named(typed, plugins, store)
-    with show_progress() as progress:
+    with store.adding(), show_progress() as progress:
         record = await resolving.resolve(named, store, progress)
-    naming.remember(record, store)
+        naming.remember(record, store)
     return named.backend, record

@@ -68,21 +68,26 @@ def configured(*names: str) -> Callable[[Callable[..., Result]], Callable[..., R
 
     The name `speculative` stands for every `--speculative-KEY`.
     """
-    expanded = (SPECULATIVE_SETTINGS if name == "speculative" else [name] for name in names)
-    parameters = {name: _annotation(SETTINGS[name]) for group in expanded for name in group}
+    parameters = flags_for(*names)
 
     def decorate(command: Callable[..., Result]) -> Callable[..., Result]:
         def bind(*arguments: Any, config: Path | None = None, **keywords: Any) -> Any:
-            flags = {name: keywords.pop(name, None) for name in parameters}
+            flags = {name: keywords.pop(name, None) for name in parameters if name != "config"}
             return command(*configure(flags, config), *arguments, **keywords)
 
         async def bind_and_await(*arguments: Any, **keywords: Any) -> Any:
             return await bind(*arguments, **keywords)
 
         wrapper = bind_and_await if inspect.iscoroutinefunction(command) else bind
-        return _with_flags(wrapper, command, 2, parameters | {"config": _CONFIG})
+        return with_flags(wrapper, command, 2, parameters)
 
     return decorate
+
+
+def flags_for(*names: str) -> dict[str, Any]:
+    expanded = (SPECULATIVE_SETTINGS if name == "speculative" else [name] for name in names)
+    parameters = {name: _annotation(SETTINGS[name]) for group in expanded for name in group}
+    return parameters | {"config": _CONFIG}
 
 
 def with_model_flags(command: Callable[..., Result]) -> Callable[..., Result]:
@@ -99,10 +104,10 @@ def with_model_flags(command: Callable[..., Result]) -> Callable[..., Result]:
                     fields[name] = list(map(str, value))
         return command(fields, *arguments, **keywords)
 
-    return _with_flags(bind, command, 1, {n: _annotation(each) for n, each in FIELDS.items()})
+    return with_flags(bind, command, 1, {n: _annotation(each) for n, each in FIELDS.items()})
 
 
-def _with_flags(
+def with_flags(
     wrapper: Any, command: Callable[..., Result], given: int, flags: Mapping[str, Any]
 ) -> Callable[..., Result]:
     """Make `wrapper` look like `command`, with these flags in place of its first parameters."""

@@ -3,15 +3,16 @@
 import threading
 import time
 from collections.abc import Mapping
-from urllib.parse import quote
 
 import httpx
 
 from stagemesh import MeshError, ModelStatus, UsageError
 from stagemesh.cli.flags import whole_ref, with_model_flags
 from stagemesh.cli.output import out, printable, spinner
+from stagemesh.cli.place import Member, ask
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect, read_status
 from stagemesh.cli.status import doing, print_model
+from stagemesh.runtime.managing.removing import Unload, Unloaded
 
 POLL_SECONDS = 0.2
 
@@ -40,7 +41,7 @@ def load(
             print_model(load_and_wait(client, body))
 
 
-def unload(model_id: str, /, *, url: Url = DEFAULT_URL) -> None:
+def unload(model_id: str, /, *, url: Url = DEFAULT_URL, node: Member = None) -> None:
     """Have a running node stop serving a model. Its files stay in the store.
 
     Parameters
@@ -48,8 +49,7 @@ def unload(model_id: str, /, *, url: Url = DEFAULT_URL) -> None:
     model_id
         As `mesh status` shows it.
     """
-    with connect(url) as client:
-        client.delete(f"/api/models/{quote(model_id, safe='')}")
+    ask(url, node, Unload(model_id), Unloaded)
     out.print(f"Unloaded {model_id}.")
 
 

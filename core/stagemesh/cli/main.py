@@ -34,7 +34,7 @@ COMMANDS = [
     (TALK, "members:members", "List the nodes that are allowed in."),
     (TALK, "members:remove", "Shut a node out."),
     (PREPARE, "models:pull", "Download a model."),
-    (PREPARE, "models:models", "Download, list, inspect, verify and remove models."),
+    (PREPARE, "models:models", "Download, import, list, inspect, verify and remove models."),
     (PREPARE, "bench:bench", "Compare strategies on workloads."),
     (PREPARE, "replay:replay", "Score proposers on recorded conversations."),
     (PREPARE, "plan:plan", "Show which node would hold which layers, and why."),
@@ -42,6 +42,17 @@ COMMANDS = [
     (DIAGNOSE, "config:config", "Check a config file."),
     (DIAGNOSE, "plugins:plugins", "List the installed plugins."),
 ]
+
+ELSEWHERE = {
+    **dict.fromkeys(("list", "ls"), "`mesh models list` lists the stored models"),
+    **dict.fromkeys(("rm", "delete"), "`mesh models remove NAME` removes a model"),
+    **dict.fromkeys(("cp", "create"), "`mesh models create NAME --from REF` makes a preset"),
+    "show": "`mesh models show NAME` describes a model",
+    "import": "`mesh models import` takes other programs' models",
+    "prune": "`mesh models prune` frees the store's disk",
+    "stop": "`mesh unload NAME` stops serving a model",
+}
+"""What people type who know Ollama or LM Studio."""
 
 
 def version() -> str:
@@ -77,6 +88,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # for a terminal that cannot show every character
     try:
+        if arguments and (word := arguments[0]) in ELSEWHERE:
+            raise UsageError(f"There is no `mesh {word}`. {ELSEWHERE[word]}.")
         code = application(arguments)(arguments, print_error=False, exit_on_error=False)
         sys.stdout.flush()
         sys.exit(code)

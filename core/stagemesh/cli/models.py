@@ -1,117 +1,125 @@
-"""`mesh models`: the model store."""
+"""`mesh models`: a model store, on this machine or a node's."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import groupby
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import App, Parameter
-from msgspec import Struct
-from msgspec.structs import asdict
 from rich.table import Table
 
-from stagemesh.backend import StageOptions
-from stagemesh.cli.flags import configured, whole_ref
+from stagemesh.cli.flags import whole_ref
 from stagemesh.cli.output import Json, out, print_json, printable, table
-from stagemesh.config.settings import NodeSettings
-from stagemesh.config.spelling import match, suggest
+from stagemesh.cli.place import Place, at_a_store
 from stagemesh.config.values import format_size
-from stagemesh.errors import UsageError
-from stagemesh.placement.costs import Sizes
-from stagemesh.placement.fit import choices
-from stagemesh.runtime.models.fitting import CPU_WIDTH, with_projector
-from stagemesh.runtime.plugins import Plugins
-from stagemesh.runtime.progress import show_progress
-from stagemesh.runtime.weights import naming, resolving, verifying
-from stagemesh.runtime.weights.records import Record, paths_of
-from stagemesh.runtime.weights.store import ModelStore
+from stagemesh.runtime.managing.adding import Import, Imported, Pull, Pulled
+from stagemesh.runtime.managing.listing import Details, List, Listing, Show, Verify
+from stagemesh.runtime.managing.removing import Prune, Pruned, Remove, Removed
+from stagemesh.runtime.weights.verifying import Verdict
 
-models = App(name="models", help="Download, list, inspect, verify and remove models.")
+models = App(name="models", help="Download, import, list, inspect, verify and remove models.")
 
 _OWN_FILE = "Get it again or, if you changed it, accept it with `mesh models pull`."
 
 
-class Summary(Struct, frozen=True):
-    id: str
-    ref: str
-    architecture: str
-    layers: int
-    weight_bytes: int
-    files: list[Path]
-    present: bool
-    """False if one of the files has since been moved or deleted."""
-
-
-class Details(Summary, frozen=True):
-    manifest_sha256: str
-    trained_context: int
-    cuts: tuple[int, ...]
-    rewind: int
-    pipelined: bool
-    mtp: bool
-    ctx_size: int
-    parallel: int
-    cache_bytes: int
-    memory_bytes: int
-
-
 @models.command(sort_key=0)
-@configured("cache_dir")
+@at_a_store()
 async def pull(
-    settings: NodeSettings,
-    plugins: Plugins,
+    place: Place,
     ref: str,
     /,
     *,
     name: Annotated[str | None, Parameter(metavar="NAME")] = None,
     json: Json = False,
 ) -> None:
-    """Download a model, and import it if need be, so that it starts without the network.
+    """Download a model, and convert it if need be, so that it starts without the network.
 
     Parameters
     ----------
     ref
-        A GGUF file, a safetensors folder, `org/repo[:QUANT][@rev]`, `org/repo/file.gguf` or a URL.
+        A GGUF file, a safetensors folder, `org/repo[:QUANT][@rev]`, `org/repo/file.gguf`, a URL,
+        or Ollama's `NAME:TAG`. A path is on the machine of the store.
     name
         The id to store it under, if not the REF's own.
     """
-    if name is not None and not (name.strip() == name != "" and name.isprintable() and name != "*"):
-        raise UsageError(
-            f"--name is {name!r}, but must be text with no space around it, and not *."
-        )
-    store = ModelStore(settings.cache_dir)
-    named = naming.named(whole_ref(ref), plugins, store, name or "")
-    with show_progress() as progress:
-        record = await resolving.pull(named, store, progress)
-        summary = _summary(store.records.put(record.hashed(progress)))
+    pulled = await place.run(Pull(whole_ref(ref), name), Pulled)
     if json:
-        print_json(summary)
+        print_json(pulled)
     else:
-        out.print(f"{summary.id} is ready: {format_size(summary.weight_bytes)}.", soft_wrap=True)
+        _say(
+            f"{pulled.name} is ready{place.on}: {format_size(pulled.weight_bytes)}.", *pulled.notes
+        )
+
+
+@models.command(name="import", sort_key=0)
+@at_a_store()
+async def import_(place: Place, folder: str | None = None, /, *, json: Json = False) -> None:
+    """Use the models of Ollama, LM Studio, llama.cpp and the hub's cache, where they lie.
+
+    Parameters
+    ----------
+    folder
+        Where to look, if not in their usual folders. It is on the machine of the store.
+    """
+    found = await place.run(Import(None if folder is None else whole_ref(folder)), Imported)
+    if json:
+        print_json(found)
+        return
+    rows, noted = table("model", "from", ">size", "with"), defaultdict[str, list[str]](list)
+    for each in found.imported:
+        size = format_size(each.weight_bytes) if each.model == each.name else f"as {each.model}"
+        rows.add_row(*map(printable, (each.name, each.source, size, ", ".join(each.parts))))
+        for note in each.notes:
+            noted[note].append(each.name)
+    if found.imported:
+        out.print(rows)
+    _say(*(f"{', '.join(names)}: {note}" for note, names in noted.items()))
+    _say(*(f"Skipped {each.name} ({each.source}): {each.problem}" for each in found.skipped))
+    if found.imported or found.skipped:
+        counts = f"{len(found.imported)} imported{place.on}, and {len(found.skipped)} skipped."
+        _say(f"{counts} Nothing was copied.")
+    elif folder:
+        _say(f"There are no models in {folder}{place.on}.")
+    else:
+        _say(f"There are no models in the usual folders{place.on}. Name the one that has them.")
 
 
 @models.command(name="list", sort_key=1)
-@configured("cache_dir")
-def list_(settings: NodeSettings, plugins: Plugins, *, json: Json = False) -> None:
-    """List the models that were pulled or served here."""
-    store = ModelStore(settings.cache_dir)
-    summaries, peer_bytes = [_summary(record) for record in store.records], store.peer_bytes()
+@at_a_store()
+async def list_(place: Place, *, json: Json = False) -> None:
+    """List a store's models and presets, with the disk that each model takes."""
+    held = await place.run(List(), Listing)
     if json:
-        print_json({"folder": store.folder, "models": summaries, "peer_bytes": peer_bytes})
+        print_json(held)
         return
-    rows = table("model", "architecture", ">layers", ">size")
-    for each in summaries:
+    rows = table(
+        "model", "architecture", ">layers", ">size", ">in the store", ">elsewhere", ">from peers"
+    )
+    for each in held.models:
         size = format_size(each.weight_bytes) if each.present else "missing"
-        rows.add_row(each.id, each.architecture, str(each.layers), size)
-    out.print(rows if summaries else "No models yet. Get one with `mesh models pull REF`.")
-    out.print(f"{store.folder} holds {format_size(peer_bytes)} of peers' weights.", soft_wrap=True)
+        disk = _sizes(each.stored_bytes, each.outside_bytes, each.peer_bytes)
+        rows.add_row(*map(printable, (each.id, each.architecture, str(each.layers), size, *disk)))
+    for lent in held.from_peers:
+        disk = _sizes(lent.weight_bytes, 0, 0, lent.peer_bytes)
+        rows.add_row(*map(printable, (lent.id, lent.architecture, str(lent.layers), *disk)))
+    if rows.row_count:
+        out.print(rows)
+    elif held.folder:
+        _say("No models yet. Get one with `mesh pull REF`, or `mesh models import`.")
+    presets = table("preset", "of")
+    for preset in (each for each in held.presets if each.name != each.model):
+        presets.add_row(printable(preset.name), printable(preset.model))
+    if presets.row_count:
+        out.print("", presets, "")
+    _say(
+        f"{held.folder or 'The store'}{place.on} holds {format_size(held.disk_bytes)}, with "
+        f"{format_size(held.peer_bytes)} of peers' weights."
+    )
 
 
 @models.command(sort_key=2)
-@configured("cache_dir", "ctx_size", "parallel", "cache_type_k", "cache_type_v")
-async def show(
-    settings: NodeSettings, plugins: Plugins, ref: str, /, *, json: Json = False
-) -> None:
+@at_a_store("ctx_size", "parallel", "cache_type_k", "cache_type_v")
+async def show(place: Place, ref: str, /, *, json: Json = False) -> None:
     """Show a model's layers, its memory for a context size, and how it can be split.
 
     Parameters
@@ -119,37 +127,9 @@ async def show(
     ref
         An id from `mesh models list`, or a REF, which is pulled first.
     """
-    store, asked = ModelStore(settings.cache_dir), settings.defaults
-    named = naming.named(whole_ref(ref), plugins, store)
-    record, backend = store.records.get(named.id), named.backend
-    with show_progress() as progress:
-        if not (record and record.ref == named.ref and record.present and not record.changed()):
-            record = await resolving.resolve(named, store, progress)
-        naming.remember(record := record.hashed(progress), store)
-    manifest = record.model.manifest
-    context, slots, _ = choices(manifest, asked.ctx_size, asked.parallel or 1)[0]
-    options = StageOptions(
-        context=context,
-        slots=slots,
-        width=min(CPU_WIDTH, context),
-        cache_type_k=asked.cache_type_k,
-        cache_type_v=asked.cache_type_v,
-        drafts=True,
-    )
-    traits = await backend.assess(record.model, options)
-    details = Details(
-        **asdict(_summary(record)),
-        manifest_sha256=str(manifest.sha256),
-        trained_context=manifest.context,
-        cuts=manifest.cuts,
-        rewind=traits.rewind,
-        pipelined=traits.pipelined,
-        mtp=bool(manifest.attached),
-        ctx_size=context,
-        parallel=slots,
-        cache_bytes=sum(traits.cache_bytes),
-        memory_bytes=Sizes(manifest, with_projector(traits, manifest)).memory(0, manifest.layers),
-    )
+    asked = place.settings.defaults
+    sizes = asked.ctx_size, asked.parallel, asked.cache_type_k, asked.cache_type_v
+    details = await place.run(Show(whole_ref(ref), *sizes), Details)
     if json:
         print_json(details)
     else:
@@ -157,42 +137,42 @@ async def show(
 
 
 @models.command(sort_key=3)
-@configured("cache_dir")
-def remove(settings: NodeSettings, plugins: Plugins, model: str, /) -> None:
-    """Forget a model, and delete what the store made for it. Files elsewhere are left.
+@at_a_store()
+async def remove(place: Place, model: str, /, *, json: Json = False) -> None:
+    """Forget a model or a preset, and delete what the store has of it. Files elsewhere are left.
 
     Parameters
     ----------
     model
-        An id from `mesh models list`, or the REF that it was pulled by.
+        A name from `mesh models list`, or the REF that it was pulled by.
     """
-    store = ModelStore(settings.cache_dir)
-    records = {record.id: record for record in store.records}
-    refs = {backend.locate(whole_ref(model)) for backend in plugins.backends} | {model}
-    by_ref = (each for each in records.values() if each.ref in refs)
-    record = records.get(match(model, records) or "") or next(by_ref, None)
-    names = {*refs, *(backend.identify(model) for backend in plugins.backends)}
-    if record is None and (learnt := [e for e in store.learnt if {e.id, e.ref} & names]):
-        for each in learnt:
-            store.learnt.remove(each.key)
-        out.print(f"Forgot which weights peers served as {learnt[0].id}.", soft_wrap=True)
+    removed = await place.run(Remove(model, whole_ref(model)), Removed)
+    if json:
+        print_json(removed)
         return
-    if record is None:
-        raise UsageError(f"{store.folder} has no model {model}. {suggest(model, list(records))}")
-    left = store.forget(
-        record, lambda ref: [p for b in plugins.backends for p in b.files(ref, store)]
-    )
-    out.print(f"Removed {record.id}.", soft_wrap=True)
-    for path in filter(Path.exists, left):
-        out.print(f"Left {path}, which is outside the store.", soft_wrap=True)
+    _say(f"Removed {removed.id}{place.on}.", *removed.notes)
+    for left in removed.left:
+        size = f"{left.files} files, " * (left.files > 1) + format_size(left.bytes)
+        _say(f"Left {left.path} ({size}), which is outside the store.")
+
+
+@models.command(sort_key=3)
+@at_a_store()
+async def prune(place: Place, *, json: Json = False) -> None:
+    """Delete what no model needs: idle weights from peers, and unfinished or unused downloads."""
+    pruned = await place.run(Prune(), Pruned)
+    if json:
+        print_json(pruned)
+    else:
+        freed, peers = format_size(pruned.freed_bytes), format_size(pruned.peer_bytes)
+        _say(f"Freed {freed}{place.on}, with {peers} of peers' weights.", *pruned.notes)
 
 
 @models.command(sort_key=4)
-@configured("cache_dir")
-def verify(settings: NodeSettings, plugins: Plugins, *, json: Json = False) -> int:
+@at_a_store()
+async def verify(place: Place, *, json: Json = False) -> int:
     """Check the store, and its models' files, against their hashes. Exit 1 if any is damaged."""
-    with show_progress() as progress:
-        verdict = verifying.verify(ModelStore(settings.cache_dir), progress)
+    verdict = await place.run(Verify(), Verdict)
     if json:
         print_json(verdict)
         return int(bool(verdict.damaged))
@@ -202,22 +182,17 @@ def verify(settings: NodeSettings, plugins: Plugins, *, json: Json = False) -> i
         of = f", of {each.model}," if each.model else ""
         step = "It is fetched again at its next load." if each.stored else _OWN_FILE
         lines.append(f"{each.path}{of} is damaged: {each.problem}. {step}")
-    lines.append(f"Checked {format_size(verdict.checked_bytes)}: {len(verdict.damaged)} damaged.")
-    out.print(printable("\n".join(lines)), soft_wrap=True)
+    _say(*lines, f"Checked {format_size(verdict.checked_bytes)}: {len(verdict.damaged)} damaged.")
     return int(bool(verdict.damaged))
 
 
-def _summary(record: Record) -> Summary:
-    manifest, files = record.model.manifest, paths_of(record.model)
-    return Summary(
-        record.id,
-        record.ref,
-        manifest.architecture,
-        manifest.layers,
-        manifest.size,
-        files,
-        record.present,
-    )
+def _say(*lines: str) -> None:
+    for line in lines:
+        out.print(printable(line), soft_wrap=True)
+
+
+def _sizes(*sizes: int) -> Iterable[str]:
+    return (format_size(size) if size else "" for size in sizes)
 
 
 def _sheet(model: Details) -> Table:
@@ -245,9 +220,9 @@ def _sheet(model: Details) -> Table:
         "memory": f"{format_size(model.memory_bytes)} on one node, "
         f"with --ctx-size {model.ctx_size} --parallel {model.parallel}",
         "manifest": model.manifest_sha256,
-        "files": "\n".join(map(str, model.files)),
+        "files": "\n".join(model.files),
     }.items():
-        sheet.add_row(*row)
+        sheet.add_row(*map(printable, row))
     return sheet
 
 

@@ -124,7 +124,18 @@ def _facts(model: ModelStatus) -> list[str]:
         f"{model.active_requests} of {model.parallel} requests active, {model.queued_requests} "
         f"queued, {model.ctx_size:,} tokens each{exact}",
         drafts,
+        *_speed(model),
     ]
+
+
+def _speed(model: ModelStatus) -> list[str]:
+    speeds = {
+        "now": sum(model.speeds),
+        "in the latest answer": 0 if model.speeds else model.latest_speed,
+        "for one answer with no drafts": model.plain_speed,
+    }
+    said = ", ".join(f"{speed:,.1f} tokens/s {when}" for when, speed in speeds.items() if speed)
+    return [f"speed: {said}"] * bool(said) + [f"bound by {model.bound}"] * bool(model.bound)
 
 
 def _transfer(transfer: Transfer, bar: bool) -> str:

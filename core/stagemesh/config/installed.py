@@ -40,10 +40,11 @@ class Plugins(Struct, frozen=True, kw_only=True):
         ]
 
     def backend_for(self, ref: str) -> Backend:
-        for backend in self.backends:
-            if backend.identify(ref) is not None:
-                return backend
+        if able := [backend for backend in self.backends if backend.identify(ref) is not None]:
+            return min(able, key=lambda backend: backend.presumes(ref))
         advice = " ".join(self.skipped) or "Name a model's file, folder, repository or URL."
+        if any(backend.presumes(tagged := f"{ref}:latest") for backend in self.backends):
+            advice += f" One in Ollama's library needs its tag, as in {tagged}."
         raise UsageError(f"No installed backend can read the model {ref!r}. {advice}")
 
     def backend_named(self, name: str) -> Backend:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from stagemesh.backend import Machine, Progress
 from stagemesh.callers import Caller, Limits, Role, Usage
 from stagemesh.config.installed import Plugins
-from stagemesh.config.settings import NO_PROJECTOR, NodeSettings
+from stagemesh.config.settings import NodeSettings
 from stagemesh.config.values import read_text
 from stagemesh.errors import RequestError, UsageError
 from stagemesh.placement.lock import parse_lock
@@ -25,6 +25,10 @@ from stagemesh.runtime.answering.metering import Meters, as_asked_by
 from stagemesh.runtime.answering.routing import Events, Router
 from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.faults import keep_running
+from stagemesh.runtime.managing import manager
+from stagemesh.runtime.managing.adding import Pull
+from stagemesh.runtime.managing.commands import Command
+from stagemesh.runtime.managing.site import Site
 from stagemesh.runtime.models import presets
 from stagemesh.runtime.models.catalog import Catalog
 from stagemesh.runtime.models.head import Head
@@ -47,7 +51,7 @@ from stagemesh.runtime.serving.messages import RING, STAGE
 from stagemesh.runtime.serving.prefix_store import PrefixStore
 from stagemesh.runtime.serving.worker import Worker
 from stagemesh.runtime.sinks import Sinks
-from stagemesh.runtime.weights import resolving, transfer
+from stagemesh.runtime.weights import transfer
 from stagemesh.runtime.weights.library import Library
 from stagemesh.runtime.weights.sourcing import Sources
 from stagemesh.runtime.weights.spares import stock_up
@@ -111,6 +115,7 @@ class Node:
         self._router = Router(
             mesh, self._catalog, meters, limits, settings.failover_seconds, record
         )
+        self._manager = manager.Manager(Site(settings, plugins, library.store, self), mesh)
         self._recorder = Recorder(settings.record) if settings.record else None
 
     def handlers(self) -> dict[str, Handler]:
@@ -119,6 +124,7 @@ class Node:
             STAGE: self._worker.serve_stage,
             RING: self._worker.serve_ring,
             measuring.PURPOSE: self._measurer.answer,
+            manager.PURPOSE: self._manager.serve,
             transfer.PURPOSE: self.transfers.give,
             forwarding.PURPOSE: partial(
                 forwarding.answer, self.mesh, self._take, self._router.load
@@ -211,15 +217,16 @@ class Node:
         raise UsageError(model.life.reason or f"{model.id} was unloaded.")
 
     async def pull(self, ref: str, progress: Progress) -> None:
-        mmproj = NO_PROJECTOR if self._settings.defaults.mmproj == NO_PROJECTOR else None
-        await resolving.pull(await self._sources.name(ref), self._sources.store, progress, mmproj)
-        await self.refresh()
+        await self.manage(Pull(ref), progress)
+
+    async def manage(self, command: Command, progress: Progress, node: str | None = None) -> object:
+        return await self._manager.run(command, progress, node)
 
     async def unload(self, model: str) -> None:
         if not await self._catalog.unload(model):
             known = ", ".join(self._catalog.models) or "no models"
             heads = " and ".join(s.head for s in self.status().models if s.id == model)
-            advice = f"Unload it on {heads}." if heads else f"It has {known}."
+            advice = f"Unload it on {heads}, with --node." if heads else f"It has {known}."
             message = f"This node was not asked to serve {model!r}. {advice}"
             raise RequestError(message, status=404, code="model_not_found", param="model")
 

@@ -65,5 +65,36 @@ def locked(path: Path, mode: int = 0o600, *, wait: bool) -> Iterator[BufferedRan
                 return
 
 
+@contextmanager
+def sharing(folder: Path) -> Iterator[None]:
+    """Any number of processes may be in such a block at once."""
+    with _opened(folder) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+
+
+@contextmanager
+def if_unshared(folder: Path) -> Iterator[bool]:
+    """Whether no process is `sharing` it. If so, none will be until the block ends."""
+    with _opened(folder) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            alone = False
+        else:
+            alone = True
+        yield alone
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 def is_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -24,6 +24,7 @@ from stagemesh import (
     Backend,
     Crew,
     Footprint,
+    Found,
     Hardware,
     Machine,
     Model,
@@ -49,8 +50,8 @@ from stagemesh_llama.calls import (
     ReadSideFile,
     TryProjector,
 )
-from stagemesh_llama.fetch import refs
-from stagemesh_llama.fetch.naming import label
+from stagemesh_llama.fetch import files, refs
+from stagemesh_llama.fetch.naming import label, presumes
 from stagemesh_llama.process import open_child, start_ahead
 from stagemesh_llama.running import open_stage
 from stagemesh_llama.stage.attaching import SideFile, attach, attach_projector
@@ -86,6 +87,9 @@ class LlamaBackend(Backend):
     def identify(self, ref: str) -> str | None:
         return refs.identify(ref)
 
+    def presumes(self, ref: str) -> bool:
+        return presumes(ref)
+
     def locate(self, ref: str) -> str:
         return refs.locate(ref)
 
@@ -95,15 +99,23 @@ class LlamaBackend(Backend):
     def files(self, ref: str, store: Store) -> list[Path]:
         return refs.held(ref, store)
 
+    def find(self, folder: Path | None, store: Store) -> list[Found]:
+        return refs.find(folder, store)
+
+    def published(self, ref: str, store: Store) -> Found | None:
+        return refs.published(ref, store)
+
     async def resolve(self, ref: str, store: Store, progress: Progress) -> Model:
+        if await _in_thread(refs.is_unproven, ref, store):
+            async with self.outline(ref, store, progress):
+                pass
         found = await _fetch(ref, store, progress)
         paths = [str(path.absolute()) for path in found]
         if not (model := await _in_thread(recall_model, paths, store)):
+            await _in_thread(files.check_model, found[0], label(ref))
             before = await _in_thread(versions, paths)
             async with _entered(scratch_file) as header:
-                index = await _once(
-                    ReadIndex(paths, str(header)), Index, f"Cannot use {label(ref)}"
-                )
+                index = await _once(ReadIndex(paths, str(header)), Index, refs.refusal(ref))
                 written = await _in_thread(header.read_bytes)
             model = await _in_thread(keep_model, paths, before, index, written, store)
         return replace(model, side_files=await _in_thread(refs.side_files, ref, found, store))
@@ -126,7 +138,7 @@ class LlamaBackend(Backend):
             paths, side_files = await _in_thread(fetch_starts, ref, store, Path(folder))
             if paths:
                 call = ReadIndex(paths, f"{folder}/header", whole=False)
-                index = await _once(call, Index, f"Cannot use {label(ref)}")
+                index = await _once(call, Index, refs.refusal(ref))
                 model = await _in_thread(describe, index, Path(call.header))
                 yield replace(model, side_files=side_files)
             else:

@@ -18,7 +18,7 @@ async def pull(mesh: Mesh, exchange: Exchange) -> None:
     body = exchange.parse(_Pull)
     if not body.id:
         raise RequestError("The request names no model.", param="model")
-    ref = body.id.removesuffix(":latest").removeprefix("hf.co/").removeprefix("huggingface.co/")
+    ref = body.id if {"/", ":"} & {*body.id} else f"{body.id}:latest"  # as Ollama reads it
     latest: Json = {"status": f"pulling {ref}"}
 
     def note(what: str, done: int, total: int) -> None:

@@ -32,6 +32,7 @@ ALLOWED = {
     "usage": {"oo"},
     "stage": {"oo", "ow"},
     "measure": {"oo", "ow"},
+    "manage": {"oo", "ow"},
     "ring": COMPUTING,
     "weights": COMPUTING,
     "gauge": COMPUTING,

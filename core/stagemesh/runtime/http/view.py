@@ -128,6 +128,7 @@ def _model(model: ModelStatus, here: NodeStatus) -> ModelStatus:
         head=head,
         head_id=head_id,
         stages=stages,
+        bound="",
         reason="",
         progress=None,
         speculative_reason="",

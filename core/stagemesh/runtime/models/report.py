@@ -1,8 +1,12 @@
 """A head's part of the status."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from stagemesh.backend import Manifest
+from stagemesh.decoding.costs import Costs
+from stagemesh.placement.plans import Plan
 from stagemesh.runtime.models.fitting import Fit
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.pipeline import Pipeline
@@ -44,12 +48,37 @@ def with_topology(
 ) -> ModelStatus:
     plan, peers = topology.plan, mesh.members()
     arithmetics = {peers[m.node].advert.arithmetic for m in plan.members if m.node in peers}
+    stages = tuple(_stage(index, topology, pipeline) for index in range(len(plan.stages)))
+    if (costs := pipeline.costs) and status.purpose == "generate":
+        status = replace(status, plain_speed=1 / costs.trip(1), bound=bound(plan, stages, costs))
     return replace(
         status,
-        stages=tuple(_stage(index, topology, pipeline) for index in range(len(plan.stages))),
+        stages=stages,
         generation=topology.generation,
         exact=status.exact and arithmetics <= {arithmetic},
     )
+
+
+def bound(plan: Plan, stages: Sequence[StageStatus], costs: Costs) -> str:
+    """What a plain token waits for longest, as measured."""
+    parts = {"the links between its stages": costs.links(1)} if stages[1:] else {}
+    for placed, stage, curve in zip(plan.stages, stages, costs.stages, strict=False):
+        slowest = max(range(len(stage.shares)), key=lambda n: stage.shares[n].computing_seconds)
+        member, waiting = placed.members[slowest], 0.0
+        if placed.members[1:]:
+            waiting = placed.exchanging / placed.seconds  # as planned, until it has had work
+            if stage.busy_seconds:
+                waiting = stage.shares[slowest].waiting_seconds / stage.busy_seconds
+            parts[f"the exchanges among {', '.join(stage.nodes)}"] = curve(1) * waiting
+        if member.offload.whole(placed.end - placed.start):
+            device = f"the GPU of {member.name}"
+        elif any(member.offload.layers):
+            device = f"{member.name}, whose GPU holds only part of its layers"
+        else:
+            device = f"the CPU and memory of {member.name}"
+        parts[device] = curve(1) * (1 - waiting)
+    what = max(parts, key=parts.__getitem__)
+    return what + f" ({parts[what] / costs.trip(1):.0%} of a token's time)" * (len(parts) > 1)
 
 
 def _stage(index: int, topology: Topology, pipeline: Pipeline) -> StageStatus:

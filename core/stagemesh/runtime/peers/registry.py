@@ -131,9 +131,8 @@ class Registry:
             found.append(status)
         return found
 
-    async def remove(self, named: str) -> MemberStatus:
+    def find(self, named: str) -> MemberStatus:
         """By its id, the start of that, or its name. A name can be anyone's, so ids come first."""
-        require_owner(self.state, "remove a member")
         members = self.members()
         found = [m for m in members if len(named) >= ID_LETTERS and m.id.startswith(named.lower())]
         found = found or [each for each in members if named and each.name == named]
@@ -143,12 +142,16 @@ class Registry:
         if len(found) > 1:
             ids = ", ".join(f"{each.id[:16]} ({each.role})" for each in found)
             raise UsageError(f"{len(found)} members answer to {named!r}. Give an id: {ids}.")
-        if found[0].this:
-            raise UsageError(f"{named} is this node. Remove it at another owner.")
-        removal = self.state.roster.removal_of(bytes.fromhex(found[0].id))
-        log.info("removing a member", peer=found[0].name, id=found[0].id)
-        await self.state_that(removal, "remove a member")
         return found[0]
+
+    async def remove(self, named: str) -> MemberStatus:
+        require_owner(self.state, "remove a member")
+        if (member := self.find(named)).this:
+            raise UsageError(f"{named} is this node. Remove it at another owner.")
+        removal = self.state.roster.removal_of(bytes.fromhex(member.id))
+        log.info("removing a member", peer=member.name, id=member.id)
+        await self.state_that(removal, "remove a member")
+        return member
 
 
 def _warn_if_failed(writing: Future[None]) -> None:

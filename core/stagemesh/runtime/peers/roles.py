@@ -11,6 +11,7 @@ LINKS: dict[str, tuple[frozenset[Role], frozenset[Role]]] = {
     "usage": (_OWNERS, _OWNERS),
     "stage": (_OWNERS, _COMPUTERS),
     "measure": (_OWNERS, _COMPUTERS),
+    "manage": (_OWNERS, _COMPUTERS),
     "ring": (_COMPUTERS, _COMPUTERS),
     "weights": (_COMPUTERS, _COMPUTERS),
     "gauge": (_COMPUTERS, _COMPUTERS),

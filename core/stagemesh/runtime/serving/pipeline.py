@@ -43,6 +43,8 @@ class Pipeline:
         self.computing_seconds = defaultdict[tuple[int, int], float](float)
         """By the stage, and the rank of its node."""
         self.latest_speed = 0.0
+        self.costs: Costs | None = None
+        """Of this topology, once it has been timed."""
         self.not_finite = Wakeup()
         """A sequence has failed in the way that damaged weights make it fail."""
         self._drafting = drafting
@@ -93,7 +95,7 @@ class Pipeline:
 
     async def drive(self, ring: Ring, costs: Costs) -> None:
         """Decode on this topology until it fails. The caller then calls `disconnect`."""
-        self.busy_seconds = [0.0] * len(ring.names)
+        self.busy_seconds, self.costs = [0.0] * len(ring.names), costs
         self.computing_seconds.clear()
         mover = ring.first.mover
         if (notes := await mover.notes()) is not None:
@@ -133,6 +135,7 @@ class Pipeline:
                     await self._wake.wait()
 
     def disconnect(self, cause: Cause | None, reason: str) -> None:
+        self.costs = None
         for sequence in self.scheduler.disconnect(cause in ("crash", "stuck"), cause == "silence"):
             message = f"This request has crashed a stage twice: {reason}."
             self.fail(sequence, RequestError(message, status=500, code="stage_crashed"))

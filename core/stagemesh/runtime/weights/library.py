@@ -5,7 +5,7 @@ All of it blocks, but for `know` and `blobs_of`.
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -71,7 +71,7 @@ class Library:
         with self._changing:
             self._in_use += hashes
         try:
-            with self.pinned(blobs):
+            with self.pinned(blobs) if self._holding(blobs) else self.store.lending():
                 yield
         finally:
             with self._changing:
@@ -91,6 +91,11 @@ class Library:
         with self._changing:
             keep = {*self._in_use, *(blob.sha256 for blob in beside)}
             self.store.make_room(missing, keep, reserve)
+
+    def discard(self, hashes: Collection[str]) -> None:
+        """Those of these peers' blobs that no stage is using."""
+        with self._changing:
+            self.store.discard_peers({*hashes} - self._in_use.keys())
 
     def know(self, model_id: str, manifest: Manifest) -> Weights:
         weights = Weights(model_id, manifest)

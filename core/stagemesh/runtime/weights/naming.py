@@ -36,10 +36,11 @@ class Named(NamedTuple):
 def named(typed: str, plugins: Plugins, store: ModelStore, name: str = "") -> Named:
     """A stored model's id or preset, or else a REF. It is to be known by `name`, if given."""
     records = {record.id: record for record in store.records}
-    preset = store.presets.get(typed)
-    if key := match(typed, records) or (preset and match(preset.model, records)):
-        record = records[key]
-        return Named(name or key, record.ref, plugins.backend_named(record.model.manifest.backend))
+    for each in dict.fromkeys((typed, typed.removesuffix(LATEST))):
+        preset = store.presets.get(each)
+        if key := match(each, records) or (preset and match(preset.model, records)):
+            backend = plugins.backend_named(records[key].model.manifest.backend)
+            return Named(name or key, records[key].ref, backend)
     backend = plugins.backend_for(typed)
     ref, name = backend.locate(typed), name or backend.identify(typed) or typed
     if (earlier := records.get(name)) and backend.locate(earlier.ref) == ref:

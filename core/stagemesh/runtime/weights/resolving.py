@@ -8,8 +8,9 @@ from pathlib import Path
 import structlog
 from msgspec.structs import replace
 
-from stagemesh.backend import Backend, Model, Progress, StandIn, Store
+from stagemesh.backend import Backend, Model, Progress, StandIn
 from stagemesh.config.settings import NO_PROJECTOR, Strategy
+from stagemesh.config.spelling import match
 from stagemesh.errors import MeshError, UsageError
 from stagemesh.runtime import disk
 from stagemesh.runtime.weights import naming
@@ -26,12 +27,17 @@ log = structlog.get_logger()
 
 
 async def pull(
-    named: Named, store: ModelStore, progress: Progress, mmproj: str | None = None
+    named: Named,
+    store: ModelStore,
+    progress: Progress,
+    mmproj: str | None = None,
+    claim: Callable[[Record, ModelStore, Progress], Record] = naming.claim,
 ) -> Record:
     """Put it into the store under its id, which must not mean other weights."""
     await disk.run(naming.check_free, named, store)
-    record = await resolve(named, store, progress, None, mmproj)
-    return await disk.run_long(partial(naming.claim, record, store), progress)
+    async with disk.within(store.adding()):
+        record = await resolve(named, store, progress, None, mmproj)
+        return await disk.run_long(partial(claim, record, store), progress)
 
 
 async def resolve(
@@ -53,8 +59,14 @@ async def resolve(
     attach = partial(backend.attach_projector, model, store=store, progress=progress)
     model = await _with_projector(model, mmproj, attach)
     drafter = partial(backend.attach, model, store=store, progress=progress)
-    model = await _with_drafter(backend, model, strategy, drafter)
+    model = await _with_drafter(backend, store, model, strategy, drafter)
     return await disk.run(_record, named, model, earlier, store)
+
+
+def _may_be_a_side_file(ref: str, backend: Backend, store: ModelStore) -> bool:
+    """A stored model's name may look like a REF, which must then not be fetched."""
+    stored = match(ref, (record.id for record in store.records)) or store.presets.get(ref)
+    return not stored and backend.identify(ref) is not None
 
 
 def _record(named: Named, model: Model, earlier: Record | None, store: ModelStore) -> Record:
@@ -72,7 +84,11 @@ def _record(named: Named, model: Model, earlier: Record | None, store: ModelStor
 
 @asynccontextmanager
 async def outline(
-    named: Named, store: Store, progress: Progress, strategy: Strategy | None, mmproj: str | None
+    named: Named,
+    store: ModelStore,
+    progress: Progress,
+    strategy: Strategy | None,
+    mmproj: str | None,
 ) -> AsyncIterator[Model]:
     """Enough of a model and its side files to plan with, for as little download as may be."""
     backend = named.backend
@@ -80,7 +96,7 @@ async def outline(
         attach = partial(backend.outline_projector, bare, store=store, progress=progress)
         model = await _with_projector(bare, mmproj, attach)
         drafter = partial(backend.outline_drafter, model, store=store, progress=progress)
-        yield await _with_drafter(backend, model, strategy, drafter)
+        yield await _with_drafter(backend, store, model, strategy, drafter)
 
 
 async def _with_projector(
@@ -102,6 +118,7 @@ async def _with_projector(
 
 async def _with_drafter(
     backend: Backend,
+    store: ModelStore,
     model: Model,
     strategy: Strategy | None,
     attach: Callable[[str], Awaitable[Model | None]],
@@ -110,7 +127,8 @@ async def _with_drafter(
     if not strategy or model.manifest.purpose != "generate":
         return model
     if named := strategy.draft_model:
-        return (await attach(named) if await disk.run(backend.identify, named) else None) or model
+        unknown = await disk.run(_may_be_a_side_file, named, backend, store)
+        return (await attach(named) if unknown else None) or model
     kinds = [spec.name for spec in strategy.attached]
     if model.manifest.attached in kinds:
         return model

@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import partial
 
 import anyio
+import structlog
+from msgspec.structs import replace
 
 from stagemesh.backend import Backend, Model, Progress
 from stagemesh.config.installed import Plugins
@@ -17,11 +19,14 @@ from stagemesh.runtime.weights import naming, resolving
 from stagemesh.runtime.weights.library import Weights
 from stagemesh.runtime.weights.naming import Named
 from stagemesh.runtime.weights.records import Learnt
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.runtime.weights.transfer import Transfers
 from stagemesh.status import ModelStatus
 
 DOUBT_SECONDS = 5.0
 """How long a peer is given to hear that its blobs are in doubt."""
+
+log = structlog.get_logger()
 
 
 class Sources:
@@ -56,8 +61,10 @@ class Sources:
                 await self._transfers.fetch(served, served.manifest.needed(range(0)), progress)
                 return served
         sides = (settings.strategy, settings.mmproj) if settings else (None, NO_PROJECTOR)
-        record = await resolving.resolve(named, self.store, progress, *sides)
-        await disk.run(naming.remember, record, self.store)
+        async with disk.within(self.store.adding()):
+            record = await resolving.resolve(named, self.store, progress, *sides)
+            if (await disk.run(naming.remember, record, self.store)).id == named.id:
+                await disk.run(_keep_published, named, self.store)
         await disk.run(self.store.learnt.remove, named.ref)
         return await disk.run(self.library.add, named.id, record)
 
@@ -108,6 +115,15 @@ class Sources:
             if missing and weights.sha256 and weights.sha256 in advert.holds:
                 missing -= (await self._transfers.holdings(peer.id, weights.sha256)).blobs
         return not missing
+
+
+def _keep_published(named: Named, store: ModelStore) -> None:
+    """A model that is served without a pull gets the defaults that came with it, too."""
+    found = named.backend.published(named.ref, store)
+    if found and not (found.preset.changes_nothing or store.presets.get(named.id)):
+        store.presets.put(replace(found.preset, name=named.id, model=named.id))
+        for note in found.notes:
+            log.warning(note, model=named.id)
 
 
 def _is_here(named: Named) -> bool:

@@ -17,8 +17,8 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
+from contextlib import AbstractContextManager, contextmanager, suppress
 from io import BufferedRandom
 from pathlib import Path
 
@@ -31,6 +31,7 @@ from stagemesh.runtime.weights.presets import StoredPresets
 from stagemesh.runtime.weights.records import Entries, Learnt, Record, Sliced, own_files, paths_of
 from stagemesh.runtime.weights.stamps import Seal, Seals, stamp
 from stagemesh.runtime.weights.unfinished import HASHED, NAMED, Unfinished, file_name
+from stagemesh.runtime.writing import if_unshared, sharing
 
 __all__ = ["ModelStore", "paths_of"]
 
@@ -186,16 +187,48 @@ class ModelStore:
     def peer_bytes(self) -> int:
         return sum(stat.st_size for _, stat in self._held())
 
+    def size(self) -> int:
+        paths = *self.made(), *self._peers.glob(HASHED), *self._unfinished.folder.iterdir()
+        return sum(found.size for found in map(stamp, paths) if found)
+
+    def made(self) -> list[Path]:
+        return list(self._files.glob(NAMED))
+
+    def discard_peers(self, hashes: Iterable[str]) -> None:
+        for name in self.peer_hashes().intersection(hashes):
+            self.discard(self._peers / name)
+
+    def drop_unfinished(self, *, peers_only: bool) -> None:
+        """What interrupted downloads and transfers have left."""
+        self._unfinished.sweep(0, (HASHED,) if peers_only else (NAMED, HASHED))
+
+    def adding(self) -> AbstractContextManager[None]:
+        """While a model is being fetched, since no record names its files yet."""
+        return sharing(self._files)
+
+    def unless_adding(self) -> AbstractContextManager[bool]:
+        return if_unshared(self._files)
+
+    def lending(self) -> AbstractContextManager[None]:
+        """While a stage needs peers' blobs."""
+        return sharing(self._peers)
+
+    def unless_lending(self) -> AbstractContextManager[bool]:
+        return if_unshared(self._peers)
+
     def keep(self, record: Record) -> Record:
         """Record a model. An import of it that has been made anew is deleted."""
         earlier = self.records.get(record.id)
         self.records.put(record)
         if earlier and (stale := {*own_files(earlier.model)} - {*paths_of(record.model)}):
-            self._discard_unused(stale, lambda _: ())
+            self.discard_unused(stale, lambda _: ())
         return record
 
     def forget(
-        self, record: Record, files: Callable[[str], Iterable[Path]] = lambda ref: ()
+        self,
+        record: Record,
+        files: Callable[[str], Iterable[Path]] = lambda ref: (),
+        keep: Set[Path] = frozenset(),
     ) -> list[Path]:
         """Remove a model, and return those of its files that are not the store's to delete.
 
@@ -204,7 +237,7 @@ class ModelStore:
         paths = {*paths_of(record.model), *files(record.ref)}
         self.records.remove(record.id)
         self.learnt.remove(record.ref)
-        self._discard_unused(paths, files)
+        self.discard_unused(paths - keep, files)
         self.sweep_slice_hashes()
         return sorted(path for path in paths if not self.owns(path))
 
@@ -216,7 +249,7 @@ class ModelStore:
         for key in stale:
             self.sliced.remove(key)
 
-    def _discard_unused(self, paths: set[Path], files: Callable[[str], Iterable[Path]]) -> None:
+    def discard_unused(self, paths: set[Path], files: Callable[[str], Iterable[Path]]) -> None:
         used = {path for r in self.records for path in (*paths_of(r.model), *files(r.ref))}
         for path in filter(self.owns, paths - used):
             self.discard(path)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from io import BufferedRandom
 from pathlib import Path
@@ -29,13 +29,13 @@ class Unfinished:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def sweep(self) -> None:
-        ours = (
-            f"{name}.{end}" for name in (NAMED, HASHED, "version") for end in ("part", "resume")
-        )
+    def sweep(
+        self, seconds: float = RESUME_SECONDS, names: Sequence[str] = (NAMED, HASHED, "version")
+    ) -> None:
+        ours = (f"{name}.{end}" for name in names for end in ("part", "resume"))
         for path in (path for pattern in ours for path in self.folder.glob(pattern)):
             with suppress(BlockingIOError), locked(path, wait=False):
-                if path.suffix != ".resume" or path.stat().st_mtime < time.time() - RESUME_SECONDS:
+                if path.suffix != ".resume" or path.stat().st_mtime <= time.time() - seconds:
                     path.unlink()
 
     @contextmanager

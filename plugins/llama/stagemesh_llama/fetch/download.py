@@ -18,6 +18,15 @@ RETRY_SECONDS = (0.0, 1.0, 3.0)
 TIMEOUT = httpx.Timeout(120, connect=15)
 
 
+class RefusedError(UsageError):
+    def __init__(self, label: str, reply: httpx.Response) -> None:
+        self.status = reply.status_code
+        super().__init__(
+            f"{label} cannot be downloaded: the server answers {reply.status_code} "
+            f"{reply.reason_phrase}. Check the address."
+        )
+
+
 class Remote(Struct, frozen=True):
     name: str
     url: str
@@ -120,15 +129,12 @@ def _append(remote: Remote, path: Path, progress: Progress) -> None:
 
 @contextmanager
 def _get(url: str, label: str, headers: Mapping[str, str]) -> Iterator[httpx.Response]:
-    """Raises httpx's errors for what may pass, and `UsageError` for a refusal."""
+    """Raises httpx's errors for what may pass, and `RefusedError` for a refusal."""
     headers = {**headers, "Accept-Encoding": "identity"}
     # httpx drops the Authorization header when it is redirected to another host.
     with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT) as reply:
         if reply.is_client_error and reply.status_code != httpx.codes.TOO_MANY_REQUESTS:
-            raise UsageError(
-                f"{label} cannot be downloaded: the server answers {reply.status_code} "
-                f"{reply.reason_phrase}. Check the address."
-            )
+            raise RefusedError(label, reply)
         yield reply.raise_for_status()
 
 

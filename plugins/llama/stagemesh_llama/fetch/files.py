@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import struct
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -12,15 +13,19 @@ PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16"
 ENCODER_QUANTS = ("F16", "FP16", "BF16", "F32", "FP32", "Q8_0", "Q6_K", "Q5_K_M", *PREFERRED_QUANTS)
 """The same for an encoder: even eight bits change the order of documents."""
 
+MOST_TEXT_BYTES = 1 << 20
+"""Of a manifest, or another program's settings."""
+PEFT = "adapter_config.json"
+
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d|B?F\d\d|FP\d\d|[A-Z]{2}FP4)[A-Z0-9_]*)$")
-_ATTACHED = "mtp|eagle3|dflash|dspark"
+ATTACHED = "mtp|eagle3|dflash|dspark"
 _SIDE = (
     re.compile(r"(mmproj|imatrix)[^/]*$", re.IGNORECASE),
-    re.compile(rf"(?:^|/)({_ATTACHED})[-_.][^/]*$", re.IGNORECASE),
-    re.compile(rf"(?:^|/)({_ATTACHED})/", re.IGNORECASE),
+    re.compile(rf"(?:^|/)({ATTACHED})[-_.][^/]*$", re.IGNORECASE),
+    re.compile(rf"(?:^|/)({ATTACHED})/", re.IGNORECASE),
 )
-_MARKED = re.compile(rf"[-_.]({_ATTACHED})(?=[-_.][^/]*$)", re.IGNORECASE)
+_MARKED = re.compile(rf"[-_.]({ATTACHED})(?=[-_.][^/]*$)", re.IGNORECASE)
 """Such a file may be an attached drafter, or a whole model that has one built in."""
 
 
@@ -124,6 +129,41 @@ def check_start(path: Path, label: str) -> None:
         raise UsageError(f"{label} is not a GGUF file: {cause}")
 
 
+def check_model(path: Path, label: str) -> None:
+    """Refuses a GGUF file that only belongs to a model. Writers put these keys first."""
+    with path.open("rb") as file:
+        start = file.read(4096)
+
+    def says(key: bytes, text: bytes) -> bool:
+        return key + struct.pack("<IQ", 8, len(text)) + text in start
+
+    if says(b"general.type", b"adapter"):
+        raise UsageError(
+            f"{label} is a LoRA adapter, not a model. Give it as --lora, to `mesh serve` or "
+            "`mesh models create`, with the model that it was trained on."
+        )
+    if says(b"general.architecture", b"clip"):
+        raise UsageError(
+            f"{label} is a projector, not a model. Put it beside its model, or give it as --mmproj."
+        )
+
+
+def peft_advice(label: str) -> str:
+    return (
+        f"{label} is a LoRA adapter in safetensors, not a model. Convert it with llama.cpp's "
+        "convert_lora_to_gguf.py, and give that file as --lora."
+    )
+
+
+def read_small(path: Path) -> bytes:
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is not a regular file.")
+    with path.open("rb") as file:
+        if len(content := file.read(MOST_TEXT_BYTES + 1)) > MOST_TEXT_BYTES:
+            raise UsageError(f"{path} has more than {MOST_TEXT_BYTES:,} bytes: too many.")
+    return content
+
+
 def diagnose(start: bytes) -> str | None:
     """What a file that should hold weights is, from its first bytes."""
     text = start.decode("utf-8-sig", "replace").lstrip().lower()
@@ -135,6 +175,10 @@ def diagnose(start: bytes) -> str | None:
         return "it is a Git LFS pointer. Run `git lfs pull` in its repository."
     if text.startswith(("<!doctype", "<html", "<head", "<?xml")):
         return "it is a web page, most likely an error or a sign-in page. Download the file itself."
+    if '"schemaversion"' in text:
+        return "it is one of Ollama's manifests. Run `mesh models import` on the store's folder."
+    if re.search(r"(?m)^\s*from\s+\S+\s*$", text):
+        return "it is a Modelfile. Give it to `mesh models create NAME --file`."
     return None
 
 
@@ -160,9 +204,7 @@ def _family(name: str) -> str:
     """A file's name without its quant and its kind."""
     stem = model_name(name).upper().removesuffix(tag(name) or "").lower()
     words = re.split(r"[-_.]+", stem)
-    return "-".join(
-        word for word in words if word and not re.fullmatch(f"{_ATTACHED}|mmproj", word)
-    )
+    return "-".join(word for word in words if word and not re.fullmatch(f"{ATTACHED}|mmproj", word))
 
 
 def _bits(name: str) -> int:

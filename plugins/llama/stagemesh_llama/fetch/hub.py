@@ -159,7 +159,8 @@ class Repository:
         except errors.RepositoryNotFoundError as error:
             raise HubError(
                 f"{repo} is neither a path here nor a repository on {hub}. Check its spelling or, "
-                f"if it is private, set HF_TOKEN.{self._similar()}"
+                f"if it is private, set HF_TOKEN.{self._similar()} "
+                f"If it is in Ollama's registry, name it ollama.com/{repo}."
             ) from error
         except errors.RevisionNotFoundError as error:
             if self._pinned:

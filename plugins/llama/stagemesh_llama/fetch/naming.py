@@ -22,6 +22,18 @@ _HUB_PAGE = re.compile(
     rf"https://(?:huggingface|hf)\.co/(?P<repo>{_NAME}/{_NAME})"
     r"(?:/(?:blob|resolve|tree)/(?P<revision>[^/?#]+)(?:/(?P<file>[^?#]+))?)?/?(?:\?.*)?"
 )
+OLLAMA_HOSTS = ("ollama.com", "registry.ollama.ai")
+_PART = r"\w[\w.-]{0,79}"
+_OF_OLLAMA = re.compile(
+    rf"(?:https://)?(?:ollama\.com|registry\.ollama\.ai)/(?:(?P<namespace>{_PART})/)?"
+    rf"(?P<name>{_PART})(?::(?P<tag>{_PART}))?/?",
+    re.IGNORECASE | re.ASCII,
+)
+_TAGGED = re.compile(
+    r"(?:(?P<scheme>https?://)?(?P<host>(?!(?:huggingface|hf)\.co/)\w[\w-]*[.:][\w.:-]+)/"
+    rf"(?P<namespace>{_PART})/)?(?P<name>{_PART})(?<!\.gguf):(?P<tag>{_PART})(?<!\.gguf)",
+    re.IGNORECASE | re.ASCII,
+)
 _SCHEME = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _USER = re.compile(r"[^/?#]*@|[^/?#\[]*:(?!\d*(?:[/?#]|$)).*@", re.DOTALL)
 """The second form has a password whose `/`, `?` or `#` should have been escaped."""
@@ -59,12 +71,37 @@ class Url(Struct, frozen=True):
     url: str
 
 
-def parse(ref: str, exists: Callable[[str], bool] = os.path.lexists) -> Local | Hub | Url | None:
+class Registered(Struct, frozen=True):
+    """A model in Ollama's registry, or in one like it."""
+
+    origin: str
+    """Empty for Ollama's own."""
+    namespace: str
+    name: str
+    tag: str
+
+    @property
+    def ref(self) -> str:
+        return f"{self.origin or OLLAMA_HOSTS[0]}/{self.namespace}/{self.name}:{self.tag}"
+
+    @property
+    def id(self) -> str:
+        """As `ollama list` shows it, less the default tag."""
+        host = self.origin.rpartition("/")[2]
+        namespace = "" if not host and self.namespace.lower() == "library" else self.namespace
+        name = "/".join(filter(None, (host, namespace, self.name)))
+        return f"{name}:{self.tag}".removesuffix(":latest")
+
+
+Source = Local | Hub | Url | Registered
+
+
+def parse(ref: str, exists: Callable[[str], bool] = os.path.lexists) -> Source | None:
     """What exists on this machine wins over a repository of the same name."""
     if page := _HUB_PAGE.fullmatch(ref):
         return Hub(**{key: unquote(part) for key, part in page.groupdict().items() if part})
     if ref.lower().startswith(("http://", "https://")):
-        return Url(ref)
+        return _registered(ref) or Url(ref)
     if not ref or _SCHEME.match(ref):
         return None
     # Unlike Path's, these functions answer for any text: an unknown user, an overlong name.
@@ -73,13 +110,14 @@ def parse(ref: str, exists: Callable[[str], bool] = os.path.lexists) -> Local | 
         return Local(_absolute(expanded))
     folder, _, quant = expanded.rpartition(":")
     if exists(folder):
-        return Local(_absolute(folder), quant.upper())
+        return Local(_absolute(folder), _quant(quant))
+    if registered := _registered(ref):
+        return registered
     is_gguf = ref.lower().endswith(".gguf")
     named = _REPOSITORY.fullmatch(ref)
     place = ref[: named.end("repo")] if named else ""
     if named and not place.lower().endswith(".gguf") and (named["revision"] or not exists(place)):
-        tag = named["quant"] and named["quant"].upper()
-        return Hub(named["repo"], named["file"], tag, named["revision"])
+        return Hub(named["repo"], named["file"], _quant(named["quant"]), named["revision"])
     return Local(_absolute(expanded)) if is_gguf or ref.startswith(("/", ".", "~")) else None
 
 
@@ -94,6 +132,8 @@ def locate(ref: str) -> str:
                 revision = None if hub.revision == "main" else hub.revision
                 hub = replace(hub, file=files.shards(hub.file)[0], revision=revision)
             return hub.ref if parse(hub.ref) == hub else ref
+        case Registered() as registered:
+            return registered.ref
     return ref
 
 
@@ -108,7 +148,14 @@ def identify(ref: str) -> str | None:
             return files.model_name(file)
         case Url(url):
             return files.model_name(unquote(_split(url)[1])) or _split(url)[0]
+        case Registered() as registered:
+            return registered.id
     return None
+
+
+def presumes(ref: str) -> bool:
+    """`NAME:TAG` may as well be another backend's way of naming a model."""
+    return "/" not in ref and isinstance(parse(ref), Registered)
 
 
 def label(ref: str) -> str:
@@ -124,6 +171,21 @@ def malformed(url: str) -> UsageError:
     return UsageError(
         f"{label(url)} is not a URL. Check its host and port, and percent-encode any password."
     )
+
+
+def _quant(tag: str | None) -> str | None:
+    """Ollama's clients put `latest` where there is no tag."""
+    return None if tag is None or tag.lower() == "latest" else tag.upper()
+
+
+def _registered(ref: str) -> Registered | None:
+    """Only a tag tells it from a misspelt id or path, unless it begins with Ollama's host."""
+    if not (found := _OF_OLLAMA.fullmatch(ref) or _TAGGED.fullmatch(ref)):
+        return None
+    host = found.groupdict().get("host")
+    origin = f"{(found['scheme'] or 'https://').lower()}{host}" if host else ""
+    namespace, tag = found["namespace"] or "library", found["tag"] or "latest"
+    return Registered(origin, namespace, found["name"], tag)
 
 
 def _absolute(path: str) -> Path:

@@ -16,6 +16,7 @@ from stagemesh_llama.fetch import importer
 from stagemesh_llama.fetch.naming import Hub, label, parse
 
 SHA256 = re.compile("[0-9a-f]{64}")
+MANIFEST = "manifest"
 _IN_THE_CACHE = re.compile(r".*/models--[^/]+/snapshots/(?P<commit>[^/]+)/(?P<name>.+)")
 _PIECE = 1 << 20
 
@@ -59,7 +60,7 @@ class Note(Struct, frozen=True, omit_defaults=True):
     imported: int = 0
     """The importer's revision, if that made the model."""
     sources: dict[str, File] = {}
-    """The repository's files that it was imported from."""
+    """The repository's files that it was imported from, or a registry's `MANIFEST` and blobs."""
     partial: bool = False
     """The hub could not be reached, so the repository may have more files than were seen."""
 

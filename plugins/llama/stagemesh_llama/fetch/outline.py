@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from stagemesh import Store
-from stagemesh_llama.fetch import files, naming, notes, refs
+from stagemesh_llama.fetch import files, naming, notes, refs, registry
 from stagemesh_llama.fetch.download import Remote, download_start, shard_urls
 from stagemesh_llama.fetch.hub import Repository
 
@@ -38,6 +38,10 @@ def _remotes(ref: str, store: Store) -> tuple[list[Remote], dict[str, str]]:
     match None if note and all(path.exists() for path in note.paths) else refs.meant(ref, store):
         case naming.Url(url):
             return [Remote(shard.path, str(shard), None) for shard in shard_urls(url)], {}
+        case naming.Registered() as registered:
+            found = registry.weights(registered)
+            sides = {"mmproj": found["projector"].url} if "projector" in found else {}
+            return [found["model"]], sides
         case naming.Hub(repo, file, quant, revision) as hub:
             repository = Repository(repo, revision, store, note.commit if note else None)
             if not repository.outage and (file or files.variants(repository.names)):

@@ -3,16 +3,16 @@
 from contextlib import suppress
 from pathlib import Path
 
-from stagemesh import Progress, Store, UsageError
-from stagemesh_llama.fetch import files, notes
+from stagemesh import Found, Progress, Store, UsageError
+from stagemesh_llama.fetch import files, notes, ollama, shelves
 from stagemesh_llama.fetch.importer import PROJECTOR, Folder, has_projector, import_checkpoint
-from stagemesh_llama.fetch.naming import Hub, Local, Url, identify, label, locate, parse
+from stagemesh_llama.fetch.naming import Local, Registered, Source, identify, label, locate, parse
 from stagemesh_llama.stage.manifest import kept_files
 
 __all__ = ["fetch", "held", "identify", "locate", "meant", "side_files"]
 
 
-def meant(ref: str, store: Store) -> Local | Hub | Url | None:
+def meant(ref: str, store: Store) -> Source | None:
     """A REF that was fetched keeps its meaning, whatever the working folder holds."""
     return parse(ref, lambda _: False) if notes.stored(ref, store) else parse(ref)
 
@@ -24,7 +24,7 @@ def fetch(ref: str, store: Store, progress: Progress) -> list[Path]:
         if source is None:
             raise UsageError(
                 f"{label(ref)!r} names no model. Give a GGUF file, a safetensors folder, org/repo, "
-                "org/repo:QUANT, org/repo/file.gguf or an http(s) URL."
+                "org/repo:QUANT, org/repo/file.gguf, Ollama's NAME:TAG or an http(s) URL."
             )
         if isinstance(source, Local):
             return _ggufs(source) or [
@@ -32,7 +32,11 @@ def fetch(ref: str, store: Store, progress: Progress) -> list[Path]:
             ]
         earlier = notes.read(ref, store)
         note = earlier and earlier.checked(store, progress)
-        if not note or note.partial or note.outdated:
+        if isinstance(source, Registered):
+            from stagemesh_llama.fetch import registry
+
+            note = registry.pull(source, earlier, store, progress)
+        elif not note or note.partial or note.outdated:
             from stagemesh_llama.fetch.pulling import pull  # the hub's client is slow to import
 
             note = pull(source, earlier, note, store, progress)
@@ -40,6 +44,43 @@ def fetch(ref: str, store: Store, progress: Progress) -> list[Path]:
         return note.paths
     except OSError as error:
         raise UsageError(f"{error.filename or label(ref)}: {error.strerror or error}.") from error
+
+
+def is_unproven(ref: str, store: Store) -> bool:
+    """Whether its start should be tried before all of it is downloaded."""
+    return isinstance(meant(ref, store), Registered) and not notes.read(ref, store)
+
+
+def refusal(ref: str) -> str:
+    """How to begin saying that llama.cpp cannot read a model."""
+    if not (isinstance(parse(ref, lambda _: False), Registered) or "/blobs/sha256-" in ref):
+        return f"Cannot use {label(ref)}"
+    return (
+        f"Cannot use {label(ref)}. Ollama writes some models in a layout of its own, so pull a "
+        "GGUF of it from the hub. The cause"
+    )
+
+
+def published(ref: str, store: Store) -> Found | None:
+    """What came with a model that was pulled from a registry."""
+    if not (
+        isinstance(source := meant(ref, store), Registered) and (note := notes.read(ref, store))
+    ):
+        return None
+    paths = {key: Path(file.path) for key, file in note.sources.items()}
+    manifest = ollama.read_manifest(paths[notes.MANIFEST], source.id)
+    preset, unused = ollama.preset_of(source.id, manifest, lambda layer: paths[layer.sha256])
+    return Found(ref=ref, preset=preset, source=shelves.OLLAMA, notes=unused)
+
+
+def find(folder: Path | None, store: Store) -> list[Found]:
+    """The store is told of each projector that would not be found beside its model."""
+    found = shelves.search(folder)
+    for each in reversed(found):  # of the names for one file, the first decides
+        if each.projector:
+            note = notes.Note({"": notes.File(each.ref)}, side_files={"mmproj": each.projector})
+            notes.write(each.ref, note, store)
+    return [*found]
 
 
 def held(ref: str, store: Store) -> list[Path]:
@@ -60,9 +101,11 @@ def held(ref: str, store: Store) -> list[Path]:
 
 def side_files(ref: str, paths: list[Path], store: Store) -> dict[str, str]:
     """By kind, the REFs of the files that belong to a fetched model. They are not fetched."""
-    source = meant(ref, store)
-    if not isinstance(source, Local):
-        return note.side_files if (note := notes.read(ref, store)) else {}
+    source, noted = meant(ref, store), note.side_files if (note := notes.read(ref, store)) else {}
+    return (_beside(source, paths) if isinstance(source, Local) else {}) | noted
+
+
+def _beside(source: Local, paths: list[Path]) -> dict[str, str]:
     folder = source.path if source.path.is_dir() else source.path.parent
     if not paths[0].is_relative_to(folder) or paths[0].suffix.lower() != ".gguf":
         sees = source.path.is_dir() and has_projector(Folder(folder))
@@ -113,5 +156,12 @@ def _ggufs(source: Local) -> list[Path]:
     ):
         raise UsageError(
             f"{path} has only {files.listing(sides)}, and no model that they belong to."
+        )
+    elif "config.json" not in names and (
+        within := [each.preset.name for each in shelves.search(path, levels=3) if not each.problem]
+    ):
+        raise UsageError(
+            f"{path} is no model, but a folder that holds {files.listing(within, 5)}. "
+            f"Take them all with `mesh models import {path}`."
         )
     return []

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from stagemesh import Progress, UsageError
-from stagemesh_llama.fetch.files import diagnose, visible
+from stagemesh_llama.fetch.files import PEFT, diagnose, peft_advice, visible
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
@@ -151,6 +151,8 @@ def read_json(checkpoint: Checkpoint, name: str, kind: type[T], progress: Progre
 
 
 def read_architecture(checkpoint: Checkpoint, progress: Progress) -> str:
+    if PEFT in checkpoint.names and "config.json" not in checkpoint.names:
+        raise UsageError(peft_advice(checkpoint.label))
     kind = read_json(checkpoint, "config.json", _Kind, progress)
     if kind.quantization_config:
         raise unsupported(checkpoint, "its weights are already quantized")
