@@ -39,7 +39,7 @@ from stagemesh.frontend import FrontendSpec, Mesh, ServiceSpec, is_signed_by
 from stagemesh.hooks import hookimpl
 from stagemesh.listings import Board, BoardSpec, Listing
 from stagemesh.memory_files import memory_file
-from stagemesh.presets import Preset
+from stagemesh.presets import UNUSED_INSTRUCTIONS, Preset
 from stagemesh.proposer import (
     Ask,
     AttachedSpec,
@@ -151,6 +151,7 @@ __all__ = [
     "MAX_MESSAGE",
     "MAX_SHARES",
     "SILENT_SECONDS",
+    "UNUSED_INSTRUCTIONS",
     "Adapter",
     "Ahead",
     "AnyWindow",

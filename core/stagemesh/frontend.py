@@ -1,6 +1,6 @@
 """Frontends add HTTP routes, and services add tasks. Both see the node as a `Mesh`."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Protocol
 
@@ -9,6 +9,7 @@ from msgspec import Struct
 from stagemesh.backend import Progress
 from stagemesh.callers import Limits, Usage
 from stagemesh.errors import RequestError
+from stagemesh.presets import Preset
 from stagemesh.requests import Event, Request
 from stagemesh.status import Status
 
@@ -34,6 +35,22 @@ class Mesh(Protocol):
     async def pull(self, ref: str, progress: Progress) -> None:
         """Put a model into this node's store, or raise `UsageError`. Only for the operator."""
 
+    async def create(self, preset: Preset, progress: Progress, file_name: str = "") -> list[str]:
+        """As `mesh models create`. It returns sentences on what it has left out.
+
+        `preset.model` is a name or a REF. For an upload, `file_name` gives its weights their id.
+        This and the next three raise `UsageError`, and are only for the operator.
+        """
+
+    async def remove(self, name: str) -> None:
+        """A preset, or a model of this node's store."""
+
+    async def upload(self, sha256: str, data: AsyncIterable[bytes]) -> None:
+        """Put a file into this node's store, if that is its hash."""
+
+    async def uploaded(self, sha256: str) -> str | None:
+        """That file's REF, if the store has it."""
+
     def invite_clients(
         self, limits: Limits, *, expires: float, ends: float, uses: int | None = None
     ) -> str:
@@ -55,6 +72,8 @@ class FrontendSpec(Struct, frozen=True):
     """Paths that need no API key. They must reveal nothing about the mesh."""
     error: Callable[[RequestError], object] | None = None
     """The JSON body of an error on one of these routes, the runtime's own refusals included."""
+    uploads: tuple[str, ...] = ()
+    """The starts of paths that are the operator's, and that read a body of any size themselves."""
 
 
 class ServiceSpec(Struct, frozen=True):

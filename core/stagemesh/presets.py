@@ -23,7 +23,7 @@ LATEST = ":latest"
 MAX_NAME_CHARACTERS = 256
 MAX_BYTES = 1 << 20
 
-UNUSED_INSTRUCTIONS = {
+_INSTRUCTIONS = {
     "TEMPLATE": "the model's own chat template is, or a Jinja one from --chat-template-file",
     "RENDERER": "the model's own chat template is",
     "PARSER": "answers are read as the model's chat template writes them",
@@ -31,7 +31,8 @@ UNUSED_INSTRUCTIONS = {
     "REQUIRES": "it is a version of Ollama",
     "LICENSE": "a preset keeps no licence text",
 }
-"""Those of a Modelfile that a preset has no place for, and why."""
+UNUSED_INSTRUCTIONS = {key: f"{key} is not used: {why}." for key, why in _INSTRUCTIONS.items()}
+"""Those of a Modelfile that a preset has no place for, each with a sentence that says why."""
 
 Whole = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 

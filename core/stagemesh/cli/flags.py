@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -90,12 +90,15 @@ def flags_for(*names: str) -> dict[str, Any]:
     return parameters | {"config": _CONFIG}
 
 
-def with_model_flags(command: Callable[..., Result]) -> Callable[..., Result]:
+def with_model_flags(
+    command: Callable[..., Result], among: Iterable[str] = FIELDS
+) -> Callable[..., Result]:
     """Add a model's flags to `command(fields, ...)`, which gets those typed, for a node to read."""
+    settings = {name: FIELDS[name] for name in among}
 
     def bind(*arguments: Any, **keywords: Any) -> Result:
         fields = {}
-        for name, setting in FIELDS.items():
+        for name, setting in settings.items():
             if (raw := keywords.pop(name, None)) is not None:
                 value = convert(setting, raw, setting.flags[0], Path.cwd())
                 is_path = setting.kind is Path or setting.option.metavar == "REF"
@@ -104,7 +107,7 @@ def with_model_flags(command: Callable[..., Result]) -> Callable[..., Result]:
                     fields[name] = list(map(str, value))
         return command(fields, *arguments, **keywords)
 
-    return with_flags(bind, command, 1, {n: _annotation(each) for n, each in FIELDS.items()})
+    return with_flags(bind, command, 1, {n: _annotation(each) for n, each in settings.items()})
 
 
 def with_flags(

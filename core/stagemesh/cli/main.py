@@ -34,7 +34,7 @@ COMMANDS = [
     (TALK, "members:members", "List the nodes that are allowed in."),
     (TALK, "members:remove", "Shut a node out."),
     (PREPARE, "models:pull", "Download a model."),
-    (PREPARE, "models:models", "Download, import, list, inspect, verify and remove models."),
+    (PREPARE, "models:models", "Download, import, create, list, inspect and remove models."),
     (PREPARE, "bench:bench", "Compare strategies on workloads."),
     (PREPARE, "replay:replay", "Score proposers on recorded conversations."),
     (PREPARE, "plan:plan", "Show which node would hold which layers, and why."),

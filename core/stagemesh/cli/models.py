@@ -8,6 +8,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 from rich.table import Table
 
+from stagemesh.cli.creating import create
 from stagemesh.cli.flags import whole_ref
 from stagemesh.cli.output import Json, out, print_json, printable, table
 from stagemesh.cli.place import Place, at_a_store
@@ -17,7 +18,8 @@ from stagemesh.runtime.managing.listing import Details, List, Listing, Show, Ver
 from stagemesh.runtime.managing.removing import Prune, Pruned, Remove, Removed
 from stagemesh.runtime.weights.verifying import Verdict
 
-models = App(name="models", help="Download, import, list, inspect, verify and remove models.")
+models = App(name="models", help="Download, import, create, list, inspect and remove models.")
+models.command(create, sort_key=0)
 
 _OWN_FILE = "Get it again or, if you changed it, accept it with `mesh models pull`."
 

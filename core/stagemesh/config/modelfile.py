@@ -52,7 +52,7 @@ def read_modelfile(path: Path) -> tuple[Preset, list[str]]:
             many = takes_many(parameter_named(key))
             parameters[key] = [*parameters.get(key, ()), value] if many else value
         elif instruction in UNUSED_INSTRUCTIONS:
-            notes.append(f"{instruction} is not used: {UNUSED_INSTRUCTIONS[instruction]}.")
+            notes.append(UNUSED_INSTRUCTIONS[instruction])
         else:
             ref = convert(SETTINGS["model"], value, f"{where}: {instruction}", folder)
             if instruction == "ADAPTER":

@@ -164,6 +164,9 @@ class Node:
     async def refresh(self) -> None:
         await self._catalog.presets.refresh()
 
+    async def spread(self) -> None:
+        await self._catalog.presets.spread()
+
     def status(self) -> Status:
         return overview(self.mesh, self._catalog, self._router.directory(), self._host.stalled)
 
@@ -218,6 +221,10 @@ class Node:
 
     async def pull(self, ref: str, progress: Progress) -> None:
         await self.manage(Pull(ref), progress)
+
+    @property
+    def store(self) -> ModelStore:
+        return self._sources.store
 
     async def manage(self, command: Command, progress: Progress, node: str | None = None) -> object:
         return await self._manager.run(command, progress, node)

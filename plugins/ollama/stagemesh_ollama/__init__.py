@@ -1,4 +1,4 @@
-"""Ollama's API: chat, generation, embeddings, and the lists of models."""
+"""Ollama's API: chat, generation, embeddings, and the models themselves."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -10,10 +10,12 @@ from stagemesh_ollama.lines import error_body
 if TYPE_CHECKING:
     from starlette.routing import BaseRoute
 
+_BLOBS = "/api/blobs/"
+
 
 @hookimpl
 def stagemesh_frontends() -> Iterable[FrontendSpec]:
-    return [FrontendSpec("ollama", _routes, error=error_body)]
+    return [FrontendSpec("ollama", _routes, error=error_body, uploads=(_BLOBS,))]
 
 
 def _routes(mesh: Mesh) -> Sequence["BaseRoute"]:
@@ -30,9 +32,13 @@ def _routes(mesh: Mesh) -> Sequence["BaseRoute"]:
         ("GET", "/api/ps", models.list_loaded),
         ("POST", "/api/show", models.show),
         ("POST", "/api/pull", managing.pull),
+        ("POST", "/api/create", managing.create),
+        ("POST", "/api/copy", managing.copy),
+        ("DELETE", "/api/delete", managing.delete),
         ("GET", "/api/version", models.version),
     ]
-    return [
+    blobs = Route(_BLOBS + "{digest}", partial(managing.blob, mesh), methods=["HEAD", "POST"])
+    return [blobs] + [
         Route(path, Endpoint(partial(handler, mesh)), methods=[method])
         for method, path, handler in handlers
     ]

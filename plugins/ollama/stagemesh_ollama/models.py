@@ -78,11 +78,11 @@ async def show(mesh: Mesh, exchange: Exchange) -> None:
 def find(mesh: Mesh, name: str | None, *, exactly: bool = False) -> Listed:
     """No name means the first."""
     listed = _listed(status := mesh.status())
-    found = status.find(name, exactly=exactly) if name else None
-    if (key := found.name if found else None if name else next(iter(listed), None)) is None:
+    found = next(iter(status.names().values()), None)
+    if (found := found if name is None else status.find(name, exactly=exactly)) is None:
         message = f"The model {name!r} was not found. GET /api/tags lists those that the mesh has."
         raise RequestError(message, status=404, code="model_not_found", param="model")
-    return listed[key]
+    return listed[found.name]
 
 
 def _listed(status: Status) -> dict[str, Listed]:

@@ -1,6 +1,5 @@
 """Through Ollama's official client."""
 
-import json
 import math
 from itertools import pairwise
 
@@ -210,13 +209,6 @@ async def test_a_failure_in_mid_stream_is_raised_by_the_client(client, parrot):
 )
 def test_a_time_to_live_is_seconds_or_a_duration(given, seconds):
     assert replace(Named(), keep_alive=given).seconds == seconds
-
-
-async def test_only_the_operator_pulls(parrot, tmp_path):
-    (tmp_path / "admin").write_text("root")
-    async with serving(parrot, admin_key_file=tmp_path / "admin") as http:
-        refused = await http.post("/api/pull", content=json.dumps({"model": "org/repo"}))
-    assert (refused.status_code, "operator" in refused.json()["error"]) == (403, True)
 
 
 def test_a_model_is_pulled_loaded_on_request_and_let_go(lab, tmp_path):

@@ -8,6 +8,7 @@ from io import BytesIO
 
 import anyio
 from starlette.requests import Request
+from starlette.types import Message, Receive
 
 from stagemesh.errors import RequestError
 from stagemesh.fairness import has_room
@@ -28,6 +29,13 @@ SLOWEST_UPLOAD = 32_000
 def busy(cause: str) -> RequestError:
     message = f"This node {cause}. Try again."
     return RequestError(message, status=429, code="rate_limit_exceeded", retry_after=1)
+
+
+async def next_part(receive: Receive) -> Message:
+    """Of a body that its route reads, and that is therefore not held."""
+    with anyio.move_on_after(PAUSE_SECONDS):
+        return await receive()
+    raise RequestError("The body stopped coming.", status=408, code="request_timeout")
 
 
 @dataclass(eq=False)

@@ -4,6 +4,7 @@ import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -11,12 +12,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Match
 from starlette.types import Message, Receive, Scope, Send
 
-from stagemesh.errors import RequestError, UsageError
+from stagemesh.errors import RequestError, UsageError, operator_only
 from stagemesh.fairness import has_room
 from stagemesh.frontend import FrontendSpec
 from stagemesh.runtime.faults import request_failed
 from stagemesh.runtime.http.access import NOBODY, Access
-from stagemesh.runtime.http.bodies import Bodies, busy
+from stagemesh.runtime.http.bodies import Bodies, busy, next_part
 from stagemesh.runtime.http.connections import most_connections
 from stagemesh.runtime.http.view import seen_by
 from stagemesh.turns import on_behalf_of
@@ -65,7 +66,12 @@ class Gate:
                 message = f"There is no route {scope['method']} {scope['path']}."
                 raise RequestError(message, status=405 if route else 404, code="unknown_route")
             with seen_by(caller), on_behalf_of(caller.id):
-                await self._handle(route, request, send_with_id, public)
+                if not (frontend and scope["path"].startswith(frontend.uploads)):
+                    await self._handle(route, request, send_with_id, public)
+                elif caller.operator:
+                    await route.handle(scope, partial(next_part, receive), send_with_id)
+                else:
+                    raise operator_only()
         except ClientDisconnect:
             pass
         except Exception as raised:

@@ -1,6 +1,6 @@
 """The node as one request's caller may see and use it. Every frontend is given this."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from pathlib import PurePath
@@ -13,16 +13,25 @@ from stagemesh.callers import Caller, Limits, Usage
 from stagemesh.errors import RequestError, operator_only
 from stagemesh.presets import Preset
 from stagemesh.requests import Event, Request
+from stagemesh.runtime import disk
 from stagemesh.runtime.accounts.book import Book
 from stagemesh.runtime.faults import conceal
 from stagemesh.runtime.http.access import NOBODY
+from stagemesh.runtime.http.managing import Manages
+from stagemesh.runtime.managing import uploads
+from stagemesh.runtime.managing.creating import Create, Created
+from stagemesh.runtime.managing.removing import Remove
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.status import ModelStatus, NodeStatus, StageStatus, Status
 
 _caller = ContextVar("caller", default=NOBODY)
 
 
-class Viewed(Protocol):
+class Viewed(Manages, Protocol):
     book: Book
+
+    @property
+    def store(self) -> ModelStore: ...
 
     def status(self) -> Status: ...
 
@@ -73,6 +82,20 @@ class View:
 
     async def pull(self, ref: str, progress: Progress) -> None:
         await self._operated().pull(ref, progress)
+
+    async def create(self, preset: Preset, progress: Progress, file_name: str = "") -> list[str]:
+        created = await self._operated().manage(Create(preset, file_name), progress)
+        assert isinstance(created, Created)
+        return list(created.notes)
+
+    async def remove(self, name: str) -> None:
+        await self._operated().manage(Remove(name), lambda *_: None)
+
+    async def upload(self, sha256: str, data: AsyncIterable[bytes]) -> None:
+        await uploads.receive(self._operated().store, sha256, data)
+
+    async def uploaded(self, sha256: str) -> str | None:
+        return await disk.run(uploads.find, self._operated().store, sha256)
 
     def invite_clients(
         self, limits: Limits, *, expires: float, ends: float, uses: int | None = None

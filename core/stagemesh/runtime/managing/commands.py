@@ -10,10 +10,11 @@ from msgspec import Struct
 from stagemesh.backend import Progress
 from stagemesh.errors import MeshError, RequestError, UsageError, first_error
 from stagemesh.runtime.managing.adding import Import, Pull
+from stagemesh.runtime.managing.creating import Create
 from stagemesh.runtime.managing.listing import List, Show, Verify
 from stagemesh.runtime.managing.removing import Prune, Remove, Unload
 
-Command = Pull | Import | List | Show | Verify | Remove | Prune | Unload
+Command = Pull | Import | Create | List | Show | Verify | Remove | Prune | Unload
 
 PROGRESS_SECONDS = 0.25
 

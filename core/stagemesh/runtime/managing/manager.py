@@ -73,5 +73,5 @@ async def _run(command: Command, site: Site, progress: Progress) -> object:
         )
     result = await command.run(site, progress)
     if site.node:
-        await site.node.refresh()
+        await site.node.spread()
     return result

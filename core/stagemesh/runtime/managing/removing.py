@@ -10,7 +10,7 @@ from msgspec import Struct
 from stagemesh.backend import Progress
 from stagemesh.config.spelling import match, suggest
 from stagemesh.errors import UsageError
-from stagemesh.presets import LATEST, Preset, aliases
+from stagemesh.presets import LATEST, Preset, aliases, look_up
 from stagemesh.runtime import disk
 from stagemesh.runtime.managing.listing import files_of, from_peers, size_of
 from stagemesh.runtime.managing.site import Errand, Running, Site
@@ -45,6 +45,12 @@ class Remove(Errand, frozen=True):
     FOR_WORKERS = True
 
     async def run(self, site: Site, progress: Progress) -> Removed:
+        given = site.node and look_up(self.model, site.node.status().presets)
+        if given and not given.modified:
+            raise UsageError(
+                f"{given.name} is given by a node's settings. Take it out there, or unload "
+                f"{given.model} if `mesh load` gave it."
+            )
         match meant := await disk.run(_meant, self.model, self.path or self.model, site):
             case Preset():
                 await disk.run(site.store.presets.remove, meant.name)

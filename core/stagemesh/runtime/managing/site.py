@@ -25,6 +25,9 @@ class Running(Protocol):
 
     async def refresh(self) -> None: ...
 
+    async def spread(self) -> None:
+        """`refresh`, and have the other owners copy the presets."""
+
 
 class Site(Struct, frozen=True):
     settings: NodeSettings
