@@ -55,13 +55,18 @@ class Card:
 
     @property
     def used(self):
+        return sum(self.holdings)
+
+    @property
+    def holdings(self):
+        """The bytes of each live process that has touched it."""
         with self.path.open("rb") as file:
 
             def lives(place):
                 asked = _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, place, 1, 0)
                 return _LOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, asked))[0] != fcntl.F_UNLCK
 
-            return sum(held for place, held in enumerate(self._state.held) if lives(place))
+            return [held for place, held in enumerate(self._state.held) if lives(place)]
 
     def reset_peak(self):
         self._state.peak = self.used

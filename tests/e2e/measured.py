@@ -3,7 +3,7 @@
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from e2e.test_measured_plans import members, take_turns
+from e2e.test_measured_plans import members, settle, take_turns
 from harness import real_shapes, strict, tiny_models, tiny_projectors
 from stagemesh.placement.offload import lendable
 
@@ -23,11 +23,9 @@ def check(what, card, planned):
     assert card.peak <= planned <= 1.1 * card.peak
 
 
-def serve(lab, card, model, *flags):
-    """The probe of the card's speed has come and gone by then."""
-    node = lab.node("a", "--model", model, *flags, env=strict.environment(card)).wait()
-    card.reset_peak()
-    return node
+def serve(lab, card, model, *flags, processes=1):
+    node = lab.node("a", "--model", model, *flags, env=strict.environment(card))
+    return settle(node, card, processes=processes)
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -54,7 +52,7 @@ def test_with_a_projector_and_a_draft_model(lab, tmp_path):
     model, _ = tiny_projectors.two_way(tmp_path)
     small = tiny_models.dense(tmp_path / "small.gguf")
     card = strict.Card(tmp_path / "card", 1 << 30, CONTEXT)
-    node = serve(lab, card, model, "--speculative-draft-model", small)
+    node = serve(lab, card, model, "--speculative-draft-model", small, processes=3)
     node.chat([tiny_projectors.part_of(tiny_projectors.noise())])
     take_turns(node, 40)
     (own,) = node.status()["nodes"]
@@ -68,9 +66,6 @@ def test_on_two_cards_that_share_a_stage(lab, tmp_path):
         "a", "--model", model, "--split-mode", "tensor", env=strict.environment(cards[0])
     )
     lab.node("b", "--join", head.token(), env=strict.environment(cards[1]))
-    head.wait()
-    for card in cards:
-        card.reset_peak()
-    take_turns(head, 40)
+    take_turns(settle(head, *cards), 40)
     for card, member in zip(cards, members(head, model), strict=True):
         check(f"the share of {member['name']}", card, member["offload"]["memory"][0])

@@ -4,6 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import real_shapes, strict, tiny_models
+from harness.lab import until
 
 DRAFTS = "--speculative-verify-window-min-tokens", 2
 
@@ -28,6 +29,15 @@ def take_turns(node, turns, words=range(tiny_models.WORDS - 1), widths=(1, 3, 20
         return [answer for answers in clients.map(converse, range(4)) for answer in answers]
 
 
+def settle(node, *cards, processes=1):
+    """Peaks count from when only stages are left on the cards. No tokenizer may be among them."""
+    node.wait()
+    until(lambda: all(len(card.holdings) == processes for card in cards), "idle processes to end")
+    for card in cards:
+        card.reset_peak()
+    return node
+
+
 def members(node, model):
     shown = node.http("POST", "/api/plan", json={"model": str(model)}).json()
     assert shown["running"]
@@ -40,10 +50,7 @@ def test_two_cards_hold_what_was_planned_through_drafts_and_prefixes(lab, tmp_pa
     split = "--split", "--split-mode", "layer"
     head = lab.node("a", "--model", model, *split, *DRAFTS, env=strict.environment(cards[0]))
     lab.node("b", "--join", head.token(), env=strict.environment(cards[1]))
-    head.wait()
-    for card in cards:
-        card.reset_peak()  # which was that of the probe of its speed
-    answers = take_turns(head, 12)
+    answers = take_turns(settle(head, *cards), 12)
 
     assert sum(answer["timings"]["draft_n_accepted"] for answer in answers) > 0
     assert sum(answer["timings"]["cache_n"] for answer in answers) > 0

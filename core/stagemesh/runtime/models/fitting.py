@@ -13,6 +13,7 @@ from stagemesh.decoding import packing
 from stagemesh.errors import UsageError
 from stagemesh.placement.costs import Candidate, rtt
 from stagemesh.placement.fit import CONTEXT_FLOOR, choices, quickest
+from stagemesh.placement.planner import WORTH_MOVING
 from stagemesh.placement.plans import Layout, NoPlanError, Plan
 from stagemesh.runtime import disk
 from stagemesh.runtime.models.draft_model import DraftFit, DraftModel
@@ -144,7 +145,10 @@ class Fitter:
         assert self.fit
         while True:
             search = self._placing(self.fit, shunned, held_by(running), False, self.wants_split)
-            if not await self.measure(self.fit, plan := await disk.run(search, abandon=True)):
+            plan = await disk.run(search, abandon=True)
+            # Measuring takes a little of a card that is in use.
+            tempting = plan.seconds < WORTH_MOVING * running.seconds
+            if not (tempting and await self.measure(self.fit, plan)):
                 return plan
 
     async def _search(

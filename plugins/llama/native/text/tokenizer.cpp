@@ -11,8 +11,10 @@ extern "C" {
 using namespace stagemesh;
 
 sm_tokenizer::sm_tokenizer(const char * path, const char * chat_template) {
-    auto params       = llama_model_default_params();
-    params.vocab_only = true;
+    ggml_backend_dev_t no_gpus[] = { nullptr };  // or asking each for its memory would take a context there
+    auto               params    = llama_model_default_params();
+    params.devices               = no_gpus;
+    params.vocab_only            = true;
     model.reset(llama_model_load_from_file(path, params));
     if (!model) {
         throw std::runtime_error(with_logged_errors("its vocabulary does not load"));
