@@ -41,7 +41,9 @@ def holdings(model, layers, division, share, folder):
 class Team:
     """It is used as a `NativeStage` is. `devices` has each node's hardware and GPUs."""
 
-    def __init__(self, model, layers, options, division, weights, devices=None, wires=None):
+    def __init__(
+        self, model, layers, options, division, weights, devices=None, wires=None, on_disk=0
+    ):
         self.wires = wires or wire_up(len(weights))
         self._stack = ExitStack()
         folder = self._stack.enter_context(tempfile.TemporaryDirectory())
@@ -49,7 +51,9 @@ class Team:
         for rank, own in enumerate(self.wires):
             share = Share(weights, rank, alike=not devices)
             held = holdings(model, layers, division, share, folder)
-            hardware, gpus = devices[rank] if devices else (Hardware(threads=1), ())
+            hardware, gpus = (
+                devices[rank] if devices else (Hardware(threads=1, on_disk=on_disk), ())
+            )
             hands = Hands.of(Crew(share, own))
             self.nodes.append(NativeStage(held, layers, options, hardware, gpus, hands))
         self.run, self.logits = self.nodes[0].run, self.nodes[0].logits

@@ -192,6 +192,8 @@ class Hardware(Struct, frozen=True, kw_only=True):
     """For a stage, how many layers each GPU of the `Machine` holds. The first has the last ones."""
     cpu_expert_layers: int = 0
     """How many of those layers, from the first, keep their experts in RAM."""
+    on_disk: int = 0
+    """Bytes of a stage's experts that get no memory. It caches as many as it has memory for."""
 
 
 class Device(Struct, frozen=True):
@@ -224,6 +226,13 @@ class Machine(Struct, frozen=True):
     """The same for layers that overflow from a GPU to the CPU."""
     lean_speed: float = 0.0
     """The CPU's, if memory were no limit, for weights of few bits that are slow to unpack."""
+
+
+class DiskNeeds(Struct, frozen=True):
+    blobs: tuple[str, ...]
+    """The names of those that can stay on disk, unless they are on a GPU."""
+    least: int
+    """The bytes of them that a stage must have memory for. A share needs its part of that."""
 
 
 class Traits(Struct, frozen=True, kw_only=True):
@@ -260,6 +269,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     """The names of those that never go to a GPU."""
     expert_blobs: tuple[str, ...] = ()
     """The names of those that can stay in RAM while the rest of their layer is on a GPU."""
+    disk: DiskNeeds | None = None
+    """Set if it can read experts as tokens are routed to them."""
     row_bytes: int = 0
     """The most that crosses a cut for one token."""
     division: Division | None = None
@@ -398,6 +409,10 @@ class Backend(Protocol):
 
     async def probe(self, hardware: Hardware) -> Machine: ...
 
+    async def probe_disk(self, store: Store, model: Model | None) -> float:
+        """Bytes of experts a second: from the disk with that model, or else from the store's."""
+        return 0.0
+
     async def assess(self, model: Model, options: StageOptions) -> Traits:
         """Needs only the tokenizer's blobs."""
 
@@ -422,7 +437,8 @@ class Backend(Protocol):
     ) -> AbstractAsyncContextManager[Stage]:
         """Load these layers' weights, and allocate their caches, until the block ends.
 
-        It may take as long as it reports `progress`, at least every two minutes.
+        It may take as long as it reports `progress`, at least every two minutes. So may
+        a frame that waits for a disk, if it does so every few seconds.
         """
 
     def shared_stage(

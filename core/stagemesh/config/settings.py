@@ -197,6 +197,16 @@ class ModelSettings(SamplingSettings, frozen=True, kw_only=True):
             parse=str.lower,
         ),
     ] = "auto"
+    experts_on_disk: Annotated[
+        bool | None,
+        Option(
+            MODEL,
+            "",
+            "Read experts from disk where memory is short, however slow that is.",
+            unset="if nothing else fits, and a token then takes under 2 s",
+            key="model_fit.experts_on_disk",
+        ),
+    ] = None
     chat_template_file: Annotated[
         Path | None, Option(MODEL, "FILE", "A Jinja template to use in place of the model's.")
     ] = None

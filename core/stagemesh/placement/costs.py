@@ -35,6 +35,8 @@ class Candidate(Struct, frozen=True, kw_only=True):
     """The same, for the layers that are in RAM."""
     lean_speed: float = 0.0
     """As in `Machine`. 0 if it is not known."""
+    disk_speed: float = 0.0
+    """Bytes of experts a second from its disk. 0 if it is not known."""
     rtts: Mapping[str, float]
     """Seconds, by node id. A pair with no entry either way has no link."""
     rates: Mapping[str, float] = {}

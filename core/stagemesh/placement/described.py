@@ -20,7 +20,7 @@ EFFICIENCY = 0.7
 """The share of its memory's rated speed at which a device is taken to read weights."""
 
 _TOP = ("version", "rtt_ms", "mbit", "machines")
-_MACHINE = ("name", "ram", "ram_gb_s", "vram", "vram_gb_s", "shared_memory", "wifi")
+_MACHINE = ("name", "ram", "ram_gb_s", "vram", "vram_gb_s", "disk_gb_s", "shared_memory", "wifi")
 
 
 def parse_machines(text: str) -> tuple[Candidate, ...]:
@@ -89,6 +89,7 @@ def _machine(given: object, index: int, rtts: Mapping[str, float]) -> Candidate:
         ),
         speed=(speed if cards else ram_speed) * 1e9 * EFFICIENCY,
         cpu_speed=ram_speed * 1e9 * EFFICIENCY,
+        disk_speed=_number(table, "disk_gb_s", at) * 1e9 if "disk_gb_s" in table else 0,
         rtts=rtts,
         wifis=frozenset(rtts if table.get("wifi") else ()),
     )

@@ -35,6 +35,8 @@ class Member(Struct, frozen=True):
     memory: int
     ram: int = 0
     offload: Offload = Offload()
+    on_disk: int = 0
+    """The bytes of its experts that have no memory."""
 
 
 class Placement(Struct, frozen=True):
@@ -51,6 +53,8 @@ class Placement(Struct, frozen=True):
     """The part of `seconds` in which its nodes wait for their links."""
     sending: float = 0.0
     """The part of that which each further token of a frame adds."""
+    reading: float = 0.0
+    """The part of `seconds` in which its nodes wait for their disks."""
 
     def share(self, rank: int) -> Share:
         return Share(tuple(member.weight for member in self.members), rank, self.alike)
@@ -109,6 +113,10 @@ class Plan(Struct, frozen=True):
     @property
     def layout(self) -> tuple[Seat, ...]:
         return tuple(Seat(m.node, s.start, m.weight) for s in self.stages for m in s.members)
+
+    @property
+    def on_disk(self) -> int:
+        return sum(member.on_disk for member in self.members)
 
     @property
     def on_gpus(self) -> bool:

@@ -55,6 +55,7 @@ from stagemesh_llama.fetch.naming import label, presumes
 from stagemesh_llama.process import open_child, start_ahead
 from stagemesh_llama.running import open_stage
 from stagemesh_llama.stage.attaching import SideFile, attach, attach_projector
+from stagemesh_llama.stage.disks import disk_speed
 from stagemesh_llama.stage.driver import why_no_gpu
 from stagemesh_llama.stage.manifest import (
     BACKEND,
@@ -165,6 +166,7 @@ class LlamaBackend(Backend):
     async def probe(self, hardware: Hardware) -> Machine:
         # A stage's share is no part of the question, and a second probe would find less memory.
         hardware = replace(hardware, max_vram=None, gpu_shares=None, cpu_expert_layers=0)
+        hardware = replace(hardware, on_disk=0)
         if hardware not in self._machines:
             found = await _once(Probe(hardware), Machine, "Cannot use this machine")
             self._machines[hardware] = found
@@ -176,6 +178,12 @@ class LlamaBackend(Backend):
                     f"CPU. {await _in_thread(why_no_gpu, built)}"
                 )
         return self._machines[hardware]
+
+    async def probe_disk(self, store: Store, model: Model | None) -> float:
+        blobs = [b for b in model.manifest.blobs if b.sha256 in model.extents] if model else []
+        largest = max(blobs, key=lambda blob: blob.size, default=None)
+        path = Path(model.extents[largest.sha256].path) if model and largest else None
+        return await _in_thread(disk_speed, store, path)
 
     async def assess(self, model: Model, options: StageOptions) -> Traits:
         traits = await _once(Assess(model, options), Traits, "Cannot run the model")

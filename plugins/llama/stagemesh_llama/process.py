@@ -18,6 +18,7 @@ from stagemesh_llama.calls import Call, Open, OpenProjector, decode_outcomes
 from stagemesh_llama.channel import ANSWER, Channel, Reply, spawn
 
 T = TypeVar("T")
+OnProgress = Callable[[bytes], None] | None
 IDLE_SECONDS = 2.0
 
 
@@ -48,22 +49,22 @@ class Child:
         self.reusable = not self._holds
         return msgspec.msgpack.decode(reply.body, type=returns)
 
-    async def run(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
+    async def run(
+        self, windows: Sequence[AnyWindow], activations: bytes, on_progress: OnProgress = None
+    ) -> StageOutput:
         """For a child that has opened a stage."""
-        reply = await self._exchange(windows, activations, None)
+        reply = await self._exchange(windows, activations, on_progress)
         return StageOutput(bytes(reply.bulk), *decode_outcomes(reply.body))
 
     async def move(self, move: Move) -> str:
         return msgspec.json.decode((await self._exchange(move, b"", None)).body, type=str)
 
-    async def follow(self, alarm: Channel) -> NoReturn:
+    async def follow(self, alarm: Channel, on_progress: OnProgress) -> NoReturn:
         """Raises what ends its part in a shared stage."""
-        await self._checked(alarm.call(b""))
+        await self._checked(alarm.call(b"", b"", on_progress))
         raise AssertionError("an alarm carries only errors")
 
-    async def _exchange(
-        self, call: object, rows: bytes, on_progress: Callable[[bytes], None] | None
-    ) -> Reply:
+    async def _exchange(self, call: object, rows: bytes, on_progress: OnProgress) -> Reply:
         message = msgspec.msgpack.encode(call)
         return await self._checked(self._channel.call(message, rows, on_progress))
 

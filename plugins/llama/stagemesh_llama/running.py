@@ -23,8 +23,14 @@ _READING = "Reading the weights"
 
 class ChildStage:
     def __init__(
-        self, child: Child, row_bytes: int, projector: Projector | None, alarm: Channel
+        self,
+        child: Child,
+        row_bytes: int,
+        projector: Projector | None,
+        alarm: Channel,
+        progress: Progress,
     ) -> None:
+        self._on_progress = lambda _: progress("Reading experts", 0, 0)
         self._child = child
         self._alarm = alarm
         self.row_bytes = row_bytes
@@ -32,7 +38,7 @@ class ChildStage:
 
     async def run(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
         with _as_stage_error():
-            return await self._child.run(windows, activations)
+            return await self._child.run(windows, activations, self._on_progress)
 
     async def move(self, move: Move) -> str:
         with _as_stage_error():
@@ -40,7 +46,7 @@ class ChildStage:
 
     async def follow(self) -> NoReturn:
         with _as_stage_error():
-            await self._child.follow(self._alarm)
+            await self._child.follow(self._alarm, self._on_progress)
 
 
 @contextmanager
@@ -83,7 +89,7 @@ async def open_stage(call: Open, crew: Crew, progress: Progress) -> AsyncIterato
             weight_bytes=report.weight_bytes,
             cache_bytes=report.cache_bytes,
         )
-        yield ChildStage(child, row_bytes, projector, alarm)
+        yield ChildStage(child, row_bytes, projector, alarm, progress)
 
 
 def _projector_of(call: Open) -> OpenProjector:

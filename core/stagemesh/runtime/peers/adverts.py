@@ -110,6 +110,8 @@ class Lease(Struct, frozen=True, array_like=True):
     """It is the first stage, so its lender is the topology's head."""
     ram: int
     vram: tuple[int, ...]
+    pulse: int = 0
+    """For a stage with experts on disk, it rises whenever that has told of progress."""
 
 
 class Edition(Struct, frozen=True, array_like=True):
@@ -130,6 +132,9 @@ class Advert(Struct, frozen=True, kw_only=True):
     speed: float = 0.0
     cpu_speed: float = 0.0
     lean_speed: float = 0.0
+    disk_speed: float | None = None
+    """Of its store, once some head has asked for that. 0 if it cannot be measured."""
+    asks_for_disks: bool = False
     arithmetic: str = ""
     holds: tuple[str, ...] = ()
     """The hashes of the manifests of which it may have blobs."""

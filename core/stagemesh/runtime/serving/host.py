@@ -63,7 +63,10 @@ class StageHost:
             arithmetic=self.machine.arithmetic,
             capacity=self._capacity,
             holds=tuple(dict.fromkeys(sha256 for sha256, _ in list(self._library.known))),
-            lent={generation: lease for generation, (lease, _) in self.leases.items()},
+            lent={
+                generation: replace(lease, pulse=watchdog.feeds) if lease.pulse else lease
+                for generation, (lease, watchdog) in self.leases.items()
+            },
         )
 
     @property
@@ -89,7 +92,9 @@ class StageHost:
         if assign.generation in self.leases:
             raise LinkError("it already holds a stage of this topology")
         first = not (assign.start or assign.share.rank)
-        lease = Lease(assign.model, first, assign.ram, assign.offload.memory)
+        lease = Lease(
+            assign.model, first, assign.ram, assign.offload.memory, int(assign.on_disk > 0)
+        )
         with self._ledger.grant(lease.ram, lease.vram):
             self.leases[assign.generation] = lease, (watchdog := Watchdog())
             self._prefixes.trim()
@@ -113,10 +118,12 @@ class StageHost:
     ) -> AsyncIterator[LocalStage]:
         def note(what: str, done: int, total: int) -> None:
             watchdog.feed()
-            progress(f"{what} of {assign.model}", done, total)
+            if loading:
+                progress(f"{what} of {assign.model}", done, total)
 
         manifest, layers, options = assign.manifest, range(assign.start, assign.end), assign.options
-        backend, hardware = self._backend_named(manifest.backend), self.hardware_for(assign.offload)
+        backend, loading = self._backend_named(manifest.backend), True
+        hardware = replace(self.hardware_for(assign.offload), on_disk=assign.on_disk)
         followers = mates.channels if mates and not assign.share.rank else ()
         watchdog.arm(anyio.current_time(), LOAD_SECONDS)
         async with anyio.create_task_group() as tasks:
@@ -128,6 +135,7 @@ class StageHost:
             ) as stage:
                 await disk.run(guard.loaded)
                 watchdog.disarm()
+                loading = False
                 tasks.start_soon(guard.run)
                 identity = self._identity(backend, assign)
                 mover = Mover(stage, self._prefixes, identity, assign.generation)

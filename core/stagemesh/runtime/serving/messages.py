@@ -35,6 +35,7 @@ class Assign(Struct, frozen=True, kw_only=True, tag=True):
     end: int
     ram: int
     offload: Offload = Offload()
+    on_disk: int = 0
     portion: Portion = Portion()
     share: Share = Share()
     crew: tuple[str, ...] = ()

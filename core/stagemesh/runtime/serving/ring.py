@@ -147,3 +147,5 @@ class Ring(Struct, frozen=True):
     """From the last stage, if that is another."""
     token_seconds: float
     """What the planner expects."""
+    pulse: Callable[[], int] = int
+    """It rises while any stage waits for a disk that delivers."""

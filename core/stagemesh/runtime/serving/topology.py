@@ -4,6 +4,7 @@ import secrets
 import sys
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 
 import anyio
 from anyio.streams.memory import MemoryObjectSendStream
@@ -60,6 +61,7 @@ class Topology:
                 end=stage.end,
                 ram=member.ram,
                 offload=member.offload,
+                on_disk=member.on_disk,
                 share=stage.share(rank),
                 crew=tuple(each.node for each in stage.members),
                 after=leaders[index - 1] if index and not rank else None,
@@ -91,9 +93,15 @@ class Topology:
                         await event.wait()
                     names = tuple(stage.name for stage in self.plan.stages)
                     send = self._channels[own.before].send if own.before else None
+                    pulse = partial(self._pulse, mesh)
                     with first.mover.interruptible():
-                        yield Ring(names, first, send, returned.receive, self.plan.seconds)
+                        yield Ring(names, first, send, returned.receive, self.plan.seconds, pulse)
                 tasks.cancel_scope.cancel()
+
+    def _pulse(self, mesh: MeshView) -> int:
+        adverts = mesh.adverts() if self.plan.on_disk else {}
+        leases = (advert.lent.get(self.generation) for advert in adverts.values())
+        return sum(lease.pulse for lease in leases if lease)
 
     async def stock(self, mesh: MeshView, host: StageHost, progress: Progress) -> None:
         """Have each node fetch the weights that it would need. No memory is taken."""

@@ -1,5 +1,7 @@
 """Proves that a new topology computes, and takes the first measure of its costs."""
 
+from itertools import accumulate
+
 import anyio
 
 from stagemesh.backend import StageOptions
@@ -20,23 +22,24 @@ async def warm_up(ring: Ring, options: StageOptions, embed: bool = False) -> Cos
     widest = min(options.width, options.context, WIDTHS[-1])
     trips: dict[int, tuple[list[Visit], float]] = {}
     # The first brings the weights into memory. Of equal widths, the quickest counts.
-    for width in (1, min(widest, WIDE), *[widest] * (widest > WIDE), 16, 4, 1, 4, 1):
+    widths = 1, min(widest, WIDE), *[widest] * (widest > WIDE), 16, 4, 1, 4, 1
+    for width, first in zip(widths, accumulate(widths, initial=0), strict=False):
         if width > WIDE and trips[WIDE][1] > QUICK_SECONDS:
             continue
         start = anyio.current_time()
-        visits = await _trip(ring, min(width, widest), embed)
+        visits = await _trip(ring, min(width, widest), first, embed)
         seconds = anyio.current_time() - start
         if width not in trips or seconds < trips[width][1]:
             trips[width] = visits, seconds
     return Costs.measured(list(trips.values()))
 
 
-async def _trip(ring: Ring, width: int, embed: bool) -> list[Visit]:
+async def _trip(ring: Ring, width: int, first: int, embed: bool) -> list[Visit]:
     patience = max(60, 10 * width * ring.token_seconds)
     opening = Opening(Sampling(temperature=0, seed=0), b"", ())
-    # Equal tokens would reach the same few experts, and a wide window would seem too cheap.
+    # Equal tokens would reach the same few experts, and make a wide window or a disk seem cheap.
     half = ring.first.vocabulary // 2
-    tokens = [half + n * 7919 % max(half * 3 // 4, 1) for n in range(width)]
+    tokens = [half + n * 7919 % max(half * 3 // 4, 1) for n in range(first, first + width)]
     work = (
         Inputs([Pool(0, 0, 0, tokens, 1)])
         if embed

@@ -19,7 +19,7 @@ class Watchdog:
     def __init__(self) -> None:
         self.deadline = math.inf
         self._patience = 0.0
-        self._fed = False
+        self.feeds = self._seen = 0
 
     def arm(self, now: float, patience: float) -> None:
         self.deadline, self._patience = now + patience, patience
@@ -29,12 +29,12 @@ class Watchdog:
 
     def feed(self) -> None:
         """The work has made progress, so the wait starts again. Any thread may call this."""
-        self._fed = True
+        self.feeds += 1
 
     async def run(self) -> None:
         while (left := self.deadline - anyio.current_time()) > 0:
             await anyio.sleep(min(left, POLL_SECONDS))
-            if self._fed:
-                self._fed = False
+            if self._seen != self.feeds:
+                self._seen = self.feeds
                 self.deadline = max(self.deadline, anyio.current_time() + self._patience)
         raise StuckError(f"it made no progress in {self._patience:.0f} s")

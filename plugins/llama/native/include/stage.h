@@ -26,6 +26,9 @@ const char * sm_stage_measure(const char * settings);
 const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t window_bytes, const char * activations,
                                size_t activation_bytes);
 
+// Has `tell` called about once a second while a frame waits for a disk that delivers, here or at another node of the stage.
+void sm_stage_on_progress(sm_stage * stage, void (*tell)(void *), void * given);
+
 // For a node that shares a stage and does not lead it. The first waits until the leader has sent
 // something, and is false if the socket can be read sooner. The second computes the leader's next pass.
 bool sm_stage_await_leader(sm_stage * stage, int socket);

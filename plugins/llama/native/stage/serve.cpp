@@ -14,6 +14,8 @@ struct Header {
     uint32_t message, activations, kind;
 };
 
+static constexpr int PROGRESS = 2;
+
 static void answer(FILE * out, const sm_output & reply, int kind) {
     const Header header = { uint32_t(strlen(reply.outcomes)), uint32_t(reply.activation_bytes), uint32_t(kind) };
     fwrite(&header, sizeof header, 1, out);
@@ -28,6 +30,9 @@ void sm_stage_serve(sm_stage * stage, int socket, int alarm) {
     setvbuf(in, buffers[0], _IOFBF, sizeof buffers[0]);
     setvbuf(out, buffers[1], _IOFBF, sizeof buffers[1]);
 
+    FILE * const news = alarm >= 0 ? fdopen(alarm, "w") : out;
+    sm_stage_on_progress(stage, [](void * to) { answer(static_cast<FILE *>(to), { "", "", 0 }, PROGRESS); }, news);
+
     std::vector<char> windows, activations;
     const auto        read = [&](std::vector<char> & part, size_t size) {
         part.resize(size);
@@ -36,7 +41,7 @@ void sm_stage_serve(sm_stage * stage, int socket, int alarm) {
     for (bool follows = alarm >= 0;;) {
         if (follows && sm_stage_await_leader(stage, socket)) {
             if (!(follows = sm_stage_follow(stage))) {
-                answer(fdopen(alarm, "w"), { sm_error(), "", 0 }, sm_stage_failure(stage));
+                answer(news, { sm_error(), "", 0 }, sm_stage_failure(stage));
             }
             continue;
         }

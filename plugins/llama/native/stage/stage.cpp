@@ -1,6 +1,7 @@
 #include "activations.h"
 #include "attached.h"
 #include "cut.h"
+#include "experts/experts.h"
 #include "graphs.h"
 #include "kernels/kernels.h"
 #include "lazy_ram.h"
@@ -65,12 +66,16 @@ struct sm_stage : llama_stage_i {
         if (const json & given = settings.at("crew"); !given.is_null()) {
             share.emplace(given, crew.emplace(given).wires, weights);
         }
+        if (const size_t bytes = settings.at("on_disk")) {
+            weights.leave_on_disk(settings.at("experts"), bytes);
+        }
         load_model();
 
         // Every node must split a batch alike, and some GPUs cannot pool.
         const bool           pooled = settings.at("pooled") && (!share || share->alike || must_pool(*model));
         llama_context_params params = context_params(options, pooled);
         params.n_threads = params.n_threads_batch = settings.at("threads");
+        params.op_offload = !weights.experts;  // a GPU would take the experts from where they are not
         const uint32_t count = params.n_seq_max, packs = settings.at("packs");
         params.n_seq_max *= std::max(packs, 1u);
         llama_context_params trial = params;
@@ -112,8 +117,25 @@ struct sm_stage : llama_stage_i {
         making_caches = true;
         context       = open_context(model.get(), params);
         llama_attach_threadpool(context.get(), threads.get(), nullptr);
-        if (crew) {  // so that the node that first meets a silence is the first to report it
-            llama_set_abort_callback(context.get(), [](void * wires) { return static_cast<Wires *>(wires)->lost() != nullptr; }, &crew->wires);
+        if (crew || weights.experts) {
+            llama_set_abort_callback(context.get(), [](void * self) { return static_cast<sm_stage *>(self)->must_stop(); }, this);
+        }
+    }
+
+    // The node that first meets a silence is then the first to report it, and sends nothing that a failed read has spoilt.
+    bool must_stop() const { return (crew && crew->wires.lost()) || (weights.experts && weights.experts->failed()); }
+
+    void tell_progress(const std::function<void()> & tell) {
+        if (crew) {
+            crew->wires.on_reassured = tell;
+        }
+        if (weights.experts) {
+            weights.experts->on_progress = [this, tell] {
+                tell();
+                if (crew) {
+                    crew->wires.reassure();
+                }
+            };
         }
     }
 
@@ -255,7 +277,12 @@ struct sm_stage : llama_stage_i {
         llama_set_causal_attn(context.get(), model->hparams.causal_attn && (is_text || !tile->tile.two_way));
         rotation.follow(windows);
         graphs->choose(windows);
-        if (llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, (is_text ? batch : image).get()) != 0) {
+        const int status = llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, (is_text ? batch : image).get());
+        if (weights.experts && weights.experts->failed()) {
+            files.check();  // which names the likeliest cause
+            weights.experts->check();
+        }
+        if (status != 0) {
             if (crew) {
                 crew->wires.check();
             }
@@ -310,11 +337,12 @@ struct sm_stage : llama_stage_i {
     }
 
     void follow() {
-        const size_t row   = std::max(arriving->bytes(), llama_model_n_embd_inp(model.get()) * sizeof(float));
-        const Order  order = crew.value().take(*context, llama_n_batch(context.get()) * row);
-        share->candidates  = order.candidates;
-        files.check();
-        forward(order.windows, order.activations);
+        const size_t row = std::max(arriving->bytes(), llama_model_n_embd_inp(model.get()) * sizeof(float));
+        if (const auto order = crew.value().take(*context, llama_n_batch(context.get()) * row)) {
+            share->candidates = order->candidates;
+            files.check();
+            forward(order->windows, order->activations);
+        }
     }
 
     json report() const {
@@ -337,6 +365,7 @@ struct sm_stage : llama_stage_i {
             { "pooled", context->get_cparams().kv_unified },
             { "weight_bytes", weight_bytes },
             { "cache_bytes", cache_bytes },
+            { "expert_bytes", weights.experts ? weights.experts->report() : json::object() },
         };
     }
 };
@@ -380,6 +409,10 @@ const sm_output * sm_stage_run(sm_stage * stage, const char * windows, size_t wi
         stage->files.check();
         return &stage->output;
     });
+}
+
+void sm_stage_on_progress(sm_stage * stage, void (*tell)(void *), void * given) {
+    stage->tell_progress([=] { tell(given); });
 }
 
 bool sm_stage_await_leader(sm_stage * stage, int socket) {

@@ -1,5 +1,6 @@
 #include "weights.h"
 
+#include "experts/experts.h"
 #include "ggml-backend-impl.h"
 #include "ggml-impl.h"
 #include "kernels/kernels.h"
@@ -103,9 +104,18 @@ static bool maps(ggml_backend_buffer_type_t type) {
     return props.caps.buffer_from_host_ptr && type == ggml_backend_dev_buffer_type(device);
 }
 
+void Weights::leave_on_disk(std::set<std::string> names, size_t bytes) {
+    on_disk = std::move(names);
+    experts = std::make_shared<Experts>(bytes);
+}
+
 void Weights::place(ggml_tensor * tensor, ggml_backend_buffer_type_t type, const Source & source, Copies & copies) {
-    held.push_back(tensor);
     tensor->buffer = nullptr;
+    if (type == ggml_backend_cpu_buffer_type() && on_disk.count(tensor->name)) {
+        check_length(llama_file(source.path.c_str(), "rb"), tensor, source);
+        return experts->add(tensor, source.path, source.runs);
+    }
+    held.push_back(tensor);
     // A slice starts at any row, which the CPU can read wherever it lies.
     const size_t past = source.runs.size() == 1 ? source.runs[0].first % ggml_backend_buft_get_alignment(type) : 0;
     if (type != ggml_backend_cpu_buffer_type() || past % sizeof(float) != 0 || source.path.empty()) {
@@ -206,6 +216,9 @@ void Weights::note(ggml_cgraph * graph) {
             throw std::runtime_error(std::string("this stage needs ") + leaf->name + ", and was not given it");
         }
     });
+    if (experts) {
+        experts->note(graph);
+    }
     for (int i = 0; i < graph->n_nodes && !unread.empty(); i++) {
         if (const ggml_tensor * node = graph->nodes[i]; kernels::reads_panels(node)) {
             multiplied.insert(kernels::holder_of_panels(node->src[0]));
@@ -217,9 +230,15 @@ void Weights::add_bytes(std::map<std::string, size_t> & by_memory) const {
     for (const ggml_tensor * tensor : held) {
         by_memory[ggml_backend_buffer_name(tensor->buffer)] += ggml_nbytes(tensor);
     }
+    if (experts) {
+        by_memory["cache of experts"] = experts->held_bytes();
+    }
 }
 
 void Weights::read(bool pack, int threads) {
+    if (experts) {
+        experts->start();
+    }
     std::vector<ggml_tensor *> to_pack;
     for (ggml_tensor * tensor : std::exchange(unread, {})) {
         if (pack && all_fit && multiplied.count(tensor)) {

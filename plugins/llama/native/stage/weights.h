@@ -14,6 +14,8 @@ struct llama_model;
 
 namespace stagemesh {
 
+class Experts;
+
 class Weights {
   public:
     struct Source {
@@ -21,6 +23,11 @@ class Weights {
         std::vector<std::pair<size_t, size_t>> runs;  // of bytes: each one's offset and length
         bool                                   fits;  // in memory
     };
+
+    // Of the matrices with these names, those that would be in RAM are left to `experts`. Call it before `load`.
+    void leave_on_disk(std::set<std::string> names, size_t bytes);
+
+    std::shared_ptr<Experts> experts;
 
     // `extents` maps a tensor's name to its [path, offset, whether memory has room for it]. The others stay
     // placeholders. `slices` has this node's rows of divided matrices: see `Slice` in stage/sharing.py.
@@ -44,6 +51,7 @@ class Weights {
     void place(ggml_tensor * tensor, ggml_backend_buffer_type_t type, const Source & source, Copies & copies);
     void map_neighbours(ggml_backend_buffer_type_t type, Listed listed);
 
+    std::set<std::string>                on_disk;
     ggml_context_ptr                     slice_context;
     std::map<std::string, ggml_tensor *> sliced;
     std::vector<const ggml_tensor *>     held;

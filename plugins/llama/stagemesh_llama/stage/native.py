@@ -13,6 +13,7 @@ from stagemesh import AnyWindow, Device, Hardware, Model, Move, Share, StageOpti
 from stagemesh_llama.binding import checked, failure, ffi, library, text
 from stagemesh_llama.calls import Hands, decode_outcomes
 from stagemesh_llama.stage.devices import offload
+from stagemesh_llama.stage.disks import disk_blobs
 from stagemesh_llama.stage.sharing import Slice, crew_settings, slice_of
 from stagemesh_llama.stage.survey import (
     ATTACHED,
@@ -31,6 +32,8 @@ class Report(Struct, frozen=True):
     pooled: bool
     weight_bytes: dict[str, int]
     cache_bytes: dict[str, int]
+    expert_bytes: dict[str, int]
+    """Of those on disk: the bytes that were `wanted`, `missed`, and `read` with wrong guesses."""
 
 
 class NativeStage:
@@ -121,6 +124,8 @@ def stage_settings(
             "journaled": found.journaled,
             "repack": not (options.exact or found.window_kernels or hands),
             "threads": hardware.threads,
+            "on_disk": hardware.on_disk,
+            "experts": list(disk_blobs(model.manifest)),
             **msgspec.structs.asdict(offload(found, layers, hardware, gpus)),
         }
         yield settings, found

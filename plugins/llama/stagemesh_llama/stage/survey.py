@@ -23,6 +23,7 @@ from stagemesh import (
     memory_file,
 )
 from stagemesh_llama.binding import checked, library, text
+from stagemesh_llama.stage.disks import disk_needs
 from stagemesh_llama.stage.sharing import Dividing, divide
 
 HEADER = "header"
@@ -200,6 +201,7 @@ def assess(model: Model, options: StageOptions) -> Traits:
         expert_blobs=tuple(
             name for name in names if (own := _EXPERTS.match(name)) and int(own[1]) < found.layers
         ),
+        disk=disk_needs(model.manifest) if found.window_kernels else None,
         row_bytes=max(
             (found.row_bytes(cut, options.activation_type) for cut in found.cuts), default=0
         ),

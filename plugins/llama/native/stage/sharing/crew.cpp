@@ -44,10 +44,13 @@ void Crew::give(const std::vector<Window> & windows, std::string_view activation
     }
 }
 
-Order Crew::take(llama_context & context, size_t most) {
-    const std::string_view message = wires.receive(0, 1, MOST_BYTES_A_TOKEN * (context.n_batch() + 1));
+std::optional<Order> Crew::take(llama_context & context, size_t most) {
+    const auto message = wires.receive_one(0, 1, MOST_BYTES_A_TOKEN * (context.n_batch() + 1));
     wires.check();
-    const json given = json::from_msgpack(message);
+    if (!message) {
+        return std::nullopt;
+    }
+    const json given = json::from_msgpack(*message);
     Order      order = { {}, {}, given.at("candidates").get<uint16_t>() };
     if (const size_t bytes = given.at("activations"); bytes > 0) {
         order.activations = wires.receive(0, bytes, std::min(bytes, most));

@@ -26,7 +26,8 @@ class Crew {
     void give(const std::vector<Window> & windows, std::string_view activations, int candidates, const llama_context & context);
 
     // It readies the context to build the leader's graph. An order has `most` bytes of activations at most.
-    Order take(llama_context & context, size_t most);
+    // There is none if the leader has only reassured it.
+    std::optional<Order> take(llama_context & context, size_t most);
 
     // After the pass. It throws `PeerLost` unless every node has computed its share.
     void finish();

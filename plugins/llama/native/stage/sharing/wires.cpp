@@ -12,6 +12,9 @@ namespace stagemesh {
 
 static constexpr size_t TAG = 32;
 
+// In place of a length, before a message with no bytes.
+static constexpr uint32_t REASSURANCE = UINT32_MAX;
+
 // A thread that sleeps takes as long to wake as a LAN takes to answer. This outlasts the head's time between frames.
 static constexpr double SPIN_SECONDS = 0.003;
 
@@ -69,6 +72,18 @@ Wires::~Wires() {
 }
 
 void Wires::send(int to, std::string_view message) {
+    send(to, message.size(), message);
+}
+
+void Wires::reassure() {
+    for (int peer = 0; peer < count; peer++) {
+        if (peer != rank) {
+            send(peer, REASSURANCE, "");
+        }
+    }
+}
+
+void Wires::send(int to, uint32_t header, std::string_view message) {
     if (failure) {
         return;
     }
@@ -76,7 +91,7 @@ void Wires::send(int to, std::string_view message) {
     const uint32_t length = message.size();
     const size_t   bytes  = sizeof length + length + TAG;
     outgoing.resize(std::max(outgoing.size(), bytes));
-    memcpy(outgoing.data(), &length, sizeof length);
+    memcpy(outgoing.data(), &header, sizeof header);
     seal(outgoing.data() + sizeof length, nullptr, message.data(), length, nullptr, 0, nullptr, nonce_of(peer.sent++).data(),
          peer.sending.data());
 
@@ -140,9 +155,21 @@ bool Wires::read(int from, char * data, size_t bytes) {
 }
 
 std::string_view Wires::receive(int from, size_t least, size_t most) {
-    const double start  = seconds_now();
-    uint32_t     length = 0;
-    if (read(from, reinterpret_cast<char *>(&length), sizeof length) && (length < least || length > most)) {
+    while (true) {
+        if (const auto message = receive_one(from, least, most)) {
+            return *message;
+        }
+        on_reassured();
+    }
+}
+
+std::optional<std::string_view> Wires::receive_one(int from, size_t least, size_t most) {
+    const double start     = seconds_now();
+    uint32_t     length    = 0;
+    const bool   reassured = read(from, reinterpret_cast<char *>(&length), sizeof length) && length == REASSURANCE;
+    if (reassured) {
+        length = 0;
+    } else if (!failure && (length < least || length > most)) {
         fail(from, "sent " + std::to_string(length) + " bytes where " + std::to_string(most) + " were due");
     }
     if (!failure) {
@@ -154,6 +181,9 @@ std::string_view Wires::receive(int from, size_t least, size_t most) {
     if (!failure && open(incoming.data(), nullptr, nullptr, incoming.data(), length + TAG, nullptr, 0,
                          nonce_of(peer.received++).data(), peer.receiving.data()) != 0) {
         fail(from, "sent a message that was changed on its way");
+    }
+    if (reassured && !failure) {
+        return std::nullopt;
     }
     return failure ? std::string_view() : std::string_view(incoming.data(), length);
 }

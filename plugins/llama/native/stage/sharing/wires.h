@@ -9,6 +9,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <string_view>
@@ -39,8 +40,17 @@ class Wires {
     // It does not wait for the peer.
     void send(int peer, std::string_view message);
 
+    // Tells every peer that this node is getting on, if slowly, so that it is not taken for silent.
+    void reassure();
+
+    // Is called when a peer has done so.
+    std::function<void()> on_reassured = [] {};
+
     // Empty after a failure. It lasts until the next is received.
     std::string_view receive(int peer, size_t least, size_t most);
+
+    // The same, but it gives nothing if the peer has only reassured it.
+    std::optional<std::string_view> receive_one(int peer, size_t least, size_t most);
 
     // Waits, for as long as it takes, until the peer has sent something or `other` can be read. True for the peer.
     bool await(int peer, int other) const;
@@ -63,6 +73,7 @@ class Wires {
         size_t                        drained = 0;  // of the first of those
     };
 
+    void send(int peer, uint32_t header, std::string_view message);
     bool read(int peer, char * data, size_t bytes);
     void drain();
     void fail(int peer, const std::string & what, bool silent = false);

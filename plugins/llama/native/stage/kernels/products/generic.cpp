@@ -3,6 +3,7 @@
 #include "../target.h"
 #include "columns.h"
 #include "schedule.h"
+#include "supply.h"
 
 namespace stagemesh::kernels {
 
@@ -29,6 +30,11 @@ static size_t work_size(const ggml_tensor * op, int threads) {
 static void compute(ggml_tensor * op, const ggml_cpu_team & team) {
     const ggml_tensor *weights = op->src[0], *input = op->src[1];
     const Columns list(op, task_tokens, line_aligned(team.work) + team.ith * list_bytes(op));
+    Supply * const supply = Supply::of(op);
+    if (supply) {
+        supply->order(op, team);
+        supply->sort(list);
+    }
     char * x = line_aligned(team.work) + team.nth * list_bytes(op);
     const size_t stride = input_bytes(op);
     for (int64_t row = team.ith; row < ggml_nrows(input); row += team.nth) {
@@ -42,6 +48,10 @@ static void compute(ggml_tensor * op, const ggml_cpu_team & team) {
         const Pass & pass = list.passes[task / bands];
         const int64_t first = task % bands * task_rows, end = std::min(rows, first + task_rows);
         const char * matrix = matrix_of(weights, std::max(pass.matrix, 0));
+        if (supply && pass.matrix >= 0) {
+            supply->await(pass.matrix, team);
+            matrix = supply->matrix_of(weights, pass.matrix);
+        }
         for (const Column * column = list.columns + pass.first; column < list.columns + pass.first + pass.width; column++) {
             float * output = (float *) op->data + column->output * rows;
             std::fill(output + first, output + end, 0.0f);

@@ -4,6 +4,7 @@
 
 #include "../kernels.h"
 #include "schedule.h"
+#include "supply.h"
 
 namespace stagemesh::kernels {
 namespace {
@@ -44,7 +45,8 @@ struct Layout {
 class Multiplication {
   public:
     Multiplication(const Product & product, const char * packed, ggml_tensor * op, const ggml_cpu_team & team) :
-        product(product), packed(packed), op(op), weights(op->src[0]), team(team), layout(product, op),
+        product(product), supply(Supply::of(op)), packed_panels(packed), packed(supply ? supply->packed : packed != nullptr),
+        op(op), weights(op->src[0]), team(team), layout(product, op),
         stored(line_aligned(team.work)), own(stored + layout.own + team.ith * layout.own_bytes),
         list(op, pass_tokens, own + layout.columns) {
         int widest = 0;
@@ -58,6 +60,10 @@ class Multiplication {
     }
 
     void run() {
+        if (supply) {
+            supply->order(op, team);
+            supply->sort(list);
+        }
         Schedule schedule(list.pass_count * bands, team);
         int task = schedule.take();
         for (size_t at = 0; task != Schedule::done && at < lead * block_bytes; at += cache_line) {
@@ -110,7 +116,10 @@ class Multiplication {
 
     const char * panel_of(const Pass & pass, int64_t panel) const {
         const int32_t matrix = std::max(pass.matrix, 0);
-        return packed ? packed + (matrix * held_panels + panel) * blocks * block_bytes
+        if (supply) {
+            return supply->matrix_of(weights, matrix) + panel * blocks * block_bytes;
+        }
+        return packed ? packed_panels + (matrix * held_panels + panel) * blocks * block_bytes
                       : matrix_of(weights, matrix) + panel * panel_rows * weights->nb[1];
     }
 
@@ -136,6 +145,9 @@ class Multiplication {
             }
         }
         std::fill_n(sums, count * floats, 0.0f);
+        if (supply && pass.matrix >= 0) {
+            supply->await(pass.matrix, team);
+        }
         int64_t block = 0;
         if (packed && band == 1 && lead < blocks && pass.matrix >= 0) {  // only the panel's end prefetches the next
             Lookahead within = { panel_of(pass, first_panel) + lead * block_bytes, ahead.step };
@@ -175,7 +187,9 @@ class Multiplication {
     }
 
     const Product & product;
-    const char * const packed;
+    Supply * const supply;
+    const char * const packed_panels;
+    const bool packed;
     const ggml_tensor *const op, *const weights;
     const ggml_cpu_team & team;
     const Layout layout;

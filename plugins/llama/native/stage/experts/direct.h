@@ -1,0 +1,35 @@
+// Reads a tensor's bytes straight from its disk, so that the system's cache of files keeps what it has.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace stagemesh {
+
+class DirectFile {
+  public:
+    using Runs = std::vector<std::pair<size_t, size_t>>;  // of bytes: each one's offset and length
+
+    static constexpr size_t BLOCK = 4096;       // a direct read is of whole blocks, into aligned memory
+    static constexpr size_t SPARE = 3 * BLOCK;  // what a buffer needs beyond the bytes that are asked for
+
+    DirectFile(const std::string & path, const Runs & runs);
+    DirectFile(const DirectFile &) = delete;
+    ~DirectFile();
+
+    // So many bytes of the runs, joined, from `at` on. It gives their place in `buffer`, or throws the cause.
+    const char * read(size_t at, size_t bytes, char * buffer) const;
+
+  private:
+    void read_blocks(size_t offset, size_t bytes, char * to) const;
+
+    const std::string   path;
+    const Runs          runs;
+    std::vector<size_t> starts;  // of each run, among those joined
+    int                 descriptor;
+    bool                cached = false;  // its file system has no direct reads
+};
+
+}  // namespace stagemesh
