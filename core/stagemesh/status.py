@@ -61,6 +61,8 @@ class ShareStatus(Struct, frozen=True, kw_only=True):
     share: float = 1.0
     """Its fraction of what the stage's nodes divide among them."""
     memory: int = 0
+    on_disk: int = 0
+    """The bytes of its experts that have no memory."""
     computing_seconds: float = 0.0
     waiting_seconds: float = 0.0
     """The rest of the stage's `busy_seconds`, in which it waited for the other nodes."""
@@ -129,6 +131,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     manifest_sha256: str = ""
     ctx_size: int = 0
     parallel: int = 0
+    frame_width: int = 0
+    """The most tokens that are computed at once."""
     exact: bool = False
     speculative_strategy: str = "disabled"
     speculative_reason: str = ""

@@ -29,7 +29,9 @@ from stagemesh.runtime.weights import naming
 from stagemesh.runtime.weights.store import ModelStore
 
 
-@configured("split", "split_mode", "ctx_size", "parallel", "draft_model", "cache_dir")
+@configured(
+    "split", "split_mode", "ctx_size", "parallel", "draft_model", "experts_on_disk", "cache_dir"
+)
 def plan(
     settings: NodeSettings,
     plugins: Plugins,
@@ -59,7 +61,14 @@ def plan(
     wanted = next((model for model in settings.models if model.model == ref), settings.defaults)
     mode = None if wanted.split_mode == "auto" else wanted.split_mode
     sizes = wanted.ctx_size, wanted.parallel
-    question = Question(ref, wanted.splits or lock, *sizes, mode, wanted.strategy.draft_model)
+    question = Question(
+        ref,
+        wanted.splits or lock,
+        *sizes,
+        mode,
+        wanted.strategy.draft_model,
+        wanted.experts_on_disk,
+    )
     if machines and lock:
         raise UsageError("--lock pins a running mesh, so it cannot go with --machines.")
     if machines:
@@ -129,6 +138,7 @@ def _stage(stage: Placement) -> dict[str, object]:
         "layer_end": stage.end,
         "gpu_layers": sum(stage.offload.layers),
         "cpu_expert_layers": stage.offload.cpu_expert_layers,
+        "on_disk": sum(member.on_disk for member in stage.members),
     }
 
 
@@ -140,7 +150,8 @@ def _print(preview: Preview) -> None:
     )
     gpus = any(member.offload.layers for member in plan.members)
     shares = [">share"] * plan.shares
-    rows = table("node", "layers", *shares, ">memory", ">ms a token", *["on GPUs"] * gpus)
+    disks = [">on disk"] * bool(plan.on_disk)
+    rows = table("node", "layers", *shares, ">memory", *disks, ">ms a token", *["on GPUs"] * gpus)
     for stage in plan.stages:
         for member in stage.members:
             rows.add_row(
@@ -148,6 +159,7 @@ def _print(preview: Preview) -> None:
                 f"{stage.start} to {stage.end - 1}",
                 *[f"{member.weight / _weight(stage):.0%}"] * plan.shares,
                 format_size(member.memory),
+                *(format_size(member.on_disk) for _ in disks),
                 f"{stage.seconds * 1000:.1f}" if member is stage.members[0] else "",
                 *[_on_gpus(member.offload)] * gpus,
             )

@@ -57,7 +57,13 @@ class Spiller:
         ]
         if found := [*self._plans(nodes, place, mode)]:
             best = min(found, key=lambda plan: plan.seconds)
-            return replace(best, reasons=tuple(self._reasons(best, nodes)))
+            return (
+                best
+                if not best.on_disk
+                else replace(best, reasons=tuple(self._reasons(best, nodes)))
+            )
+        if not any(node.disk_speed for node in nodes):
+            raise NoPlanError("Experts could stay on a disk of known speed (disk_gb_s).", 1)
         least = self._whole - self._experts + self._least
         lent = sum(node.memory for node in nodes)
         raise NoPlanError(
@@ -90,6 +96,8 @@ class Spiller:
             larger = [replace(n, ram=n.ram + each) for n, each in zip(nodes, more, strict=True)]
             try:
                 plan = place(larger, mode)
+                if mode == "tensor" and nodes[1:] and not plan.shares:
+                    raise NoPlanError("Shares need a little more than layers.", 1)
             except NoPlanError as error:
                 if not error.missing or more == self._most(nodes):
                     return None
@@ -100,7 +108,9 @@ class Spiller:
             if not all(stages):
                 return None
             charged = tuple(filter(None, stages))
-            return Plan(charged, plan.seconds + sum(stage.reading for stage in charged), ())
+            return Plan(
+                charged, plan.seconds + sum(stage.reading for stage in charged), plan.reasons
+            )
         return None
 
     def _most(self, nodes: Sequence[Candidate]) -> list[int]:

@@ -31,6 +31,7 @@ from stagemesh.runtime.managing.commands import Command
 from stagemesh.runtime.managing.site import Site
 from stagemesh.runtime.models import presets
 from stagemesh.runtime.models.catalog import Catalog
+from stagemesh.runtime.models.disks import Disks
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.placing import Placer
 from stagemesh.runtime.models.preview import Preview, Question, preview
@@ -92,8 +93,9 @@ class Node:
         )
         self._worker = Worker(mesh, host, progress)
         self._measurer = measuring.Measurer(mesh, host, plugins.backend_named)
+        self._disks = disks = Disks(mesh, library, plugins.backends)
         self._placer = placer = Placer.of_mesh(
-            mesh, host.offer, lock, settings.max_rtt_ms / 1000, self._measurer.measure
+            mesh, host.offer, lock, settings.max_rtt_ms / 1000, self._measurer.measure, disks.ask
         )
         new_head = partial(
             Head,
@@ -139,6 +141,7 @@ class Node:
         tasks.start_soon(self._reports.run)
         tasks.start_soon(keep_running, "saving prefixes failed", self._prefixes.write_behind)
         if self._host.machine:
+            tasks.start_soon(self._disks.answer)
             stock = partial(stock_up, mesh, self.transfers, self._progress)
             tasks.start_soon(keep_running, "fetching ahead of need failed", stock)
         self._catalog.start(tasks, bool(self._settings.join) or not mesh.membership.joined)
@@ -146,7 +149,7 @@ class Node:
     def advert(self) -> Advert:
         mesh, models = self.mesh, self._catalog.entries()
         own = replace(self._host.offer(), name=mesh.name, draining=mesh.draining, models=models)
-        return replace(own, presets=self._catalog.presets.own.edition)
+        return replace(self._disks.added_to(own), presets=self._catalog.presets.own.edition)
 
     @property
     def registry(self) -> Registry:

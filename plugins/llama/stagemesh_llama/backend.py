@@ -180,10 +180,7 @@ class LlamaBackend(Backend):
         return self._machines[hardware]
 
     async def probe_disk(self, store: Store, model: Model | None) -> float:
-        blobs = [b for b in model.manifest.blobs if b.sha256 in model.extents] if model else []
-        largest = max(blobs, key=lambda blob: blob.size, default=None)
-        path = Path(model.extents[largest.sha256].path) if model and largest else None
-        return await _in_thread(disk_speed, store, path)
+        return await _in_thread(disk_speed, store, model)
 
     async def assess(self, model: Model, options: StageOptions) -> Traits:
         traits = await _once(Assess(model, options), Traits, "Cannot run the model")

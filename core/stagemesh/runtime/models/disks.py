@@ -1,10 +1,17 @@
-"""The speeds of the mesh's disks. No node measures its own until a head has asked, in its advert."""
+"""The speeds of the mesh's disks. No node measures its own until a head's advert asks for it."""
+
+from collections.abc import Sequence
 
 import anyio
 import structlog
+from msgspec.structs import replace
 
-from stagemesh.backend import Backend, Model, Store
+from stagemesh.backend import Backend, Model
+from stagemesh.errors import MeshError
+from stagemesh.runtime import disk
+from stagemesh.runtime.peers.adverts import Advert
 from stagemesh.runtime.peers.view import MeshView
+from stagemesh.runtime.weights.library import Library
 
 PATIENCE = 15.0
 
@@ -12,17 +19,21 @@ log = structlog.get_logger()
 
 
 class Disks:
-    def __init__(self, mesh: MeshView, store: Store) -> None:
-        self.speed: float | None = None
+    def __init__(self, mesh: MeshView, library: Library, backends: Sequence[Backend]) -> None:
+        self._speed: float | None = None
         """Of this node's store."""
-        self.asking = 0
-        self._mesh, self._store = mesh, store
+        self._asking = 0
+        self._backends = backends
+        self._mesh, self._library = mesh, library
         self._asked: set[str] = set()
 
-    async def answer(self, backend: Backend) -> None:
+    def added_to(self, advert: Advert) -> Advert:
+        return replace(advert, disk_speed=self._speed, asks_for_disks=self._asking > 0)
+
+    async def answer(self) -> None:
         while not any(advert.asks_for_disks for _, advert in self._mesh.members().values()):
             await self._mesh.changed()
-        self.speed = await self._measure(backend, None)
+        self._speed = await self._measure(self._backends[0], None)
         self._mesh.announce()
 
     async def ask(self, backend: Backend, model: Model) -> float:
@@ -32,16 +43,17 @@ class Disks:
             members = self._mesh.members().items()
             return {key for key, (_, its) in members if its.computes and its.disk_speed is None}
 
-        own = await self._measure(backend, model)
+        held = await disk.run(self._library.located, model.manifest.blobs)
+        own = await self._measure(backend, Model(model.manifest, {**held, **model.extents}))
         if awaited := silent() - self._asked:
-            self.asking += 1
+            self._asking += 1
             self._mesh.announce()
             try:
                 with anyio.move_on_after(PATIENCE) as waiting:
                     while silent() & awaited:
                         await self._mesh.changed()
             finally:
-                self.asking -= 1
+                self._asking -= 1
                 self._mesh.announce()
             if waiting.cancelled_caught:
                 self._asked |= silent()
@@ -49,7 +61,7 @@ class Disks:
 
     async def _measure(self, backend: Backend, model: Model | None) -> float:
         try:
-            return await backend.probe_disk(self._store, model)
-        except OSError as error:
+            return await backend.probe_disk(self._library.store, model)
+        except (OSError, MeshError) as error:
             log.warning("the disk cannot be measured, so no experts stay on it", reason=str(error))
             return 0.0

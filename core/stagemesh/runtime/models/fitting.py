@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
 
 import anyio
 from msgspec import Struct
@@ -12,6 +13,7 @@ from stagemesh.config.settings import ModelSettings, SplitMode
 from stagemesh.decoding import packing
 from stagemesh.errors import UsageError
 from stagemesh.placement.costs import Candidate, rtt
+from stagemesh.placement.disks import usable
 from stagemesh.placement.fit import CONTEXT_FLOOR, choices, quickest
 from stagemesh.placement.planner import WORTH_MOVING
 from stagemesh.placement.plans import Layout, NoPlanError, Plan
@@ -26,6 +28,12 @@ from stagemesh.runtime.serving.projecting import KEPT_BYTES
 
 CPU_WIDTH, FULL_WIDTH = 128, 512
 """The widest frame. A stage's buffers grow with it, and a CPU gains from more only with experts."""
+
+DISK_WIDTHS = (4096, 2048, 1024)
+"""Each frame of a prompt reads nearly all the experts that are on disk, so the fewer the better."""
+
+FOR_SIZES, FOR_WIDTH = 1.05, 1.1
+"""With experts on disk, more generous sizes, and then wider frames, may make a token this slow."""
 
 NEAR_SECONDS = 0.01
 """A model that fits on its head does not wait for the measurement of a longer link."""
@@ -82,8 +90,9 @@ class Fitter:
         self._reach = reach_of(settings, model.manifest.context, model.manifest.causal)
         if settings.ctx_size and not model.manifest.causal:  # it may be meant for a chat model
             self._settings = replace(settings, ctx_size=min(settings.ctx_size, self._reach))
-        self._fits: dict[tuple[int, int, int], Fit] = {}
+        self._fits: dict[tuple[int, int, int, int], Fit] = {}
         self._has_experts = False
+        self._disk_speed: float | None = None
         self._drafts: dict[tuple[int, int, int], DraftFit] = {}
 
     def nodes(self) -> Sequence[Candidate]:
@@ -99,6 +108,7 @@ class Fitter:
         """The most generous sizes that fit on this node or, failing that, on the mesh.
 
         Where there are GPUs, less generous ones or more nodes are taken if they are quicker.
+        Experts stay on disk only if nothing else fits.
         `freed` is counted as free. Nodes have measured the plan's stages on their GPUs.
         """
         while await self.measure(*(chosen := await self._choose(shunned, freed))):
@@ -114,6 +124,56 @@ class Fitter:
         return learnt or await self._measures.learn(self._model, fit.options, plan.stages)
 
     async def _choose(self, shunned: Collection[str], freed: Sequence[Held]) -> tuple[Fit, Plan]:
+        try:
+            return await self._in_memory(shunned, freed)
+        except NoPlanError as problem:
+            can = (self.fit or next(iter(self._fits.values()))).traits.disk
+            if not (problem.missing and can) or self._settings.experts_on_disk is False:
+                raise
+            self._disk_speed = await self._placer.disk_speed(self._backend, self._model)
+            try:
+                return await self._on_disk(shunned, freed)
+            except NoPlanError as error:
+                raise NoPlanError(f"{problem} {error}", problem.missing) from None
+
+    async def _on_disk(self, shunned: Collection[str], freed: Sequence[Held]) -> tuple[Fit, Plan]:
+        """Memory that the sizes take is lost to the cache of experts, so they must cost little."""
+
+        async def placed(fit: Fit) -> tuple[Fit, Plan]:
+            return fit, await disk.run(self._spilling(fit, shunned, freed), abandon=True)
+
+        async def sized(size: tuple[int, int, int], width: int = 0) -> tuple[Fit, Plan]:
+            fit, small = await self._assessed(size, width), self.speculation.draft_model
+            if small and fit.options.drafts and self._settings.strategy.draft_model:
+                fit = replace(fit, draft=await self._place_draft(small, size, freed))
+            return await placed(fit)
+
+        async def within(limit: float, size: tuple[int, int, int], width: int = 0) -> bool:
+            with suppress(NoPlanError, UsageError):
+                return (await sized(size, width))[1].seconds <= limit * lean.seconds
+            return False
+
+        if self.fit:
+            return await placed(self.fit)
+        *generous, size = self._sizes(to_floor=True)
+        _, lean = await sized(size)
+        for each in generous:
+            if await within(FOR_SIZES, each):
+                size = each
+                break
+        for width in (width for width in DISK_WIDTHS if width <= size[0]):
+            if await within(FOR_WIDTH, size, width):
+                return await sized(size, width)
+        return await sized(size)
+
+    def _spilling(
+        self, fit: Fit, shunned: Collection[str], freed: Sequence[Held]
+    ) -> Callable[[], Plan]:
+        split = self.wants_split and not (self.served and len(self.nodes()) == 1)
+        search = self._placing(fit, shunned, freed, False, split, self._disk_speed)
+        return search if self._settings.experts_on_disk else lambda: usable(search())
+
+    async def _in_memory(self, shunned: Collection[str], freed: Sequence[Held]) -> tuple[Fit, Plan]:
         if self.fit:
             return self.fit, self.place(self.fit, shunned, freed)
         small = self.speculation.draft_model
@@ -131,7 +191,11 @@ class Fitter:
         why = f"{small.name} could draft, but there is too little memory. Name it to make room."
         return replace(fit, no_draft_model=why), plan
 
-    def place(self, fit: Fit, shunned: Collection[str], freed: Sequence[Held]) -> Plan:
+    def place(
+        self, fit: Fit, shunned: Collection[str], freed: Sequence[Held], on_disk: bool = False
+    ) -> Plan:
+        if on_disk:
+            return self._spilling(fit, shunned, freed)()
         try:
             return self._place(fit, shunned, freed, alone=False, split=self.wants_split)
         except NoPlanError:
@@ -143,6 +207,8 @@ class Fitter:
     async def weigh(self, shunned: Collection[str], running: Plan) -> Plan:
         """What it would take in place of that. The search may last a second, so it has a thread."""
         assert self.fit
+        if running.on_disk:
+            return (await self.choose(shunned, held_by(running)))[1]
         while True:
             search = self._placing(self.fit, shunned, held_by(running), False, self.wants_split)
             plan = await disk.run(search, abandon=True)
@@ -166,10 +232,7 @@ class Fitter:
     async def _size(
         self, shunned: Collection[str], freed: Sequence[Held], small: DraftModel | None
     ) -> tuple[Fit, Plan]:
-        settings = self._settings
-        sizes = choices(
-            replace(self._model.manifest, context=self._reach), settings.ctx_size, settings.parallel
-        )
+        sizes = self._sizes(to_floor=bool(self._settings.experts_on_disk))
         floor = min(CONTEXT_FLOOR, sizes[0][0])
         spread = [False] if self.wants_split or self._placer.lock else [True, False]
         any_gpu = any(node.vram for node in self.nodes())
@@ -179,9 +242,7 @@ class Fitter:
             for size in sizes:
                 if found and size[0] < floor:
                     break
-                if size not in self._fits:
-                    self._fits[size] = await self._assess(*size)
-                fit = self._fits[size]
+                fit = await self._assessed(size)
                 try:
                     if small and fit.options.drafts:
                         fit = replace(fit, draft=await self._place_draft(small, size, freed))
@@ -201,11 +262,21 @@ class Fitter:
             raise problem
         return found[best := quickest(list(found))], best
 
+    def _sizes(self, *, to_floor: bool) -> list[tuple[int, int, int]]:
+        settings, manifest = self._settings, replace(self._model.manifest, context=self._reach)
+        sizes = choices(manifest, settings.ctx_size, settings.parallel)
+        return [size for size in sizes if size[0] >= to_floor * min(CONTEXT_FLOOR, sizes[0][0])]
+
+    async def _assessed(self, size: tuple[int, int, int], width: int = 0) -> Fit:
+        if (key := (*size, width)) not in self._fits:
+            self._fits[key] = await self._assess(*key)
+        return self._fits[key]
+
     async def _place_draft(
         self, small: DraftModel, size: tuple[int, int, int], freed: Sequence[Held]
     ) -> DraftFit:
         if size not in self._drafts:
-            self._drafts[size] = await small.fit(self._fits[size].options)
+            self._drafts[size] = await small.fit((await self._assessed(size)).options)
         draft = self._drafts[size]
         freed = [*freed, *self._measures.debits(draft.options)]
         try:
@@ -222,7 +293,13 @@ class Fitter:
         return self._placing(fit, shunned, freed, alone, split)()
 
     def _placing(
-        self, fit: Fit, shunned: Collection[str], freed: Sequence[Held], alone: bool, split: bool
+        self,
+        fit: Fit,
+        shunned: Collection[str],
+        freed: Sequence[Held],
+        alone: bool,
+        split: bool,
+        disk_speed: float | None = None,
     ) -> Callable[[], Plan]:
         exact = bool(self._settings.exact)
         placer = self._placer.frozen(exact)
@@ -231,7 +308,7 @@ class Fitter:
         freed = [*freed, *drafting, *self._measures.debits(fit.options)]
 
         def place(mode: SplitMode) -> Plan:
-            plan = placer.place(
+            return placer.place(
                 self._model.manifest,
                 fit.planned,
                 exact=exact,
@@ -241,8 +318,9 @@ class Fitter:
                 freed=freed,
                 previous=self.layout,
                 mode=mode,
+                corrected=partial(self._measures.corrected, fit.options),
+                disk_speed=disk_speed,
             )
-            return self._measures.corrected(fit.options, plan)
 
         def search() -> Plan:
             if wary and not placer.lock:
@@ -254,13 +332,13 @@ class Fitter:
 
         return search
 
-    async def _assess(self, context: int, parallel: int, slots: int) -> Fit:
+    async def _assess(self, context: int, parallel: int, slots: int, wide: int) -> Fit:
         settings, strategy, offer = self._settings, self._settings.strategy, self._placer.offer()
         manifest, name = self._model.manifest, settings.model
         attached = self.speculation.attached
         generates = manifest.purpose == "generate"
         width = FULL_WIDTH if offer.vram or self._has_experts else CPU_WIDTH
-        width = max(width, manifest.projector.width if manifest.projector else 0)
+        width = max(width, wide, manifest.projector.width if manifest.projector else 0)
         if not generates:
             width = packing.TOKENS if manifest.causal else context
         options = StageOptions(
@@ -281,7 +359,7 @@ class Fitter:
         traits = with_projector(await self._backend.assess(self._model, options), manifest)
         self._has_experts = bool(traits.expert_blobs)
         if self._has_experts and generates and options.width < min(FULL_WIDTH, context):
-            return await self._assess(context, parallel, slots)
+            return await self._assess(context, parallel, slots, wide)
 
         if (rows := options.activation_type) not in traits.activation_types:
             raise UsageError(f"The backend of {name} has no --activation-type {rows}. Use f32.")

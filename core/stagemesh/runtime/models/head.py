@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from stagemesh.backend import Progress, Purpose
 from stagemesh.config.settings import ModelSettings
-from stagemesh.config.values import read_template
+from stagemesh.config.values import format_size, read_template
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.steps import Job
 from stagemesh.errors import MeshError, UsageError, first_error
@@ -369,6 +369,9 @@ class Head:
                 exact=status.exact,
                 strategy=status.speculative_strategy,
             )
+            if self.topology and (plan := self.topology.plan).on_disk:
+                size, speed = format_size(plan.on_disk), round(1 / plan.seconds, 2)
+                self._log.warning("experts stay on disk", size=size, tokens_per_second=speed)
         elif reason:
             self._log.warning(f"model {state}", reason=reason)
         self._mesh.announce()

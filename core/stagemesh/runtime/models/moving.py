@@ -16,7 +16,7 @@ from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.pipeline import Pipeline
 
 WEIGH_SECONDS = 30.0
-"""How often an idle model that could be shared is planned again, since links and memory change."""
+"""How often an idle model that could be shared, or is on disk, is planned again."""
 
 
 async def outlived(
@@ -75,7 +75,11 @@ async def _bettered(
             continue
         wires, gpus = _wires(fitter), {node.id for node in fitter.nodes() if node.vram}
         before, chances = chances, {*wires, *(() if plan.on_gpus else gpus - plan.nodes)}
-        due = (wires or plan.shares) and anyio.current_time() > weighed + WEIGH_SECONDS
+        if plan.on_disk:
+            chances |= {node.id for node in fitter.nodes()}
+        due = (
+            wires or plan.shares or plan.on_disk
+        ) and anyio.current_time() > weighed + WEIGH_SECONDS
         if not (unsplit or again or due or chances - before):
             continue
         await fitter.gauged()
@@ -87,7 +91,7 @@ async def _bettered(
         if not (unsplit or _is_better(other, plan, fitter)):
             continue
         # Shares drift with free memory, so to wait for the very same ones might never end.
-        if other.nodes != stocked:
+        if other.nodes != stocked and not other.nodes == plan.nodes == {plan.stages[0].node}:
             if again := await stock(other):
                 stocked = other.nodes
         elif pipeline.requests:
@@ -110,6 +114,8 @@ def _wires(fitter: Fitter) -> set[frozenset[str]]:
 
 
 def _is_better(other: Plan, running: Plan, fitter: Fitter) -> bool:
+    if running.on_disk:
+        return other.seconds < (WORTH_MOVING if other.on_disk else 1) * running.seconds
     if other.layout == running.layout:
         return False
     if fitter.mode == "tensor" and other.sharers != running.sharers:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from anyio.lowlevel import checkpoint
 from msgspec.structs import replace
 
-from stagemesh.backend import Footprint, Manifest, Model, Traits
+from stagemesh.backend import Backend, Footprint, Manifest, Model, Traits
 from stagemesh.config.settings import SplitMode
 from stagemesh.placement.costs import Candidate
+from stagemesh.placement.disks import Spiller
 from stagemesh.placement.lock import Lock, follow
 from stagemesh.placement.planner import lay_out, plan
 from stagemesh.placement.plans import Layout, Plan
@@ -18,6 +19,7 @@ from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.measuring import Sizing
 
 Measure = Callable[[str, Model, Sizing], Awaitable[Footprint | None]]
+AskDisks = Callable[[Backend, Model], Awaitable[float]]
 
 
 class Held(NamedTuple):
@@ -47,6 +49,7 @@ class Placer:
         max_rtt: float = math.inf,
         gauged: Callable[[], Awaitable[None]] = checkpoint,
         measure: Measure = _unmeasured,
+        ask_disks: AskDisks | None = None,
     ) -> None:
         self.offer = offer
         """What this node has left to lend."""
@@ -57,6 +60,7 @@ class Placer:
         """Returns once `nodes` has the bandwidth of their links, or has waited long enough."""
         self.measure = measure
         """Has a node size a stage on its own devices."""
+        self._ask_disks = ask_disks
         self._max_rtt = max_rtt
 
     @classmethod
@@ -67,6 +71,7 @@ class Placer:
         lock: Lock | None,
         max_rtt: float,
         measure: Measure,
+        ask_disks: AskDisks,
     ) -> "Placer":
         def nodes(exact: bool) -> list[Candidate]:
             own, members = offer(), mesh.members().values()
@@ -90,12 +95,18 @@ class Placer:
                 if not exact or advert.arithmetic == own.arithmetic
             ]
 
-        return cls(offer, nodes, lock, max_rtt, mesh.gauged, measure)
+        return cls(offer, nodes, lock, max_rtt, mesh.gauged, measure, ask_disks)
 
     @classmethod
     def of_described(cls, machines: Sequence[Candidate]) -> "Placer":
         offer = Advert(gpus=machines[0].gpus, arithmetic="" if machines[0].vram else "described")
         return cls(lambda: offer, lambda _: machines)
+
+    async def disk_speed(self, backend: Backend, model: Model) -> float:
+        """Of the head's disk with that model. `nodes` then has the speeds of the others'."""
+        if not self._ask_disks:
+            return self.nodes(False)[0].disk_speed
+        return await self._ask_disks(backend, model)
 
     def frozen(self, exact: bool) -> "Placer":
         """For the nodes as they are now, so that it can place from any thread."""
@@ -132,27 +143,31 @@ class Placer:
         shunned: Collection[str] = (),
         previous: Layout = (),
         mode: SplitMode = "auto",
+        corrected: Callable[[Plan], Plan] = lambda plan: plan,
+        disk_speed: float | None = None,
     ) -> Plan:
-        """`freed` is counted as free."""
+        """`freed` is counted as free. With the head's `disk_speed`, experts stay on disks."""
         head, *others = self._lent(traits, exact, freed)
         others = [] if alone else [node for node in others if node.id not in shunned]
-        if self.lock and not alone:
-            return follow(self.lock, manifest, traits, head, others, mode)
-        return plan(
-            manifest,
-            traits,
-            head,
-            others,
-            split=split,
-            max_rtt=self._max_rtt,
-            previous=previous,
-            mode=mode,
-        )
+
+        def in_memory(nodes: Sequence[Candidate], way: SplitMode) -> Plan:
+            given = manifest, traits, nodes[0], nodes[1:]
+            if self.lock and not alone:
+                return corrected(follow(self.lock, *given, mode))
+            max_rtt = self._max_rtt
+            return corrected(
+                plan(*given, split=split, max_rtt=max_rtt, previous=previous, mode=way)
+            )
+
+        if disk_speed is None:
+            return in_memory([head, *others], mode)
+        nodes = [replace(head, disk_speed=disk_speed), *others]
+        return Spiller(manifest, traits).plan(nodes, in_memory, mode)
 
     def seconds_now(self, manifest: Manifest, traits: Traits, running: Plan) -> float:
         """A token's time on a plan that is running, with its links as they were last measured."""
         nodes = self._lent(traits, False, held_by(running))
-        if running.nodes <= {node.id for node in nodes}:
+        if running.nodes <= {node.id for node in nodes} and not running.on_disk:
             return lay_out(manifest, traits, running.layout, nodes).seconds
         return running.seconds
 
@@ -176,6 +191,7 @@ def _candidate(node: str, name: str, advert: Advert) -> Candidate:
         speed=advert.speed,
         cpu_speed=advert.cpu_speed,
         lean_speed=advert.lean_speed,
+        disk_speed=advert.disk_speed or 0,
         arithmetic=advert.arithmetic,
         rtts={},
     )

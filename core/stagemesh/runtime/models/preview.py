@@ -42,6 +42,7 @@ class Question(Struct, frozen=True, forbid_unknown_fields=True):
     parallel: Annotated[int, Meta(ge=1, le=128)] | None = None
     split_mode: SplitMode | None = None
     draft_model: str | None = None
+    experts_on_disk: bool | None = None
 
 
 class Faster(Struct, frozen=True):
@@ -65,7 +66,7 @@ class Preview(Struct, frozen=True):
     drafts: str = ""
     """What it drafts with, or what would pay."""
     faster: tuple[Faster, ...] | None = None
-    """Only links that would help. None if there is no peer."""
+    """Only links that would help. None if there is no peer, or disks set the pace."""
 
 
 async def preview(
@@ -79,6 +80,8 @@ async def preview(
 ) -> Preview:
     """It changes nothing, but that the store keeps hashes, and what had to be fetched."""
     changes = {name: value for name, value in asdict(question).items() if value}
+    if question.experts_on_disk is False:
+        changes["experts_on_disk"] = False
     settings = head.settings if head else defaults
     strategy = settings.strategy
     redrafted = changes.pop("draft_model", strategy.draft_model) != strategy.draft_model
@@ -109,6 +112,7 @@ async def preview(
     fit, now = (head.fit, head.topology.plan) if head and head.topology else (None, None)
     resized = question.ctx_size or question.parallel
     changed = resized or redrafted or (head and settings.split_mode != head.settings.split_mode)
+    changed = changed or (now and now.on_disk and question.experts_on_disk is False)
     if fit and now and not changed and len(now.members) > question.split:
         plan = now
     else:
@@ -132,7 +136,7 @@ def _faster(
     freed: Sequence[Held],
 ) -> tuple[Faster, ...] | None:
     exact, seconds, found = bool(settings.exact), plan.seconds, []
-    if len(placer.nodes(exact)) < 2:
+    if len(placer.nodes(exact)) < 2 or plan.on_disk:
         return None
     for rtt_ms, mbit in CABLES:
         with suppress(NoPlanError):

@@ -44,10 +44,10 @@ async def find_room(
         raise NoPlanError(f"{ahead} is being given memory first.")
 
     def placed(freed: Sequence[Held]) -> Plan | None:
-        """An answer under way takes any plan sooner than wait."""
+        """An answer under way takes any plan sooner than wait. So does a model on disk."""
         with suppress(NoPlanError):
-            plan = fitter.place(fit, shunned, freed)
-            if fitter.served or plan.seconds <= TOLERATED * best.seconds:
+            plan = fitter.place(fit, shunned, freed, bool(best.on_disk))
+            if fitter.served or best.on_disk or plan.seconds <= TOLERATED * best.seconds:
                 return plan
         return None
 
@@ -69,7 +69,9 @@ async def _choose(
     """Workers are passed over only if another plan exists. It also gives those that were."""
     if shunned:
         with suppress(NoPlanError):
-            return *await fitter.choose(shunned, freed), shunned
+            without = await fitter.choose(shunned, freed)
+            if not without[1].on_disk or (await fitter.choose((), freed))[1].on_disk:
+                return *without, shunned
     return *await fitter.choose((), freed), ()
 
 

@@ -34,7 +34,7 @@ BEATS: dict[tuple[Role, Role], frozenset[str]] = {
 
 WORKER_ADVERT = frozenset(
     {"computes", "draining", "ram", "gpus", "capacity", "speed", "cpu_speed", "arithmetic"}
-    | {"lean_speed", "holds", "lent"}
+    | {"lean_speed", "disk_speed", "holds", "lent"}
 )
 """What a worker may claim: what it lends and has, and no model."""
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from stagemesh import DiskNeeds, Manifest, Store
+from stagemesh import DiskNeeds, Manifest, Model, Store
 
 _MATRICES = re.compile(r"blk\.(\d+)\.ffn_(?:up|down|gate|gate_up)_(?:ch)?exps\.weight")
 READERS, PIECE = 8, 1 << 20
@@ -36,15 +36,23 @@ def disk_needs(manifest: Manifest) -> DiskNeeds | None:
     return DiskNeeds(tuple(layers), least + READERS * min(PIECE, max(most)))
 
 
-def disk_speed(store: Store, weights: Path | None) -> float:
-    """Of the disk with that file, or else the store's. Each is measured once."""
-    key = f"disk speed 1 of {os.stat(weights).st_dev if weights else 'the store'}"  # noqa: PTH116
+def disk_speed(store: Store, model: Model | None) -> float:
+    """Of the disk with that model's experts, or else the store's. Each is measured once."""
+    weights = model and _file_of_experts(model)
+    key = f"disk speed 1 of {weights.stat().st_dev if weights else 'the store'}"
     if not (kept := store.find(key)):
         with store.make(key) as trial:
             speed = read_speed(weights or _filled(trial))
             trial.write_text(repr(speed), encoding="ascii")
         return speed
     return float(kept.read_bytes())
+
+
+def _file_of_experts(model: Model) -> Path | None:
+    """Blobs that came from a peer are in the store."""
+    names = disk_blobs(model.manifest)
+    extents = (model.extents.get(b.sha256) for b in model.manifest.blobs if b.name in names)
+    return next((Path(extent.path) for extent in extents if extent and extent.offset), None)
 
 
 def _filled(path: Path) -> Path:

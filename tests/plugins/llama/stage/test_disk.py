@@ -125,8 +125,9 @@ def test_no_token_comes_from_a_file_that_has_changed(path, change):
 def test_a_disk_is_measured_once_and_the_trial_is_not_kept(tmp_path, path, monkeypatch):
     monkeypatch.setattr(disks, "_TRIAL_PIECES", 16)
     store = ModelStore(tmp_path / "store")
-    speeds = [disks.disk_speed(store, None), disks.disk_speed(store, path)]
+    sources = None, opened(path)
+    speeds = [disks.disk_speed(store, each) for each in sources]
     assert min(speeds) > 0
     assert sum(each.stat().st_size for each in store.folder.rglob("*") if each.is_file()) < 10_000
     monkeypatch.setattr(disks, "read_speed", None)
-    assert [disks.disk_speed(store, None), disks.disk_speed(store, path)] == speeds
+    assert [disks.disk_speed(store, each) for each in sources] == speeds
