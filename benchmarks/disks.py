@@ -55,7 +55,10 @@ def trial(model: Model, cuts: Sequence[int], on_disk: int, width: int, count: in
     bounds, done = [0, *cuts, model.manifest.layers], []
     sizes = StageOptions(context=CONTEXT, slots=1, width=width, exact=True)
     hardware = Hardware(threads=options.threads, on_disk=on_disk // (len(cuts) + 1))
-    stages = [NativeStage(model, range(*ends), sizes, hardware) for ends in zip(bounds, bounds[1:], strict=False)]
+    stages = [
+        NativeStage(model, range(*ends), sizes, hardware)
+        for ends in zip(bounds, bounds[1:], strict=False)
+    ]
     runs(stages, [Window(0, 0, 0, list(range(500, 564)), 1)])
     for first in range(1000, 1000 + count * 5000, 5000):
         tokens = list(range(first, first + options.prompt + TOKENS))
@@ -88,7 +91,17 @@ def _peak(pid: int) -> int:
 
 
 def rows() -> Iterator[Row]:
-    yield "Like", "Work", "ms", "In memory", "Missed bytes", "Over the longer", "Read in vain", "Disk", "Peak"
+    yield (
+        "Like",
+        "Work",
+        "ms",
+        "In memory",
+        "Missed bytes",
+        "Over the longer",
+        "Read in vain",
+        "Disk",
+        "Peak",
+    )
     for name in options.models:
         like, shape = SHAPES[name]
         with tempfile.TemporaryDirectory() as folder:
@@ -101,9 +114,15 @@ def rows() -> Iterator[Row]:
             alone = trial(model, (), on_disk, width, options.runs)
             rate = (before + read_speed(path, 2048)) / 2
             split = trial(model, (options.layers // 2,), on_disk, width, 1)
-        if any(a.logits != b.logits for each in (alone, split) for a, b in zip(each, whole, strict=False)):
+        if any(
+            a.logits != b.logits
+            for each in (alone, split)
+            for a, b in zip(each, whole, strict=False)
+        ):
             raise SystemExit(f"The logits of {name} differ from those in memory.")
-        for kind, (work, count) in enumerate([(f"A prompt of {options.prompt:,}", 1), ("A token", TOKENS)]):
+        for kind, (work, count) in enumerate(
+            [(f"A prompt of {options.prompt:,}", 1), ("A token", TOKENS)]
+        ):
             ours = alone[kind::2]
             times = (
                 [run.seconds for run in ours],
@@ -124,7 +143,9 @@ def rows() -> Iterator[Row]:
 
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("models", nargs="+", choices=[name for name in SHAPES if SHAPES[name][1].experts])
+parser.add_argument(
+    "models", nargs="+", choices=[name for name in SHAPES if SHAPES[name][1].experts]
+)
 parser.add_argument("--layers", type=int, default=24)
 parser.add_argument("--prompt", type=int, default=PROMPT, help="tokens")
 parser.add_argument("--runs", type=int, default=3, help="prompts")
