@@ -2,8 +2,8 @@
 
     python benchmarks/disks.py experts hybrid window
 
-For each shape it writes a model of 24 layers, about 10 GB, to the temporary folder (`TMPDIR`), whose
-disk is the one that is measured. It needs as much memory again.
+For each shape it writes a model of 24 layers, about 10 GB, to the temporary folder (`TMPDIR`),
+whose disk is the one that is measured. It needs as much memory again.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import hashlib
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -57,7 +58,7 @@ def trial(model: Model, cuts: Sequence[int], on_disk: int, width: int, count: in
     hardware = Hardware(threads=options.threads, on_disk=on_disk // (len(cuts) + 1))
     stages = [
         NativeStage(model, range(*ends), sizes, hardware)
-        for ends in zip(bounds, bounds[1:], strict=False)
+        for ends in pairwise(bounds)
     ]
     runs(stages, [Window(0, 0, 0, list(range(500, 564)), 1)])
     for first in range(1000, 1000 + count * 5000, 5000):

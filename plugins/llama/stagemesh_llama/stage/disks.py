@@ -13,10 +13,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from stagemesh import DiskNeeds, Manifest, Model, Store
+from stagemesh_llama.binding import ffi
 
 _MATRICES = re.compile(r"blk\.(\d+)\.ffn_(?:up|down|gate|gate_up)_(?:ch)?exps\.weight")
-READERS, PIECE = 8, 1 << 20
+READERS = 8
 """As in `native/stage/experts/experts.cpp`."""
+PIECE, _HUGE_PAGE = 1 << 20, 2 << 20
 _TRIAL_PIECES, _TRIAL_SECONDS = 256, 2.0
 
 
@@ -33,7 +35,7 @@ def disk_needs(manifest: Manifest) -> DiskNeeds | None:
     counts = Counter((b.size, layers[b.name]) for b in manifest.blobs if b.name in layers)
     most = {size: count for (size, _), count in sorted(counts.items(), key=lambda item: item[1])}
     least = sum(size * count for size, count in most.items())
-    return DiskNeeds(tuple(layers), least + READERS * min(PIECE, max(most)))
+    return DiskNeeds(tuple(layers), least + least // 32)  # each place is padded to whole blocks
 
 
 def disk_speed(store: Store, model: Model | None) -> float:
@@ -65,6 +67,16 @@ def _filled(path: Path) -> Path:
     return path
 
 
+def _buffers() -> list[memoryview]:
+    """In huge pages, as the cache is."""
+    memory = mmap.mmap(-1, READERS * PIECE + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    memory.write(bytes(len(memory)))
+    first = -int(ffi.cast("uintptr_t", ffi.from_buffer(memory))) % _HUGE_PAGE
+    return [memoryview(memory)[first + n * PIECE :][:PIECE] for n in range(READERS)]
+
+
 def read_speed(path: Path, pieces: int = _TRIAL_PIECES) -> float:
     """Bytes a second, for pieces from all over the file that are read as a stage reads experts."""
     with path.open("rb", buffering=0) as file:
@@ -77,15 +89,15 @@ def read_speed(path: Path, pieces: int = _TRIAL_PIECES) -> float:
                 fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
         offsets = iter(random.sample(places, min(pieces, len(places))))
 
-        def read(_: int) -> int:
+        def read(buffer: memoryview) -> int:
             done = 0
-            with mmap.mmap(-1, PIECE) as aligned:
-                for offset in offsets:
-                    done += os.preadv(descriptor, [aligned], offset)
-                    if time.perf_counter() > start + _TRIAL_SECONDS * pieces / _TRIAL_PIECES:
-                        break
+            for offset in offsets:
+                done += os.preadv(descriptor, [buffer], offset)
+                if time.perf_counter() > start + _TRIAL_SECONDS * pieces / _TRIAL_PIECES:
+                    break
             return done
 
+        buffers = _buffers()
         with ThreadPoolExecutor(READERS) as readers:
             start = time.perf_counter()
-            return sum(readers.map(read, range(READERS))) / (time.perf_counter() - start)
+            return sum(readers.map(read, buffers)) / (time.perf_counter() - start)

@@ -52,20 +52,31 @@ void DirectFile::read_blocks(size_t offset, size_t bytes, char * to) const {
 #endif
 }
 
-const char * DirectFile::read(size_t at, size_t bytes, char * buffer) const {
-    size_t run   = std::upper_bound(starts.begin(), starts.end(), at) - starts.begin() - 1;
-    char * first = buffer + (runs[run].first + at - starts[run]) % BLOCK;
+size_t DirectFile::run_of(size_t at) const {
+    return std::upper_bound(starts.begin(), starts.end(), at) - starts.begin() - 1;
+}
+
+size_t DirectFile::lead(size_t at) const {
+    return (runs[run_of(at)].first + at - starts[run_of(at)]) % BLOCK;
+}
+
+size_t DirectFile::buffer_bytes(size_t bytes) const {
+    return GGML_PAD(bytes, BLOCK) + (runs[0].second < bytes ? 3 : 1) * BLOCK;
+}
+
+void DirectFile::read(size_t at, size_t bytes, char * buffer) const {
+    size_t run   = run_of(at);
+    char * first = buffer + lead(at);
     for (size_t done = 0; done < bytes; run++) {
-        const size_t within = at + done - starts.at(run), offset = runs[run].first + within, lead = offset % BLOCK;
+        const size_t within = at + done - starts.at(run), offset = runs[run].first + within, skip = offset % BLOCK;
         const size_t length = std::min(bytes - done, runs[run].second - within);
         char *       to     = done ? buffer + GGML_PAD(first + done - buffer, BLOCK) : buffer;
-        read_blocks(offset - lead, lead + length, to);
+        read_blocks(offset - skip, skip + length, to);
         if (done) {
-            memmove(first + done, to + lead, length);
+            memmove(first + done, to + skip, length);
         }
         done += length;
     }
-    return first;
 }
 
 }  // namespace stagemesh

@@ -1,7 +1,6 @@
 #include "experts.h"
 
 #include "../kernels/kernels.h"
-#include "../kernels/products/multiplication.h"
 #include "ggml-impl.h"
 
 namespace stagemesh {
@@ -9,19 +8,14 @@ namespace stagemesh {
 using namespace std::chrono_literals;
 
 // A disk reaches its speed with several large reads at once. stage/disks.py measures it in the same way.
-static constexpr int    READERS     = 8;
-static constexpr size_t PIECE_BYTES = 1 << 20;
+static constexpr int READERS = 8;
 
 // A read of a wrong guess holds up those that are needed, so guesses get readers as they prove right.
 static constexpr double LEAST_HITS = 0.4, LEARNING = 0.1;
 
 Experts::Tensor::Tensor(Experts & owner, ggml_tensor * weights, const std::string & path, const DirectFile::Runs & runs) :
     owner(owner), weights(weights), file(path, runs) {
-    const int64_t panels = kernels::count_panels(weights), panel_bytes = kernels::panel_bytes(weights);
-    const int64_t count  = (panels * panel_bytes + PIECE_BYTES - 1) / PIECE_BYTES;
-    piece_rows           = (panels + count - 1) / count * kernels::panel_rows;
-    packed               = kernels::product_of(weights);
-    matrix_bytes         = GGML_PAD(panels * panel_bytes, kernels::cache_line);
+    matrix_bytes = file.buffer_bytes(weights->nb[2]);
     sscanf(weights->name, "blk.%d.", &layer);
     entries.resize(weights->ne[2]);
     places.resize(entries.size());
@@ -35,8 +29,7 @@ void Experts::add(ggml_tensor * tensor, const std::string & path, const DirectFi
     const auto & buffer  = buffers.emplace_back(ggml_backend_cpu_buffer_from_ptr(nothing, ggml_nbytes(tensor)));
     ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
     ggml_backend_tensor_alloc(buffer.get(), tensor, nothing);
-    const Tensor & added = tensors.emplace_back(*this, tensor, path, runs);
-    buffer_bytes = std::max(buffer_bytes, GGML_PAD(added.piece_rows * tensor->nb[1], DirectFile::BLOCK) + DirectFile::SPARE);
+    tensors.emplace_back(*this, tensor, path, runs);
 }
 
 void Experts::note(ggml_cgraph * graph) {
@@ -54,10 +47,6 @@ void Experts::note(ggml_cgraph * graph) {
         Tensor * tensor = static_cast<Tensor *>(kernels::Supply::of(node));
         if (!tensor || !kernels::computes(node) || node->src[0]->nb[2] != tensor->weights->nb[2]) {
             throw std::runtime_error(std::string(node->name) + " needs its experts in memory. Use --no-experts-on-disk");
-        }
-        if (tensor->packed && kernels::holder_of_panels(node->src[0]) != tensor->weights) {
-            GGML_ASSERT(!shelves);
-            tensor->packed = false;
         }
         if (layers.empty() || layers.back().first != node->src[2]) {
             layers.push_back({ node->src[2], {} });
@@ -89,7 +78,7 @@ void Experts::start() {
         }
     }
     if (!all.empty()) {
-        shelves.emplace(all, bytes - std::min(bytes, on_disk + READERS * buffer_bytes));
+        shelves.emplace(all, bytes - std::min(bytes, on_disk));
         std::generate_n(std::back_inserter(readers), READERS, [&] { return std::thread([this] { read(); }); });
     }
 }
@@ -148,8 +137,10 @@ void Experts::Tensor::ask(const ggml_tensor * op) {
         }
     });
     for (size_t matrix = 0; matrix < last.size(); matrix++) {
-        places[matrix] = entries[matrix].place;
-        late[matrix]   = entries[matrix].pending > 0;
+        if (last[matrix]) {
+            places[matrix] = entries[matrix].place + file.lead(matrix * weights->nb[2]);
+            late[matrix]   = entries[matrix].pending;
+        }
     }
 }
 
@@ -174,11 +165,9 @@ void Experts::wait(std::unique_lock<std::mutex> & lock, bool tell) {
 }
 
 void Experts::enqueue(Tensor & tensor, int32_t matrix) {
-    for (int64_t row = 0; row < tensor.weights->ne[1]; row += tensor.piece_rows) {
-        tensor.entries[matrix].pending++;
-        pieces.push_back({ &tensor, matrix, row });
-        asked.notify_one();
-    }
+    tensor.entries[matrix].pending = true;
+    needed.emplace_back(&tensor, matrix);
+    asked.notify_one();
 }
 
 void Experts::expect(Tensor & first, const std::vector<int32_t> & likely) {
@@ -227,44 +216,31 @@ bool Experts::start_a_guess() {
         if (!Shelves::place(*tensor, entry, products, guess)) {
             return false;
         }
-        enqueue(*tensor, matrix);
-        asked.notify_one();  // for the next
+        enqueue(*tensor, matrix);  // which wakes another reader, for the next
     }
     guesses.pop_front();
     return true;
 }
 
-void Experts::Tensor::fetch(int32_t matrix, int64_t first_row, int64_t rows, char * to, char * buffer) const {
-    const size_t stride = weights->nb[1];
-    const char * from   = file.read(matrix * weights->nb[2] + first_row * stride, rows * stride, buffer);
-    if (!packed) {
-        memcpy(to, from, rows * stride);
-    }
-    for (int64_t row = 0; packed && row < rows; row += kernels::panel_rows) {
-        kernels::pack_panel(weights, from + row * stride, std::min<int64_t>(kernels::panel_rows, rows - row), to + row * stride);
-    }
-}
-
 void Experts::read() {
-    const std::unique_ptr<char, decltype(&free)> buffer(static_cast<char *>(aligned_alloc(DirectFile::BLOCK, buffer_bytes)), free);
-    std::unique_lock                             lock(mutex);
+    std::unique_lock lock(mutex);
     while (!closing) {
-        if (pieces.empty()) {
+        if (needed.empty()) {
             if (!start_a_guess()) {
                 asked.wait(lock);
             }
             continue;
         }
-        const auto [tensor, matrix, first_row] = pieces.front();
-        pieces.pop_front();
+        const auto [tensor, matrix] = needed.front();
+        needed.pop_front();
         Shelf::Entry & entry = tensor->entries[matrix];
-        const int64_t  rows  = std::min(tensor->piece_rows, tensor->weights->ne[1] - first_row);
+        const size_t   bytes = tensor->weights->nb[2];
         std::string    problem;
         reading++;
         lock.unlock();
         try {
             if (!has_failed) {
-                tensor->fetch(matrix, first_row, rows, entry.place + first_row * tensor->weights->nb[1], buffer.get());
+                tensor->file.read(matrix * bytes, bytes, entry.place);
             }
         } catch (const std::exception & error) {
             problem = error.what();
@@ -275,10 +251,9 @@ void Experts::read() {
             has_failed = true;
         }
         reading--;
-        bytes_read += rows * tensor->weights->nb[1];
-        if (--entry.pending == 0) {
-            arrived.notify_all();
-        }
+        bytes_read += bytes;
+        entry.pending = false;
+        arrived.notify_all();
     }
 }
 

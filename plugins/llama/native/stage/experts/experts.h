@@ -1,7 +1,8 @@
 // Experts that stay on disk, and are read when a token is routed to them.
 //
 // A layer's first product asks for all that the layer lacks, and then computes what is at hand while
-// threads read and pack the rest. When they have nothing else to read, they read a guess at the next layer's.
+// threads read the rest. When they have nothing else to read, they read a guess at the next layer's.
+// Experts are read into their places and multiplied as the file has them: most leave before packing would pay.
 #pragma once
 
 #include "../kernels/products/supply.h"
@@ -57,23 +58,17 @@ class Experts {
         void await(int32_t matrix, const ggml_cpu_team & team) override;
 
         void ask(const ggml_tensor * op);
-        void fetch(int32_t matrix, int64_t first_row, int64_t rows, char * to, char * buffer) const;
 
         Experts &             owner;
         const ggml_tensor *   weights;
         const DirectFile      file;
-        int64_t               piece_rows;
         std::vector<Tensor *> later;             // those of its layer that take the same routing, itself first
         Tensor *              next   = nullptr;  // the first of the next layer, if it is the first of its own
         const ggml_tensor *   router = nullptr;
         double                hits   = 1;  // of the guesses that would have been read, the part that was right
     };
 
-    struct Piece {
-        Tensor * tensor;
-        int32_t  matrix;
-        int64_t  first_row;
-    };
+    using Queue = std::deque<std::pair<Tensor *, int32_t>>;  // of matrices
 
     void enqueue(Tensor & tensor, int32_t matrix);
     void expect(Tensor & first, const std::vector<int32_t> & likely);
@@ -86,13 +81,11 @@ class Experts {
     std::list<Tensor>                    tensors;
     std::vector<ggml_backend_buffer_ptr> buffers;
     std::optional<Shelves>               shelves;
-    size_t                               buffer_bytes = 0;  // of a reader
     Guesser                              guesser;
 
     mutable std::mutex                       mutex;
     std::condition_variable                  asked, arrived;
-    std::deque<Piece>                        pieces;
-    std::deque<std::pair<Tensor *, int32_t>> guesses;
+    Queue                                    needed, guesses;
     Tensor *                                 guessed_for = nullptr;
     std::vector<int32_t>                     guessed;  // those of the guess that were not in memory
     int                                      reading = 0;

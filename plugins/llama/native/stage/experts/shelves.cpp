@@ -44,7 +44,7 @@ Shelves::Shelves(const std::vector<Shelf *> & shelves, size_t budget) {
         throw std::bad_alloc();
     }
     memory = { next, [length = bytes](void * base) { munmap(base, length); } };
-#ifdef MADV_HUGEPAGE
+#ifdef MADV_HUGEPAGE  // a read into small pages is in hundreds of parts, which can make it five times as slow
     madvise(next, bytes, MADV_HUGEPAGE);
 #endif
     for (Places & pool : pools) {

@@ -15,7 +15,7 @@ struct Places;
 struct Shelf {
     struct Entry {
         char *   place   = nullptr;
-        int      pending = 0;  // pieces of it that are still to come
+        bool     pending = false;
         uint64_t used    = 0;  // the number of the last token that was routed to it
         uint64_t wanted  = 0;  // the number of the last product that has asked for it
         uint64_t guessed = 0;  // that of the last guess that has named it

@@ -45,8 +45,7 @@ struct Layout {
 class Multiplication {
   public:
     Multiplication(const Product & product, const char * packed, ggml_tensor * op, const ggml_cpu_team & team) :
-        product(product), supply(Supply::of(op)), packed_panels(packed), packed(supply ? supply->packed : packed != nullptr),
-        op(op), weights(op->src[0]), team(team), layout(product, op),
+        product(product), packed(packed), op(op), weights(op->src[0]), team(team), layout(product, op),
         stored(line_aligned(team.work)), own(stored + layout.own + team.ith * layout.own_bytes),
         list(op, pass_tokens, own + layout.columns) {
         int widest = 0;
@@ -117,9 +116,9 @@ class Multiplication {
     const char * panel_of(const Pass & pass, int64_t panel) const {
         const int32_t matrix = std::max(pass.matrix, 0);
         if (supply) {
-            return supply->matrix_of(weights, matrix) + panel * blocks * block_bytes;
+            return supply->matrix_of(weights, matrix) + panel * panel_rows * weights->nb[1];
         }
-        return packed ? packed_panels + (matrix * held_panels + panel) * blocks * block_bytes
+        return packed ? packed + (matrix * held_panels + panel) * blocks * block_bytes
                       : matrix_of(weights, matrix) + panel * panel_rows * weights->nb[1];
     }
 
@@ -187,10 +186,9 @@ class Multiplication {
     }
 
     const Product & product;
-    Supply * const supply;
-    const char * const packed_panels;
-    const bool packed;
+    const char * const packed;
     const ggml_tensor *const op, *const weights;
+    Supply * const supply = Supply::of(op);
     const ggml_cpu_team & team;
     const Layout layout;
     char *const stored, *const own;

@@ -18,9 +18,6 @@ size_t multiplication_work_size(const Product & product, const ggml_tensor * op,
 // `packed` has the panels of all the op's matrices. If it is NULL, they are packed as they are read.
 void multiply(const Product & product, const char * packed, ggml_tensor * op, const ggml_cpu_team & team);
 
-// Packs so many rows of these weights, which start at `from`, as one panel.
-void pack_panel(const ggml_tensor * weights, const char * from, int rows, char * packed);
-
 inline int64_t count_panels(const ggml_tensor * weights) {
     return (weights->ne[1] + panel_rows - 1) / panel_rows;
 }

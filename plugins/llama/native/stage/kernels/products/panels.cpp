@@ -22,12 +22,6 @@ static int64_t first_row(const ggml_tensor * weights, int64_t panel) {
     return panel / count_panels(weights) * weights->ne[1] + panel % count_panels(weights) * panel_rows;
 }
 
-void pack_panel(const ggml_tensor * weights, const char * from, int rows, char * packed) {
-    const Product & product = *product_of(weights);
-    Lookahead ahead = { from + rows * weights->nb[1], product.block_bytes * size_t(panel_rows) / product.pack_advances };
-    product.pack(from, weights->nb[1], rows, weights->ne[0] / product.block_size, packed, ahead);
-}
-
 struct Chunk {
     const ggml_tensor * weights;
     int64_t first, end;  // panels
@@ -35,9 +29,12 @@ struct Chunk {
     char * start_of(int64_t panel) const { return (char *) weights->data + first_row(weights, panel) * weights->nb[1]; }
 
     void pack() const {
+        const Product & product = *product_of(weights);
+        const int64_t blocks = weights->ne[0] / product.block_size;
         for (int64_t panel = first; panel < end; panel++) {
-            pack_panel(weights, start_of(panel), first_row(weights, panel + 1) - first_row(weights, panel),
-                       (char *) weights->extra + panel * panel_bytes(weights));
+            Lookahead ahead = { start_of(panel + 1), product.block_bytes * size_t(panel_rows) / product.pack_advances };
+            product.pack(start_of(panel), weights->nb[1], first_row(weights, panel + 1) - first_row(weights, panel), blocks,
+                         (char *) weights->extra + panel * panel_bytes(weights), ahead);
         }
     }
 };

@@ -45,10 +45,8 @@ class Supply {
         std::sort(list.passes, list.passes + list.pass_count, [&](const Pass & a, const Pass & b) { return key(a) < key(b); });
     }
 
-    bool packed = false;
-
   protected:
-    std::vector<char *> places;
+    std::vector<const char *> places;
     std::vector<char> late;  // when the op was ordered
 };
 
