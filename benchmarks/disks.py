@@ -56,10 +56,7 @@ def trial(model: Model, cuts: Sequence[int], on_disk: int, width: int, count: in
     bounds, done = [0, *cuts, model.manifest.layers], []
     sizes = StageOptions(context=CONTEXT, slots=1, width=width, exact=True)
     hardware = Hardware(threads=options.threads, on_disk=on_disk // (len(cuts) + 1))
-    stages = [
-        NativeStage(model, range(*ends), sizes, hardware)
-        for ends in pairwise(bounds)
-    ]
+    stages = [NativeStage(model, range(*ends), sizes, hardware) for ends in pairwise(bounds)]
     runs(stages, [Window(0, 0, 0, list(range(500, 564)), 1)])
     for first in range(1000, 1000 + count * 5000, 5000):
         tokens = list(range(first, first + options.prompt + TOKENS))

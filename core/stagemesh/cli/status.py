@@ -125,6 +125,12 @@ def _facts(model: ModelStatus) -> list[str]:
         f"queued, {model.ctx_size:,} tokens each{exact}",
         drafts,
         *_speed(model),
+        *(
+            f"{format_size(share.on_disk)} of its experts are on the disk of {share.node}"
+            for stage in model.stages
+            for share in stage.shares
+            if share.on_disk and share.node
+        ),
     ]
 
 

@@ -162,7 +162,7 @@ class Spiller:
         )
         for member in (member for member in plan.members if member.on_disk):
             speed = speeds[member.node] / 1e9
-            yield f"{member.name} has {format_size(member.on_disk)} there, read at {speed:.2f} GB/s."
+            yield f"{member.name} reads {format_size(member.on_disk)} at {speed:.2f} GB/s."
         reading = sum(stage.reading for stage in plan.stages)
         yield (
             f"Disks take {reading * 1000:.1f} ms of each token if all experts are equally likely,"

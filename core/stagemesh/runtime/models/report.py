@@ -71,7 +71,9 @@ def bound(plan: Plan, stages: Sequence[StageStatus], costs: Costs) -> str:
             if stage.busy_seconds:
                 waiting = stage.shares[slowest].waiting_seconds / stage.busy_seconds
             parts[f"the exchanges among {', '.join(stage.nodes)}"] = curve(1) * waiting
-        if member.offload.whole(placed.end - placed.start):
+        if placed.reading > placed.seconds / 2:
+            device = f"the disk of {max(placed.members, key=lambda m: m.on_disk).name}"
+        elif member.offload.whole(placed.end - placed.start):
             device = f"the GPU of {member.name}"
         elif any(member.offload.layers):
             device = f"{member.name}, whose GPU holds only part of its layers"
