@@ -74,7 +74,7 @@ def wheels(native_sources, python_sources):
     """Declares a wheel, its test and its image for each backend that has a toolchain, and each architecture."""
     cmake = ["//packaging/bazel:CMakeLists.txt"] + [
         "plugins/llama/native/cmake/%s.cmake" % name
-        for name in ["settings", "ggml"]
+        for name in ["settings", "batch", "ggml"]
     ]
     commit = "-Dpin_commit=" + PINS["llama.cpp"]["commit"]
     _add_step(

@@ -1,7 +1,9 @@
 # llama, common and mtmd are linked into our library, which uses their internals.
+#
+# Upstream's build writes their version files. We compile them ourselves, as one archive, without
+# the command line, the downloader and the decoders of files.
 set(BUILD_SHARED_LIBS OFF)
 set(LLAMA_BUILD_COMMON ON)
-set(LLAMA_BUILD_MTMD ON)
 set(LLAMA_BUILD_COMMIT ${pin_commit})
 set(LLAMA_BUILD_NUMBER 0)
 foreach(feature OPENSSL BUILD_UI USE_PREBUILT_UI SUBPROCESS ALL_WARNINGS)
@@ -9,39 +11,39 @@ foreach(feature OPENSSL BUILD_UI USE_PREBUILT_UI SUBPROCESS ALL_WARNINGS)
 endforeach()
 add_subdirectory("${LLAMA_SOURCE}" "${CMAKE_BINARY_DIR}/llama" EXCLUDE_FROM_ALL)
 
-# Upstream's command line and downloader are slow to compile, and unused.
-get_target_property(sources llama-common SOURCES)
-list(FILTER sources EXCLUDE REGEX "^(arg|console|debug|download|hf-cache|preset|subproc)\\.cpp$")
-get_target_property(links llama-common LINK_LIBRARIES)
-list(FILTER links EXCLUDE REGEX httplib)
-set_target_properties(llama-common PROPERTIES
-  SOURCES "${sources}" LINK_LIBRARIES "${links}" INTERFACE_LINK_LIBRARIES "${links}")
+set(src "${LLAMA_SOURCE}/src")
+set(common "${LLAMA_SOURCE}/common")
+set(mtmd "${LLAMA_SOURCE}/tools/mtmd")
+find_package(Threads REQUIRED)
+add_library(upstream STATIC "${CMAKE_BINARY_DIR}/llama/common/build-info.cpp")
+target_include_directories(upstream
+  PUBLIC "${common}" "${mtmd}" "${LLAMA_SOURCE}/include" "${LLAMA_SOURCE}/vendor"
+  PRIVATE "${CMAKE_BINARY_DIR}/llama/src")
+target_compile_features(upstream PUBLIC cxx_std_17)
+target_compile_options(upstream PRIVATE -w)
+target_link_libraries(upstream PUBLIC ggml Threads::Threads)
 
-# So are mtmd's helpers, which decode files and drive a context of their own.
-get_target_property(sources mtmd SOURCES)
-list(FILTER sources EXCLUDE REGEX "^mtmd-helper")
-get_target_property(links mtmd LINK_LIBRARIES)
-list(FILTER links EXCLUDE REGEX "^vendor::")
-set_target_properties(mtmd PROPERTIES
-  SOURCES "${sources}" LINK_LIBRARIES "${links}" INTERFACE_LINK_LIBRARIES "${links}")
+# Loops over cells, logits or pixels.
+batch(upstream llama-frames -O3 "${src}" llama-batch llama-context llama-cparams llama-graph llama-hparams
+  llama-impl llama-io llama-kv-cache llama-kv-cache-dsa* llama-kv-cache-iswa llama-kv-cache-msa llama-memory*
+  llama-moe-cache llama-sampler)
+batch(upstream mtmd-pixels -O3 "${mtmd}" mtmd-image)
 
-# Upstream compiles its models in batches, which CMake writes with absolute paths that no other
-# build folder shares in ccache. So write the same batches with relative ones.
-function(batch_models target folder name)
-  file(GLOB models RELATIVE "${CMAKE_BINARY_DIR}" "${LLAMA_SOURCE}/${folder}/models/*.cpp")
-  list(TRANSFORM models REPLACE ".+" "#include \"\\0\"\n")
-  list(LENGTH models count)
-  math(EXPR last "${count} - 1")
-  get_target_property(sources ${target} SOURCES)
-  get_target_property(size ${target} UNITY_BUILD_BATCH_SIZE)
-  list(FILTER sources EXCLUDE REGEX "(^|/src/)models/[^/]+$")
-  foreach(first RANGE 0 ${last} ${size})
-    list(SUBLIST models ${first} ${size} batch)
-    string(CONCAT batch ${batch})
-    file(CONFIGURE OUTPUT "${CMAKE_BINARY_DIR}/${name}-${first}.cpp" CONTENT "${batch}")
-    list(APPEND sources "${CMAKE_BINARY_DIR}/${name}-${first}.cpp")
-  endforeach()
-  set_target_properties(${target} PROPERTIES SOURCES "${sources}" UNITY_BUILD OFF)
-endfunction()
-batch_models(llama src models)
-batch_models(mtmd tools/mtmd projectors)
+# Text, for each request or token. DeepSeek's cache has a static name that llama-graph has too.
+batch(upstream llama-tokens -O2 "${src}" llama-kv-cache-dsv4 llama-vocab unicode)
+batch(upstream common-json -O2 "${common}" json)
+batch(upstream common-text -O2 "${common}" jinja/lexer jinja/parser jinja/runtime jinja/string jinja/value
+  chat chat-peg-parser json-schema peg-parser sampling trie unicode)
+
+# Code that loads a model, that spends its time in ggml and the code above, or that we only link.
+# GCC takes a quarter less time at -Og than at -O1.
+batch(upstream llama-loading -Og "${src}" llama llama-adapter llama-arch llama-chat llama-grammar llama-mmap
+  llama-model* llama-quant models/[g-l]*)
+batch(upstream llama-models -Og "${src}" models/[a-fm-z]*)
+batch(upstream common-rest -Og "${common}" chat-auto-parser-* chat-diff-analyzer common fit jinja/caps
+  json-schema-to-grammar llguidance log ngram-* parsers/* reasoning-budget speculative chat-tts-norm)
+batch(upstream mtmd-encoding -Og "${mtmd}" mtmd mtmd-subcontext)
+
+# Tables, sound, and a projector's graph, which is built once for an image.
+batch(upstream llama-tables -O0 "${src}" unicode-data)
+batch(upstream mtmd-models -O0 "${mtmd}" mtmd-audio mtmd-graph mtmd-model models/*)

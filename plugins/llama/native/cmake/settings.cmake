@@ -14,6 +14,18 @@ if(CCACHE)
   endforeach()
 endif()
 
+# A batch takes over a gigabyte, and Ninja would start two more compilers than there are cores.
+cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
+cmake_host_system_information(RESULT megabytes QUERY TOTAL_PHYSICAL_MEMORY)
+math(EXPR jobs "(${megabytes} + 750) / 1500")
+if(jobs GREATER cores)
+  set(jobs ${cores})
+endif()
+if(jobs GREATER 0)
+  set_property(GLOBAL PROPERTY JOB_POOLS compilers=${jobs})
+  set(CMAKE_JOB_POOL_COMPILE compilers)
+endif()
+
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/lib")
 set(CMAKE_PLATFORM_NO_VERSIONED_SONAME ON) # a wheel cannot hold symbolic links

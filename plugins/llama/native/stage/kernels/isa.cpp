@@ -55,6 +55,9 @@ static bool cpu_has(Isa) {
 #endif
 
 static Isa best_up_to(Isa cap) {
+#ifdef BEST_ISA  // a build for one machine has no products for better CPUs
+    cap = std::min(cap, Isa::BEST_ISA);
+#endif
     return *std::find_if(std::rbegin(family), std::rend(family), [&](Isa isa) { return isa <= cap && cpu_has(isa); });
 }
 

@@ -73,11 +73,13 @@ const Product * product_for(ggml_type type) {
 #define FORMAT(name) case GGML_TYPE_##name: return &Tiles<name>::product;
 #define FLOATS(name) case GGML_TYPE_##name: return &Tiles<FloatFormat<GGML_TYPE_##name>>::product;
     switch (type) {
+#ifndef ABOVE_BEST_ISA
         FLOATS(F32) FLOATS(F16) FLOATS(BF16)
         FORMAT(Q8_0) FORMAT(Q5_1) FORMAT(Q5_0) FORMAT(Q4_1) FORMAT(Q4_0) FORMAT(MXFP4) FORMAT(NVFP4)
         FORMAT(Q6_K) FORMAT(Q5_K) FORMAT(Q4_K) FORMAT(Q3_K) FORMAT(Q2_K)
         FORMAT(IQ4_NL) FORMAT(IQ4_XS) FORMAT(IQ3_S) FORMAT(IQ3_XXS)
         FORMAT(IQ2_S) FORMAT(IQ2_XS) FORMAT(IQ2_XXS) FORMAT(IQ1_M) FORMAT(IQ1_S)
+#endif
         default: return nullptr;
     }
 }
