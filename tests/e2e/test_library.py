@@ -1,6 +1,7 @@
 """Other programs' models, and one terminal for a node's store."""
 
 import json
+import os
 
 import gguf
 import pytest
@@ -35,11 +36,14 @@ def test_a_library_is_imported_in_place_and_removed_name_by_name(mesh, seeing, t
     shelve(store, "see:1b", **common, params={"num_ctx": 64, "top_k": 3})
     shelve(store, "anna:latest", **common, system="Be Anna.")
     shelve(store, "own:1b", model=hollow(tmp_path / "own", "ollamas-own"))
+    (store / "manifests/registry.ollama.ai/library/see" / os.fsdecode(b"\xff")).write_text("{}")
     before, said = stamps(store), mesh("models", "import", store).out
     lines = [" ".join(line.split()) for line in said.splitlines()]
     assert "anna Ollama as see:1b projector, system prompt" in lines
     assert any(line.startswith("see:1b: num_ctx is not used") for line in lines)
     assert any(line.startswith("Skipped own:1b") and "layout of its own" in line for line in lines)
+
+    assert any(line.startswith("Skipped see:?") for line in lines)
 
     held = json.loads(mesh("models", "list", "--json").out)
     (model,) = held["models"]

@@ -7,12 +7,15 @@ import msgspec
 import pytest
 
 from core.mesh.cluster import model, shared, until
-from stagemesh import Adapter, LinkError, MeshError, Preset, RequestError, Role, UsageError
+from stagemesh import Adapter, Found, LinkError, MeshError, Preset, RequestError, Role, UsageError
+from stagemesh.config.settings import Strategy
 from stagemesh.runtime.managing.adding import Import, Pull
 from stagemesh.runtime.managing.listing import List, Show, Verify
 from stagemesh.runtime.managing.removing import Prune, Remove, Unload
 from stagemesh.runtime.managing.site import Site
 from stagemesh.runtime.plugins import Plugins
+from stagemesh.runtime.weights import resolving
+from stagemesh.runtime.weights.naming import Named
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.testing.network import Network
 
@@ -136,6 +139,27 @@ async def test_a_models_presets_stay_for_as_long_as_an_owner_has_it(cluster):
         await do(b, Remove(name))
     await anyio.sleep(5)
     assert [*presets] == []
+
+
+async def test_a_model_that_is_served_without_a_pull_gets_its_published_defaults(cluster):
+    a = await cluster.add("a")
+    preset = Preset(name="", model="", system="Be brief.")
+    a.backend.published = lambda ref, _: Found(ref=ref, preset=preset, source="there")
+    await a.node.load("fake:m")
+    await a.node.refresh()
+    assert a.node.status().find("m").system == "Be brief."
+
+
+async def test_a_stored_draft_model_whose_name_is_a_ref_is_not_fetched(cluster):
+    a = await cluster.add("a")
+    await do(a, Pull("fake:small", "fake:imported"))
+    a.backend.attach = lambda *_, **__: pytest.fail("it was taken for a REF")
+    named, strategy = (
+        Named("m", "fake:m", a.backend),
+        Strategy(sources=(), draft_model="fake:imported"),
+    )
+    record = await resolving.resolve(named, beside(a).store, quiet, strategy)
+    assert not record.model.manifest.has_side_file
 
 
 @pytest.mark.parametrize(

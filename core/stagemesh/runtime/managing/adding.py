@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from stagemesh.backend import Found, Progress
 from stagemesh.config.settings import NO_PROJECTOR
-from stagemesh.errors import UsageError
+from stagemesh.errors import MeshError, UsageError
 from stagemesh.presets import ANY, LATEST, plain
 from stagemesh.runtime import disk
 from stagemesh.runtime.managing.listing import Summary, summary
@@ -72,12 +72,12 @@ class Import(Errand, frozen=True):
         all_taken = []
         for backend in site.plugins.backends:
             for found in await disk.run(backend.find, folder, site.store, abandon=True):
-                taken = Taken(found.preset.name, found.source, found.ref)
+                named = Named(found.preset.name, found.ref, backend)
+                taken = Taken(_text(named.id), found.source, _text(found.ref))
                 try:
-                    named = Named(taken.name, found.ref, backend)
                     all_taken.append(await _take(found, named, taken, site, progress))
-                except UsageError as error:
-                    all_taken.append(replace(taken, problem=str(error)))
+                except MeshError as error:
+                    all_taken.append(replace(taken, problem=_text(str(error))))
         return Imported(
             [each for each in all_taken if not each.problem],
             [each for each in all_taken if each.problem],
@@ -87,8 +87,8 @@ class Import(Errand, frozen=True):
 async def _take(found: Found, named: Named, taken: Taken, site: Site, progress: Progress) -> Taken:
     """It is hashed only once that is needed, so a large library is not read."""
     store = site.store
-    if not _is_a_name(named.id):
-        raise UsageError(f"Its name cannot be an id. Use `mesh pull {found.ref} --name NAME`.")
+    if not _is_a_name(named.id) or taken.ref != found.ref:
+        raise UsageError("Its name or path has a character that cannot be stored. Rename it.")
     notes = found.notes
     if not found.problem:
         record, notes = await _pull(named, found, site, progress)
@@ -137,7 +137,7 @@ def _adopt(
     if holder and not holder.present and Path(holder.ref).parent == Path(record.ref).parent:
         store.records.remove(name)  # its program has replaced the file with a newer one
         holder = None
-    twins = (each for each in store.records if _files(each) == _files(record))
+    twins = (each for each in store.records if _will_do(each, record))
     twin = None if holder else next(twins, None)
     preset = replace(found.preset, name=name, model=twin.id if twin else name)
     if (kept := store.presets.get(name)) and kept.model != preset.model:
@@ -165,8 +165,15 @@ def _answer_to(typed: str, name: str, record: Record, store: ModelStore) -> None
         store.presets.put(replace(preset, name=typed))
 
 
-def _files(record: Record) -> list[Path]:
-    return [path.resolve() for path in own_files(record.model)]
+def _will_do(stored: Record, record: Record) -> bool:
+    one, other = ([path.resolve() for path in own_files(each.model)] for each in (stored, record))
+    blind = record.model.manifest.projector and not stored.model.manifest.projector
+    return one == other and (stored.ref == record.ref or not blind)
+
+
+def _text(path: str) -> str:
+    """A file's name need not be UTF-8."""
+    return path.encode(errors="replace").decode()
 
 
 def _is_a_name(name: str) -> bool:

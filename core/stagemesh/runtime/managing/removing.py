@@ -74,10 +74,9 @@ def _meant(typed: str, path: str, site: Site) -> Record | Preset | str:
     for record in records.values():
         if record.ref in refs:
             return record
+    for key in filter(None, (match(name, presets) for name in names)):
+        return presets[key]
     spelt = [*names, *filter(None, (backend.identify(typed) for backend in backends))]
-    for key in filter(None, (match(name, presets) for name in spelt)):
-        if key not in records:
-            return presets[key]
     for each in lent:
         if match(each.id, spelt) or each.ref in refs - {""}:
             return each.id

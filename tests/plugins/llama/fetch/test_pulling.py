@@ -284,3 +284,9 @@ def test_a_files_stand_ins_are_the_same_in_any_store(tmp_path):
     kept = Path(first.extents[header.sha256].path)
     assert header.sha256 != hashlib.sha256(kept.read_bytes()).hexdigest()
     assert set(backend.files(path, stores[0])) == set(kept.parent.iterdir())
+
+
+def test_an_import_holds_the_safetensors_that_the_hubs_cache_had(fetch, store, checkpoint):
+    cached = hf_hub_download("acme/st", "model.safetensors")
+    fetch("acme/st")
+    assert cached in map(str, refs.held("acme/st", store))

@@ -4,7 +4,10 @@ from pathlib import Path
 import pytest
 
 from stagemesh import UsageError
+from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.weights.store import ModelStore
+from stagemesh.testing import FakeBackend
+from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.fetch import download, refs
 from stand_in_registry import StandInRegistry
 
@@ -84,6 +87,18 @@ def test_a_pulled_name_keeps_its_weights_and_needs_no_network(registry, store):
     registry.status = None
     path.unlink()
     assert fetch("tiny:1b", store).read_bytes() == WEIGHTS
+
+
+def test_another_backend_keeps_its_own_tagged_names(tmp_path):
+    plugins = Plugins(backends=[llama := LlamaBackend(), fake := FakeBackend(tmp_path)])
+    assert [plugins.backend_for(ref) for ref in ("fake:1b", "tiny:1b")] == [fake, llama]
+
+
+@pytest.mark.anyio
+async def test_a_model_that_cannot_be_read_is_refused_by_its_start(registry, store):
+    with pytest.raises(UsageError, match="layout of its own"):
+        await LlamaBackend().resolve("tiny:1b", store, lambda *_: None)
+    assert store.size() == 0
 
 
 ESCAPING = {"mediaType": "application/vnd.ollama.image.model", "digest": "../x", "size": 1}
