@@ -23,13 +23,16 @@ from stagemesh.backend import (
     StandIn,
     Store,
     Traits,
+    Verdict,
 )
 from stagemesh.callers import Limits, Role, Usage
 from stagemesh.config.values import parse_duration
 from stagemesh.counts import check_count
 from stagemesh.errors import (
+    DeviceError,
     LinkError,
     MeshError,
+    NoMemoryError,
     NotAdmittedError,
     RequestError,
     StageError,
@@ -174,6 +177,7 @@ __all__ = [
     "Describe",
     "Description",
     "Device",
+    "DeviceError",
     "DiskNeeds",
     "DividedLayer",
     "Division",
@@ -215,6 +219,7 @@ __all__ = [
     "ModelStatus",
     "Move",
     "NgramBounds",
+    "NoMemoryError",
     "NodeStatus",
     "NotAdmittedError",
     "Opening",
@@ -276,6 +281,7 @@ __all__ = [
     "TransportSpec",
     "Usage",
     "UsageError",
+    "Verdict",
     "Window",
     "Wire",
     "Wiring",

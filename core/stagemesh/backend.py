@@ -194,6 +194,8 @@ class Hardware(Struct, frozen=True, kw_only=True):
     """How many of those layers, from the first, keep their experts in RAM."""
     on_disk: int = 0
     """Bytes of a stage's experts that get no memory. It caches as many as it has memory for."""
+    folder: str = ""
+    """Where the backend may keep what it learns of the devices. It may have to make it."""
 
 
 class Device(Struct, frozen=True):
@@ -213,6 +215,15 @@ class Device(Struct, frozen=True):
         return min(self.total - self.free, self.MOST_OVERHEAD)
 
 
+class Verdict(Struct, frozen=True):
+    """How a device did in a test."""
+
+    device: str
+    passed: bool
+    text: str
+    """It names the device and, after a failure, the cause and the next step."""
+
+
 class Machine(Struct, frozen=True):
     """What a backend finds on this node."""
 
@@ -226,6 +237,8 @@ class Machine(Struct, frozen=True):
     """The same for layers that overflow from a GPU to the CPU."""
     lean_speed: float = 0.0
     """The CPU's, if memory were no limit, for weights of few bits that are slow to unpack."""
+    left_out: tuple[Verdict, ...] = ()
+    """Of the devices that it would have used, had they passed."""
 
 
 class DiskNeeds(Struct, frozen=True):
@@ -412,6 +425,14 @@ class Backend(Protocol):
     async def probe_disk(self, store: Store, model: Model | None) -> float:
         """Bytes of experts a second: from the disk with that model, or else from the store's."""
         return 0.0
+
+    async def free_on_gpus(self, hardware: Hardware) -> Mapping[str, int]:
+        """The bytes that are free now, by name, on those that answer."""
+        return {each.name: each.free for each in (await self.probe(hardware)).devices if each.gpu}
+
+    async def self_test(self, hardware: Hardware) -> Sequence[Verdict]:
+        """Test every device in full, whatever it has passed before."""
+        return ()
 
     async def assess(self, model: Model, options: StageOptions) -> Traits:
         """Needs only the tokenizer's blobs."""

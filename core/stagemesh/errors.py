@@ -1,5 +1,7 @@
 """One tree of errors. A message names the thing, the cause and, if there is one, the next step."""
 
+from collections.abc import Collection
+
 
 class MeshError(Exception):
     """The base of every error that stagemesh raises on purpose."""
@@ -11,6 +13,23 @@ class UsageError(MeshError):
 
 class StageError(MeshError):
     """A stage cannot go on. The head forms a new topology."""
+
+
+class NoMemoryError(StageError):
+    """A stage has run out of memory. Its node lends less, and the head plans again."""
+
+    def __init__(self, message: str, gpus: Collection[str] = ()) -> None:
+        """`gpus` names those on which it may have. With none, it was RAM."""
+        super().__init__(message)
+        self.gpus = gpus
+
+
+class DeviceError(StageError):
+    """These GPUs cannot be trusted with a stage. Its node stops lending them."""
+
+    def __init__(self, message: str, gpus: Collection[str]) -> None:
+        super().__init__(message)
+        self.gpus = gpus
 
 
 class LinkError(MeshError):

@@ -80,14 +80,14 @@ class Scheduler:
         slots = self._admission.slots
         return bool(slots and not self.active and slots.save_one())
 
-    def disconnect(self, crashed: bool, silent: bool) -> list[Sequence]:
+    def disconnect(self, crashed: bool, excusable: bool) -> list[Sequence]:
         """Queue every sequence to be replayed, but those that have crashed a stage twice.
 
-        A node's silence is no request's fault, unless it comes again at the same token.
+        An `excusable` loss, such as a node's silence, counts only if it recurs at the same token.
         """
         for sequence in (each for each in self.active if each.returns):
-            sequence.strikes += crashed or (silent and sequence.excused)
-            sequence.excused |= silent
+            sequence.strikes += crashed or (excusable and sequence.excused)
+            sequence.excused |= excusable
         culprits = [sequence for sequence in self.active if sequence.strikes > 1]
         if slots := self._admission.slots:
             self._left = slots.notes()

@@ -50,6 +50,7 @@ from stagemesh.runtime.serving import measuring
 from stagemesh.runtime.serving.host import StageHost
 from stagemesh.runtime.serving.messages import RING, STAGE
 from stagemesh.runtime.serving.prefix_store import PrefixStore
+from stagemesh.runtime.serving.shortages import Shortages
 from stagemesh.runtime.serving.worker import Worker
 from stagemesh.runtime.sinks import Sinks
 from stagemesh.runtime.weights import transfer
@@ -88,8 +89,12 @@ class Node:
         self._sources = sources = Sources(plugins, mesh, transfers)
         ledger = Ledger.of(settings, machine, mesh.announce)
         self._prefixes = prefixes = PrefixStore.of(settings, ledger)
+        hardware = hardware_of(settings)
+        self._shortages = shortages = Shortages(
+            ledger, machine, lambda: plugins.backends[0].free_on_gpus(hardware), state
+        )
         self._host = host = StageHost(
-            machine, hardware_of(settings), ledger, transfers, plugins.backend_named, prefixes
+            machine, hardware, ledger, transfers, plugins.backend_named, prefixes, shortages
         )
         self._worker = Worker(mesh, host, progress)
         self._measurer = measuring.Measurer(mesh, host, plugins.backend_named)
@@ -144,6 +149,8 @@ class Node:
             tasks.start_soon(self._disks.answer)
             stock = partial(stock_up, mesh, self.transfers, self._progress)
             tasks.start_soon(keep_running, "fetching ahead of need failed", stock)
+            easing = partial(self._shortages.run, mesh)
+            tasks.start_soon(keep_running, "looking for free memory failed", easing)
         self._catalog.start(tasks, bool(self._settings.join) or not mesh.membership.joined)
 
     def advert(self) -> Advert:

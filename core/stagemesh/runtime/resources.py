@@ -7,9 +7,11 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import sub
 from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
 
 from stagemesh.backend import Hardware, Machine
 from stagemesh.config.settings import NodeSettings
@@ -27,6 +29,8 @@ class Ledger:
     def __init__(self, ram: int, gpus: Gpus, changed: Callable[[], None]) -> None:
         self.ram, self.gpus = ram, gpus
         """What is free."""
+        self.totals: Sequence[int] = ram, *gpus.free
+        """What it lends in all: of RAM, and then of each GPU."""
         self._changed = changed
 
     @classmethod
@@ -64,6 +68,15 @@ class Ledger:
         finally:
             self._add(ram, vram)
 
+    @property
+    def lent(self) -> list[int]:
+        return list(map(sub, self.totals, (self.ram, *self.gpus.free)))
+
+    def resize(self, totals: Sequence[int]) -> None:
+        """The caller announces it."""
+        ram, *vram = map(sub, totals, self.lent)
+        self.ram, self.gpus, self.totals = ram, replace(self.gpus, free=tuple(vram)), totals
+
     def _add(self, ram: int, vram: Sequence[int]) -> None:
         self.ram += ram
         self.gpus = self.gpus.plus(vram)
@@ -77,6 +90,7 @@ def hardware_of(settings: NodeSettings) -> Hardware:
         gpu_layers=settings.gpu_layers,
         cpu_moe=settings.cpu_moe,
         max_vram=settings.max_vram,
+        folder=str(settings.cache_dir / "devices"),
     )
 
 
@@ -84,8 +98,7 @@ def cores() -> int:
     limits = [psutil.cpu_count(logical=False) or 1]
     if sys.platform == "darwin" and platform.machine() == "arm64":
         # Threads wait for each other at every step, so an efficiency core would set the pace.
-        count = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
-        limits.append(int(subprocess.check_output(count)))
+        limits += _sysctl("hw.perflevel0.physicalcpu")
     if hasattr(psutil.Process, "cpu_affinity"):
         limits.append(len(psutil.Process().cpu_affinity()))
     for group in _cgroups():
@@ -97,6 +110,11 @@ def cores() -> int:
 
 def free_memory() -> int:
     limits = [psutil.virtual_memory().available]
+    if sys.platform == "darwin":
+        # psutil leaves out the cached files that were read lately, such as a model's own.
+        kinds = "free", "purgeable", "pageable_external"
+        size, *pages = _sysctl("hw.pagesize", *(f"vm.page_{kind}_count" for kind in kinds))
+        return max(*limits, size * sum(pages))
     for group in _cgroups():
         with suppress(OSError, ValueError):
             # The rest of its usage is page cache, which it gives up when a stage needs the room.
@@ -104,6 +122,10 @@ def free_memory() -> int:
             taken = int(usage["anon"]) + int(usage["shmem"])
             limits.append(max(int((group / "memory.max").read_text()) - taken, 0))
     return min(limits)
+
+
+def _sysctl(*names: str) -> list[int]:
+    return list(map(int, subprocess.check_output(["/usr/sbin/sysctl", "-n", *names]).split()))
 
 
 def _addressable(threads: int) -> list[int]:

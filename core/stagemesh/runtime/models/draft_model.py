@@ -12,7 +12,14 @@ from msgspec.structs import replace
 
 from stagemesh.backend import Backend, Model, StageOptions, Traits
 from stagemesh.decoding.frames import Frame, Text
-from stagemesh.errors import MeshError, StageError, UsageError, first_error
+from stagemesh.errors import (
+    DeviceError,
+    MeshError,
+    NoMemoryError,
+    StageError,
+    UsageError,
+    first_error,
+)
 from stagemesh.placement.plans import Placement
 from stagemesh.runtime.serving.messages import Assign
 from stagemesh.runtime.serving.ring import LocalStage, Ring
@@ -72,7 +79,10 @@ class DraftModel:
         *,
         task_status: TaskStatus[None],
     ) -> None:
-        """Raises `UsageError` if it does not start. Later, it starts again after each failure."""
+        """Raises if it does not start: `UsageError`, unless another plan would help.
+
+        Later, it starts again after each failure.
+        """
         assert fit.placement
         manifest = self.model.manifest
         assign = Assign(
@@ -87,7 +97,7 @@ class DraftModel:
         )
         started = False
         while True:
-            reason, self._lost = "", anyio.Event()
+            error, self._lost = None, anyio.Event()
             try:
                 async with open_stage(assign) as stage:
                     await self.use(fit, stage)
@@ -96,11 +106,14 @@ class DraftModel:
                         started = True
                     await self._lost.wait()
             except* MeshError as errors:
-                reason = str(first_error(errors))
+                error = first_error(errors)
             finally:
                 self._stage = None
             if not started:
-                raise UsageError(f"The draft model {self.name} does not start: {reason}")
+                if isinstance(error, NoMemoryError | DeviceError):
+                    raise error
+                raise UsageError(f"The draft model {self.name} does not start: {error}")
+            reason = str(error or "")
             log.warning("the draft model will start again", model=self.name, reason=reason)
             await anyio.sleep(RETRY_SECONDS)
 

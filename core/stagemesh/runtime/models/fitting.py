@@ -191,6 +191,15 @@ class Fitter:
         why = f"{small.name} could draft, but there is too little memory. Name it to make room."
         return replace(fit, no_draft_model=why), plan
 
+    async def fits_if_smaller(self) -> bool:
+        """Whether sizes that were chosen now would fit, where its own do not."""
+        if not self.fit:
+            return False
+        with suppress(NoPlanError):
+            smaller, _ = await self._size((), (), None)
+            return smaller.options != self.fit.options
+        return False
+
     def place(
         self, fit: Fit, shunned: Collection[str], freed: Sequence[Held], on_disk: bool = False
     ) -> Plan:

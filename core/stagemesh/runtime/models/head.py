@@ -15,7 +15,7 @@ from stagemesh.config.settings import ModelSettings
 from stagemesh.config.values import format_size, read_template
 from stagemesh.decoding.scheduler import Scheduler
 from stagemesh.decoding.steps import Job
-from stagemesh.errors import MeshError, UsageError, first_error
+from stagemesh.errors import DeviceError, MeshError, NoMemoryError, UsageError, first_error
 from stagemesh.placement.plans import NoPlanError, Plan
 from stagemesh.runtime import disk
 from stagemesh.runtime.faults import HeadLostError, unavailable
@@ -59,6 +59,10 @@ log = structlog.get_logger()
 
 class CannotLoadError(MeshError):
     """One topology after another has failed before it was ready. It may be no fault of the user."""
+
+
+class _TooLargeError(Exception):
+    """Its sizes were chosen for more memory than there is, and only a new head can change them."""
 
 
 class Head:
@@ -130,7 +134,7 @@ class Head:
         return wanted.matches(self.weights.identity)
 
     async def serve(self) -> None:
-        """Raises `UsageError` if it can never be served. Returns only if the weights change."""
+        """Raises `UsageError` if it can never be served. Returns if it needs a new head."""
         try:
             async with self._held, anyio.create_task_group() as tasks:
                 tasks.start_soon(self._expire_requests)
@@ -151,10 +155,14 @@ class Head:
                     topology = self._topology_for(fit, plan)
                     loss = await self._serve_on(topology, pipeline, fitter)
                     await self._recover(topology, pipeline, loss)
+                    if loss and loss.cause == "memory" and not fitter.served:
+                        raise _TooLargeError
                     await self._obtain_again()
                 if self.pipeline:
                     self.pipeline.fail_all(unavailable(f"The weights of {self.id} have changed."))
                 tasks.cancel_scope.cancel()
+        except* _TooLargeError:
+            self._log.warning("memory has run out, so the context and slots are chosen again")
         finally:
             if self.pipeline:
                 self.pipeline.fail_all(self._gone())
@@ -224,6 +232,8 @@ class Head:
             try:
                 return await find_room(self.id, life, self._mesh, fitter, shunned)
             except NoPlanError as error:
+                if life.squeezed and not life.claim and await fitter.fits_if_smaller():
+                    raise _TooLargeError from None
                 life.found_no_plan(str(error))
             finally:
                 if life.claim != claim:
@@ -241,6 +251,8 @@ class Head:
                 await tasks.start(found.draft_model.serve, self.id, fit.draft, opening)
                 proposers.append(found.batch)
                 self._log.info("drafting with a model", draft_model=fit.draft.name)
+            except (NoMemoryError, DeviceError):
+                raise _TooLargeError from None
             except UsageError as error:
                 if settings.strategy.draft_model:
                     raise

@@ -125,6 +125,8 @@ class Lifecycle:
         self.ticket = 0
         """A guest keeps that of its first claim, so a failover does not start at the back."""
         self.stay = Stay(keep_alive)
+        self.squeezed = False
+        """A node has run out of memory since it was last ready."""
         self._refusals = 0
         self._shunned: dict[str, float] = {}
         self._waited = 0.0
@@ -164,7 +166,7 @@ class Lifecycle:
     def loaded(self) -> None:
         self._move(Phase.READY, Phase.LOADING, reason="")
         self.proven, self.rest, self.claim, self._refusals = True, 0, None, 0
-        self.failure = ""
+        self.failure, self.squeezed = "", False
 
     def lost(self, loss: Loss | None, now: float) -> bool:
         """A topology has failed or, with no loss, given way. Returns whether this is a failover."""
@@ -175,6 +177,9 @@ class Lifecycle:
         self.claim = None
         if not loss:
             return False
+        if loss.cause == "memory":  # each time there is less to plan with, so this cannot go on
+            self.pause, self.squeezed = 0, True
+            return was_ready
         self._refusals += loss.cause != "link"
         self._crashes += (loss.cause == "crash") + loss.not_finite
         # A stage that a request has crashed is best started again where its weights are.

@@ -28,7 +28,7 @@ async def outlived(
     stock: Callable[[Plan], Awaitable[bool]],
 ) -> None:
     """Returns once a draining worker can be spared or, with no request running, a split that was
-    asked for can form, or other nodes would make the model much quicker.
+    asked for can form, or other nodes, or memory that is lent again, would make it much quicker.
 
     `stock` gets a plan's nodes their weights. It gives False if the model's files have changed.
     """
@@ -68,7 +68,8 @@ async def _bettered(
     unsplit = fitter.wants_split and len(plan.members) == 1
     chances: set[object] = set()
     stocked = frozenset[str]()
-    weighed, again = -math.inf, False
+    weighed, again, regained = -math.inf, False, False
+    lent = _capacities(mesh)
     while True:
         await mesh.changed(within=1)
         if pipeline.requests:
@@ -77,9 +78,10 @@ async def _bettered(
         before, chances = chances, {*wires, *(() if plan.on_gpus else gpus - plan.nodes)}
         if plan.on_disk:
             chances |= {node.id for node in fitter.nodes()}
-        due = (
-            wires or plan.shares or plan.on_disk
-        ) and anyio.current_time() > weighed + WEIGH_SECONDS
+        earlier, lent = lent, _capacities(mesh)
+        regained |= any(size > earlier.get(node, size) for node, size in lent.items())
+        changing = wires or plan.shares or plan.on_disk or regained
+        due = changing and anyio.current_time() > weighed + WEIGH_SECONDS
         if not (unsplit or again or due or chances - before):
             continue
         await fitter.gauged()
@@ -88,7 +90,8 @@ async def _bettered(
             other = await fitter.weigh(life.shunned(weighed), plan)
         except NoPlanError:
             continue
-        if not (unsplit or _is_better(other, plan, fitter)):
+        roomier = regained and other.seconds < WORTH_MOVING * plan.seconds
+        if not (unsplit or roomier or _is_better(other, plan, fitter)):
             continue
         # Shares drift with free memory, so to wait for the very same ones might never end.
         if other.nodes != stocked and not other.nodes == plan.nodes == {plan.stages[0].node}:
@@ -98,6 +101,10 @@ async def _bettered(
             again = True
         elif unsplit or fitter.restraint.moves_to(other, anyio.current_time()):
             return
+
+
+def _capacities(mesh: MeshView) -> dict[str, int]:
+    return {node: advert.capacity for node, advert in mesh.adverts().items()}
 
 
 def _wires(fitter: Fitter) -> set[frozenset[str]]:

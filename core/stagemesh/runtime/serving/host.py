@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import cast
 
 import anyio
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 import stagemesh
 from stagemesh.backend import Backend, Hardware, Machine, Progress
 from stagemesh.decoding.prefixes import key_of
-from stagemesh.errors import LinkError
+from stagemesh.errors import DeviceError, LinkError, NoMemoryError, StageError, first_error
 from stagemesh.placement.offload import Offload
 from stagemesh.runtime import disk
 from stagemesh.runtime.peers.adverts import Advert, Lease
@@ -18,6 +19,7 @@ from stagemesh.runtime.serving.messages import Assign
 from stagemesh.runtime.serving.moves import Mover
 from stagemesh.runtime.serving.prefix_store import PrefixStore
 from stagemesh.runtime.serving.ring import LocalStage
+from stagemesh.runtime.serving.shortages import Shortages
 from stagemesh.runtime.serving.ties import Mates
 from stagemesh.runtime.serving.watchdog import Watchdog
 from stagemesh.runtime.weights.guard import Guard, guarded
@@ -36,12 +38,13 @@ class StageHost:
         transfers: Transfers,
         backend_named: Callable[[str], Backend],
         prefixes: PrefixStore,
+        shortages: Shortages,
     ) -> None:
         self.machine = machine
         """None on a node that computes nothing."""
         self.leases: dict[str, tuple[Lease, Watchdog]] = {}
         """Each stage that is loading or running here, by its topology's generation."""
-        self._capacity = ledger.ram + sum(ledger.gpus.free)
+        self._shortages = shortages
         self._hardware = hardware
         self._prefixes = prefixes
         self._ledger = ledger
@@ -61,7 +64,7 @@ class StageHost:
             cpu_speed=self.machine.cpu_speed or self.machine.speed,
             lean_speed=self.machine.lean_speed,
             arithmetic=self.machine.arithmetic,
-            capacity=self._capacity,
+            capacity=sum(self._ledger.totals),
             holds=tuple(dict.fromkeys(sha256 for sha256, _ in list(self._library.known))),
             lent={
                 generation: replace(lease, pulse=watchdog.feeds) if lease.pulse else lease
@@ -104,6 +107,11 @@ class StageHost:
                     self._load(assign, mates, guard, watchdog, progress) as stage,
                 ):
                     yield stage
+            except* (NoMemoryError, DeviceError) as errors:
+                error = cast(NoMemoryError | DeviceError, first_error(errors))
+                if not await self._shortages.met(error, lease):
+                    raise StageError(str(error)) from None
+                raise
             finally:
                 del self.leases[assign.generation]
 
@@ -158,6 +166,7 @@ class StageHost:
         return replace(
             self._hardware,
             max_vram=sum(offload.memory),
+            gpu_layers=None if self._shortages.on_gpus else self._hardware.gpu_layers,
             gpu_shares=offload.layers,
             cpu_expert_layers=offload.cpu_expert_layers,
         )

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from stagemesh.backend import Manifest, StageOptions
-from stagemesh.errors import LinkError, StageError
+from stagemesh.errors import DeviceError, LinkError, NoMemoryError, StageError
 from stagemesh.placement.offload import Offload
 from stagemesh.runtime.serving.watchdog import StuckError
 from stagemesh.runtime.weights.slices import Portion
@@ -15,9 +15,9 @@ from stagemesh.status import Transfer
 STAGE, RING = "stage", "ring"
 """The purposes of a head's link to a worker, and of links between a topology's nodes."""
 
-Cause = Literal["crash", "stuck", "link", "silence", "refusal"]
+Cause = Literal["crash", "stuck", "link", "silence", "refusal", "memory"]
 """A request may be behind a crash or a stuck stage. Nobody is blamed for a link, and for silence
-only the node that kept it."""
+only the node that kept it. After `memory`, the node that has failed lends less."""
 
 
 class NotFiniteError(StageError):
@@ -70,6 +70,8 @@ class Failed(Struct, frozen=True, tag=True):
     def of(cls, error: BaseException) -> "Failed":
         if isinstance(error, SilenceError):
             return cls(str(error), "silence", error.rank)
+        if isinstance(error, NoMemoryError | DeviceError):
+            return cls(str(error), "memory")
         if isinstance(error, StageError):
             return cls(str(error), "stuck" if isinstance(error, StuckError) else "crash")
         return cls(str(error), "link" if isinstance(error, LinkError) else "refusal")

@@ -136,7 +136,8 @@ class Pipeline:
 
     def disconnect(self, cause: Cause | None, reason: str) -> None:
         self.costs = None
-        for sequence in self.scheduler.disconnect(cause in ("crash", "stuck"), cause == "silence"):
+        crashed, excusable = cause in ("crash", "stuck"), cause in ("silence", "memory")
+        for sequence in self.scheduler.disconnect(crashed, excusable):
             message = f"This request has crashed a stage twice: {reason}."
             self.fail(sequence, RequestError(message, status=500, code="stage_crashed"))
 
