@@ -60,11 +60,11 @@ containers = ["stagemesh_llama"]
 exhaustive = true
 layers = [
   "backend | child",
-  "running",
+  "running | vetting",
   "fetch | text | vision",
   "grammar | stage",
   "process",
-  "binding | calls | channel",
+  "binding | calls | channel | crashes",
 ]
 
 [[tool.importlinter.contracts]]

@@ -11,12 +11,12 @@
 #include <unistd.h>
 
 enum { PROCESSES = 64, CARDS = 4, OFFLOAD_TOKENS = 32 };
-enum { SOUND, WRONG, ABORT, HANG };
+enum { SOUND, WRONG, ABORT, HANG, UNLISTED };
 
 // In a file that all processes map. Each locks the byte whose number is its place in `held`, so
 // what it holds is free again however it ends.
 typedef struct {
-    int64_t capacity, context, fault, faulty_type, graphs, shrink_at, shrink_to, peak, metal, buffers, held[PROCESSES];
+    int64_t capacity, context, fault, faulty_type, fault_at, graphs, shrink_at, shrink_to, peak, metal, buffers, held[PROCESSES];
 } State;
 
 typedef struct {
@@ -67,7 +67,7 @@ static bool take(Card * card, int64_t bytes) {
 // As CUDA does, it gives the cause only to the log.
 static void fail(const Card * card, const char * cause) {
     GGML_LOG_ERROR("Strict error: %s\n", cause);
-    GGML_LOG_ERROR("  current device: %s\n", card->name);
+    GGML_LOG_ERROR("  current device: %s\n", card->name + strlen("Strict"));
     GGML_ABORT("Strict error");
 }
 
@@ -154,7 +154,7 @@ static void spoil(const State * state, struct ggml_tensor * node) {
     const bool product = node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID;
     if (product && (state->faulty_type < 0 || state->faulty_type == node->src[0]->type)) {
         for (int64_t i = 0; i < ggml_nelements(node); i += 8) {
-            ((float *) node->data)[i] = 0;
+            ((float *) node->data)[i] *= -1;
         }
     }
 }
@@ -165,10 +165,11 @@ static enum ggml_status compute(ggml_backend_t backend, struct ggml_cgraph * gra
     if (__atomic_add_fetch(&state->graphs, 1, __ATOMIC_RELAXED) == state->shrink_at) {
         state->capacity = state->shrink_to;
     }
-    if (state->fault == ABORT) {
+    const int64_t fault = state->graphs >= state->fault_at ? state->fault : SOUND;
+    if (fault == ABORT) {
         fail(card, "no kernel image is available for execution on the device");
     }
-    while (state->fault == HANG) {
+    while (fault == HANG) {
         pause();
     }
     if (used(card) > state->capacity) {  // CUDA's kernels allocate as they run
@@ -202,7 +203,7 @@ static enum ggml_status compute(ggml_backend_t backend, struct ggml_cgraph * gra
         }
         struct ggml_cgraph one = { .n_nodes = 1, .nodes = &node };
         GGML_ASSERT(ggml_backend_graph_compute(backend->context, &one) == GGML_STATUS_SUCCESS);
-        if (state->fault == WRONG) {
+        if (fault == WRONG) {
             spoil(state, node);
         }
         while (count--) {
@@ -266,6 +267,10 @@ static ggml_backend_dev_t card_at(ggml_backend_reg_t reg, size_t index) { return
 ggml_backend_reg_t ggml_backend_init(void) {
     Cards * all = calloc(1, sizeof *all);
     all->reg    = (struct ggml_backend_reg){ GGML_BACKEND_API_VERSION, { family, count_cards, card_at } };
+    const char * visible = getenv("CUDA_VISIBLE_DEVICES");
+    if (visible && !*visible) {
+        return &all->reg;
+    }
     for (char *paths = strdup(getenv("STRICT_CARDS")), *path; (path = strsep(&paths, ":")); all->count++) {
         GGML_ASSERT(all->count < CARDS);
         Card * card = &all->cards[all->count];
@@ -274,6 +279,9 @@ ggml_backend_reg_t ggml_backend_init(void) {
         card->file  = open(path, O_RDWR | O_CLOEXEC);
         card->state = mmap(NULL, sizeof(State), PROT_READ | PROT_WRITE, MAP_SHARED, card->file, 0);
         GGML_ASSERT(card->state != MAP_FAILED);
+        if (card->state->fault == UNLISTED) {
+            fail(card, "unknown error");
+        }
         const struct ggml_backend_device_i calls = {
             .get_name = device_name, .get_description = description, .get_memory = memory, .get_type = kind,
             .get_props = properties, .init_backend = start, .get_buffer_type = buffer_type,

@@ -21,7 +21,8 @@ from harness import programs, upstream
 from stagemesh import Device
 from stagemesh_llama import binding
 
-_FAULTS = None, "wrong", "abort", "hang"
+_FAULTS = None, "wrong", "abort", "hang", "unlisted"
+"""The last aborts every process that loads the backend."""
 _LOCK = struct.Struct("hhqqi4x")
 
 
@@ -30,8 +31,8 @@ class _State(ctypes.Structure):
 
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("capacity", "context", "fault", "faulty_type")),
-        *((name, ctypes.c_int64) for name in ("graphs", "shrink_at", "shrink_to", "peak")),
-        *((name, ctypes.c_int64) for name in ("metal", "buffers")),
+        *((name, ctypes.c_int64) for name in ("fault_at", "graphs", "shrink_at", "shrink_to")),
+        *((name, ctypes.c_int64) for name in ("peak", "metal", "buffers")),
         ("held", ctypes.c_int64 * 64),
     )
 
@@ -77,8 +78,8 @@ class Card:
         if not after:
             self._state.capacity = capacity
 
-    def spoil(self, fault):
-        self._state.fault = _FAULTS.index(fault)
+    def spoil(self, fault, after=0):
+        self._state.fault_at, self._state.fault = self.graphs + after, _FAULTS.index(fault)
 
 
 def environment(*cards):

@@ -3,14 +3,15 @@
 import json
 import random
 
+import anyio
 import numpy as np
 import pytest
 
 from harness import real_shapes, tiny_models
 from plugins.llama.chains import ONE_THREAD, Chain, resolve, window
 from stagemesh import Hardware, MeshError
+from stagemesh_llama.backend import LlamaBackend
 from stagemesh_llama.stage import sharing
-from stagemesh_llama.stage.devices import probe
 
 SIZES = {"layers": 6, "width": 512, "inner": 512, "heads": 8, "head_size": 64, "vocabulary": 1000}
 WIDTHS = 1, 2, 8, 12  # past 8, a GPU multiplies with other kernels
@@ -44,7 +45,9 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gpus():
-    found = [device for device in probe(Hardware(threads=1)).devices if device.gpu]
+    machine = anyio.run(LlamaBackend().probe, ONE_THREAD)
+    assert not machine.left_out
+    found = [device for device in machine.devices if device.gpu]
     assert found, "This build finds no GPU."
     return found
 

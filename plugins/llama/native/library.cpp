@@ -33,7 +33,8 @@ static std::string activity(const std::string & function) {
     static const std::map<std::string, std::string> known = {
         { "sm_chat_open", "applying the chat template" },
         { "sm_chat_read", "parsing the answer" },
-        { "sm_devices", "timing this machine's devices" },
+        { "sm_device_speed", "timing a device" },
+        { "sm_device_test", "testing a device" },
         { "sm_index", "reading the model's header" },
         { "sm_projector_encode", "encoding an image" },
         { "sm_projector_lay_out", "scaling an image" },
@@ -50,12 +51,15 @@ static std::string activity(const std::string & function) {
     return found == known.end() ? "in " + function : "while " + found->second;
 }
 
-// llama.cpp tells of a failed allocation only in its log. A line that names the buffer comes last.
+// llama.cpp tells of a failed allocation only in its log: first the device, and then the purpose.
 static std::string failed_allocation() {
     std::string found;
     for (const std::string & line : string_split<std::string>(logged_errors, '\n')) {
-        for (const char * sign : { "failed to allocate", "bad_alloc", "out of memory", "Cannot allocate memory" }) {
-            found = line.find(sign) == std::string::npos ? found : line.substr(line.find(": ") + 1);
+        for (const char * sign : { "failed to allocate", "bad_alloc", "out of memory", "Cannot allocate memory", "OutOfMemory" }) {
+            if (line.find(sign) != std::string::npos) {
+                found += (found.empty() ? "" : ";") + line.substr(line.find(": ") + 1);
+                break;
+            }
         }
     }
     return found;
@@ -104,6 +108,14 @@ static void on_log(ggml_log_level level, const char * text, void *) {
     }
 }
 
+// A GPU's backend aborts with no cause, having logged it. The node reads this last line.
+static void on_abort(const char * message) {
+    std::string line = logged_errors + message;
+    string_replace_all(line, "\n  ", ", ");
+    string_replace_all(line, "\n", "; ");
+    fprintf(stderr, "%s\n", line.c_str());
+}
+
 }  // namespace stagemesh
 
 using namespace stagemesh;
@@ -115,6 +127,7 @@ const char * sm_error() {
 bool sm_init(const char * folder) {
     return guarded([&] {
         llama_log_set(on_log, nullptr);
+        ggml_set_abort_callback(on_abort);
         mtmd_log_set(on_log, nullptr);
         common_log_set_verbosity_thold(-1);
         ggml_backend_load_all_from_path(folder);

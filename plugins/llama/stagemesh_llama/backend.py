@@ -1,7 +1,7 @@
 """The backend contract, over GGUF files and a child process."""
 
 import platform
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -16,7 +16,6 @@ from typing import TypeVar
 
 import anyio
 import msgspec
-import structlog
 from anyio import from_thread, to_thread
 from msgspec.structs import replace
 
@@ -38,14 +37,14 @@ from stagemesh import (
     Tokenizer,
     Traits,
     UsageError,
+    Verdict,
 )
-from stagemesh_llama.binding import NativeError, gpu_backend, gpu_library, library, text
+from stagemesh_llama.binding import NativeError, gpu_backend, library, text
 from stagemesh_llama.calls import (
     Assess,
     Call,
     Measure,
     Open,
-    Probe,
     ReadIndex,
     ReadSideFile,
     TryProjector,
@@ -55,8 +54,8 @@ from stagemesh_llama.fetch.naming import label, presumes
 from stagemesh_llama.process import open_child, start_ahead
 from stagemesh_llama.running import open_stage
 from stagemesh_llama.stage.attaching import SideFile, attach, attach_projector
+from stagemesh_llama.stage.devices import gpus_of
 from stagemesh_llama.stage.disks import disk_speed
-from stagemesh_llama.stage.driver import why_no_gpu
 from stagemesh_llama.stage.manifest import (
     BACKEND,
     Index,
@@ -67,9 +66,9 @@ from stagemesh_llama.stage.manifest import (
 )
 from stagemesh_llama.stage.survey import header_file, scratch_file
 from stagemesh_llama.text.tokenizer import load_tokenizer
+from stagemesh_llama.vetting import Vetting, free_on
 
 T = TypeVar("T")
-log = structlog.get_logger()
 _OUTLINE = "stagemesh_llama.fetch.outline"
 """It is imported late, since the hub's client is slow to import."""
 
@@ -79,6 +78,7 @@ class LlamaBackend(Backend):
 
     def __init__(self) -> None:
         self._machines: dict[Hardware, Machine] = {}
+        self._vetting = Vetting()
 
     @cached_property
     def version(self) -> str:
@@ -167,17 +167,16 @@ class LlamaBackend(Backend):
         # A stage's share is no part of the question, and a second probe would find less memory.
         hardware = replace(hardware, max_vram=None, gpu_shares=None, cpu_expert_layers=0)
         hardware = replace(hardware, on_disk=0)
-        if hardware not in self._machines:
-            found = await _once(Probe(hardware), Machine, "Cannot use this machine")
-            self._machines[hardware] = found
-            asked = hardware.devices is None and hardware.gpu_layers != 0
-            built = await _in_thread(gpu_library)
-            if asked and built and not any(device.gpu for device in found.devices):
-                log.warning(
-                    f"This build is for {gpu_backend()}, but found no GPU, so it computes on the "
-                    f"CPU. {await _in_thread(why_no_gpu, built)}"
-                )
-        return self._machines[hardware]
+        key = replace(hardware, gpu_layers=0 if hardware.gpu_layers == 0 else None)
+        if key not in self._machines:
+            self._machines[key] = await self._vetting.probe(hardware)
+        return self._machines[key]
+
+    async def free_on_gpus(self, hardware: Hardware) -> Mapping[str, int]:
+        return await free_on(d.name for d in (await self.probe(hardware)).devices if d.gpu)
+
+    async def self_test(self, hardware: Hardware) -> Sequence[Verdict]:
+        return await self._vetting.self_test(hardware)
 
     async def probe_disk(self, store: Store, model: Model | None) -> float:
         return await _in_thread(disk_speed, store, model)
@@ -229,6 +228,7 @@ class LlamaBackend(Backend):
     ) -> AsyncIterator[SharedStage]:
         gpus = [device for device in (await self.probe(hardware)).devices if device.gpu]
         options = replace(options, notes=options.notes.partition(self._processor())[2])
+        await self._vetting.approve(gpus_of(layers, hardware, gpus), model, hardware, progress)
         call = Open(model, layers.start, layers.stop, options, hardware, gpus)
         async with open_stage(call, crew, progress) as stage:
             await _in_thread(lambda: self.version)  # the core reads it next, on its event loop

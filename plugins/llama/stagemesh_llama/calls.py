@@ -47,8 +47,28 @@ class ReadSideFile(_Call, frozen=True):
     whole: bool = True
 
 
-class Probe(_Call, frozen=True):
-    hardware: Hardware
+class ListDevices(_Call, frozen=True):
+    pass
+
+
+class ReadMemory(_Call, frozen=True):
+    device: str
+
+
+class TimeDevice(_Call, frozen=True):
+    device: str
+    threads: int
+    lean: bool = False
+
+
+class ListTypes(_Call, frozen=True):
+    model: Model | None
+
+
+class TryDevice(_Call, frozen=True):
+    device: str
+    weights: str
+    """The name of a type."""
 
 
 class Assess(_Call, frozen=True):
@@ -107,7 +127,11 @@ class EncodeTile(_Call, frozen=True):
 Call = (
     ReadIndex
     | ReadSideFile
-    | Probe
+    | ListDevices
+    | ReadMemory
+    | TimeDevice
+    | ListTypes
+    | TryDevice
     | Assess
     | Measure
     | Open

@@ -38,7 +38,7 @@ class Reply(NamedTuple):
 
 
 def spawn(
-    module: str, files: Sequence[int] = ()
+    module: str, files: Sequence[int] = (), stderr: int | None = None
 ) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     """It blocks. The socket's other end is the child's standard input."""
     ours, theirs = socket.socketpair()
@@ -51,6 +51,7 @@ def spawn(
             [sys.executable, "-P", "-m", module],
             stdin=theirs.fileno(),
             stdout=sys.__stderr__,
+            stderr=stderr,
             pass_fds=files,
             env=_ENVIRONMENT | dict(os.environ),
         )

@@ -24,17 +24,21 @@ from stagemesh_llama.calls import (
     Call,
     EncodeTile,
     LayOut,
+    ListDevices,
+    ListTypes,
     Measure,
     Open,
     OpenProjector,
-    Probe,
     ReadIndex,
+    ReadMemory,
     ReadSideFile,
+    TimeDevice,
+    TryDevice,
     TryProjector,
 )
 from stagemesh_llama.channel import ANSWER, ERROR, PROGRESS, parent, receive, send
+from stagemesh_llama.stage import probing
 from stagemesh_llama.stage.attaching import read_side_file
-from stagemesh_llama.stage.devices import probe
 from stagemesh_llama.stage.manifest import read_index
 from stagemesh_llama.stage.measuring import measure
 from stagemesh_llama.stage.native import NativeStage
@@ -97,8 +101,16 @@ def _answer(call: Call, node: socket.socket, held: list[NativeProjector]) -> Non
             reply(held[0].lay_out(image))
         case EncodeTile(image, number):
             reply(held[0].encode(image, number))
-        case Probe(hardware):
-            reply(probe(hardware))
+        case ListDevices():
+            reply(probing.devices())
+        case ReadMemory(device):
+            reply(probing.memory(device))
+        case TimeDevice(device, threads, lean):
+            reply(probing.speed(device, threads, lean))
+        case ListTypes(of):
+            reply(probing.weight_types(of))
+        case TryDevice(device, weights):
+            reply(probing.error(device, weights))
         case ReadIndex(paths, header, whole):
             reply(read_index(paths, header, whole))
 

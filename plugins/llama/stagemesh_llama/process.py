@@ -1,8 +1,7 @@
 """Starts `child.py`, and calls it."""
 
 import os
-import resource
-import signal
+import subprocess
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -16,6 +15,7 @@ from stagemesh import AnyWindow, Move, StageOutput
 from stagemesh_llama.binding import NativeError, failure
 from stagemesh_llama.calls import Call, Open, OpenProjector, decode_outcomes
 from stagemesh_llama.channel import ANSWER, Channel, Reply, spawn
+from stagemesh_llama.crashes import Witness, with_limits
 
 T = TypeVar("T")
 OnProgress = Callable[[bytes], None] | None
@@ -30,7 +30,9 @@ class Child:
         self.reusable = False
         """Its last call went well, and it holds no stage or projector."""
         self._holds = False
-        self.process, connection = spawn("stagemesh_llama.child", files)
+        self.process, connection = spawn("stagemesh_llama.child", files, subprocess.PIPE)
+        assert self.process.stderr
+        self._witness = Witness(self.process.stderr)
         self._channel = Channel(connection)
 
     def end(self) -> None:
@@ -73,24 +75,10 @@ class Child:
             reply = await replying
         except ConnectionError:
             code = await to_thread.run_sync(self.process.wait, abandon_on_cancel=True)
-            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            if code == -signal.SIGBUS:
-                cause = f"{cause}: a file of its weights was cut short, or cannot be read"
-            raise NativeError(f"llama.cpp crashed ({cause}){_limit_on_memory()}") from None
+            raise NativeError(await to_thread.run_sync(self._witness.cause, code)) from None
         if reply.kind != ANSWER:
-            cause = str(reply.body, "utf-8", "replace")
-            raise failure(reply.kind, cause + _limit_on_memory() * ("ran out of memory" in cause))
+            raise failure(reply.kind, with_limits(str(reply.body, "utf-8", "replace")))
         return reply
-
-
-def _limit_on_memory() -> str:
-    """Under one, an allocation can fail although the machine has memory to spare."""
-    limits = {"-v": resource.RLIMIT_AS, "-d": resource.RLIMIT_DATA}
-    return "".join(
-        f". `ulimit {flag}` holds each process to {most >> 20:,} MiB"
-        for flag, limit in limits.items()
-        if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY
-    )
 
 
 class _Idle:

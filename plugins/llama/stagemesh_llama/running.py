@@ -8,10 +8,11 @@ from typing import NoReturn
 import structlog
 from msgspec.structs import replace
 
-from stagemesh import AnyWindow, Crew, Move, Progress, Projector, StageError, StageOutput
+from stagemesh import AnyWindow, Crew, Move, Progress, Projector, StageOutput
 from stagemesh_llama.binding import NativeError
 from stagemesh_llama.calls import Hands, Open, OpenProjector
 from stagemesh_llama.channel import Channel
+from stagemesh_llama.crashes import stage_error
 from stagemesh_llama.process import Child, open_child
 from stagemesh_llama.stage.devices import first_layers_gpu
 from stagemesh_llama.stage.native import Report
@@ -25,36 +26,38 @@ class ChildStage:
     def __init__(
         self,
         child: Child,
+        call: Open,
         row_bytes: int,
         projector: Projector | None,
         alarm: Channel,
         progress: Progress,
     ) -> None:
         self._on_progress = lambda _: progress("Reading experts", 0, 0)
+        self._call = call
         self._child = child
         self._alarm = alarm
         self.row_bytes = row_bytes
         self.projector = projector
 
     async def run(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
-        with _as_stage_error():
+        with _as_stage_error(self._call):
             return await self._child.run(windows, activations, self._on_progress)
 
     async def move(self, move: Move) -> str:
-        with _as_stage_error():
+        with _as_stage_error(self._call):
             return await self._child.move(move)
 
     async def follow(self) -> NoReturn:
-        with _as_stage_error():
+        with _as_stage_error(self._call):
             await self._child.follow(self._alarm, self._on_progress)
 
 
 @contextmanager
-def _as_stage_error() -> Iterator[None]:
+def _as_stage_error(call: Open) -> Iterator[None]:
     try:
         yield
     except NativeError as error:
-        raise StageError(str(error)) from None
+        raise stage_error(str(error), [gpu.name for gpu in call.gpus]) from None
 
 
 @asynccontextmanager
@@ -73,7 +76,7 @@ async def open_stage(call: Open, crew: Crew, progress: Progress) -> AsyncIterato
                 call = replace(call, alarm=theirs.fileno())
                 files.append(call.alarm)
             child = await stack.enter_async_context(open_child(files))
-        with _as_stage_error():
+        with _as_stage_error(call):
             row_bytes, report = await child.call(
                 call,
                 tuple[int, Report],
@@ -89,7 +92,7 @@ async def open_stage(call: Open, crew: Crew, progress: Progress) -> AsyncIterato
             weight_bytes=report.weight_bytes,
             cache_bytes=report.cache_bytes,
         )
-        yield ChildStage(child, row_bytes, projector, alarm, progress)
+        yield ChildStage(child, call, row_bytes, projector, alarm, progress)
 
 
 def _projector_of(call: Open) -> OpenProjector:

@@ -12,6 +12,3 @@ const char * sm_survey(const char * header_path, const char * options);
 
 // How many bytes of weights this process's stages have read. Any thread may ask during a load.
 size_t sm_weights_read(void);
-
-// Lists the devices, and times each on a matrix too large for any cache.
-const char * sm_devices(int threads);

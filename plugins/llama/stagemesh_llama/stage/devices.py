@@ -1,12 +1,10 @@
 """This node's devices, and a stage's share of them in llama.cpp's terms."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-import msgspec
 from msgspec import Struct
 
 from stagemesh import Device, Hardware, Machine, UsageError
-from stagemesh_llama.binding import checked, library, text
 from stagemesh_llama.stage.survey import Survey
 
 _IN_PRODUCTS = 0.8
@@ -15,9 +13,15 @@ _IN_PRODUCTS = 0.8
 
 class Found(Struct, frozen=True):
     device: Device
-    speed: float
-    instructions: str
+    speed: float = 0.0
+    features: Mapping[str, str] = {}
     lean_speed: float = 0.0
+    setup: str = ""
+    """Names all else on which a GPU's results depend."""
+    obstacle: str = ""
+    """Why no kernel can run on it, where that is known beforehand."""
+    advice: str = "Update its driver."
+    """For when it fails."""
 
 
 class Offload(Struct, frozen=True):
@@ -29,14 +33,9 @@ class Offload(Struct, frozen=True):
     cpu_expert_layers: Sequence[int] = ()
 
 
-def probe(hardware: Hardware) -> Machine:
-    listed = text(checked(library().sm_devices(hardware.threads)))
-    return choose(msgspec.json.decode(listed, type=list[Found]), hardware)
-
-
-def choose(found: Sequence[Found], hardware: Hardware) -> Machine:
-    cpu = next(each for each in found if not each.device.gpu)
-    gpus = [each for each in found if each.device.gpu]
+def wanted(found: Sequence[Found], hardware: Hardware, unfit: Collection[str] = ()) -> list[Found]:
+    """The GPUs to use."""
+    gpus = [each for each in found if each.device.gpu and each.device.name not in unfit]
     if hardware.devices is None:
         # An integrated GPU is hardly faster than the CPU, and would set a card's pace.
         gpus = [each for each in gpus if not each.device.shared] or gpus
@@ -48,14 +47,18 @@ def choose(found: Sequence[Found], hardware: Hardware) -> Machine:
                     f"--device {name} is not on this machine, which has {', '.join(known)}."
                 )
         gpus = [gpu for gpu in gpus if gpu.device.name.lower() in map(str.lower, hardware.devices)]
-    if hardware.gpu_layers and not gpus:
+    if hardware.gpu_layers and not (gpus or unfit):
         raise UsageError("--gpu-layers is set, but this build finds no GPU. Run `mesh doctor`.")
-    if hardware.gpu_layers == 0:
-        gpus = []
+    return [] if hardware.gpu_layers == 0 else gpus
+
+
+def choose(found: Sequence[Found], hardware: Hardware, unfit: Collection[str] = ()) -> Machine:
+    cpu = next(each for each in found if not each.device.gpu)
+    gpus = wanted(found, hardware, unfit)
     gpus.sort(key=lambda each: -each.speed)
     return Machine(
         devices=tuple(each.device for each in (*gpus, cpu)),
-        arithmetic="" if gpus else cpu.instructions,
+        arithmetic="" if gpus else " ".join(cpu.features),
         speed=min((each.speed for each in gpus), default=cpu.speed * _IN_PRODUCTS),
         cpu_speed=cpu.speed * _IN_PRODUCTS,
         lean_speed=cpu.lean_speed * _IN_PRODUCTS,
@@ -70,6 +73,11 @@ def _used(layers: range, hardware: Hardware, gpus: Sequence[Device]) -> list[tup
         roomiest = shares.index(max(shares))
         shares[roomiest] += min(hardware.gpu_layers, len(layers)) - sum(shares)
     return [(gpu.name, share) for gpu, share in zip(gpus, shares, strict=False) if share]
+
+
+def gpus_of(layers: range, hardware: Hardware, gpus: Sequence[Device]) -> list[str]:
+    """Those that a stage uses."""
+    return [name for name, _ in _used(layers, hardware, gpus)]
 
 
 def first_layers_gpu(layers: range, hardware: Hardware, gpus: Sequence[Device]) -> str:

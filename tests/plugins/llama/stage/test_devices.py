@@ -12,11 +12,11 @@ from stagemesh.runtime.weights.store import ModelStore
 from stagemesh_llama.stage.devices import Found, choose, offload
 
 LAYERS = range(1, 5)
-CPU = Found(Device("CPU", "", False, 0, 0), 1.0, "AVX2")
+CPU = Found(Device("CPU", "", False, 0, 0), 1.0, {"AVX2": "1"})
 
 
 def gpu(name, speed=10.0, shared=False):
-    return Found(Device(name, "", True, 1 << 30, 1 << 30, shared), speed, "")
+    return Found(Device(name, "", True, 1 << 30, 1 << 30, shared), speed)
 
 
 def used(*gpus, **choices):
@@ -29,6 +29,13 @@ def test_an_integrated_gpu_is_left_out_beside_a_card_unless_it_is_named():
     assert used(integrated, gpu("Vulkan1")) == ["Vulkan1"]
     assert used(integrated) == ["Vulkan0"]
     assert used(integrated, gpu("Vulkan1"), devices=("vulkan0",)) == ["Vulkan0"]
+
+
+def test_an_integrated_gpu_takes_the_place_of_a_card_that_has_failed():
+    found = [gpu("Vulkan0", 2.0, shared=True), gpu("Vulkan1"), CPU]
+    assert choose(found, Hardware(threads=1), ["Vulkan1"]).devices[0].name == "Vulkan0"
+    forced = Hardware(threads=1, devices=("Vulkan1",), gpu_layers=99)
+    assert choose(found, forced, ["Vulkan1"]).devices == (CPU.device,)
 
 
 def test_the_fastest_card_is_filled_first():
