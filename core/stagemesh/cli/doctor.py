@@ -9,19 +9,21 @@ import socket
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import anyio
 import httpx
 import msgspec
 import psutil
+from cyclopts import Parameter
 from msgspec import Struct
 from msgspec.structs import replace
 from rich.text import Text
 
 from stagemesh.backend import Backend, Device
+from stagemesh.cli import reporting
 from stagemesh.cli.flags import configured
-from stagemesh.cli.output import Json, out, print_json, table
+from stagemesh.cli.output import Json, err, out, print_json, table
 from stagemesh.cli.remote import is_this_machine
 from stagemesh.config.settings import NodeSettings
 from stagemesh.config.values import format_size
@@ -34,6 +36,7 @@ from stagemesh.runtime.peers.switchboard import DEFAULT_PORT, choose_transports,
 from stagemesh.runtime.peers.token import parse_token
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.resources import cores, free_memory, hardware_of
+from stagemesh.runtime.serving import shortages
 from stagemesh.runtime.weights.records import Record
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.transport import Transport, TransportContext
@@ -55,19 +58,39 @@ class Finding(Struct, frozen=True):
 @configured(
     *("cache_dir", "state_dir", "host", "port", "api_key_file", "no_auth"),
     *("bind_ip", "bind_port", "advertise", "transport", "relay", "join", "join_file", "peer"),
-    *("threads", "max_memory", "device", "gpu_layers"),
+    *("threads", "max_memory", "max_vram", "device", "gpu_layers", "cpu_moe"),
 )
-async def doctor(settings: NodeSettings, plugins: Plugins, *, json: Json = False) -> int:
+async def doctor(
+    settings: NodeSettings,
+    plugins: Plugins,
+    *,
+    self_test: bool = False,
+    report: Annotated[Path | None, Parameter(metavar="FILE")] = None,
+    json: Json = False,
+) -> int:
     """Check this machine's devices, memory, ports and peers, and say what to fix.
 
     Give it the flags or `--config` that you give `mesh serve`. It exits 1 if it finds a problem.
+
+    Parameters
+    ----------
+    self_test
+        Compare each device with the CPU for every type of weights, whatever it has passed before.
+    report
+        Do that, and write all that a bug report needs to this file. It has no secrets or prompts.
     """
+    if report:
+        reporting.write(report, {})  # so that a bad path is refused before the minutes of tests
     findings = [Finding("plugins", "warning", sentence) for sentence in plugins.skipped]
     for backend in plugins.backends:
-        findings += await _devices(backend, settings)
-    findings += [*_resources(settings), _store(settings.cache_dir), *_ports(settings)]
+        findings += await _devices(backend, settings, self_test or bool(report))
+    findings += [*_resources(settings), *_shortages(settings), _store(settings.cache_dir)]
     with suppress(UsageError):  # which `_store` has reported
         findings += _drafts(list(ModelStore(settings.cache_dir).records))
+    if report:  # the later findings have addresses
+        reporting.write(report, await reporting.gather(settings, plugins, findings))
+        err.print(f"Wrote {report}.", soft_wrap=True)
+    findings += _ports(settings)
     try:
         findings += await _peers(settings, plugins)
     except UsageError as error:
@@ -82,9 +105,10 @@ async def doctor(settings: NodeSettings, plugins: Plugins, *, json: Json = False
     return int(any(each.state == "problem" for each in findings))
 
 
-async def _devices(backend: Backend, settings: NodeSettings) -> list[Finding]:
+async def _devices(backend: Backend, settings: NodeSettings, self_test: bool) -> list[Finding]:
     hardware = hardware_of(settings)
     try:
+        tested = await backend.self_test(hardware) if self_test else ()
         machine = await backend.probe(hardware)
         on_cpu = (
             machine if machine.arithmetic else await backend.probe(replace(hardware, gpu_layers=0))
@@ -93,9 +117,11 @@ async def _devices(backend: Backend, settings: NodeSettings) -> list[Finding]:
         return [Finding("devices", "problem", str(error))]
     findings = [Finding("backend", "ok", f"{backend.name}: {backend.version}")]
     findings += [Finding("device", "ok", _describe(device)) for device in machine.devices]
+    for topic, verdicts in ("device", machine.left_out), ("self-test", tested):
+        findings += [Finding(topic, "ok" if v.passed else "problem", v.text) for v in verdicts]
 
     build = _build_for_gpu()
-    unwanted = settings.device is not None or settings.gpu_layers == 0
+    unwanted = settings.device is not None or settings.gpu_layers == 0 or machine.left_out
     if build and not unwanted and not any(device.gpu for device in machine.devices):
         fix = f"Install again with STAGEMESH_BACKEND={build}, or check the driver."
         findings.append(Finding("device", "warning", f"This machine's GPU is not in use. {fix}"))
@@ -130,6 +156,16 @@ def _resources(settings: NodeSettings) -> Iterator[Finding]:
         yield Finding("memory", "warning", f"Only {text}. Free some, or join a larger machine.")
     else:
         yield Finding("memory", "ok", text)
+
+
+def _shortages(settings: NodeSettings) -> Iterator[Finding]:
+    try:
+        for memory, shortage in shortages.remembered(settings.state_dir).items():
+            if shortage.most is not None:
+                text = f"{memory} has run out, so the node lent only {format_size(shortage.most)}."
+                yield Finding("memory", "warning", f"{text} It tries more by itself.")
+    except UsageError as error:
+        yield Finding("memory", "problem", str(error))
 
 
 def _store(folder: Path) -> Finding:

@@ -107,10 +107,10 @@ def _ask(url: str, settings: NodeSettings, plugins: Plugins, question: Question)
         if not absent or url != DEFAULT_URL or question.split:
             raise
     err.print(f"No node answers at {url}, so this plan is for this machine alone.", soft_wrap=True)
-    return anyio.run(_alone, settings, plugins, question)
+    return anyio.run(plan_alone, settings, plugins, question)
 
 
-async def _alone(settings: NodeSettings, plugins: Plugins, question: Question) -> Preview:
+async def plan_alone(settings: NodeSettings, plugins: Plugins, question: Question) -> Preview:
     """Ask a node that serves nothing and joins nobody."""
     hermit = NodeSettings(
         name=settings.name,
