@@ -5,7 +5,11 @@ from gguf import GGMLQuantizationType as Type
 
 from e2e.test_measured_plans import members, settle, take_turns
 from harness import real_shapes, strict, tiny_models, tiny_projectors
+from plugins.llama.chains import ONE_THREAD, resolve
+from stagemesh import Share, StageOptions
+from stagemesh.placement.fit import CONTEXT_FLOOR
 from stagemesh.placement.offload import lendable
+from stagemesh_llama.stage.measuring import measure
 
 SIZES = {"layers": 4, "width": 256, "inner": 256, "heads": 4, "head_size": 64, "cached_heads": 1}
 SIZES |= {"vocabulary": 4000}
@@ -31,19 +35,18 @@ def serve(lab, card, model, *flags, processes=1):
 @pytest.mark.parametrize("name", SHAPES)
 def test_at_default_settings_on_a_large_card_and_on_one_that_is_too_small(lab, tmp_path, name):
     model = real_shapes.reciter(tmp_path / "model.gguf", SHAPES[name])
-    capacity, texts = 4 << 30, []
-    for whole in (True, False):
-        card = strict.Card(tmp_path / f"card-{whole}", capacity, CONTEXT)
-        node = serve(lab, card, model)
+    with strict.plugged(strict.Card(tmp_path / "card")) as gpus:
+        sizes = StageOptions(context=CONTEXT_FLOOR, slots=1, width=512, drafts=True)
+        least = measure(resolve(model, tmp_path), range(4), sizes, ONE_THREAD, gpus, Share())
+    texts = []
+    for whole, lent in (True, 4 << 30), (False, least.vram[0] * 9 // 10):
+        card = strict.Card(tmp_path / f"card-{whole}", 4 << 30, CONTEXT)
+        node = serve(lab, card, model, "--max-vram", lent)
         texts.append([answer["choices"][0]["text"] for answer in take_turns(node, 200)])
         (offload,) = (member["offload"] for member in members(node, model))
         check(f"{name}, {offload}", card, offload["memory"][0])
         assert (offload["layers"] == [4] and not offload["cpu_expert_layers"]) == whole
         assert "recovering" not in node.log()
-
-        least = {"model": str(model), "ctx_size": 8192, "parallel": 1}
-        (stage,) = node.http("POST", "/api/plan", json=least).json()["plan"]["stages"]
-        capacity = stage["members"][0]["offload"]["memory"][0]  # of which a tenth is not lent
         node.kill()
     assert texts[0] == texts[1]
 
