@@ -74,7 +74,7 @@ def test_a_store_that_ollama_made_answers_by_its_names(library, lab):
     assert text["copy:latest"] == text["anna:latest"]
     assert not text["smol:135m"].startswith(text["anna:latest"])
     assert text["me/tuned:v1"] != text["smol:135m"]
-    image = tiny_projectors.url_of(tiny_projectors.file_of(tiny_projectors.noise()))
+    image = tiny_projectors.url_of(tiny_projectors.noise())
     shown = ask("seeing", images=[image.partition(",")[2]])
     assert shown["prompt_eval_count"] > said["seeing:latest"]["prompt_eval_count"]
 
