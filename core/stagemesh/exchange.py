@@ -6,6 +6,7 @@ import re
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import partial
+from io import BytesIO
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import parse_qsl
 
@@ -29,7 +30,8 @@ _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"
 _HIGH, _LOW = (rb"\\u[dD][%b][0-9a-fA-F]{2}" % first for first in (b"89abAB", b"c-fC-F"))
 _HALF_A_PAIR = re.compile(b"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 _UNFINISHED = re.compile(rb"(%b)?(\\(u[0-9a-fA-F]{0,3})?)?\Z" % _HIGH)
-_PIECE = 64 << 10
+_SURROGATE = re.compile(rb"\\u[dD]")
+_PIECE, _SEARCHED = 64 << 10, 4 << 20
 
 
 def expect_a_wait() -> None:
@@ -58,18 +60,22 @@ def mend_surrogates(json: bytes) -> bytes:
 
 async def _whole_characters(json: bytes) -> bytes:
     """Mends a body piece by piece, so that a large one holds up no other task."""
-    if not (b"\\ud" in json or b"\\uD" in json):
+    for start in range(0, len(json), _SEARCHED):
+        await take_turn(start)
+        if _SURROGATE.search(json, start, start + _SEARCHED + 2):
+            break
+    else:
         return json
-    pieces, rest = [], b""
+    mended, rest = BytesIO(), b""
     for start in range(0, len(json), _PIECE):
         text = rest + json[start : start + _PIECE]
         # An escaped backslash begins no other escape.
         unfinished = _UNFINISHED.search(text.replace(b"\\\\", b"__"), len(text) - 12)
         end = unfinished.start() if unfinished and start + _PIECE < len(json) else len(text)
-        pieces.append(mend_surrogates(text[:end]))
+        mended.write(mend_surrogates(text[:end]))
         rest = text[end:]
         await take_turn(len(text))
-    return b"".join(pieces)
+    return mended.getvalue()
 
 
 class Exchange:

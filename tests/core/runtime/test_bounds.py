@@ -61,6 +61,7 @@ async def test_half_a_pair_is_mended_wherever_the_body_is_cut(monkeypatch):
     for _ in range(300):
         text = "".join(pick.choices(["\ud83d", "\ude00", "\\", "ud83d", "é"], k=12))
         monkeypatch.setattr(exchange, "_PIECE", pick.randint(1, 20))
+        monkeypatch.setattr(exchange, "_SEARCHED", pick.randint(1, 20))
         mended = await exchange._whole_characters(json.dumps(text).encode())
         paired = json.loads(json.dumps(text))
         right = "".join("\ufffd" if "\ud800" <= each <= "\udfff" else each for each in paired)

@@ -12,6 +12,7 @@ from stagemesh.requests import Chat, Embed, Request
 from stagemesh.runtime.answering.limits import MAX_BODY_BYTES, MAX_TEXT_BYTES, too_much_text
 from stagemesh.runtime.peers.allowance import SMALL, Allowance
 from stagemesh.transport import Link
+from stagemesh.turns import take_turn
 
 _FIELD_NAMES = 2 << 20
 """What a request takes beyond its body's text, with the most messages."""
@@ -40,8 +41,9 @@ def detach(request: Request) -> tuple[Request, list[str]]:
     return _holding(request, repeat("")), _sources(request)
 
 
-def check_text(request: Request) -> None:
+async def check_text(request: Request) -> None:
     """In a body, any long run of letters may be an image. Only now is it known which are."""
+    await take_turn(1)  # not the one in which the body was parsed
     with suppress(OverflowError):  # an integer of over 64 bits, which other checks name
         if len(msgspec.msgpack.encode(detach(request)[0])) > MAX_TEXT_BYTES + _FIELD_NAMES:
             raise too_much_text()

@@ -144,7 +144,7 @@ class Router:
             self.requests -= 1
 
     async def _let_in(self, request: Request, caller: Caller, meant: Meant, emit: Emit) -> None:
-        attachments.check_text(request)
+        await attachments.check_text(request)
         transcript = Transcript()
         with self._meters.open(caller, request, transcript, request.id or object()) as meter:
             relay = Relay(meter.request, transcript, meter.passing_on(meant.passing_on(emit)))
