@@ -140,8 +140,10 @@ def test_a_worker_shows_the_heads_speed_and_says_what_it_is(page, twins, hold):
 
 
 def test_the_choice_stays_while_replicas_come_and_heads_go(page, say, lab, held_env, hold):
-    study = lab.node("study", "--model", "fake:first", "--no-load-on-request", env=held_env)
-    attic = lab.node("attic", "--join", study.token(), "--model", "fake:second", env=held_env)
+    # So patient that a message which waited for a lost head would never be answered here.
+    study = lab.node("study", "--model", "fake:first", "--failover-seconds", 3600, env=held_env)
+    flags = "--model", "fake:second", "--no-load-on-request"
+    attic = lab.node("attic", "--join", study.token(), *flags, env=held_env)
     attic.wait().http("POST", "/api/models", json={"model": "fake:first"}).raise_for_status()
     page.goto(study.url)
     expect(page.locator("#shape")).to_contain_text("2 replicas share the requests")
@@ -157,7 +159,7 @@ def test_the_choice_stays_while_replicas_come_and_heads_go(page, say, lab, held_
         page.reload()
     assert "served by attic, which is down" in lab.run("status", "--url", study.url).stdout
 
-    attic.start("--model", "fake:second", env=held_env)
+    attic.start(*flags, env=held_env)
     expect(page.locator("#notice")).to_contain_text("second is loading.")
     hold.with_name("hold-load").unlink()
     expect(page.locator("#state")).to_have_text("ready")
@@ -165,6 +167,20 @@ def test_the_choice_stays_while_replicas_come_and_heads_go(page, say, lab, held_
     expect(page.locator("#notice")).to_contain_text("second is no longer served")
     say("Hello")
     expect(page.locator(".turn .error")).to_contain_text("There is no model 'second'")
+
+    attic.http("POST", "/api/models", json={"model": "fake:second"}).raise_for_status()
+    study.http("POST", "/api/pull", json={"model": "fake:second"}).raise_for_status()
+    expect(page.locator("#state")).to_have_text("ready")
+    attic.kill()
+    expect(page.locator("#notice")).to_contain_text("second is not loaded. A message loads it.")
+    say("Again")
+    expect(page.locator(".assistant").last).not_to_be_empty()
+    expect(page.locator("#notice")).to_contain_text("second now runs on study.")
+
+    study.kill()  # Alone and with nothing of its own, it cannot say what the mesh serves.
+    study.start("--no-default-model", env=held_env)
+    expect(page.locator("#state")).to_have_text("joining")
+    expect(page.locator("#notice")).to_have_text(re.compile("^study has not reached .* yet.$"))
 
 
 def test_the_operator_loads_and_unloads_a_stored_model(
@@ -205,7 +221,16 @@ def test_the_operator_loads_and_unloads_a_stored_model(
     expect(row).to_contain_text("unloads after 30 min unused")
     expect(page.locator(".summary")).to_contain_text("paused")
     expect(page.locator("#active")).to_have_text("0")
-    page.route("**/api/models/**", lambda route: route.continue_(headers={}))
+
+    # The first key shuts out whoever has none. That must not cost this tab a key, or its chat.
+    for name in ("ann", "bob"):
+        page.get_by_label("Name").fill(name)
+        page.press("#new-key [name=name]", "Enter")
+        expect(page.get_by_role("button", name=f"Revoke {name}")).to_be_visible()
+    expect(page.locator(".secret small")).to_contain_text(["ann", "bob"])
+    expect(page.locator(".user")).to_have_text(["Hello"])
+    as_ann = {"x-api-key": page.locator(".secret code").first.text_content()}
+    page.route("**/api/models/**", lambda route: route.continue_(headers=as_ann))
     button.click()
     expect(page.locator("#trouble")).to_contain_text("org/kept was not unloaded. Only the operator")
 
@@ -258,8 +283,10 @@ def test_one_unload_with_a_warning_and_a_row_that_says_what_is_missing(
     expect(page.locator("#state")).not_to_have_text("ready")
     assert (asked, node.status()["models"], page.text_content("#trouble")) == (["DELETE"], [], "")
 
-    small = lab.node("small", "--model", "fake", "--max-memory", "1K", env=held_env)
+    small = lab.node("small", "--no-default-model", "--max-memory", "1K", env=held_env)
+    small.http("POST", "/api/pull", json={"model": "fake:large"}).raise_for_status()
     page.goto(small.url)
+    page.get_by_role("button", name="Load large").click()
     expect(page.locator("#shelf li")).to_contain_text(re.compile(r"needs [\d.]+ ?\w+ more memory"))
 
 
@@ -298,3 +325,19 @@ def test_a_loss_is_told_in_a_hidden_tab_of_any_model_and_a_restart_is_no_loss(pa
     page.clock.fast_forward("01:00:00")
     see(2, peers, state="ready")
     expect(notice).to_contain_text("twin left the mesh, and came back.")
+
+
+def test_a_preset_is_chosen_like_a_model_and_shows_that_models_ring(page, say, twins):
+    preset = {"model": "pirate", "from": "fake", "parameters": {"stop": [" "]}, "stream": False}
+    twins.http("POST", "/api/create", json=preset).raise_for_status()
+    try:
+        page.goto(twins.url)
+        page.select_option("#models", "pirate")
+        expect(page.locator("#shelf li")).to_contain_text("presets: pirate")
+        say("Hello")
+        expect(page.locator(".summary")).to_contain_text("from drafts")
+        assert " " not in page.text_content(".assistant")
+        expect(page.locator("#models")).to_have_value("pirate")
+        expect(page.locator("#ring path")).to_have_count(2)
+    finally:
+        twins.http("DELETE", "/api/delete", json={"model": "pirate"}).raise_for_status()

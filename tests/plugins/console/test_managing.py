@@ -25,12 +25,18 @@ def test_the_operator_manages_keys_and_members_and_a_friend_sees_only_their_own(
         form.get_by_label("Name").fill(name)
         form.get_by_role("button").dblclick()
 
-    # The first key is the operator's own, so that it does not lock this tab out.
+    # The first key is the operator's own, so that it does not lock this tab out, or lose its chat.
+    page.evaluate("sessionStorage.setItem('key', 'from an earlier mesh')")
+    say("Before there were keys")
+    expect(page.locator(".summary")).to_be_visible()
     expect(form.get_by_label("Admin")).to_be_checked()
     add("me")
     revealed(keys, "The key of me")
     assert node.http("GET", "/api/keys").status_code == 401
     expect(form.get_by_label("Admin")).not_to_be_checked()
+    expect(page.locator(".user")).to_have_text(["Before there were keys"])
+    keys.get_by_role("button", name="Revoke me").click()
+    expect(keys.locator("li .error")).to_contain_text("It is the last admin key")
     add("ME")
     expect(page.locator("#keys-trouble")).to_contain_text("There is a key named 'me'")
     form.get_by_label("Tokens a day").fill("30")

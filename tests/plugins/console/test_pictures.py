@@ -6,7 +6,7 @@ import io
 from PIL import Image
 from playwright.sync_api import expect
 
-from harness import tiny_projectors
+from harness import photos, tiny_projectors
 
 HAND_OVER = """(target, [kind, name, bytes]) => {
   const data = new DataTransfer();
@@ -63,6 +63,14 @@ def test_pasted_dropped_and_picked_images_reach_a_model_that_sees(
     page.evaluate("window.goOn()")
     expect(page.locator(".user img")).to_have_count(3)
     expect(page.locator(".user")).to_have_text(["w1", "w2"])
+
+    expect(page.locator("#clear")).to_be_visible()
+    page.click("#clear")
+    before = node.status()["models"][0]["counters"]["tiles_encoded"]
+    hand_over(page, "drop", "IMG_0001.HEIC", photos.heic(700, 600))  # which Chromium cannot read
+    say("w3")
+    expect(page.locator(".summary")).to_contain_text("from drafts")
+    assert node.status()["models"][0]["counters"]["tiles_encoded"] > before
 
 
 def test_a_model_that_reads_only_text_is_offered_no_image(page, twins):

@@ -7,7 +7,7 @@ import { keyAdded, showKeys } from "./keys.js";
 import { showLibrary } from "./library.js";
 import { forgetSecrets } from "./managing.js";
 import { showMembers } from "./members.js";
-import { dismissNews, hasNews, noticeOf, noteLosses } from "./notice.js";
+import { dismissNews, hasNews, isJoining, noticeOf, noteLosses } from "./notice.js";
 import { byId, call, operate, write } from "./page.js";
 import { showRing } from "./ring.js";
 import { showTimeline } from "./timeline.js";
@@ -30,21 +30,22 @@ function showState(state, notice = "") {
 function show() {
   const { started, status, frames, usage, caller, operator } = latest;
   const models = modelsOf(status);
-  const model = chosenOf(models);
+  const model = chosenOf(models, status.presets);
   const headed = model?.head_id === status.node.id;
   main.classList.toggle("guest", !operator);
   if (operator) noteLosses(started, status);
   write("here", `on ${status.node.name}`);
-  showState(status.draining ? "stopping" : (model?.state ?? "no model"), noticeOf(status, models, model));
+  const own = status.draining ? "stopping" : isJoining(status) && "joining";
+  showState(own || (model?.state ?? "no model"), noticeOf(status, models, model));
   showFigures(model);
   if (operator) {
     showRing(status, model);
     showTimeline(model, (headed && Object.hasOwn(frames, model.id) && frames[model.id]) || [], headed);
   }
   showLibrary(status, models, model, operator);
-  showKeys(usage, people?.keys, operator && !["key", "operator"].some((name) => sessionStorage.getItem(name)));
+  showKeys(usage, people?.keys, operator, operator && !caller && !sessionStorage.getItem("operator"));
   showMembers(people?.members);
-  chatWith(model, caller);
+  chatWith(model, caller, operator);
 }
 
 const look = async (options) =>
@@ -82,7 +83,7 @@ async function refresh() {
     latest = await widened(await look());
     people = await peopleOf(latest);
   } catch (error) {
-    if (error.status === 401) return (await keyAdded(), used !== held()) || lock();
+    if (error.status === 401) return (await keyAdded(), used !== held()) || promote() || lock();
     const name = latest?.status.node.name ?? "This node";
     const silence = `${name} does not answer. It may have stopped. This page goes on by itself when it is back.`;
     showState("offline", error.status ? error.message : silence);
@@ -103,9 +104,18 @@ function askForKey(title) {
   byId("key").focus();
 }
 
+// A tab whose own key is refused goes on with the operator's, as when it has added the first key.
+function promote() {
+  const key = sessionStorage.getItem("operator");
+  sessionStorage.removeItem("operator");
+  if (key !== null) sessionStorage.setItem("key", key);
+  return key !== null;
+}
+
 function lock() {
-  for (const name of ["key", "operator"]) sessionStorage.removeItem(name);
+  sessionStorage.removeItem("key");
   forgetSecrets();
+  dismissNews(); // it names nodes, which the next key may not see
   showState("locked");
   main.hidden = true;
   askForKey("This node needs an API key");

@@ -24,10 +24,13 @@ let running; // the turn that this tab is answering, and how to stop it
 let frame;
 
 // `caller` stands for the tab's key.
-export function chatWith(chosen, caller) {
+export function chatWith(chosen, caller, operator) {
   model = chosen;
   if (chat?.caller !== caller) {
+    running?.keep(false);
     running?.stop();
+    // Once the node asks for keys, nobody could open the chat that was held with none.
+    if (operator && chat?.caller === "") chat.giveTo(caller);
     chat = new Chat(caller);
   }
   attachFor(model);
@@ -58,7 +61,7 @@ function showSoon() {
 
 // Answers the last turn.
 async function run() {
-  choose(model.id);
+  choose(model.name);
   const [owner, turn, stopping] = [chat, chat.turns.at(-1), new AbortController()];
   const keep = (underWay) => owner.keep(turn, underWay) || stopping.abort(); // another tab has taken it
   const answered = answer([...chat.turns], model, stopping.signal, showSoon);

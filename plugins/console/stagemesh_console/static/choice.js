@@ -23,14 +23,21 @@ export function modelsOf({ models, stored, lost, node }) {
   });
 }
 
-export function chosenOf(models) {
+// The names by which a model can be chosen: its id, and then its presets'.
+export const namesOf = ({ id }, presets) => [
+  ...new Set([id, ...presets.filter(({ name, model }) => model === id && name !== "*").map(({ name }) => name)]),
+];
+
+// The chosen model, with the `name` that it was chosen by.
+export function chosenOf(models, presets) {
   const first = models.find((model) => model.purpose === "generate") ?? models[0];
   if (chosen === null && first?.replicas.length) choose(first.id);
-  const id = chosen ?? first?.id;
-  const ids = [...new Set([...models.map((model) => model.id), id])].filter(Boolean);
-  fill("models", ids.map((each) => new Option(each, each)));
-  menu.hidden = !id;
-  if (!id) return undefined;
-  if (menu.value !== id) menu.value = id;
-  return models.find((model) => model.id === id) ?? { id, state: "unloaded", stages: [], replicas: [] };
+  const name = chosen ?? first?.id;
+  const names = [...new Set([...models.flatMap((model) => namesOf(model, presets)), name])].filter(Boolean);
+  fill("models", names.map((each) => new Option(each, each)));
+  menu.hidden = !name;
+  if (!name) return undefined;
+  if (menu.value !== name) menu.value = name;
+  const model = models.find(({ id }) => id === name) ?? models.find((each) => namesOf(each, presets).includes(name));
+  return { id: name, state: "unloaded", stages: [], replicas: [], ...model, name };
 }

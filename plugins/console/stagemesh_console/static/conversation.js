@@ -80,7 +80,7 @@ export async function answer(turns, model, signal, changed) {
   const limit = TOKENS[model.abilities?.includes("reasoning") ? "reasoning" : "plain"];
   Object.assign(turn, { note: "stopped", unfinished: true, failed: false, refused: false, cutOff: "", reading: null });
   try {
-    for await (const event of events(await open(turns, model.id, limit, signal))) {
+    for await (const event of events(await open(turns, model.name, limit, signal))) {
       if (event.error) throw Object.assign(new Error(), event.error);
       if (event.type === "Finished") return Object.assign(turn, ending(event, limit));
       if (event.type === "Reading") turn.reading = event;

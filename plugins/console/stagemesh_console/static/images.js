@@ -46,11 +46,20 @@ async function asJpeg(file) {
   return canvas.toDataURL("image/jpeg", 0.92);
 }
 
+// Few browsers can read what phones save, so that goes to the node as it is.
+async function asHeic(file) {
+  if (!/^.{4}ftyp.*hei[cx]/s.test(await file.slice(0, 64).text())) throw new Error("It is not HEIC.");
+  return new Promise((resolve, reject) => {
+    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: reject });
+    reader.readAsDataURL(file.slice(0, file.size, "image/heic"));
+  });
+}
+
 async function read(files, earlier = true) {
   let whole = await earlier;
   for (const file of files) {
     try {
-      putInTray(await asJpeg(file), file.name);
+      putInTray(await asJpeg(file).catch(() => asHeic(file)), file.name);
     } catch {
       write("mishap", `${file.name} is not an image that this browser can read.`);
       whole = false;

@@ -26,23 +26,32 @@ function powers(key) {
   return key.file ? `line ${key.line} of ${key.file}` : limitsOf(key.limits);
 }
 
-function entry(name, key, row) {
+function warningFor(key, keys) {
+  const last = key.admin && !key.void && !keys.some((each) => each !== key && each.admin && !each.void);
+  const after = last ? " It is the last admin key, so only “mesh keys add” on a node's machine can then make one." : "";
+  return `It stops working at once, at every node, and its requests end.${after}`;
+}
+
+function entry(name, key, row, keys) {
   const title = html("p", "", html("b", "", name), key?.admin && html("span", "tag", "admin"));
   const about = html("div", "", title, key && powers(key) && html("small", "", powers(key)), html("small", "", spent(row)));
-  const warning = "It stops working at once, at every node, and its requests end.";
-  return key && !key.file ? revoking.row(name, name, about, warning) : html("li", "", about);
+  return key && !key.file ? revoking.row(name, name, about, warningFor(key, keys)) : html("li", "", about);
 }
 
 const revoking = confirmed("keys", "Revoke", (name) => operate(`api/keys/${encodeURIComponent(name)}`, { method: "DELETE" }));
 
-// `listing` is null for a caller who is not the operator, whose `usage` is its own.
-export function showKeys(usage, listing, keyless) {
-  const keys = new Map([...(listing?.keys ?? []), ...(listing?.in_files ?? [])].map((key) => [key.name, key]));
+// Only an owner's operator has a `listing`. The `usage` of a caller who is not the operator is its own.
+export function showKeys(usage, listing, operator, keyless) {
+  const keys = [...(listing?.keys ?? []), ...(listing?.in_files ?? [])];
   const used = new Map(usage.map((row) => [row.name, row]));
-  const names = [...new Set([...keys.keys(), ...used.keys()])];
-  const rows = names.map((name) => entry(name, keys.get(name), used.get(name)));
+  const others = usage.filter((row) => !keys.some(({ name }) => name === row.name));
+  // Two owners that were apart may each have made a key of one name, so keys are not filed by it.
+  const rows = [
+    ...keys.map((key) => entry(key.name, key, used.get(key.name), keys)),
+    ...others.map((row) => entry(row.name, undefined, row)),
+  ];
   revoking.draw(rows.length ? rows : [html("li", "quiet", "Nothing has been asked yet.")]);
-  write("keys-title", listing ? "Keys and usage" : "Your usage");
+  write("keys-title", listing ? "Keys and usage" : operator ? "Usage" : "Your usage");
   form.hidden = !listing;
   if (first !== keyless) form.elements.admin.checked = first = keyless;
   form.elements.admin.disabled = first;

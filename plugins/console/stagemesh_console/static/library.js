@@ -1,6 +1,6 @@
 // The list of models, where the operator loads and unloads them.
 
-import { choose } from "./choice.js";
+import { choose, namesOf } from "./choice.js";
 import { sentence } from "./notice.js";
 import { byId, counted, fill, html, listed, operate, progressBar, size, write } from "./page.js";
 
@@ -13,7 +13,7 @@ let warned; // the model whose requests the user has been told of
 async function load(id) {
   if (loads.has(id)) return;
   loads.set(id, new AbortController());
-  if (!chosen.replicas.length) choose(id);
+  if (!chosen.replicas.length && chosen.id !== id) choose(id);
   const { signal } = loads.get(id);
   await operate("api/models", { method: "POST", body: JSON.stringify({ model: id }), signal }).finally(() =>
     loads.delete(id),
@@ -99,7 +99,8 @@ export function showLibrary(status, models, model, operator) {
     const why = ["waiting", "failed"].includes(each.state) && sentence(each.reason);
     const transfers = [each, ...each.stages].map(({ progress }) => progress).filter(Boolean);
     if (each.state === "loading" && !transfers.length) transfers.push({ what: "Starting" });
-    const lines = [facts(each, status), why].filter(Boolean).map((line) => html("small", "", line));
+    const [, ...others] = namesOf(each, status.presets);
+    const lines = [facts(each, status), others.length && `presets: ${listed(others)}`, why].filter(Boolean).map((line) => html("small", "", line));
     fill(about, [html("b", "", each.id), ...lines, ...transfers.map(progressBar)]);
     const verb = operator ? verbFor(each, status.node) : "";
     write(button, verb);

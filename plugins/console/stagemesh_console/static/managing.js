@@ -46,21 +46,22 @@ export function onSubmit(form, panel, work) {
   });
 }
 
-// Shows a secret until the user is done with it. Nothing stores it.
+// Shows a secret until the user is done with it, whatever others follow. Nothing stores it.
 export function reveal(panel, meaning, secret) {
-  const [place, shown] = [byId(`${panel}-secret`), html("code", "", secret)];
+  const shown = html("code", "", secret);
   const [copying, done] = ["Copy", "Done"].map((label) => html("button", "secondary small", label));
+  const place = html("div", "secret", html("small", "", meaning), shown, html("div", "", copying, done));
   copying.addEventListener("click", () => copy(copying, secret, shown));
   done.addEventListener("click", () => {
-    place.replaceChildren();
+    place.remove();
     byId(panel).focus();
   });
-  place.replaceChildren(html("small", "", meaning), shown, html("div", "", copying, done));
+  byId(panel).append(place);
   copying.focus();
 }
 
 export function forgetSecrets() {
-  for (const place of document.querySelectorAll(".secret")) place.replaceChildren();
+  for (const place of document.querySelectorAll(".secret")) place.remove();
 }
 
 // A list whose rows each have a button that cannot be undone, and so warns at the first press.

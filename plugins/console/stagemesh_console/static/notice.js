@@ -45,8 +45,12 @@ function newsOf(status, models) {
 
 export const sentence = (text) => text && `${text[0].toUpperCase()}${text.slice(1).replace(/\.?$/, ".")}`;
 
+// A node that has just started cannot yet say what the mesh serves.
+export const isJoining = ({ ready, models }) => !ready && !models.length;
+
 export function noticeOf(status, models, model) {
   if (status.draining) return `${status.node.name} is stopping. It finishes the answers under way first.`;
+  if (isJoining(status)) return `${status.node.name} has not reached all the mesh's other members yet.`;
   return [...newsOf(status, models), ...stateOf(status, model)].filter(Boolean).join(" ");
 }
 

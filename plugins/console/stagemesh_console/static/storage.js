@@ -15,6 +15,8 @@ export const RENEW_MS = 1000;
 
 export const isUnderWay = (turn) => Math.abs(Date.now() - turn.renewed) < 5 * RENEW_MS;
 
+const prefixOf = (caller) => `chat/${caller}/`;
+
 const encoded = ({ reading, cutOff, ...turn }) => JSON.stringify({ version: VERSION, ...turn });
 
 function turnsOfWhole({ turns, first, model }) {
@@ -63,7 +65,7 @@ export class Chat {
 
   constructor(caller) {
     this.caller = caller;
-    this.#prefix = `chat/${caller}/`;
+    this.#prefix = prefixOf(caller);
     this.#cleared = JSON.parse(sessionStorage.getItem(this.#prefix));
     this.load();
   }
@@ -121,6 +123,18 @@ export class Chat {
     turn.renewed = underWay ? Date.now() : 0;
     this.#put(this.#prefix + turn.id, encoded(turn), [turn]);
     return true;
+  }
+
+  // An item leaves before it is stored again, since there may be no room for two.
+  giveTo(caller) {
+    this.load();
+    for (const [name, { item }] of this.#seen) {
+      if (name === WHOLE) continue;
+      localStorage.removeItem(name);
+      const moved = store(localStorage, name.replace(this.#prefix, prefixOf(caller)), item);
+      if (!moved) store(localStorage, name, item);
+    }
+    if (this.#seen.has(WHOLE)) store(localStorage, WHOLE_OWNER, caller);
   }
 
   // What is cleared lasts only as long as the tab, and takes none of the chats' room.
