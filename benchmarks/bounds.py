@@ -3,9 +3,9 @@
     python benchmarks/bounds.py [ROW...]
 
 Meanwhile each node must answer /health within 200 ms (500 ms beside the largest photos) and keep
-its peer, and both together must stay under a cap on memory. Then their processes, sockets and memory
-must be back at the idle level, though no client has hung up. Linux, with bindfs, user namespaces
-and the test dependencies.
+its peer, and both together must stay under a cap on memory. Then their processes, sockets and
+memory must be back at the idle level, though no client has hung up. Linux, with bindfs, user
+namespaces and the test dependencies.
 """
 
 import asyncio
