@@ -62,13 +62,14 @@ def test_with_a_projector_and_a_draft_model(lab, tmp_path):
     check("with both", card, lendable(card.capacity - CONTEXT, gpu=True) - own["vram_free"])
 
 
-def test_on_two_cards_that_share_a_stage(lab, tmp_path):
+@pytest.mark.parametrize("mode", ["layer", "tensor"])
+def test_on_two_nodes(lab, tmp_path, mode):
     model = real_shapes.reciter(tmp_path / "model.gguf", SHAPES["experts"]._replace(cached_heads=2))
     cards = [strict.Card(tmp_path / name, 4 << 30, CONTEXT) for name in "ab"]
     head = lab.node(
-        "a", "--model", model, "--split-mode", "tensor", env=strict.environment(cards[0])
+        "a", "--model", model, "--split", "--split-mode", mode, env=strict.environment(cards[0])
     )
     lab.node("b", "--join", head.token(), env=strict.environment(cards[1]))
     take_turns(settle(head, *cards), 40)
     for card, member in zip(cards, members(head, model), strict=True):
-        check(f"the share of {member['name']}", card, member["offload"]["memory"][0])
+        check(f"{mode}, on {member['name']}", card, member["offload"]["memory"][0])

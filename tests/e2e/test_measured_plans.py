@@ -44,15 +44,13 @@ def members(node, model):
     return [member for stage in shown["plan"]["stages"] for member in stage["members"]]
 
 
-def test_two_cards_hold_what_was_planned_through_drafts_and_prefixes(lab, tmp_path):
+def test_a_card_holds_what_was_planned_through_drafts_and_prefixes(lab, tmp_path):
     model = tiny_models.hybrid_with_mtp(tmp_path / "model.gguf")
-    cards = [strict.Card(tmp_path / name, 1 << 30, context=1 << 20) for name in "ab"]
-    split = "--split", "--split-mode", "layer"
-    head = lab.node("a", "--model", model, *split, *DRAFTS, env=strict.environment(cards[0]))
-    lab.node("b", "--join", head.token(), env=strict.environment(cards[1]))
-    answers = take_turns(settle(head, *cards), 12)
+    card = strict.Card(tmp_path / "card", context=1 << 20)
+    node = settle(lab.node("a", "--model", model, *DRAFTS, env=strict.environment(card)), card)
+    answers = take_turns(node, 12)
 
     assert sum(answer["timings"]["draft_n_accepted"] for answer in answers) > 0
     assert sum(answer["timings"]["cache_n"] for answer in answers) > 0
-    for card, member in zip(cards, members(head, model), strict=True):
-        assert card.peak <= member["offload"]["memory"][0] <= 1.1 * card.peak
+    (member,) = members(node, model)
+    assert card.peak <= member["offload"]["memory"][0] <= 1.1 * card.peak

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from harness import strict, tiny_models
 from plugins.llama.chains import GREEDY, ONE_THREAD, TOKENS, Chain, resolve, window
+from plugins.llama.stage.test_moves import move, right, save
 from stagemesh import Share, StageOptions, Window
 from stagemesh_llama.stage.measuring import measure
 from stagemesh_llama.stage.survey import assess
@@ -100,6 +101,22 @@ def test_so_does_each_node_of_a_shared_stage(models, plug):
     run_mixed_frames(Chain(model, shares=(1, 1), devices=devices, **SIZES))
     for card, size in zip(cards, planned, strict=True):
         assert card.peak <= size <= 1.1 * card.peak
+
+
+@pytest.mark.parametrize("name", ["sliding", "hybrid"])
+@pytest.mark.parametrize("metal", [False, True])
+def test_prefixes_on_a_card_give_the_cpus_logits_and_take_no_more(
+    models, plug, tmp_path, name, metal
+):
+    card, gpus = plug(metal=metal)
+    chain, cpu = Chain(models[name], gpus=gpus, slots=3), Chain(models[name])
+    loaded = card.peak
+    for each in (chain, cpu):
+        each.run(right(0, 0, 40, checkpoint=0))
+    assert move(chain, 1, 40, source=0) == save(chain, 0, 40, tmp_path / "saved") == []
+    assert move(chain, 2, 40, source=tmp_path / "saved") == []
+    assert chain.logits(right(1, 40, 48), right(2, 40, 48)) == cpu.logits(right(0, 40, 48)) * 2
+    assert card.peak == loaded
 
 
 def test_checkpoints_are_charged_to_ram(models, plug):
