@@ -32,7 +32,7 @@ def host():
 
 
 def test_it_lists_shows_runs_creates_copies_and_removes(host, lab, smol, tmp_path):
-    flags = "--alias", "smol", "--ctx-size", 512, "--parallel", 1
+    flags = "--alias", "pet", "--ctx-size", 512, "--parallel", 1
     node = lab.serve(smol, *flags, prefix=host.prefix)
     variables = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "OLLAMA_HOST": node.url}
 
@@ -50,11 +50,11 @@ def test_it_lists_shows_runs_creates_copies_and_removes(host, lab, smol, tmp_pat
         return ollama("create", name)
 
     model, alias = rows("list")
-    assert alias == "smol"
+    assert alias == "pet"
     assert "100% CPU" in rows("ps")[model]
-    assert "context length 512" in " ".join(ollama("show", "smol").stdout.split())
+    assert "context length 512" in " ".join(ollama("show", "pet").stdout.split())
 
-    assert "TEMPLATE is not used" in create("anna", "smol").stderr
+    assert "TEMPLATE is not used" in create("anna", "pet").stderr
     assert ollama("show", "anna", "--system").stdout.strip() == "You are Anna.\nYou live in Lisbon."
     answer = ollama("run", "anna", "Where do you live?").stdout
     assert "Lisbon" in answer
@@ -79,5 +79,5 @@ def test_it_lists_shows_runs_creates_copies_and_removes(host, lab, smol, tmp_pat
     assert list(rows("ps")) == [model, "tiny"]
     assert "need tiny" in ollama("rm", "tiny", works=False).stderr
     ollama("rm", "small", "smaller", "tiny", "anna", "copy", "second", "third")
-    assert list(rows("list")) == [model, "smol"]
+    assert list(rows("list")) == [model, "pet"]
     assert "not found" in ollama("rm", "anna", works=False).stderr

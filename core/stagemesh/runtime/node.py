@@ -240,6 +240,7 @@ class Node:
         return await self._manager.run(command, progress, node)
 
     async def unload(self, model: str) -> None:
+        model = self._catalog.id_of(model)
         if not await self._catalog.unload(model):
             known = ", ".join(self._catalog.models) or "no models"
             heads = " and ".join(s.head for s in self.status().models if s.id == model)
@@ -321,6 +322,8 @@ def _within_role(settings: NodeSettings, state: State) -> NodeSettings:
             f"This node is a {state.role} of its mesh, so it cannot serve "
             f"{settings.models[0].model}. Leave the model out, or join with an owner's token."
         )
+    if settings.presets:
+        raise UsageError(f"This node is a {state.role}. Put [[presets]] in an owner's config.")
     state.orders = ()
     if state.role is Role.WORKER:
         return replace(settings, load_on_request=False)

@@ -53,7 +53,9 @@ class ChoiceOptions(Options, kw_only=True):
 def as_choice(request: Generate, choice: int) -> Generate:
     seed = request.sampling.seed
     sampling = replace(request.sampling, seed=None if seed is None else seed + choice)
-    return replace(request, sampling=sampling)
+    own_seed = frozenset({"seed"} if choice else ())  # a preset's would make all choices alike
+    chosen = None if request.chosen is None else request.chosen | own_seed
+    return replace(request, sampling=sampling, chosen=chosen)
 
 
 class Start:

@@ -7,6 +7,8 @@ from core.mesh.cluster import appliances, model, until
 from core.mesh.guests import loaded, pull
 from core.mesh.test_usage import SLOW, ask, begin, forward, key, text_of
 from stagemesh import Adapter, Chat, Generate, Limits, Message, Preset, Role, Sampling, UsageError
+from stagemesh.runtime.managing.creating import Create
+from stagemesh.runtime.managing.removing import Remove
 from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.testing.language import END
 
@@ -57,9 +59,14 @@ async def test_presets_share_one_copy_and_yield_to_what_a_request_says(cluster):
     assert names(a) == names(b) == ["fake", "other", "Pirate"]
     assert (loaded(b), len(a.backend.stages + b.backend.stages)) == (["fake"], 1)
 
+    await b.node.manage(Create(Preset(name="pirate", model="PIRATE", system="Ahoy.")), print)
+    assert await said(a, hello("Pirate")) == ("pirate", right(a, "Ahoy."))
+    await a.node.manage(Remove("pirate"), print)
+    assert names(b) == ["fake", "other"]
+
 
 async def test_one_with_its_model_s_name_holds_for_aliases_and_for_no_name(cluster):
-    a = await cluster.add("a", model(alias=("pet", "*")))
+    a = await cluster.add("a", model(alias=("pet", "*", "Fake")))
     presets(a).put(Preset(name="fake", model="fake", system="Arr.", parameters=PARAMETERS))
     presets(a).put(Preset(name="orphan", model="absent"))
     await a.node.refresh()
@@ -124,6 +131,8 @@ async def test_a_client_gets_its_own_presets_alone_and_a_head_does_not_take_its_
     assert await said(client, hello("pirate")) == ("Pirate", right(a))
     assert [each.name for each in client.node.mesh.presets] == names(client) == ["Pirate"]
     assert (names(a), worker.node.mesh.presets) == (["fake", "other", "Pirate"], ())
+    with pytest.raises(UsageError, match="Ask an owner"):
+        await client.node.manage(Create(OTHER), print)
     for preset in ("", "other"):
         assert (await forward(client, a, hello("fake", preset=preset))).code == "model_not_allowed"
     forged = hello("fake", preset="Pirate", adapters=(Adapter("/absent.gguf"),), max_tokens=1)

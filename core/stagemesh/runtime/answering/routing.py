@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
 from functools import partial
-from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -14,16 +13,12 @@ from msgspec.structs import replace
 from stagemesh.callers import Caller, Limits
 from stagemesh.errors import RequestError
 from stagemesh.exchange import expect_a_wait
-from stagemesh.presets import Preset, plain
 from stagemesh.requests import (
     Chat,
     Describe,
-    Description,
-    Embedding,
     Event,
     Generate,
     Request,
-    Started,
     Tokenize,
 )
 from stagemesh.runtime.answering import attachments, calls, forwarding
@@ -31,6 +26,7 @@ from stagemesh.runtime.answering.directory import At, Directory, Load, Wait
 from stagemesh.runtime.answering.encoding import made_for
 from stagemesh.runtime.answering.forwarding import NotTakenError
 from stagemesh.runtime.answering.limits import check_steps
+from stagemesh.runtime.answering.meaning import Meant, same_or_better
 from stagemesh.runtime.answering.metering import Meters
 from stagemesh.runtime.answering.relay import Emit, Relay, detached
 from stagemesh.runtime.answering.transcript import Transcript
@@ -45,30 +41,6 @@ from stagemesh.turns import Lane
 REMEMBERED = 4096
 
 Events = AbstractAsyncContextManager[AsyncIterator[Event]]
-
-
-class Meant(NamedTuple):
-    """What a request's name means."""
-
-    directory: Directory
-    preset: Preset
-    loose: bool
-    """It was chosen only for its purpose."""
-
-    def passing_on(self, emit: Emit) -> Emit:
-        """An answer has its preset's name, unless that is only an alias."""
-        preset = self.preset
-        is_alias = preset.does_as(plain(preset.model, self.directory.presets))
-
-        def as_called(event: Event) -> None:
-            if isinstance(event, Description):
-                asked = Generate(prompt="", sampling=event.sampling, chosen=frozenset())
-                event = replace(event, sampling=preset.applied(asked).sampling)
-            if isinstance(event, Started | Embedding | Description) and not is_alias:
-                event = replace(event, model=preset.name)
-            emit(event)
-
-        return emit if is_alias and preset.changes_nothing else as_called
 
 
 class Router:
@@ -175,7 +147,7 @@ class Router:
             directory, fresh = directory if fresh else self.directory().within(limits), False
             start = anyio.current_time()
             if loose and not relay.transcript.weights:  # its purpose may not have been known
-                model, loose = _same_or_better(directory, request, model)
+                model, loose = same_or_better(directory, request, model)
             best = partial(self._least_busy, replace(request, model=model))
             choice = directory.choose(model, relay.transcript.weights, resumed, best)
             match choice:
@@ -318,15 +290,6 @@ class Router:
         if len(self._homes) > REMEMBERED:
             del self._homes[next(iter(self._homes))]
         return chosen
-
-
-def _same_or_better(directory: Directory, request: Request, model: str) -> tuple[str, bool]:
-    """A model that turns out to be made for something else does not get the request."""
-    entries = (a.models[model] for a in directory.present.values() if model in a.models)
-    if (wanted := made_for(request)) and any(e.purpose not in (None, wanted) for e in entries):
-        preset, loose = directory.name(request.model, wanted)
-        return preset.model, loose
-    return model, True
 
 
 def _conversation(request: Request) -> int:

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stagemesh.backend import Progress
+from stagemesh.callers import Role
 from stagemesh.errors import UsageError
 from stagemesh.presets import Preset, look_up, plain
 from stagemesh.requests import Adapter
@@ -34,6 +35,8 @@ class Create(Errand, frozen=True):
     async def run(self, site: Site, progress: Progress) -> Created:
         own, notes = self.preset.checked(), tuple[str, ...]()
         if site.node:
+            if (role := site.node.status().node.role) is not Role.OWNER:
+                raise UsageError(f"This node is a {role}, so it keeps no presets. Ask an owner.")
             await site.node.refresh()
         known = await _known(site)
         taken = look_up(own.name, known)

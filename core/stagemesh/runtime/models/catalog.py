@@ -153,9 +153,8 @@ class Catalog:
         assert model
         return model
 
-    async def unload(self, name: str) -> bool:
+    async def unload(self, key: str) -> bool:
         """False if this node was not asked to serve it."""
-        key = self.id_of(name)
         known, model = self._orders.pop(key, None), self.models.get(key)
         if model:
             self._unloaded[key] = anyio.current_time() + UNLOADED_SECONDS

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from stagemesh.callers import Role
+from stagemesh.config.spelling import match
 from stagemesh.presets import Preset, permitted, plain
 from stagemesh.runtime.peers.adverts import Advert, Entry, Phase
 from stagemesh.runtime.peers.grants import Statement, Terms
@@ -95,7 +96,8 @@ class MeshView:
             adverts = self.own(), *(advert for advert, _ in self._last.values())
         entries = (item for advert in adverts for item in advert.models.items())
         given = dict.fromkeys((alias, key) for key, entry in entries for alias in entry.aliases)
-        aliases = (replace(plain(key, self.presets), name=name, modified=0) for name, key in given)
+        others = ((name, plain(key, self.presets)) for name, key in given if not match(name, [key]))
+        aliases = (replace(own, name=name, modified=0) for name, own in others)
         return (*aliases, *self.presets)
 
     def told(self, terms: Terms) -> bytes:
