@@ -110,6 +110,7 @@ from stagemesh.status import (
     StoredStatus,
     Transfer,
 )
+from stagemesh.system import available_memory
 from stagemesh.telemetry import (
     FrameTraced,
     Measurement,
@@ -285,6 +286,7 @@ __all__ = [
     "Window",
     "Wire",
     "Wiring",
+    "available_memory",
     "check_count",
     "hookimpl",
     "is_signed_by",

@@ -65,7 +65,7 @@ def test_an_answer_outlives_a_fifth_of_the_cards_memory(head):
     card.shrink(card.used * 4 // 5, after=10)
     assert answer(head) == head.right
     assert failovers(head) == before + 1
-    assert card.used <= card.capacity
+    assert 0 < card.used <= card.capacity
     assert "Strict2 (Strict device) has run out, so this node lends" in head.log()
     kept = json.loads((head.state_dir / "shortages.json").read_text())
     assert kept["shortages"]["Strict2 (Strict device)"]["most"] <= card.capacity

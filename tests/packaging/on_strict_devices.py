@@ -26,13 +26,14 @@ def answer(node, tokens=150):
 
 
 @pytest.mark.parametrize("write", KINDS)
-def test_a_card_that_is_nearly_full_loses_a_fifth(lab, tmp_path, write):
+def test_a_card_loses_all_that_is_free_and_a_fifth_of_the_rest(lab, tmp_path, write):
     card = strict.Card(tmp_path / "card", 1 << 30)
     node = lab.serve(write(tmp_path / "tiny.gguf"), *NARROW, env=strict.environment(card))
     right = answer(node)
     card.shrink(card.used * 4 // 5, after=10)
     assert answer(node) == right
     assert "has run out" in node.log()
+    assert 0 < card.used <= card.capacity
 
 
 @pytest.mark.parametrize("short", [0, 1], ids=["leader", "follower"])

@@ -3,7 +3,6 @@
 import math
 import platform
 import resource
-import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +17,7 @@ from stagemesh.config.settings import NodeSettings
 from stagemesh.config.values import format_size
 from stagemesh.errors import MeshError
 from stagemesh.placement.offload import Gpus, lendable
+from stagemesh.system import available_memory, sysctl
 
 PROCESS_BYTES, THREAD_BYTES = 256 << 20, 8 << 20
 """The address space of a stage's libraries and headers, and of each thread's stack."""
@@ -98,7 +98,7 @@ def cores() -> int:
     limits = [psutil.cpu_count(logical=False) or 1]
     if sys.platform == "darwin" and platform.machine() == "arm64":
         # Threads wait for each other at every step, so an efficiency core would set the pace.
-        limits += _sysctl("hw.perflevel0.physicalcpu")
+        limits += sysctl("hw.perflevel0.physicalcpu")
     if hasattr(psutil.Process, "cpu_affinity"):
         limits.append(len(psutil.Process().cpu_affinity()))
     for group in _cgroups():
@@ -109,12 +109,7 @@ def cores() -> int:
 
 
 def free_memory() -> int:
-    limits = [psutil.virtual_memory().available]
-    if sys.platform == "darwin":
-        # psutil leaves out the cached files that were read lately, such as a model's own.
-        kinds = "free", "purgeable", "pageable_external"
-        size, *pages = _sysctl("hw.pagesize", *(f"vm.page_{kind}_count" for kind in kinds))
-        return max(*limits, size * sum(pages))
+    limits = [available_memory()]
     for group in _cgroups():
         with suppress(OSError, ValueError):
             # The rest of its usage is page cache, which it gives up when a stage needs the room.
@@ -122,10 +117,6 @@ def free_memory() -> int:
             taken = int(usage["anon"]) + int(usage["shmem"])
             limits.append(max(int((group / "memory.max").read_text()) - taken, 0))
     return min(limits)
-
-
-def _sysctl(*names: str) -> list[int]:
-    return list(map(int, subprocess.check_output(["/usr/sbin/sysctl", "-n", *names]).split()))
 
 
 def _addressable(threads: int) -> list[int]:

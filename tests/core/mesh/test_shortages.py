@@ -6,11 +6,12 @@ from types import SimpleNamespace
 
 import anyio
 import pytest
+from msgspec.structs import replace
 
 from core.mesh.cluster import HALF, MEMORY, PROMPT, model, until
-from stagemesh import NoMemoryError
-from stagemesh.runtime import resources
+from stagemesh import Device, NoMemoryError, system
 from stagemesh.runtime.serving import shortages
+from stagemesh.testing import FakeBackend
 from stagemesh.testing.stage import FakeStage
 
 FITTED = {"ctx_size": None, "parallel": None}
@@ -123,6 +124,32 @@ async def test_the_next_start_remembers_a_wrong_plan_for_a_while(cluster, memory
     assert capacity(await head.start()) == MEMORY
 
 
+async def test_layers_leave_a_card_that_is_taken_and_return_to_it(cluster, monkeypatch):
+    card, probe, spend = SimpleNamespace(free=20_000), FakeBackend.probe, FakeStage._spend
+
+    async def with_card(self, hardware):
+        gpu = Device("GPU0", "fake", True, card.free, card.free)
+        return replace(await probe(self, hardware), devices=(gpu,), speed=1e6, cpu_speed=1e4)
+
+    def on_card():
+        return sum(sum(lease.vram) for lease in cluster["a"].node.advert().lent.values())
+
+    async def spend_or_fail(*arguments):
+        await spend(*arguments)
+        if on_card() > card.free:
+            raise NoMemoryError("it is full", ["GPU0"])
+
+    monkeypatch.setattr(FakeBackend, "probe", with_card)
+    monkeypatch.setattr(FakeStage, "_spend", spend_or_fail)
+    head = await cluster.serve("", model())
+    whole, card.free = on_card(), 5000
+    assert await head.ask().is_right()
+    assert 0 < on_card() <= 4500
+    card.free = 20_000
+    await until(lambda: on_card() == whole, seconds=60, every=2)
+    assert head.model().counters.failovers == 1
+
+
 async def test_a_request_that_always_runs_out_is_given_up(cluster, memory):
     head = await cluster.serve("", model(**FITTED))
     memory.glutton = ord("#")
@@ -135,6 +162,6 @@ async def test_a_request_that_always_runs_out_is_given_up(cluster, memory):
 def test_a_mac_counts_cached_files_as_free(monkeypatch):
     pages = {"free": 1 << 20, "purgeable": 1 << 10, "pageable_external": 1 << 30}
     known = {f"vm.page_{kind}_count": n for kind, n in pages.items()} | {"hw.pagesize": 16384}
-    monkeypatch.setattr(resources, "sys", SimpleNamespace(platform="darwin"))
-    monkeypatch.setattr(resources, "_sysctl", lambda *names: [known[name] for name in names])
-    assert resources.free_memory() == 16384 * sum(pages.values())
+    monkeypatch.setattr(system, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(system, "sysctl", lambda *names: [known[name] for name in names])
+    assert system.available_memory() == 16384 * sum(pages.values())

@@ -1,9 +1,13 @@
 """Which memory a failure is laid to, in the words of each backend's source."""
 
+import io
+import signal
+
 import pytest
 
 from stagemesh import NoMemoryError
-from stagemesh_llama.crashes import stage_error
+from stagemesh_llama import crashes
+from stagemesh_llama.crashes import Witness, is_for_memory, stage_error
 
 GPUS = ["CUDA1", "CUDA11"]
 
@@ -28,3 +32,10 @@ GPUS = ["CUDA1", "CUDA11"]
 def test_a_failure_is_laid_to_the_memory_that_ran_out(cause, gpus):
     error = stage_error(cause, GPUS)
     assert (list(error.gpus) if isinstance(error, NoMemoryError) else None) == gpus
+
+
+@pytest.mark.parametrize("kills", [0, 1])
+def test_a_kill_is_for_memory_only_if_the_kernel_has_counted_one(monkeypatch, kills):
+    witness, before = Witness(io.BytesIO(b"out of memory\n")), crashes._kills_for_memory()
+    monkeypatch.setattr(crashes, "_kills_for_memory", lambda: before + kills)
+    assert is_for_memory(witness.cause(-signal.SIGKILL)) == bool(kills)

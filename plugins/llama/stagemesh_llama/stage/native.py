@@ -5,11 +5,20 @@ from contextlib import contextmanager
 from typing import Any
 
 import msgspec
-import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stagemesh import AnyWindow, Device, Hardware, Model, Move, Share, StageOptions, StageOutput
+from stagemesh import (
+    AnyWindow,
+    Device,
+    Hardware,
+    Model,
+    Move,
+    Share,
+    StageOptions,
+    StageOutput,
+    available_memory,
+)
 from stagemesh_llama.binding import checked, failure, ffi, library, text
 from stagemesh_llama.calls import Hands, decode_outcomes
 from stagemesh_llama.stage.devices import offload
@@ -136,7 +145,7 @@ def _sources(
 ) -> tuple[dict[str, tuple[str, int, bool]], dict[str, Slice]]:
     """Tensors are read ahead of the first frame as far as memory allows, and experts last."""
     division = division_of(found, model.manifest, options) if len(share.weights) > 1 else None
-    extents, slices, room = {}, {}, psutil.virtual_memory().available
+    extents, slices, room = {}, {}, available_memory()
     for blob in sorted(model.manifest.needed(layers), key=lambda blob: "_exps." in blob.name):
         name = blob.name
         if name.removeprefix(ATTACHED) in (HEADER, model.manifest.PROJECTOR):
