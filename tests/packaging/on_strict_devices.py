@@ -33,7 +33,28 @@ def test_a_card_loses_all_that_is_free_and_a_fifth_of_the_rest(lab, tmp_path, wr
     card.shrink(card.used * 4 // 5, after=10)
     assert answer(node) == right
     assert "has run out" in node.log()
-    assert 0 < card.used <= card.capacity
+    assert card.used <= card.capacity
+
+
+def test_a_full_card_loses_a_fifth_and_keeps_some_layers(lab, tmp_path, mesh):
+    """A tiny model's buffers are most of its memory, so that one leaves the card altogether."""
+    model = real_shapes.reciter(tmp_path / "long.gguf", real_shapes.Shape(6, 512, 512, 8, 64, 1000))
+    card = strict.Card(tmp_path / "card", 3000 << 20, context=50 << 20)
+    node = lab.serve(model, *NARROW, "--max-memory", "4G", env=strict.environment(card))
+    right = answer(node, 60)
+    card.shrink(card.capacity * 4 // 5, after=5)
+    assert answer(node, 60) == right
+    assert "has run out" in node.log()
+    assert card.capacity / 2 < card.used <= card.capacity
+
+    flags = "--state-dir", node.state_dir, "--join", node.token(), "--port", 0, "--bind-port", 0
+    ended = mesh("doctor", "--report", tmp_path / "report", "--bind-ip", "127.0.0.1", *flags)
+    assert ended.code == 0, ended
+    report = json.loads(text := (tmp_path / "report").read_text())
+    assert report["machines"]["llama"]["cpu_speed"] > 0
+    assert 0 < report["models"][0]["plan"]["stages"][0]["nodes"][0]["offload"]["layers"][0] < 6
+    assert "has run out" in text
+    assert not any(each in text for each in (node.token(), "w1 w2", "127.0.0.1"))
 
 
 @pytest.mark.parametrize("short", [0, 1], ids=["leader", "follower"])
