@@ -60,7 +60,7 @@ containers = ["stagemesh_llama"]
 exhaustive = true
 layers = [
   "backend | child",
-  "running | vetting",
+  "adapters | running | vetting",
   "fetch | text | vision",
   "grammar | stage",
   "process",

@@ -17,10 +17,20 @@ from stagemesh.runtime.answering.calls import call
 from stagemesh.runtime.answering.metering import as_asked_by
 from stagemesh.runtime.http import Access, listen, serve_http
 from stagemesh.runtime.managing.site import Site
+from stagemesh.runtime.models.adapters import scales_of
 from stagemesh.runtime.peers.state import State
 from stagemesh.runtime.plugins import load_plugins
 from stagemesh.testing.language import FakeTokenizer
 from stagemesh_llama.text.tokenizer import load_tokenizer
+
+
+class _Adapters:
+    def __init__(self, parrot):
+        self.parrot = parrot
+
+    async def mix(self, request):
+        """Each one's REF is its key."""
+        return tuple(scales_of(self.parrot.settings.lora, request.lora).items())
 
 
 class Parrot:
@@ -33,6 +43,7 @@ class Parrot:
 
     def __init__(self, says="Hello.", tokenizer=None, window=1):
         self.tokenizer = tokenizer or FakeTokenizer()
+        self.adapters = _Adapters(self)
         self.says = says
         self.window = window
         """Tokens in each step, of which all but the last were drafted."""

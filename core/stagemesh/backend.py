@@ -52,6 +52,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
     """What the names of an attached drafter's blobs start with."""
     PROJECTOR: ClassVar[str] = "projector"
     """The name of a projector's blob, which goes with the first layer."""
+    ADAPTERS: ClassVar[str] = "adapter/"
+    """The names of an adapter's blobs start with this, its key and a slash. Adapters come and go,
+    so they are no part of any hash that names the weights."""
 
     backend: str
     architecture: str
@@ -80,6 +83,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     def sha256_without(self, *sides: str) -> str | StandIn:
         """The same, less the blobs whose names start so, such as `ATTACHED`."""
+        sides += (self.ADAPTERS,)
         contents = sorted((b.name, b.sha256) for b in self.blobs if not b.name.startswith(sides))
         digest = hashlib.sha256(msgspec.json.encode(contents)).hexdigest()
         return digest if self.hashed else StandIn(digest)
@@ -93,6 +97,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def has_side_file(self) -> bool:
         """Whether its attached drafter came as one."""
         return any(blob.name.startswith(self.ATTACHED) for blob in self.blobs)
+
+    @property
+    def adapters(self) -> list[str]:
+        """Their keys."""
+        names = (blob.name for blob in self.blobs if blob.name.startswith(self.ADAPTERS))
+        return sorted({name.split("/")[1] for name in names})
 
     @property
     def size(self) -> int:
@@ -335,8 +345,8 @@ class Stage(Protocol):
     async def run(self, windows: Sequence[AnyWindow], activations: bytes) -> StageOutput:
         """Compute windows of different slots, or raise `StageError`. Calls never overlap.
 
-        They are all `Window`s, or one `TileWindow`, or `Pool`s and `Pack`s. It raises sooner than
-        return what it has computed from a file that was written to.
+        They are all `Window`s, or one `TileWindow`, or `Pool`s and `Pack`s, and have the same
+        adapters. It raises sooner than return what it has computed from a file that was written to.
         """
 
     async def move(self, move: Move) -> str:
@@ -419,6 +429,13 @@ class Backend(Protocol):
     ) -> Model:
         """The same for an outline, which needs no blob of the projector."""
         return await self.attach_projector(model, ref, store, progress)
+
+    async def read_adapter(self, model: Model, ref: str, store: Store, progress: Progress) -> Model:
+        """The blobs of the adapter at REF, and no others. It needs only the tokenizer's of `model`.
+
+        The core hashes them, and gives them to stages under `Manifest.ADAPTERS`.
+        """
+        raise UsageError(f"The {self.name} backend takes no adapters. Leave out --lora.")
 
     async def probe(self, hardware: Hardware) -> Machine: ...
 

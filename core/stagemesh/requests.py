@@ -67,6 +67,10 @@ class Adapter(Struct, frozen=True):
         """As `--lora` takes it."""
         return f"{self.ref}:{self.scale}"
 
+    def bare(self) -> "Adapter":
+        """For callers: without its folder, or a URL's password and query."""
+        return Adapter(self.ref.partition("?")[0].rpartition("/")[2], self.scale)
+
 
 class ToolCall(Struct, frozen=True):
     id: str
@@ -335,6 +339,8 @@ class Description(_Event, frozen=True, kw_only=True):
     eos: str
     prompt: str
     """The text that the template makes of `Describe.prompt`, if that is a chat."""
+    adapters: tuple[Adapter, ...] = ()
+    """Those that `lora` can choose among, by their numbers. Of each REF it has only the end."""
 
 
 Event = Started | Reading | Delta | Finished | Embedding | Tokens | Description

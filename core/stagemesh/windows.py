@@ -15,6 +15,12 @@ from stagemesh.requests import Sampling
 CHECKPOINTS = 3
 """Saved states that a slot has room for, on a model that cannot rewind freely."""
 
+MOST_ADAPTERS = 8
+"""That one sequence may take at once. A model may have any number."""
+
+Mix = tuple[tuple[str, float], ...]
+"""Some of `Manifest.adapters`, each with its scale, in the order in which they are summed."""
+
 
 class Opening(Struct, frozen=True):
     """All that the last stage needs to build a sequence's sampler, or to build it again."""
@@ -74,6 +80,7 @@ class Window(_OfSlot, frozen=True):
     """False if the attached drafter has not been paying, and need not run after this."""
     lag: int = 0
     """How far the rotary position is behind `position`, because of tiles with several axes."""
+    adapters: Mix = ()
 
 
 class TileWindow(_OfSlot, frozen=True):
@@ -84,6 +91,7 @@ class TileWindow(_OfSlot, frozen=True):
     tile: Tile
     checkpoint: int | None = None
     lag: int = 0
+    adapters: Mix = ()
     outputs: ClassVar[int] = 0
 
 
@@ -93,6 +101,7 @@ class Pool(_OfSlot, frozen=True):
     position: int
     tokens: Sequence[int]
     outputs: Literal[0, 1] = 0
+    adapters: Mix = ()
     checkpoint: ClassVar[None] = None
 
 
@@ -100,6 +109,7 @@ class Pack(_OfSlot, frozen=True):
     """For an encoder: whole inputs. The outcome has their vectors in turn, and the slot nothing."""
 
     inputs: Sequence[Sequence[int]]
+    adapters: Mix = ()
     position: ClassVar[int] = 0
     outputs: ClassVar[int] = 1
     checkpoint: ClassVar[None] = None

@@ -13,8 +13,8 @@ from msgspec.structs import asdict, replace
 from stagemesh.cli.flags import configured, whole_ref
 from stagemesh.cli.output import Json, err, out, print_json, printable, table
 from stagemesh.cli.remote import DEFAULT_URL, Url, connect
-from stagemesh.config.settings import NodeSettings
-from stagemesh.config.values import format_size, read_text
+from stagemesh.config.settings import SETTINGS, NodeSettings
+from stagemesh.config.values import convert, format_size, read_text
 from stagemesh.errors import UsageError
 from stagemesh.placement.costs import Candidate
 from stagemesh.placement.described import parse_machines
@@ -40,6 +40,7 @@ def plan(
     *,
     url: Url = DEFAULT_URL,
     machines: Annotated[Path | None, Parameter(metavar="FILE")] = None,
+    lora: Annotated[list[str] | None, Parameter(metavar="FILE", negative=())] = None,
     lock: bool = False,
     json: Json = False,
 ) -> None:
@@ -54,11 +55,14 @@ def plan(
         As for `mesh serve --model`.
     machines
         Plan for the machines that this TOML file describes. A GGUF model is not downloaded.
+    lora
+        Count this LoRA adapter too. Repeatable.
     lock
         Plan a split, and print it as a file for `--split-topology-lock`.
     """
     ref = whole_ref(ref)
     wanted = next((model for model in settings.models if model.model == ref), settings.defaults)
+    wanted = replace(wanted, lora=wanted.lora + convert(SETTINGS["lora"], lora or (), "--lora"))
     mode = None if wanted.split_mode == "auto" else wanted.split_mode
     sizes = wanted.ctx_size, wanted.parallel
     question = Question(
@@ -68,6 +72,7 @@ def plan(
         mode,
         wanted.strategy.draft_model,
         wanted.experts_on_disk,
+        wanted.lora,
     )
     if machines and lock:
         raise UsageError("--lock pins a running mesh, so it cannot go with --machines.")

@@ -60,9 +60,9 @@ def merge(
     for ref, count in Counter(refs).items():
         if count > 1:
             raise UsageError(f"The model {ref} is listed {count} times. List it once.")
-    if (alias := layer.get("alias")) and len(refs) != 1:
+    if (own := layer.get("alias") or layer.get("lora")) and len(refs) != 1:
         raise UsageError(
-            f"{alias.origin} names one model, but {len(refs)} are listed. Give it with one "
+            f"{own.origin} is for one model, but {len(refs)} are listed. Give it with one "
             "--model, in a [[models]] table, or to `mesh load`."
         )
     models = tuple(model(ref, tables.get(ref, {})) for ref in refs)
@@ -71,7 +71,7 @@ def merge(
         speculative=Speculative(**values_of(layer, SPECULATIVE_SETTINGS)),
         models=models,
         presets=flattened(file.presets, models),
-        defaults=replace(model("", {}), alias=()),
+        defaults=replace(model("", {}), alias=(), lora=()),
         plugins=file.plugins,
     )
 

@@ -21,6 +21,7 @@ _UNITS = "BKMGT"
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _NUMBER = r"[0-9]{1,19}(?:\.[0-9]{0,19})?|\.[0-9]{1,19}"
 _TERM = f"({_NUMBER})({'|'.join(_SECONDS)})"
+_SCALED = re.compile(rf"(.+): ?([+-]?(?:{_NUMBER})(?:[eE][+-]?[0-9]+)?)$")
 _SWITCH = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -80,7 +81,7 @@ def parse_origin(text: str) -> str:
 
 def parse_adapter(text: str, folder: Path = Path()) -> Adapter:
     """From `REF` or `REF:SCALE`. A relative path starts at `folder`."""
-    found = re.fullmatch(r"(.+):\s*([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)", text)
+    found = _SCALED.fullmatch(text)
     ref, scale = (found[1], float(found[2])) if found else (text, 1.0)
     if abs(scale) > MAX_ADAPTER_SCALE:
         raise ValueError(f"FILE or FILE:SCALE, with a scale within ±{MAX_ADAPTER_SCALE}")
@@ -122,9 +123,7 @@ def convert(setting: Setting, raw: object, origin: str, folder: Path = Path()) -
 
 def _adapters_in(raw: object, folder: Path) -> Sequence[object]:
     """As in llama.cpp, commas part them. But one may be in a file's name."""
-    if not isinstance(raw, str) or any(
-        os.path.lexists(folder / name) for name in (raw, raw.rpartition(":")[0]) if name
-    ):
+    if not isinstance(raw, str) or os.path.lexists(folder / _SCALED.sub(r"\1", raw)):
         return [raw]
     return raw.split(",")
 

@@ -7,6 +7,7 @@ from stagemesh.backend import StageOptions, Traits
 from stagemesh.decoding.controller import chunk_length
 from stagemesh.decoding.costs import Costs
 from stagemesh.decoding.packing import sequence_of
+from stagemesh.decoding.prefixes import key_of
 from stagemesh.decoding.sequence import Sequence
 from stagemesh.decoding.slots import COPIES_A_TOKEN, Slots
 from stagemesh.decoding.steps import Job
@@ -130,8 +131,11 @@ class Admission:
             sequence.cached = None
 
     def _owner(self, sequence: Sequence) -> str | None:
-        """Whose prefixes it may use, and adds to."""
-        return sequence.job.caller if self._reuse and sequence.job.reuse else None
+        """Whose prefixes it may use, and adds to. Other adapters would have left another cache."""
+        job = sequence.job
+        if not (self._reuse and job.reuse):
+            return None
+        return f"{key_of(job.adapters)} {job.caller}" if job.adapters else job.caller
 
     def _start(self, slots: Slots, sequence: Sequence) -> None:
         job, costs = sequence.job, self._costs

@@ -1,8 +1,9 @@
 """Frames, and the rules by which a stage takes them: check, skip the stale, compute the rest."""
 
+import math
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -12,6 +13,7 @@ from stagemesh.errors import LinkError
 from stagemesh.sharing import MAX_SHARES
 from stagemesh.windows import (
     CHECKPOINTS,
+    MOST_ADAPTERS,
     AnyWindow,
     Fork,
     Load,
@@ -93,7 +95,15 @@ class Frame(Struct, tag=True, omit_defaults=True):
 class Inbox:
     """The frames that wait at one stage."""
 
-    def __init__(self, options: StageOptions, vocabulary: int, row_bytes: int, last: bool) -> None:
+    def __init__(
+        self,
+        options: StageOptions,
+        vocabulary: int,
+        row_bytes: int,
+        last: bool,
+        adapters: Collection[str] = (),
+    ) -> None:
+        self._adapters = frozenset(adapters)
         self._options = options
         self._vocabulary = vocabulary
         self._row_bytes = row_bytes
@@ -173,6 +183,12 @@ class Inbox:
             return f"it has {width} tokens and {len(frame.activations)} bytes of activations"
         if len({window.slot for window in windows}) < len(windows):
             return "a slot has two windows"
+        if len({window.adapters for window in windows}) > 1:
+            return "its windows have different adapters"
+        if windows and (mix := windows[0].adapters):
+            known = {key for key, scale in mix if key in self._adapters and math.isfinite(scale)}
+            if not len(known) == len(mix) <= MOST_ADAPTERS:
+                return "it has an unknown adapter, too many, or a scale that is no number"
         slots = *frame.keep, *(each.slot for each in (*frame.moves, *windows))
         if not all(0 <= slot < self._options.slots for slot in slots):
             return "there is no such slot"

@@ -51,7 +51,7 @@ class Packed(Pooling):
 
     def group(self, waiting: list[Sequence], width: int, share: int) -> list[Sequence]:
         """Itself, and as many of the next as there is room for."""
-        alike: list[Sequence] = [other for other in waiting if isinstance(other, Packed)]
+        alike = [other for other in waiting if self.goes_with(other)]
         ends = accumulate(other.behind for other in alike)
         return alike[: max(1, sum(end <= min(TOKENS, width) for end in ends))]
 

@@ -3,6 +3,8 @@
 import math
 from collections import deque
 
+from msgspec.structs import replace
+
 from stagemesh.decoding.ahead import further
 from stagemesh.decoding.draft import DraftState
 from stagemesh.decoding.prefixes import message_ends
@@ -74,11 +76,15 @@ class Sequence:
         end = len(self.job.prompt) + self.job.max_tokens
         return end - 1 - len(self.tokens) - len(self.draft.guessed)
 
+    def goes_with(self, other: "Sequence") -> bool:
+        """Whether one pass through the weights can compute windows of both."""
+        return type(other) is type(self) and other.job.adapters == self.job.adapters
+
     def group(self, waiting: list["Sequence"], width: int, share: int) -> list["Sequence"]:
         """Who goes in a frame that it leads: up to `share` answers and a prompt, or one tile."""
         if self.placed:
             return [self]
-        alike = [other for other in waiting if type(other) is type(self) and not other.placed]
+        alike = [other for other in waiting if self.goes_with(other) and not other.placed]
         answers = [other for other in alike if other.behind == 1][: min(share, width // 2)]
         return answers + [other for other in alike if other.behind > 1][:1]
 
@@ -95,6 +101,8 @@ class Sequence:
     ) -> AnyWindow:
         """So many of the committed tokens that are next, then so many of the draft on offer."""
         window = self._window(committed, drafted, checkpoint, ahead)
+        if self.job.adapters:
+            window = replace(window, adapters=self.job.adapters)
         self.sent += len(window.tokens)
         self.slot.sent(window)
         return window

@@ -8,6 +8,7 @@ from msgspec import Struct
 from stagemesh.decoding.tiles import Placed
 from stagemesh.proposer import Brief
 from stagemesh.requests import Sampling
+from stagemesh.windows import Mix
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -20,6 +21,7 @@ class Job(Struct, frozen=True, kw_only=True):
     """An owner vouches that the earlier head had let it in, so no full queue refuses it."""
     sampling: Sampling = Sampling()
     constraint: bytes = b""
+    adapters: Mix = ()
     ends: Set[int] = frozenset()
     caller: str = ""
     reuse: bool = True

@@ -29,7 +29,7 @@ from stagemesh.backend import (
 )
 from stagemesh.errors import UsageError
 from stagemesh.hooks import hookimpl
-from stagemesh.requests import Chat, Sampling
+from stagemesh.requests import Adapter, Chat, Sampling
 from stagemesh.sharing import Crew, DividedLayer, Division, Share, Slicing
 from stagemesh.testing import language
 from stagemesh.testing.share import UNITS, FakeShare
@@ -150,6 +150,10 @@ class FakeBackend(Backend):
         manifest = replace(model.manifest, blobs=blobs, projector=needs)
         return Model(manifest, {**model.extents, blob.sha256: Extent(str(path))})
 
+    async def read_adapter(self, model: Model, ref: str, store: Store, progress: Progress) -> Model:
+        """Any file will do that divides evenly among the layers."""
+        return _adapter(model.manifest, Path(ref))
+
     async def probe(self, hardware: Hardware) -> Machine:
         return Machine((Device("CPU", "fake", False, 2**30, 2**30),), self.arithmetic, self.speed)
 
@@ -225,15 +229,26 @@ class FakeBackend(Backend):
         with ExitStack() as stack:
             paths = {extent.path for extent in extents if extent}
             stage = make([stack.enter_context(FileIO(path)).fileno() for path in paths])
+            for blob in (blob for blob in blobs if blob.name.startswith(Manifest.ADAPTERS)):
+                key = blob.name.split("/")[1]
+                own = _bytes(_extent(model, blob), blob.size)
+                stage.adapters[key] = stage.adapters.get(key, b"") + own
             self.stages.append(stage)
             stack.callback(self.stages.remove, stage)
             yield stage
 
     def plain(
-        self, prompt: Chat | str | Sequence[int], sampling: Sampling, n: int, ref: str = "fake"
+        self,
+        prompt: Chat | str | Sequence[int],
+        sampling: Sampling,
+        n: int,
+        ref: str = "fake",
+        adapters: Sequence[Adapter] = (),
     ) -> list[int]:
         """At most `n` tokens, decoded one at a time with no cache. An end token is included."""
         weights = _weights(self._contents(ref), range(self.layers))
+        for adapter in adapters:
+            weights = language.adapted(weights, Path(adapter.ref).read_bytes(), adapter.scale)
         inputs = language.inputs_of(prompt)
         history, states = "", [0] * self.layers
         answer: list[int] = []
@@ -247,9 +262,14 @@ class FakeBackend(Backend):
         return answer
 
     def plain_text(
-        self, prompt: Chat | str | Sequence[int], sampling: Sampling, n: int, ref: str = "fake"
+        self,
+        prompt: Chat | str | Sequence[int],
+        sampling: Sampling,
+        n: int,
+        ref: str = "fake",
+        adapters: Sequence[Adapter] = (),
     ) -> str:
-        tokens = self.plain(prompt, sampling, n, ref)
+        tokens = self.plain(prompt, sampling, n, ref, adapters)
         return bytes(token for token in tokens if token != language.END).decode(errors="replace")
 
     def _contents(self, ref: str) -> dict[str, bytes]:
@@ -259,6 +279,17 @@ class FakeBackend(Backend):
             name: hashlib.shake_128(f"{self.identify(ref)}/{name}".encode()).digest(size)
             for name, size in sizes.items()
         }
+
+
+def _adapter(manifest: Manifest, path: Path) -> Model:
+    if not path.is_file() or len(data := path.read_bytes()) % manifest.layers:
+        raise UsageError(f"{path} is no adapter of this model.")
+    size, blobs, extents = len(data) // manifest.layers, [], {}
+    for n in range(manifest.layers):
+        sha256 = hashlib.sha256(data[n * size :][:size]).hexdigest()
+        blobs.append(Blob(f"layer.{n}", sha256, size, (n,)))
+        extents[sha256] = Extent(str(path), n * size)
+    return Model(replace(manifest, blobs=tuple(blobs), hashed=True), extents)
 
 
 def _read(model: Model, layers: range) -> dict[str, bytes]:

@@ -26,6 +26,13 @@ def weight(layer: bytes) -> int:
     return int.from_bytes(hashlib.sha256(layer).digest()[:8])
 
 
+def adapted(weights: Sequence[int], adapter: bytes, scale: float) -> list[int]:
+    """Each layer takes an equal part of the adapter."""
+    size, factor = len(adapter) // len(weights), round(1000 * scale)
+    parts = (adapter[at : at + size] for at in range(0, len(adapter), size))
+    return [own + factor * weight(part) for own, part in zip(weights, parts, strict=True)]
+
+
 def rows_of(image: bytes) -> list[int]:
     return [mix(byte, END) for byte in image]
 

@@ -74,6 +74,7 @@ class FakeStage(Stage):
         """`files` are the descriptors of those that hold its weights."""
         self._written = {file: os.fstat(file).st_mtime_ns for file in files}
         self.layers = layers
+        self.adapters: dict[str, bytes] = {}
         self.row_bytes = _ROW.size if layers.start else 0
         self.projector = FakeProjector() if options.images and not layers.start else None
         self._backend = backend
@@ -161,7 +162,9 @@ class FakeStage(Stage):
             return first
         position = window.position + len(window.tokens) - window.outputs + len(first.tokens)
         left = Ahead(most - len(first.tokens))
-        following = Window(window.slot, 0, position, first.tokens[-1:], 1, ahead=left)
+        following = Window(
+            window.slot, 0, position, first.tokens[-1:], 1, ahead=left, adapters=window.adapters
+        )
         (rest,) = (await self._pass([following], b"")).outcomes
         tokens, logprobs = [*first.tokens, *rest.tokens], [*first.logprobs, *rest.logprobs]
         return replace(rest, tokens=tokens, logprobs=logprobs)
@@ -176,6 +179,7 @@ class FakeStage(Stage):
             "a slot has two windows": len({window.slot for window in windows}) < len(windows),
             "the frame is too wide": len(tokens) > options.width,
             "activations have the wrong length": len(activations) != len(tokens) * row_bytes,
+            "windows have different adapters": len({window.adapters for window in windows}) > 1,
             "a window is empty": not all(window.tokens for window in windows),
             "no such token": any(not 0 <= token <= language.END for token in tokens),
             "no such slot": any(not 0 <= w.slot < options.slots for w in windows),
@@ -210,9 +214,12 @@ class FakeStage(Stage):
     def _compute(self, slot: _Slot, window: AnyWindow, inputs: Sequence[int]) -> list[int]:
         self._go_back(slot, position := window.position)
         slot.history += "".join(map(chr, window.tokens))
+        weights = self._weights
+        for key, scale in window.adapters:
+            weights = language.adapted(weights, self.adapters[key], scale)
         for value in inputs:
             before = slot.states[-1] if slot.states else [0] * len(self.layers)
-            slot.states.append(language.advance(self._weights, before, value))
+            slot.states.append(language.advance(weights, before, value))
         if self._backend.rewind is not None:
             slot.floor = max(slot.floor, len(slot.states) - self._backend.rewind)
         short = len(window.tokens) <= (self._backend.rewind or 0) + 1

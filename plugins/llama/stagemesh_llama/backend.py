@@ -39,6 +39,7 @@ from stagemesh import (
     UsageError,
     Verdict,
 )
+from stagemesh_llama.adapters import read_adapter
 from stagemesh_llama.binding import NativeError, gpu_backend, library, text
 from stagemesh_llama.calls import (
     Assess,
@@ -131,6 +132,9 @@ class LlamaBackend(Backend):
         self, model: Model, ref: str, store: Store, progress: Progress
     ) -> Model:
         return await _with_projector(model, ref, (await _fetch(ref, store, progress))[0].absolute())
+
+    async def read_adapter(self, model: Model, ref: str, store: Store, progress: Progress) -> Model:
+        return await read_adapter(model, ref, store, progress)
 
     @asynccontextmanager
     async def outline(self, ref: str, store: Store, progress: Progress) -> AsyncIterator[Model]:

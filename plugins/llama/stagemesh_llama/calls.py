@@ -47,6 +47,11 @@ class ReadSideFile(_Call, frozen=True):
     whole: bool = True
 
 
+class ReadAdapter(_Call, frozen=True):
+    model: Model
+    path: str
+
+
 class ListDevices(_Call, frozen=True):
     pass
 
@@ -127,6 +132,7 @@ class EncodeTile(_Call, frozen=True):
 Call = (
     ReadIndex
     | ReadSideFile
+    | ReadAdapter
     | ListDevices
     | ReadMemory
     | TimeDevice

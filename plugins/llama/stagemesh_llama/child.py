@@ -29,6 +29,7 @@ from stagemesh_llama.calls import (
     Measure,
     Open,
     OpenProjector,
+    ReadAdapter,
     ReadIndex,
     ReadMemory,
     ReadSideFile,
@@ -38,6 +39,7 @@ from stagemesh_llama.calls import (
 )
 from stagemesh_llama.channel import ANSWER, ERROR, PROGRESS, parent, receive, send
 from stagemesh_llama.stage import probing
+from stagemesh_llama.stage.adapters import read_adapter
 from stagemesh_llama.stage.attaching import read_side_file
 from stagemesh_llama.stage.manifest import read_index
 from stagemesh_llama.stage.measuring import measure
@@ -91,6 +93,8 @@ def _answer(call: Call, node: socket.socket, held: list[NativeProjector]) -> Non
             reply(measure(model, range(start, end), options, hardware, gpus, share))
         case ReadSideFile(paths, header, whole):
             reply(read_side_file(paths, header, whole))
+        case ReadAdapter(model, path):
+            reply(read_adapter(model, path))
         case TryProjector(model, path):
             reply(NativeProjector(model, path, "", 1).needs())
         case OpenProjector(model, path, gpu, threads):

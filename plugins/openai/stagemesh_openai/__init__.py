@@ -20,6 +20,7 @@ def _routes(mesh: Mesh) -> Sequence["BaseRoute"]:
     from starlette.routing import Route
 
     from stagemesh_openai import (
+        adapters,
         chat,
         completions,
         continuing,
@@ -47,6 +48,8 @@ def _routes(mesh: Mesh) -> Sequence["BaseRoute"]:
         ("POST", "/rerank", rerank.rerank),
         ("GET", "/props", describing.props),
         ("POST", "/apply-template", describing.apply_template),
+        ("GET", "/lora-adapters", adapters.list_all),
+        ("POST", "/lora-adapters", adapters.refuse_scales),
         ("POST", "/tokenize", tokens.tokenize),
         ("POST", "/detokenize", tokens.detokenize),
     ]

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stagemesh import Embed, Embedding, Exchange, Mesh, RequestError
+from stagemesh_openai import adapters
 from stagemesh_openai.errors import unsupported
 from stagemesh_openai.tokens import Texts, begin_json, texts_of
 
@@ -28,6 +29,7 @@ class _Body(Struct):
     truncate: bool | None = None
     model_token_ids: bool | None = None
     embd_normalize: int | None = None
+    lora: adapters.Lora = None
 
 
 async def embed(mesh: Mesh, exchange: Exchange) -> None:
@@ -42,6 +44,7 @@ async def embed(mesh: Mesh, exchange: Exchange) -> None:
         caller=exchange.caller,
         id=exchange.id,
         inputs=tuple(inputs),
+        lora=adapters.chosen(body.lora),
         truncate=bool(body.truncate),
     )
     data: list[bytes] = []

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stagemesh import Chat, Exchange, Generate, RequestError, Sampling, check_count
-from stagemesh_openai import samplers
+from stagemesh_openai import adapters, samplers
 from stagemesh_openai.conversation import Part, count_parts, text_of
 
 T = TypeVar("T")
@@ -74,6 +74,7 @@ class Options(Struct, kw_only=True):
     dry_sequence_breakers: tuple[str, ...] | str | None = None
     grammar: str | None = None
     json_schema: dict[str, Any] | None = None
+    lora: adapters.Lora = None
     reasoning_budget_tokens: Budget | None = None
     thinking_budget_tokens: Budget | None = None
 
@@ -110,6 +111,7 @@ class Options(Struct, kw_only=True):
             reuse=self.cache_prompt is not False,
             id=exchange.id,
             prompt=prompt,
+            lora=adapters.chosen(self.lora),
             sampling=Sampling(**given),
             chosen=frozenset(given),
             max_tokens=None if limit == -1 else limit,

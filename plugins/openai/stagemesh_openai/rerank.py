@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from stagemesh import Embedding, Exchange, Mesh, RequestError, Rerank, check_count
+from stagemesh_openai import adapters
 from stagemesh_openai.embeddings import listing
 from stagemesh_openai.errors import unsupported
 
@@ -26,6 +27,7 @@ class _Body(Struct):
     max_tokens_per_doc: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     max_chunks_per_doc: object = None
     rank_fields: object = None
+    lora: adapters.Lora = None
     relevant_spans: object = None
 
 
@@ -48,6 +50,7 @@ async def _answer(mesh: Mesh, exchange: Exchange, body: _Body, *, bounded: bool)
         caller=exchange.caller,
         id=exchange.id,
         query=body.query,
+        lora=adapters.chosen(body.lora),
         inputs=texts,
         truncate=bool(body.truncate),
         max_tokens=body.max_tokens_per_doc,

@@ -25,18 +25,11 @@ def at_most(limit: float) -> Off:
     return lambda given: isinstance(given, int | float) and given <= limit
 
 
-def _unscaled(given: object) -> bool:
-    return isinstance(given, list) and all(
-        isinstance(adapter, dict) and adapter.get("scale") == 0 for adapter in given
-    )
-
-
 EVERYWHERE: Mapping[str, Off] = {
     "grammar_lazy": only(False),
     "mirostat": only(0),
     "adaptive_target": lambda given: at_most(0)(given) and given != 0,
     "min_tokens": only(0),
-    "lora": _unscaled,
     "post_sampling_probs": only(False),
     "preserved_tokens": only(),
     "reasoning_format": only("auto", "deepseek"),

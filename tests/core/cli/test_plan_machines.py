@@ -5,6 +5,7 @@ import json
 import pytest
 
 from harness import real_shapes, tiny_models, tiny_projectors
+from harness.tiny_adapters import adapter
 from stagemesh.placement.described import parse_machines
 from stagemesh.runtime.serving.projecting import KEPT_BYTES
 from stagemesh_llama.fetch import outline
@@ -198,3 +199,16 @@ def test_a_70b_model_is_shared_among_wired_machines(plan):
     shown = plan("70B", f"rtt_ms = 0.2\nmbit = 2500\n{machines}", "--ctx-size", 64, "--parallel", 1)
     assert [stage["nodes"] for stage in shown["stages"]] == [list("abcd")]
     assert shown["tokens_per_second"] > 3 * 0.7 * 50e9 / 42.5e9
+
+
+def test_an_adapter_is_counted(ask, tmp_path):
+    model = tiny_models.dense(tmp_path / "tiny.gguf")
+    file = adapter(tmp_path / "adapter.gguf", model, rank=32)
+
+    def memory(*flags):
+        (stage,) = json.loads(ask(model, machine("a", "8G"), "--json", *flags).out)["plan"][
+            "stages"
+        ]
+        return stage["members"][0]["memory"]
+
+    assert memory("--lora", file) - memory() >= 0.99 * file.stat().st_size

@@ -49,7 +49,12 @@ LOCK = {
         {"node": "b", "layer_start": 1, "layer_end": 8},
     ],
 }
-FILES = {"token": TOKEN, "template": "{{ messages }}", "lock": json.dumps(LOCK)}
+FILES = {
+    "token": TOKEN,
+    "template": "{{ messages }}",
+    "lock": json.dumps(LOCK),
+    "tuning": "8 layers",
+}
 FILES["form"] = "root ::= .*"
 BASE = {"name": "a", "model": "fake", "strategy": "suffix", "transport": "memory"}
 SPLIT = {"peer": "b:7000", "split": True}
@@ -85,6 +90,7 @@ class Witness(FakeBackend):
             compute = stage.run
 
             async def run(windows, activations):
+                self.seen.adapters = windows[0].adapters
                 if windows[0].opening:
                     self.seen.sampling = windows[0].opening.sampling
                 if windows[0].position >= len(PROMPT) and windows[0].tokens:
@@ -215,6 +221,7 @@ CASES = {
     "split_mode": Case("Tensor", lambda s: s.model.stages[0].nodes, ("a", "b"), {"peer": "b:7000"}),
     "chat_template_file": Case("template", lambda s: s.template, FILES["template"]),
     "mmproj": Case("eyes", lambda s: "eyes" in s.resolved, True),
+    "lora": Case("tuning:0.5", lambda s: [scale for _, scale in s.adapters], [0.5]),
     "rope_scaling": Case("YaRN", lambda s: s.options.rope_scaling, "yarn"),
     "rope_scale": Case(2, lambda s: (s.options.rope_scale, s.options.context), (2, 8192)),
     "yarn_orig_ctx": Case(512, lambda s: s.options.yarn_orig_ctx, 512),

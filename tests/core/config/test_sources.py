@@ -160,3 +160,20 @@ def test_a_service_with_no_home_uses_the_folders_that_systemd_gives(read, monkey
 )
 def test_sizes(text, size, shown):
     assert (parse_size(text), format_size(size), parse_size(shown)) == (size, shown, size)
+
+
+def test_adapters_are_read_as_llama_cpp_takes_them(read, tmp_path):
+    for name in ("a.gguf", "b,c.gguf"):
+        (tmp_path / name).touch()
+    text = '[[models]]\nmodel = "m"\nlora = ["a.gguf:-.5,o/r/f.gguf", "b,c.gguf:0"]'
+    settings = read(text)
+    assert [(each.ref, each.scale) for each in settings.models[0].lora] == [
+        (str(tmp_path / "a.gguf"), -0.5),
+        ("o/r/f.gguf", 1),
+        (str(tmp_path / "b,c.gguf"), 0),
+    ]
+    assert read('[[models]]\nmodel = "m"', lora=["x"]).defaults.lora == ()
+    with pytest.raises(UsageError, match="is for one model, but 0 are listed"):
+        read("", lora=["x"])
+    with pytest.raises(UsageError, match="a scale within"):
+        read(text.replace("-.5", "1e9"))

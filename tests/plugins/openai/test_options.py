@@ -40,7 +40,6 @@ async def test_a_field_is_refused_unless_it_is_off(post, parrot):
         (CHAT, "n_probs", 0, 3),
         (CHAT, "n_indent", 0, 4),
         (CHAT, "t_max_predict_ms", -1, 100),
-        (CHAT, "lora", [{"id": 0, "scale": 0}], [{"id": 0, "scale": 1}]),
         (CHAT, "reasoning_format", "auto", "none"),
         (CHAT, "reasoning_budget_message", "", "Enough."),
         (CHAT, "reasoning_budget_tokens", -1, -2),

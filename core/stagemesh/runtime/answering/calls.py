@@ -128,6 +128,7 @@ class _Call:
         served, tokenizer = self._served, self._served.tokenizer
         begun = transcript.beginning
         sampling = begun.sampling if begun else sampling_of(request, served)
+        adapters = await served.adapters.mix(request)
         alias = "" if request.reuse else secrets.token_hex(8)
         prompt, tokens, tiles, dropped = await stack.enter_async_context(
             history.fitted(served, request, sampling, alias or request.caller, transcript)
@@ -135,7 +136,9 @@ class _Call:
         admitted = bool(transcript.beginning and transcript.steps)  # a client's has no beginning
         if not transcript.beginning:
             starts = tuple(tile.start for tile in tiles)
-            transcript.beginning = Beginning(tuple(tokens), sampling, starts, dropped)
+            transcript.beginning = Beginning(tuple(tokens), sampling, starts, dropped, adapters)
+        if adapters != transcript.beginning.adapters:
+            raise unavailable("The model's head was lost, and the next has other adapters.")
         if len(starts := transcript.beginning.tiles) != len(tiles):
             raise unavailable("The model's head was lost, and the next reads images differently.")
         room = served.context - len(transcript.beginning.prompt)
@@ -146,6 +149,7 @@ class _Call:
             max_tokens=room if request.max_tokens is None else min(request.max_tokens or 1, room),
             sampling=transcript.beginning.sampling,
             constraint=prompt.constraint,
+            adapters=adapters,
             ends=frozenset() if sampling.ignore_eos else tokenizer.ends,
             caller=request.caller,
             alias=alias,
@@ -272,6 +276,7 @@ class _Call:
             bos=tokenizer.bos,
             eos=tokenizer.eos,
             prompt=text,
+            adapters=tuple(each.bare() for each in (*served.settings.lora, *request.adapters)),
         )
 
     def end(self) -> RequestEnded:

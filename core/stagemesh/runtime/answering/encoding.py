@@ -118,6 +118,7 @@ async def embeddings(
     stack: AsyncExitStack,
 ) -> AsyncGenerator[Event, None]:
     """One job at a time is on `stack`, so that a large request takes turns with others."""
+    adapters = await served.adapters.mix(request)
     for pack in packing.windows(inputs, max(served.packs, 1), served.context):
         prompt = [token for tokens in pack for token in tokens]
         whole = served.packs and (len(prompt) <= packing.TOKENS or not served.causal)
@@ -128,6 +129,7 @@ async def embeddings(
             request=request.id,
             reuse=False,
             embed=True,
+            adapters=adapters,
             lengths=[len(tokens) for tokens in pack] if whole else (),
         )
         step = await anext(await stack.enter_async_context(run(job)))

@@ -18,6 +18,7 @@ from stagemesh.requests import (
 )
 from stagemesh.runtime.faults import unavailable
 from stagemesh.runtime.peers.adverts import Identity
+from stagemesh.windows import Mix
 
 
 class Beginning(Struct, frozen=True):
@@ -30,6 +31,7 @@ class Beginning(Struct, frozen=True):
     """Where each of its images' tiles starts."""
     dropped: int = 0
     """How many of the chat's messages it leaves out."""
+    adapters: Mix = ()
 
 
 class Transcript(Struct):

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from contextvars import ContextVar
-from pathlib import PurePath
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -130,8 +129,7 @@ def _redacted(status: Status, caller: Caller) -> Status:
 
 
 def _preset(preset: Preset) -> Preset:
-    adapters = (replace(each, ref=PurePath(each.ref).name) for each in preset.adapters)
-    return replace(preset, adapters=tuple(adapters))
+    return replace(preset, adapters=tuple(each.bare() for each in preset.adapters))
 
 
 def _model(model: ModelStatus, here: NodeStatus) -> ModelStatus:

@@ -42,7 +42,6 @@ class Create(Errand, frozen=True):
         taken = look_up(own.name, known)
         if taken and not taken.modified and taken != Preset(name=taken.model, model=taken.model):
             raise UsageError(f"{taken.name} is given by a node's settings. Change it there.")
-        adapters = [await disk.run(_located, adapter, site) for adapter in own.adapters]
         if not (base := look_up(own.model, known)):
             name, notes = await self._fetch(site, known, progress)
             base = look_up(name, await _known(site))
@@ -52,6 +51,9 @@ class Create(Errand, frozen=True):
                 f"{taken.name} is another model's name. Choose another, or first run "
                 f"`mesh models remove {taken.name}`."
             )
+        adapters = [await _checked(each, base.model, site, progress) for each in own.adapters]
+        if adapters and site.node and site.is_elsewhere(base.model):
+            notes += (f"Each node that heads {base.model} needs the adapter, at the same path.",)
         name = base.model if base.model.casefold() == own.name.casefold() else own.name
         preset = replace(own, name=name, adapters=tuple(adapters)).over(base).checked()
         return Created(await disk.run(site.store.presets.put, preset), notes)
@@ -92,6 +94,16 @@ async def _known(site: Site) -> list[Preset]:
         return [*presets, *(plain(record.id, presets) for record in store.records)]
 
     return [*(status.names().values() if status else ()), *await disk.run(read)]
+
+
+async def _checked(adapter: Adapter, model: str, site: Site, progress: Progress) -> Adapter:
+    """It is tried on the model if that is here. Otherwise the model's head will."""
+    if record := next((r for r in await disk.run(_whole, site.store) if r.id == model), None):
+        backend = site.plugins.backend_named(record.model.manifest.backend)
+        ref = await disk.run(backend.locate, adapter.ref)
+        await backend.read_adapter(record.model, ref, site.store, progress)
+        return replace(adapter, ref=ref)
+    return await disk.run(_located, adapter, site)
 
 
 def _located(adapter: Adapter, site: Site) -> Adapter:

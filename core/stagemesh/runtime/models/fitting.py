@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import partial
 
 import anyio
@@ -212,6 +213,20 @@ class Fitter:
             if not (self.wants_split and self.served):
                 raise
         return self._place(fit, shunned, freed, alone=False, split=False)
+
+    async def adapt(self, model: Model) -> Fit:
+        """To the same model with other adapters. Its sizes stay."""
+        assert self.fit
+        traits = with_projector(await self._backend.assess(model, self.fit.options), model.manifest)
+        options = replace(self.fit.options, notes=traits.notes)
+        self._model, self._fits, self._measures = model, {}, Measures(self._placer)
+        self.fit = replace(self.fit, options=options, traits=traits)
+        return self.fit
+
+    async def try_adapting(self, running: Plan, model: Model) -> None:
+        """Raises `NoPlanError` if that could not take the place of what is running."""
+        await (trial := copy(self)).adapt(model)
+        await trial.choose(freed=held_by(running))
 
     async def weigh(self, shunned: Collection[str], running: Plan) -> Plan:
         """What it would take in place of that. The search may last a second, so it has a thread."""

@@ -20,6 +20,7 @@ from stagemesh.placement.plans import NoPlanError, Plan
 from stagemesh.runtime import disk
 from stagemesh.runtime.faults import HeadLostError, unavailable
 from stagemesh.runtime.models import report
+from stagemesh.runtime.models.adapters import Adapters
 from stagemesh.runtime.models.fitting import Fit, Fitter
 from stagemesh.runtime.models.forms import with_form
 from stagemesh.runtime.models.lifecycle import Lifecycle, Loss
@@ -88,6 +89,7 @@ class Head:
         self.settings = settings
         self.life = life
         self.weights = weights
+        self.adapters = Adapters(self.id, settings.lora, mesh, sources.library, life.patience)
         self.hash_soon = anyio.Event()
         self.strategy = "disabled"
         self.purpose: Purpose = "generate"
@@ -106,6 +108,8 @@ class Head:
     def run(self, job: Job) -> AbstractAsyncContextManager[Outbox]:
         if not self.pipeline:  # it has ended since the request was sent here
             raise self._gone()
+        if error := self.adapters.lacks(job.adapters):
+            raise error
         return self.pipeline.run(job)
 
     @property
@@ -157,13 +161,17 @@ class Head:
                     await self._recover(topology, pipeline, loss)
                     if loss and loss.cause == "memory" and not fitter.served:
                         raise _TooLargeError
-                    await self._obtain_again()
+                    if await self._obtain_again() is weights and (
+                        adapted := await self.adapters.renew(pipeline, self._note)
+                    ):
+                        self.fit = await fitter.adapt(adapted)
                 if self.pipeline:
                     self.pipeline.fail_all(unavailable(f"The weights of {self.id} have changed."))
                 tasks.cancel_scope.cancel()
         except* _TooLargeError:
             self._log.warning("memory has run out, so the context and slots are chosen again")
         finally:
+            self.adapters.close()
             if self.pipeline:
                 self.pipeline.fail_all(self._gone())
             self.pipeline = None
@@ -187,6 +195,7 @@ class Head:
         found = await self._held.enter_async_context(finding)
         if strategy.proposer and self.purpose == "generate":
             self._lookups = [hire(strategy.proposer, strategy, tokenizer)]
+        model = await self.adapters.prepare(backend, model, self._note)
         layout = self._state.node.layouts.get(self.id, ())
         return weights, Fitter(
             self._placer, backend, model, replace(settings, model=self.id), found, layout
@@ -297,8 +306,16 @@ class Head:
                         self._state.keep_layout(self.id, topology.plan.layout)
                     self.life.loaded()
                     self._report()
+                    check = partial(fitter.try_adapting, topology.plan)
+                    outgrown = partial(self.adapters.outgrown, pipeline, check, self._progress)
                     await outlived(
-                        topology.plan, fitter, pipeline, self.life, self._mesh, self._stock
+                        topology.plan,
+                        fitter,
+                        pipeline,
+                        self.life,
+                        self._mesh,
+                        self._stock,
+                        outgrown,
                     )
                     tasks.cancel_scope.cancel()
         except* MeshError as errors:
@@ -317,7 +334,8 @@ class Head:
 
     def _topology_for(self, fit: Fit, plan: Plan) -> Topology:
         assert self.weights
-        return Topology(self.id, self.weights.manifest, fit.options, plan, fit.traits.division)
+        manifest = self.adapters.added_to(self.weights.manifest)
+        return Topology(self.id, manifest, fit.options, plan, fit.traits.division)
 
     async def _stock(self, plan: Plan) -> bool:
         """Hashing and fetching take minutes, so they are done while the model still serves."""

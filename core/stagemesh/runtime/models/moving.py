@@ -3,6 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 import anyio
 
@@ -26,21 +27,23 @@ async def outlived(
     life: Lifecycle,
     mesh: MeshView,
     stock: Callable[[Plan], Awaitable[bool]],
+    outgrown: Callable[[], Awaitable[None]],
 ) -> None:
     """Returns once a draining worker can be spared or, with no request running, a split that was
     asked for can form, or other nodes, or memory that is lent again, would make it much quicker.
 
     `stock` gets a plan's nodes their weights. It gives False if the model's files have changed.
+    `outgrown` returns when the stages should take another adapter.
     """
     async with anyio.create_task_group() as tasks:
 
-        async def improve() -> None:
-            await _bettered(plan, fitter, pipeline, life, mesh, stock)
+        async def end_after(reason: Callable[[], Awaitable[None]]) -> None:
+            await reason()
             tasks.cancel_scope.cancel()
 
-        tasks.start_soon(improve)
-        await _spared(plan, fitter, pipeline, life, mesh)
-        tasks.cancel_scope.cancel()
+        tasks.start_soon(end_after, partial(_bettered, plan, fitter, pipeline, life, mesh, stock))
+        tasks.start_soon(end_after, outgrown)
+        await end_after(partial(_spared, plan, fitter, pipeline, life, mesh))
 
 
 async def _spared(

@@ -7,13 +7,14 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from stagemesh.backend import Manifest, Progress, Store
+from stagemesh.backend import Manifest, Model, Progress, Store
 from stagemesh.config.settings import ModelSettings, SplitMode
 from stagemesh.config.values import format_size
 from stagemesh.errors import UsageError
 from stagemesh.placement.costs import Candidate
 from stagemesh.placement.lock import Lock, lock_for
 from stagemesh.placement.plans import NoPlanError, Plan
+from stagemesh.requests import Adapter
 from stagemesh.runtime import disk
 from stagemesh.runtime.models import drafters
 from stagemesh.runtime.models.fitting import Fit, Fitter
@@ -21,6 +22,7 @@ from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.placing import Held, Placer, held_by
 from stagemesh.runtime.models.speculation import find_drafters, outline_drafters
 from stagemesh.runtime.weights import naming
+from stagemesh.runtime.weights.adapting import joined, read_adapter
 from stagemesh.runtime.weights.naming import Named
 from stagemesh.runtime.weights.records import Record, own_files
 from stagemesh.runtime.weights.resolving import outline, resolve
@@ -43,6 +45,7 @@ class Question(Struct, frozen=True, forbid_unknown_fields=True):
     split_mode: SplitMode | None = None
     draft_model: str | None = None
     experts_on_disk: bool | None = None
+    lora: tuple[Adapter, ...] = ()
 
 
 class Faster(Struct, frozen=True):
@@ -110,13 +113,15 @@ async def preview(
         await hashed()
         model = (await sources.without_layers(weights))[1] if weights else record.model
     fit, now = (head.fit, head.topology.plan) if head and head.topology else (None, None)
-    resized = question.ctx_size or question.parallel
+    resized = question.ctx_size or question.parallel or question.lora
     changed = resized or redrafted or (head and settings.split_mode != head.settings.split_mode)
     changed = changed or (now and now.on_disk and question.experts_on_disk is False)
     if fit and now and not changed and len(now.members) > question.split:
         plan = now
     else:
         backend, tokenizer = named.backend, head.tokenizer if head and head.fit else None
+        held = head.adapters.loaded.values() if head else ()
+        model = await _adapted(named, joined(model, held), question.lora, store, progress)
         finding = find_drafters(settings.strategy, backend, model, tokenizer, sources, progress)
         async with finding as found:
             fit, plan = await _choose(Fitter(placer, backend, model, settings, found), now)
@@ -186,10 +191,18 @@ async def preview_described(
         outline(named, store, progress, strategy, settings.mmproj) as model,
         outline_drafters(strategy, named.backend, model, name, store, progress) as found,
     ):
-        fit, plan = await _choose(Fitter(placer, named.backend, model, settings, found))
-    faster = _faster(placer, model.manifest, settings, fit, plan, fit.for_draft)
+        adapted = await _adapted(named, model, settings.lora, store, progress)
+        fit, plan = await _choose(Fitter(placer, named.backend, adapted, settings, found))
+    faster = _faster(placer, adapted.manifest, settings, fit, plan, fit.for_draft)
     sizes = fit.options.context, fit.parallel
     return Preview(named.id, False, *sizes, plan, None, _drafts(fit), faster)
+
+
+async def _adapted(
+    named: Named, model: Model, adapters: Sequence[Adapter], store: Store, progress: Progress
+) -> Model:
+    read = [await read_adapter(named.backend, model, a.ref, store, progress) for a in adapters]
+    return joined(model, (each for each in read if each.id not in model.manifest.adapters))
 
 
 async def _choose(fitter: Fitter, freed: Plan | None = None) -> tuple[Fit, Plan]:

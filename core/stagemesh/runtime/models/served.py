@@ -6,6 +6,7 @@ from typing import Protocol
 from stagemesh.backend import Purpose
 from stagemesh.config.settings import ModelSettings
 from stagemesh.decoding.steps import Job
+from stagemesh.runtime.models.adapters import Adapters
 from stagemesh.runtime.serving.outbox import Outbox
 from stagemesh.runtime.serving.projecting import Projecting
 from stagemesh.tokenizer import Tokenizer
@@ -22,6 +23,9 @@ class Served(Protocol):
 
     @property
     def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def adapters(self) -> Adapters: ...
 
     @property
     def context(self) -> int: ...

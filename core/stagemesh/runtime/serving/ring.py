@@ -43,7 +43,7 @@ class LocalStage:
         self.followers = followers
         self._stage = stage
         self._watchdog = watchdog
-        self._inbox = Inbox(options, manifest.vocabulary, stage.row_bytes, last)
+        self._inbox = Inbox(options, manifest.vocabulary, stage.row_bytes, last, manifest.adapters)
         self._arrival = Wakeup()
 
     def put(self, frame: Frame) -> None:

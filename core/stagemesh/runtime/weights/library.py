@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import structlog
+from msgspec.structs import replace
 
 from stagemesh.backend import Blob, Extent, Manifest, Model, Progress, StandIn
 from stagemesh.errors import UsageError
@@ -54,6 +55,8 @@ class Library:
         """The newest first."""
         self._slices = defaultdict[str | StandIn, dict[str, Blob]](dict)
         """By their manifest's hash and their own. Some may have been evicted."""
+        self._adapters = defaultdict[str | StandIn, dict[str, Blob]](dict)
+        """Likewise, the blobs of the adapters that a model has had since this node started."""
         self._changing, self._checking = threading.Lock(), threading.Lock()
         held = store.peer_hashes()
         for learnt in store.learnt:
@@ -98,6 +101,13 @@ class Library:
             self.store.discard_peers({*hashes} - self._in_use.keys())
 
     def know(self, model_id: str, manifest: Manifest) -> Weights:
+        if manifest.adapters:
+            added = {b.name: b for b in manifest.blobs if b.name.startswith(manifest.ADAPTERS)}
+            name = manifest.sha256
+            self._adapters[name] = self._adapters[name] | {b.sha256: b for b in added.values()}
+            manifest = replace(
+                manifest, blobs=tuple(b for b in manifest.blobs if b.name not in added)
+            )
         weights = Weights(model_id, manifest)
         return (
             self.known.setdefault((key, model_id), weights) if (key := weights.sha256) else weights
@@ -114,11 +124,18 @@ class Library:
             self.store.learnt.put(Learnt(weights.model, manifest, slices=(*slices.values(),)))
 
     def blobs_of(self, manifest: Manifest) -> tuple[Blob, ...]:
-        """With the slices of them that have come here."""
-        return (*manifest.blobs, *self._slices[manifest.sha256].values())
+        """With the slices of them that have come here, and its adapters'."""
+        name = manifest.sha256
+        return (*manifest.blobs, *self._slices[name].values(), *self._adapters[name].values())
 
     def add(self, model_id: str, record: Record) -> Weights:
-        """A model that was resolved here, and so is whole. Its files may have replaced others."""
+        """A model that was resolved here, and so is whole."""
+        self.add_source(record)
+        self.know(model_id, manifest := record.model.manifest)
+        return Weights(model_id, manifest, record.stand_in)
+
+    def add_source(self, record: Record) -> None:
+        """Its files may have replaced others."""
         manifest = record.model.manifest
         same = [source for source in self._sources if source.record.model.manifest == manifest]
         for path, then in (item for source in same for item in source.damaged.items()):
@@ -128,8 +145,6 @@ class Library:
             source, gone = Source(record), [each for each in self._sources if not each.extents()]
             with self._changing:
                 self._sources = [source, *(each for each in self._sources if each not in gone)]
-        self.know(model_id, manifest)
-        return Weights(model_id, manifest, record.stand_in)
 
     def hash(self, weights: Weights, progress: Progress) -> bool:
         """So that peers can have them. False if their files have changed or gone."""

@@ -41,6 +41,9 @@ void Graphs::choose(const std::vector<Window> & frame) {
     if (tokens > WIDEST) {
         return;
     }
+    for (const auto & [key, scale] : frame.front().adapters) {
+        shape.push_back(std::hash<std::string>()(key) ^ std::hash<float>()(scale));
+    }
     auto found = std::find_if(kept.begin(), kept.end(), [&](const Kept & each) { return each.shape == shape; });
     if (found == kept.end()) {
         found        = kept.size() < MOST ? kept.emplace(kept.end()) : std::prev(kept.end());

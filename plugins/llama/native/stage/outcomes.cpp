@@ -73,6 +73,7 @@ void Outcomes::go_ahead(const std::vector<Window> & windows, json & outcomes, co
                 step.outputs  = 1;
                 step.floor    = window->floor;
                 step.lag      = window->lag;
+                step.adapters = window->adapters;
                 owners.push_back(&outcome);
             }
         }

@@ -1,4 +1,5 @@
 #include "activations.h"
+#include "adapters.h"
 #include "attached.h"
 #include "cut.h"
 #include "experts/experts.h"
@@ -38,6 +39,7 @@ struct sm_stage : llama_stage_i {
     bool               making_caches = true;  // until the first graph, whose nodes need real devices
     Cut                cut;
     Rotation           rotation;
+    Adapters           adapters{ settings.at("adapters") };
     Weights            weights;
     std::optional<Crew>  crew;  // these two if several nodes compute it
     std::optional<Share> share;
@@ -87,6 +89,7 @@ struct sm_stage : llama_stage_i {
         if (params.n_ctx != trial.n_ctx || params.kv_unified != trial.kv_unified) {
             open(params);
         }
+        adapters.reserve(*context);
         graphs.emplace(*context);
         batch = common_batch(context.get());
         image = common_batch(context.get());
@@ -168,10 +171,10 @@ struct sm_stage : llama_stage_i {
     }
 
     void load_weights(llama_model & loading) override {
-        weights.load(loading, settings.at("extents"), cut.is_last(), settings.at("slices"));
+        adapters.join(loading, [&] { weights.load(loading, settings.at("extents"), cut.is_last(), settings.at("slices")); });
     }
 
-    size_t growth() const override { return share ? Share::GROWTH : 1; }
+    size_t growth() const override { return (share ? Share::GROWTH : 1) * adapters.growth(); }
 
     ggml_backend_dev_t device(int layer, ggml_backend_dev_t planned) const override {
         const bool own = cut.start <= layer && (layer < cut.end || cut.is_last());  // MTP layers follow the last
@@ -191,6 +194,7 @@ struct sm_stage : llama_stage_i {
                 share->edit_graph(result, params);
             }
             rotation.edit_graph(result);
+            adapters.edit_graph(result, params);
             if (journal) {
                 journal->edit_graph(result, params);
             }
@@ -276,6 +280,7 @@ struct sm_stage : llama_stage_i {
         }
         llama_set_causal_attn(context.get(), model->hparams.causal_attn && (is_text || !tile->tile.two_way));
         rotation.follow(windows);
+        adapters.choose(windows.front().adapters);
         graphs->choose(windows);
         const int status = llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, (is_text ? batch : image).get());
         if (weights.experts && weights.experts->failed()) {
@@ -385,6 +390,7 @@ const char * sm_stage_measure(const char * settings) {
         if (stage.attached) {
             reserve_every_frame(*stage.attached->cache());
         }
+        stage.adapters.assume_widest(*stage.context);
         for (const bool embed : { false, true }) {
             llama_set_embeddings(stage.context.get(), embed || given.at("packs") > 0);
             reserve_every_frame(*stage.context);

@@ -1,4 +1,5 @@
 // A dry run: the graph is built for a few widths, with nothing allocated, and read.
+#include "adapters.h"
 #include "caches.h"
 #include "attached.h"
 #include "cut.h"
@@ -86,6 +87,7 @@ std::vector<Crossing> layout(const std::vector<Shapes> & seen) {
 }
 
 struct Survey : llama_stage_i {
+    Adapters                             adapters;
     bool                                 reading = false;
     std::map<int, std::vector<Shapes>>   cuts;
     std::map<std::string, std::set<int>> weights;
@@ -101,7 +103,11 @@ struct Survey : llama_stage_i {
     int                                  unchanged = 0;  // how many graphs its scheme has suited
     json                                 dividing;
 
+    explicit Survey(const json & options) : adapters(options.value("adapters", json::object())) {}
+
     void load_weights(llama_model &) override {}
+
+    size_t growth() const override { return adapters.growth(); }
 
     ggml_backend_dev_t device(int, ggml_backend_dev_t planned) const override { return planned; }
 
@@ -156,9 +162,10 @@ struct Survey : llama_stage_i {
 };
 
 // The working memory of a stage, which grows with the slots that a frame can reach.
-size_t scratch_bytes(llama_model & model, const json & options, bool pooled) {
+size_t scratch_bytes(llama_model & model, Adapters & adapters, const json & options, bool pooled) {
     const llama_context_ptr context = open_context(&model, context_params(options, pooled));
     size_t                  bytes   = output_bytes(model, options);
+    adapters.assume_widest(*context);
     for (const auto & [type, use] : context->memory_breakdown()) {
         bytes += use.compute;
     }
@@ -166,7 +173,7 @@ size_t scratch_bytes(llama_model & model, const json & options, bool pooled) {
 }
 
 json survey(const std::string & header, const json & options) {
-    Survey             found;
+    Survey             found(options);
     ggml_backend_dev_t no_gpus[] = { nullptr };
     llama_model_params params    = model_params(options);
     params.stage                 = &found;
@@ -180,6 +187,7 @@ json survey(const std::string & header, const json & options) {
         throw std::runtime_error("the " + model->arch_name() + " architecture does not generate a token at a time, embed or rerank");
     }
     check_reranker(*model);
+    found.adapters.join(*model);
     const auto pooling = pooling_of(*model);
     const bool encoder = pooling != LLAMA_POOLING_TYPE_NONE;
     // A graph for one sequence can only be built over the cache of one.
@@ -193,11 +201,11 @@ json survey(const std::string & header, const json & options) {
     }
     const Caches kind(context.get());
     bool       pooled    = must_pool(*model) || !(kind.indexed || kind.opaque);
-    size_t     scratch   = scratch_bytes(*model, options, pooled);
+    size_t     scratch   = scratch_bytes(*model, found.adapters, options, pooled);
     if (shape.causal_attn && pooled && found.in_cell_order && !must_pool(*model)) {
         // Latent attention would read the whole pool, in an order that depends on the other slots.
         pooled  = false;
-        scratch = scratch_bytes(*model, options, pooled);
+        scratch = scratch_bytes(*model, found.adapters, options, pooled);
     }
     // With no cache, an input's tokens are neighbours in the frame, and the others are masked.
     const bool listed = !cached || (pooled && !found.in_cell_order);
@@ -226,6 +234,7 @@ json survey(const std::string & header, const json & options) {
         }
     }
 
+    found.adapters.assume_widest(*context);
     found.reading                = true;
     found.divider.divides_caches = !(kind.indexed || kind.opaque);
     for (const auto & [name, tensor] : model->tensors_by_name) {

@@ -21,6 +21,9 @@ struct Tile {
     NLOHMANN_DEFINE_TYPE_INTRUSIVE(Tile, rows, offsets, two_way)
 };
 
+// Adapters by their keys, with their scales.
+using Mix = std::vector<std::pair<std::string, float>>;
+
 // Any of the four kinds: one batch of llama.cpp's is made of them all.
 struct Window {
     int              slot = 0, position = 0, outputs = 0, checkpoint = -1, lag = 0;
@@ -32,6 +35,7 @@ struct Window {
     Tile             tile;
     bool             embed = false;
     std::vector<int> lengths;  // of a Pack's inputs
+    Mix              adapters;
 
     int size() const { return tokens.size(); }
 };
@@ -51,6 +55,7 @@ inline void from_json(const json & given, Window & window) {
     window.opening           = given.value("opening", json());
     window.attached          = given.value("attached", true);
     window.tile              = given.value("tile", Tile());
+    window.adapters          = given.value("adapters", Mix());
     window.embed             = type == "Pool" || type == "Pack";
     if (const auto ahead = given.find("ahead"); ahead != given.end()) {
         window.ahead = ahead->at("tokens");

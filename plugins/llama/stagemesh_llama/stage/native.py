@@ -28,6 +28,7 @@ from stagemesh_llama.stage.survey import (
     ATTACHED,
     HEADER,
     Survey,
+    adapter_headers,
     attached_file,
     division_of,
     header_file,
@@ -111,7 +112,7 @@ def stage_settings(
     """For `sm_stage_open`. They name files that last as long as the block."""
     share = hands.share if hands else Share()
     with header_file(model) as header, attached_file(model, options) as attached:
-        found = recall(header, options, attached)
+        found = recall(header, options, attached, adapters := adapter_headers(model))
         extents, slices = _sources(model, layers, found, options, share)
         own = {n.removeprefix(ATTACHED): e for n, e in extents.items() if n.startswith(ATTACHED)}
         settings = {
@@ -121,6 +122,7 @@ def stage_settings(
             "slices": slices,
             "crew": hands and found.dividing and crew_settings(hands, found.dividing),
             "attached": {"header": str(attached), "extents": own} if attached and own else None,
+            "adapters": adapters,
             "taps": found.taps if attached else (),
             "options": replace(options, attached_tokens=0) if share.rank else options,
             "start": layers.start,

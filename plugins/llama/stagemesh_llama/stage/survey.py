@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -39,7 +39,7 @@ _UNPACKING = {"q2_K": 0.35, "q3_K": 0.4, "iq3_xxs": 1, "iq3_s": 1.15} | dict.fro
 )
 """A byte's time, over that of the type that `lean_speed` is probed with, on a Zen 5. IQ2_XS stands
 for the types below it."""
-_EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(up|down|gate|gate_up)_(ch)?exps")
+_EXPERTS = re.compile(r"(?:adapter/\w+/)?blk\.(\d+)\.ffn_(up|down|gate|gate_up)_(ch)?exps")
 
 
 class Crossing(Struct, frozen=True):
@@ -116,6 +116,15 @@ def attached_file(model: Model, options: StageOptions) -> AbstractContextManager
     return header_file(model, ATTACHED + HEADER) if used else nullcontext()
 
 
+def adapter_headers(model: Model) -> dict[str, str]:
+    """By key, a file that starts with each one's header: its own, or a peer's copy of that blob."""
+    hashes = {blob.name: blob.sha256 for blob in model.manifest.blobs}
+    return {
+        key: model.extents[hashes[f"{Manifest.ADAPTERS}{key}/{HEADER}"]].path
+        for key in model.manifest.adapters
+    }
+
+
 @contextmanager
 def scratch_file() -> Iterator[Path]:
     """One that child processes can open too. It is in memory, as the disk may be full."""
@@ -132,18 +141,27 @@ def make_room(header: Path, sizes: list[int]) -> None:
     os.truncate(header, header.stat().st_size + sum(size + _ALIGNMENT for size in sizes))
 
 
-def survey(header: Path, options: StageOptions, attached: Path | None = None) -> Survey:
+def survey(
+    header: Path,
+    options: StageOptions,
+    attached: Path | None = None,
+    adapters: Mapping[str, str] = {},
+) -> Survey:
+    """With `adapters`, it is of a request that takes the widest of them for each matrix."""
     given = msgspec.structs.asdict(options) | ({"attached": str(attached)} if attached else {})
+    given["adapters"] = adapters
     found = checked(library().sm_survey(os.fsencode(header), msgspec.json.encode(given)))
     return msgspec.json.decode(text(found), type=Survey)
 
 
-def recall(header: Path, options: StageOptions, attached: Path | None) -> Survey:
+def recall(
+    header: Path, options: StageOptions, attached: Path | None, adapters: Mapping[str, str]
+) -> Survey:
     """The head's survey, if it has sent one."""
     if options.notes:
         with suppress(msgspec.DecodeError):  # another version's
             return msgspec.msgpack.decode(options.notes, type=Survey)
-    return survey(header, options, attached)
+    return survey(header, options, attached, adapters)
 
 
 def _lookup_tables(names: list[str]) -> tuple[str, ...]:
@@ -171,7 +189,7 @@ def division_of(found: Survey, manifest: Manifest, options: StageOptions) -> Div
 
 def assess(model: Model, options: StageOptions) -> Traits:
     with header_file(model) as header, attached_file(model, options) as attached:
-        found = survey(header, options, attached)
+        found = survey(header, options, attached, adapter_headers(model))
 
     inexact = _why_inexact(found)
     # The core takes a rewind as long as the context to be a free one.

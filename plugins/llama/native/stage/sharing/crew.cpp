@@ -32,6 +32,7 @@ void Crew::give(const std::vector<Window> & windows, std::string_view activation
         listed.push_back({ each.slot, each.position, each.outputs, each.checkpoint, each.lag, each.tokens, each.tile, each.embed,
                            each.lengths });
     }
+    order["adapters"]    = windows.empty() ? Mix() : windows.front().adapters;
     order["activations"] = activations.size();
     order["candidates"]  = candidates;
     std::string message;
@@ -61,6 +62,7 @@ std::optional<Order> Crew::take(llama_context & context, size_t most) {
         size_t   next = 0;
         const auto read = [&](auto &... members) { (fields.at(next++).get_to(members), ...); };
         read(each.slot, each.position, each.outputs, each.checkpoint, each.lag, each.tokens, each.tile, each.embed, each.lengths);
+        given.at("adapters").get_to(each.adapters);
         if (each.checkpoint >= checkpoints || std::any_of(each.lengths.begin(), each.lengths.end(), [](int n) { return n <= 0; })) {
             throw std::runtime_error("the leader has sent a malformed window");
         }
