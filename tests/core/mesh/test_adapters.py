@@ -137,6 +137,16 @@ async def test_a_presets_adapter_that_will_not_do_costs_only_that_preset(
     assert await ask(head, adapter("one"), name="tuned").is_right()
 
 
+async def test_one_that_no_preset_has_now_leaves_its_memory_to_the_next(cluster, adapter):
+    head = await cluster.serve("b", max_memory=4 * HALF)
+    one, two = adapter("one", size=4 * HALF), adapter("two", size=4 * HALF)
+    for each in (one, two):
+        await create(head, "tuned", each)
+        assert await ask(head, each, name="tuned").is_right()
+    await create(head, "other", one)
+    assert "does not fit" in str((await ask(head, name="other").end()).error)
+
+
 async def test_a_models_own_adapter_must_do(cluster, adapter):
     head = await cluster.add("a")
     with pytest.raises(UsageError, match="is no adapter"):

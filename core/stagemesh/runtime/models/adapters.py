@@ -71,11 +71,7 @@ class Adapters:
 
     async def renew(self, pipeline: Pipeline, progress: Progress) -> Model | None:
         """Between two topologies: the model, if its adapters are now others."""
-        sequences = [*pipeline.scheduler.queued, *pipeline.scheduler.active]
-        kept = {*self._wanted()} | {
-            self.loaded[key].ref for each in sequences for key, _ in each.job.adapters
-        }
-        self._read = {ref: each for ref, each in self._read.items() if ref in kept}
+        self._forget_unused(pipeline)
         self._read |= await self._news([*self._read], progress)
         before, self.loaded = self.loaded, _by_key(self._read)
         for sequence in [*pipeline.scheduler.queued, *pipeline.scheduler.active]:
@@ -92,7 +88,8 @@ class Adapters:
         `check` raises if the model would not fit with it.
         """
         while True:
-            news = await self._news(self._wanted(), progress)
+            self._forget_unused(pipeline)
+            news = await self._news({*self._wanted(), *self._read}, progress)
             read = (each for each in news.values() if isinstance(each, Record))
             if added := [each for each in read if each.id not in self.loaded]:
                 try:
@@ -162,6 +159,13 @@ class Adapters:
         presets = (each for each in self._mesh.presets if each.model == self._id)
         adapters = (*self._own, *(adapter for each in presets for adapter in each.adapters))
         return list(dict.fromkeys(adapter.ref for adapter in adapters))
+
+    def _forget_unused(self, pipeline: Pipeline) -> None:
+        """An answer keeps its adapter, even if its preset has gone."""
+        sequences = (*pipeline.scheduler.queued, *pipeline.scheduler.active) if self._read else ()
+        used = (self.loaded[key].ref for each in sequences for key, _ in each.job.adapters)
+        kept = {*self._wanted(), *used}
+        self._read = {ref: each for ref, each in self._read.items() if ref in kept}
 
     async def _due(self, refs: Iterable[str]) -> list[str]:
         """Those that have not been read as their files are now."""

@@ -226,7 +226,9 @@ class Fitter:
     async def try_adapting(self, running: Plan, model: Model) -> None:
         """Raises `NoPlanError` if that could not take the place of what is running."""
         await (trial := copy(self)).adapt(model)
-        await trial.choose(freed=held_by(running))
+        _, plan = await trial.choose(freed=held_by(running))
+        if plan.on_disk and not running.on_disk:
+            raise NoPlanError("Its experts would have to stay on disk.")
 
     async def weigh(self, shunned: Collection[str], running: Plan) -> Plan:
         """What it would take in place of that. The search may last a second, so it has a thread."""
