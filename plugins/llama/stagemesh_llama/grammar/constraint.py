@@ -108,20 +108,20 @@ class Compiler:
             if ease:
                 ease(fault)
         assert fault
-        param = self._param if answer or not self._outlines else "tools"
+        param = self._param if answer else "tools"
         if fault != _TOO_SLOW and not self._fault(replace(constraint, opening=()), SCHEMAS_AT_ONCE):
             message = f"The last message cannot be continued in the format asked for: {fault}."
             raise RequestError(message, param=param)
         if self._narrow:
             names = ", ".join(repr(self._chat.tools[number].name) for number in self._narrow)
-            raise _refusal("tools", fault, f"the strict tools {names} together")
-        raise _refusal(param, fault)
+            raise refusal_of("tools", fault, f"the strict tools {names} together")
+        raise refusal_of(param, fault)
 
     def _answer(self) -> Schema | None:
         if (given := self._chat.schema) is None:
             return None
         rigour: Rigour = "strict" if self._chat.strict else "loose"
-        narrow = self._narrows(given, rigour, partial(_refusal, self._param))
+        narrow = self._narrows(given, rigour, partial(refusal_of, self._param))
         return compilable(given, rigour, narrow=narrow)
 
     def _narrows(self, given: Schema, rigour: Rigour, refusal: Callable[[str], Exception]) -> bool:
@@ -138,7 +138,7 @@ class Compiler:
         return doubtful and not self._fault_of(narrow)
 
     def _refused(self, tool: int, fault: str) -> RequestError:
-        return _refusal("tools", fault, f"the strict tool {self._chat.tools[tool].name!r}")
+        return refusal_of("tools", fault, f"the strict tool {self._chat.tools[tool].name!r}")
 
     def _grammar(self, form: Format, answer: Schema | None) -> str:
         writer, holes = Writer(), dict[str, Node]()
@@ -238,11 +238,15 @@ class Compiler:
         return self._fault(Constraint(grammars=[f"start: %json {_json(schema)}"]))
 
     def _fault(self, constraint: Constraint, schemas: int = 1) -> str | None:
-        try:
-            seconds = self._rehearse(constraint)
-        except NativeError as error:
-            return _reworded(str(error))
-        return _TOO_SLOW if seconds > schemas * COMPILE_SECONDS else None
+        return fault_in(constraint, self._rehearse, schemas)
+
+
+def fault_in(constraint: Constraint, rehearse: Rehearse, schemas: int = 1) -> str | None:
+    try:
+        seconds = rehearse(constraint)
+    except NativeError as error:
+        return _reworded(str(error))
+    return _TOO_SLOW if seconds > schemas * COMPILE_SECONDS else None
 
 
 _TOO_SLOW = f"it takes more than the limit of {COMPILE_SECONDS} s of processor time. Simplify it"
@@ -263,7 +267,7 @@ def _reworded(error: str) -> str:
     return error[:300]
 
 
-def _refusal(param: str, fault: str, what: str = "") -> RequestError:
+def refusal_of(param: str, fault: str, what: str = "") -> RequestError:
     code = "limit_exceeded" if fault == _TOO_SLOW else "invalid_schema"
     subject = "The grammar" if param == "grammar" else f"The schema of {what or param}"
     return RequestError(f"{subject} cannot be compiled: {fault}.", code=code, param=param)

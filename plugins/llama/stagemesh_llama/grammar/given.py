@@ -7,8 +7,17 @@ from typing import NoReturn
 import msgspec
 
 from stagemesh import Chat, RequestError
-from stagemesh_llama.grammar.constraint import Compiler, Constraint, Format, Rehearse
-from stagemesh_llama.grammar.gbnf import unescaped
+from stagemesh_llama.grammar.constraint import (
+    Compiler,
+    Constraint,
+    Format,
+    Rehearse,
+    fault_in,
+    refusal_of,
+)
+from stagemesh_llama.grammar.gbnf import Gbnf, named_tokens, unescaped
+from stagemesh_llama.grammar.loops import Loops
+from stagemesh_llama.grammar.rules import Writer
 from stagemesh_llama.grammar.schemas import Schema
 
 Encode = Callable[[str], Sequence[int]]
@@ -44,17 +53,24 @@ def constraint_of(
     grammar: str, json_schema: str, encode: Encode, size: int, rehearse: Rehearse
 ) -> Constraint:
     """It allows no control token that it does not name, since the text would not show one."""
-    if grammar:
-        schema, form = None, Format(_Reader(grammar, encode, size).rules(), {})
-    else:
-        schema, form = schema_in(json_schema), Format({}, {"root": (None, ())})
     param = "grammar" if grammar else "json_schema"
-    compiler = Compiler(Chat(messages=(), schema=schema), (), rehearse, param)
     try:
-        return compiler.compile([form], Constraint(visible=()))
+        if grammar:
+            return _of_rules(_Reader(grammar, encode, size).rules(), rehearse)
+        compiler = Compiler(Chat(messages=(), schema=schema_in(json_schema)), (), rehearse, param)
+        return compiler.compile([Format({}, {"root": (None, ())})], Constraint(visible=()))
     except RecursionError:
         message = f"{param} is nested too deeply. Simplify it."
         raise RequestError(message, code="limit_exceeded", param=param) from None
+
+
+def _of_rules(rules: dict[str, str], rehearse: Rehearse) -> Constraint:
+    writer = Writer()
+    writer.add("start", writer.write("root", Loops(Gbnf(rules, {}, writer).rule).rule))
+    made = Constraint(grammars=["\n".join(writer.lines)], visible=sorted(named_tokens(rules)))
+    if fault := fault_in(made, rehearse):
+        raise refusal_of("grammar", fault)
+    return made
 
 
 class _Reader:

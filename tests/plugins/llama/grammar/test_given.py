@@ -1,6 +1,10 @@
 """A request's own GBNF or schema, followed as the last stage would."""
 
 import json
+import random
+from functools import reduce
+from itertools import product
+from operator import itemgetter
 
 import msgspec
 import pytest
@@ -48,6 +52,56 @@ def allowed(text, answers, grammar="", schema=""):
 )
 def test_a_grammar_allows_just_what_it_describes(text, grammar, good, bad):
     assert allowed(text, good + bad, grammar) == good
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'root ::= [^!] root | "!"',
+        'root ::= [^!] rest\nrest ::= "!" | ([^!] root)?',
+        'root ::= ("*" [^*]+ "*" | [^*!]+)+ "!"',
+        'root ::= word* "!"\nword ::= [a-z]+ " "?',
+    ],
+)
+def test_a_loop_may_run_for_longer_than_llguidance_has_items(text, grammar):
+    """It gives up at 20,000 in a row, and must not need one for each character."""
+    walk = Walk(text, msgspec.json.encode(text.constrain(grammar, "")).decode())
+    assert walk.says("c" * 21_001 + "!")
+
+
+def test_random_grammars_allow_the_texts_that_their_rules_make(text):
+    dice = random.Random(0)
+    words = ["".join(each) for length in range(5) for each in product("xy", repeat=length)]
+
+    def joined(firsts, seconds):
+        return {a + b for a in firsts for b in seconds if len(a + b) < 5}
+
+    def part(depth):
+        """Its GBNF, and what it makes of the texts that each rule is known to make."""
+        if depth == 0:
+            atom = dice.choice(["root", "more", "x", "y", "x", "y"])
+            return (atom, itemgetter(atom)) if atom[1:] else (f'"{atom}"', lambda _: {atom})
+        (one, f), (other, g) = part(depth - 1), part(dice.randrange(depth))
+        count, times = dice.choice([("*", range(5)), ("+", range(1, 5)), ("?", (0, 1))])
+        return dice.choice(
+            [
+                (f"{other} {one}", lambda known: joined(g(known), f(known))),
+                (f"({one} | {other})", lambda known: f(known) | g(known)),
+                (
+                    f"({one}){count}",
+                    lambda known: {w for n in times for w in reduce(joined, [f(known)] * n, {""})},
+                ),
+            ]
+        )
+
+    for _ in range(40):
+        rules = {name: part(3) for name in ("root", "more")}
+        known = {name: set() for name in rules}
+        while known != (made := {name: makes(known) for name, (_, makes) in rules.items()}):
+            known = made
+        grammar = "\n".join(f"{name} ::= {body}" for name, (body, _) in rules.items())
+        if known["root"]:
+            assert set(allowed(text, words, grammar)) == known["root"], grammar
 
 
 @pytest.mark.parametrize(
