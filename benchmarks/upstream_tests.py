@@ -30,7 +30,7 @@ TESTS = (
 ONLY = {"test_security.py": ("public_endpoint", "correct_api_key")}
 """The rest of that file is for llama.cpp's own router, tools and proxy."""
 DOWNLOADS = ("vision", "with_image")
-UNVERSIONED = ("/chat/completions", "/completions", "/embeddings", "/responses")
+UNVERSIONED = ("/chat/completions", "/embeddings", "/responses")
 
 
 def opened(chunk: dict[str, Any]) -> dict[str, Any]:
