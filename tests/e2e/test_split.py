@@ -30,6 +30,9 @@ def test_drafts_and_the_prefix_cache_leave_the_text_as_it_is(lab, smol, split):
     assert re.fullmatch(r"( [1-5]){6}\. And that is all there is to say\.", ours["content"])
     assert (ours["content"], ours["stop_type"]) == (theirs["content"], "eos")
 
+    props = split.http("GET", "/props").json()
+    assert (props["total_slots"], props["default_generation_settings"]["n_ctx"]) == (2, 2048)
+
     chat = {"messages": [{"role": "user", "content": "Say this later."}], "max_tokens": 0}
     split.http("POST", "/v1/messages", json=chat).raise_for_status()
     assert split.chat("Say this later.", max_tokens=1)["timings"]["prompt_n"] == 1

@@ -25,7 +25,8 @@ async def props(mesh: Mesh, exchange: Exchange) -> None:
     # Any web page can have a browser send a GET, so this one loads nothing.
     request = Describe(model=exchange.query.get("model") or None, id=exchange.id, loads=False)
     model, status = await _describe(mesh, request), mesh.status()
-    heads = [each for each in status.models if each.id == model.model]
+    preset = status.find(model.model)  # it may have answered under a preset's name
+    heads = [each for each in status.models if preset and each.id == preset.model]
     sees = any("images" in each.abilities for each in heads)
     params = params_of(model.sampling) | {"n_predict": -1, "max_tokens": -1}
     await exchange.reply(
