@@ -174,7 +174,8 @@ class Scheduler:
         seconds = {first.job.caller: fixed * (1 + ahead.further(window))}
         for sequence, window in windows:
             caller = sequence.job.caller
-            seconds[caller] = seconds.get(caller, 0) + each * len(window.tokens)
+            tokens = len(window.tokens) + ahead.further(window)
+            seconds[caller] = seconds.get(caller, 0) + each * tokens
         for caller, spent in seconds.items():
             self._turns.worked(caller, spent)
 
@@ -201,7 +202,7 @@ class Scheduler:
         return self._turns.in_order(waiting[0].group(waiting, self._options.width, share))
 
     def _committed_windows(self) -> list[tuple[Sequence, AnyWindow]]:
-        group, windows, width = self.next_group(), [], 0
+        group, parts, width = self.next_group(), [], 0
         reader = None  # a caller whose prompt is in the frame, which others' drafts would hold up
         for index, sequence in enumerate(group):
             later = len(group) - index - 1
@@ -214,16 +215,19 @@ class Scheduler:
                 drafted = draft_length(self.costs, self._bounds, chances, sharing=width + later)
             if committed > 1:
                 reader = sequence.job.caller
-            further = 0 if drafted else self._ahead(sequence)
-            windows.append((sequence, sequence.send(committed, drafted, checkpoint, further)))
+            parts.append((sequence, (committed, drafted, checkpoint)))
             width += committed + drafted
-        return windows
+        further = self._ahead(group) if group and width == len(group) else 0
+        return [(s, s.send(*part, min(further, s.room))) for s, part in parts]
 
-    def _ahead(self, sequence: Sequence) -> int:
-        if not len(self.costs.stages) == len(self.active) == sequence.behind == 1:
+    def _ahead(self, group: list[Sequence]) -> int:
+        """For plain tokens, if no other sequence would be kept waiting."""
+        if len(self.costs.stages) > 1 or len(group) < len(self.active):
             return 0
-        most = ahead.most(self._options, self._traits)
-        return min(ahead.length(self.costs.trip(1), sequence.draft), most, sequence.room)
+        if any(sequence.behind != 1 for sequence in group):
+            return 0
+        length = ahead.length(self.costs.trip(len(group)), [sequence.draft for sequence in group])
+        return min(length, ahead.most(self._options, self._traits))
 
     def _refill(self, sequences: list[Sequence], now: float) -> list[tuple[Sequence, AnyWindow]]:
         """A window sent on the guess that all of its sequence's windows in flight are right."""
@@ -248,8 +252,8 @@ class Scheduler:
             raise LinkError(f"frame {frame.number} came back out of turn")
         flight = self.flights.popleft()
         visits = frame.visits
-        if frame.outcomes and ahead.further(flight.windows[0][1]):
-            passes = len(frame.outcomes[0].tokens) or 1
+        if any(ahead.further(window) for _, window in flight.windows):
+            passes = max([1, *(len(outcome.tokens) for outcome in frame.outcomes)])
             visits = [replace(visit, busy=visit.busy / passes) for visit in visits]
         self.costs.observe(visits, now - flight.sent)
 

@@ -111,7 +111,9 @@ class FakeStage(Stage):
             slot = self._slots[window.slot]
             rows += self._compute(slot, window, [next(inputs) for _ in window.tokens])
             if self._last:
-                outcomes.append(await self._go_ahead(window, self._sample(slot, window)))
+                outcomes.append(self._sample(slot, window))
+        if self._last:
+            await self._go_ahead(windows, outcomes)
         return StageOutput(b"" if self._last else b"".join(map(_ROW.pack, rows)), outcomes)
 
     async def _spend(self, windows: Sequence[AnyWindow], activations: bytes) -> None:
@@ -153,21 +155,28 @@ class FakeStage(Stage):
         self._go_back(slot, move.position)
         return ""
 
-    async def _go_ahead(self, window: AnyWindow, first: Outcome) -> Outcome:
+    async def _go_ahead(self, windows: Sequence[AnyWindow], outcomes: list[Outcome]) -> None:
+        """One pass decodes the next token of every window that goes on."""
+        steps = {
+            n: step for n, each in enumerate(windows) if (step := self._step(each, outcomes[n]))
+        }
+        rests = (await self._pass([*steps.values()], b"")).outcomes if steps else ()
+        for n, rest in zip(steps, rests, strict=True):
+            first = outcomes[n]
+            tokens, logprobs = [*first.tokens, *rest.tokens], [*first.logprobs, *rest.logprobs]
+            outcomes[n] = replace(rest, tokens=tokens, logprobs=logprobs)
+
+    def _step(self, window: AnyWindow, first: Outcome) -> Window | None:
         sampling = self._slots[window.slot].sampling
         most = window.ahead.tokens if isinstance(window, Window) and window.ahead else 0
         if not (0 < len(first.tokens) < most and sampling):
-            return first
+            return None
         if first.tokens[-1] == language.END and not sampling.ignore_eos:
-            return first
+            return None
         position = window.position + len(window.tokens) - window.outputs + len(first.tokens)
         left = Ahead(most - len(first.tokens))
-        following = Window(
-            window.slot, 0, position, first.tokens[-1:], 1, ahead=left, adapters=window.adapters
-        )
-        (rest,) = (await self._pass([following], b"")).outcomes
-        tokens, logprobs = [*first.tokens, *rest.tokens], [*first.logprobs, *rest.logprobs]
-        return replace(rest, tokens=tokens, logprobs=logprobs)
+        last = first.tokens[-1:]
+        return Window(window.slot, 0, position, last, 1, ahead=left, adapters=window.adapters)
 
     def _check(
         self, windows: Sequence[AnyWindow], tokens: Sequence[int], activations: bytes

@@ -98,6 +98,16 @@ async def test_a_quick_lone_stage_goes_ahead_for_as_long_as_a_reader_may_wait(
         assert sum(not trace.prompt for trace in ring.traces) == 399
 
 
+async def test_a_quick_lone_stage_goes_ahead_with_several_answers_at_once(tmp_path):
+    quick = FakeBackend(tmp_path, frame_seconds=0.003, token_seconds=0.0002)
+    jobs = [job(f"story {n}", 200 + n) for n in range(4)]
+    async with fake_ring(quick, stages=1, parallel=4) as ring:
+        answers = await ring.ask_all(jobs)
+        assert sum(not trace.prompt for trace in ring.traces) < 200 / 4
+    for each, answer in zip(jobs, answers, strict=True):
+        assert answer.tokens == quick.plain(each.prompt, each.sampling, each.max_tokens)
+
+
 @pytest.mark.parametrize("drafts_only", [False, True])
 @pytest.mark.parametrize("back", [0, 5, 20, 30])
 async def test_a_cache_that_forgets_is_reused_rightly_after_going_ahead(
@@ -255,5 +265,5 @@ async def test_each_frame_in_flight_is_judged_by_its_own_patience():
     pipeline = Pipeline("fake", scheduler, None, print)
     pipeline.busy_seconds = [0, 0]
     with pytest.raises(LinkError):
-        await pipeline._watch()
+        await pipeline._watch(lambda: 0)
     assert anyio.current_time() > 2 * slow.patience

@@ -110,7 +110,7 @@ class Pipeline:
                 tasks.start_soon(self._save_when_idle)
             if ring.send:
                 tasks.start_soon(self._collect, ring)
-                tasks.start_soon(self._watch, ring)
+                tasks.start_soon(self._watch, ring.pulse)
             if drafting := self._drafting:
                 tasks.start_soon(drafting.serve, self._wake.notify)
             if (projecting := self.projecting) and (projector := ring.first.projector):
@@ -156,15 +156,15 @@ class Pipeline:
             self._wake.notify()  # before the readers, so that the next frame starts ahead of them
             self._settle(frame)
 
-    async def _watch(self, ring: Ring) -> None:
+    async def _watch(self, pulse: Callable[[], int]) -> None:
         """Stages watch themselves, and membership watches nodes. This is for what both miss."""
-        flights, oldest, waited, pulse = self.scheduler.flights, None, 0, 0
+        flights, oldest, waited, beats = self.scheduler.flights, None, 0, 0
         while True:
             await anyio.sleep(1)  # counted in ticks, so that a head that slept blames nobody
             waited = waited + 1 if flights and flights[0] is oldest else 0
             oldest = flights[0] if flights else None
-            if waited and pulse != (pulse := ring.pulse()):
-                waited = 0
+            if waited and pulse() != beats:
+                waited, beats = 0, pulse()
             each = oldest.patience + MOVE_PATIENCE * oldest.moves if oldest else 0
             if waited > each * len(self.busy_seconds) + LINK_PATIENCE:
                 raise LinkError(f"no frame has come back in {waited} s")
