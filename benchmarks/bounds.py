@@ -2,7 +2,7 @@
 
     python benchmarks/bounds.py [ROW...]
 
-Meanwhile each node must answer /health within 200 ms (500 ms beside the largest photos) and keep
+Meanwhile each node must answer /health within 200 ms and keep
 its peer, and both together must stay under a cap on memory. Then their processes, sockets and
 memory must be back at the idle level, though no client has hung up. Linux, with bindfs, user
 namespaces and the test dependencies.
@@ -44,8 +44,6 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TINY = "a random model that sees"
 INSIDE = "STAGEMESH_ISOLATED"
 HEALTH_SECONDS = 0.2
-PHOTO_SECONDS = 0.5
-"""Beside a body of the largest size, which is parsed at one go."""
 CAP_MIB = 2048
 """The kernel holds each process to it. Their sum is measured."""
 KEPT_MIB = 64
@@ -294,7 +292,6 @@ class Row(NamedTuple):
     model: str = SMALL_MODEL
     patience: int = SETTLE_SECONDS
     crowd: bool = True
-    health: float = HEALTH_SECONDS
 
 
 def arrays(count: int) -> bytes:
@@ -327,11 +324,9 @@ ROWS = {
     "surrogates": Row(at_once(1, CHAT, lambda: chat("\ud83d" * 2_750_000))),
     "images": Row(at_once(2, CHAT, lambda: chat([image(64) for _ in range(256)])), model=SMOLVLM),
     "png": Row(large_pngs, "200", TINY, crowd=False),
-    "photos": Row(largest_photos, "200", TINY, health=PHOTO_SECONDS),
+    "photos": Row(largest_photos, "200", TINY),
     "heic": Row(at_once(1, CHAT, lambda: chat([HEIC])), "200", TINY, crowd=False),
-    "letters": Row(
-        at_once(1, CHAT, lambda: chat("a" * (MAX_BODY_BYTES - 100))), "413", health=PHOTO_SECONDS
-    ),
+    "letters": Row(at_once(1, CHAT, lambda: chat("a" * (MAX_BODY_BYTES - 100))), "413"),
     "silent": Row(silent, "closed"),
     "uploads": Row(at_once(100, CHAT, lambda: b" " * (15 << 20), missing=1), "408"),
     "tools": Row(at_once(60, CHAT, lambda: chat(**TOOLS)), "200"),
@@ -357,7 +352,7 @@ def measure(mesh: Mesh, name: str, times: int, idle: Level) -> bool:
     checks = {
         "outcomes": row.right in outcomes
         and outcomes.keys() <= {row.right, *TURNED_AWAY * row.crowd},
-        "health": worst <= row.health,
+        "health": worst <= HEALTH_SECONDS,
         "cap": peak.mib <= CAP_MIB,
         "idle": back,
         "peer": mesh.whole(),
