@@ -90,6 +90,10 @@ class Preset(Struct, frozen=True, kw_only=True):
     def changes_nothing(self) -> bool:
         return not (self.system or self.messages or self.parameters or self.adapters)
 
+    def bare(self) -> "Preset":
+        """For callers, who are not told where its adapters are."""
+        return replace(self, adapters=tuple(each.bare() for each in self.adapters))
+
     def does_as(self, other: "Preset") -> bool:
         return replace(self, name=other.name, modified=other.modified) == other
 

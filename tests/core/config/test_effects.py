@@ -293,7 +293,8 @@ CASES = {
 
 def test_no_key_is_left_out():
     saving = "prefix_cache_ram", "prefix_cache_disk"  # in core/mesh/test_saved_prefixes.py
-    assert sorted([*CASES, *saving, *PROCESS_KEYS]) == sorted(SETTINGS)
+    disks = ["experts_on_disk"]  # in core/mesh/test_disks.py
+    assert sorted([*CASES, *saving, *disks, *PROCESS_KEYS]) == sorted(SETTINGS)
 
 
 @pytest.mark.anyio

@@ -14,6 +14,7 @@ from stagemesh.presets import Preset
 from stagemesh.requests import Event, Request
 from stagemesh.runtime import disk
 from stagemesh.runtime.accounts.book import Book
+from stagemesh.runtime.accounts.operator import OPERATOR
 from stagemesh.runtime.faults import conceal
 from stagemesh.runtime.http.access import NOBODY
 from stagemesh.runtime.http.managing import Manages
@@ -110,6 +111,13 @@ class View:
         return self._node
 
 
+class ServiceView(View):
+    """For use as the operator. A service's requests name their own callers."""
+
+    def call(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Event]]:  # type: ignore[override]
+        return self._node.call(request, replace(OPERATOR, id=request.caller))
+
+
 def _redacted(status: Status, caller: Caller) -> Status:
     """The models that the caller may use, and nothing of the machines that they run on."""
     node, status = status.node, status.within(caller.limits)
@@ -123,13 +131,9 @@ def _redacted(status: Status, caller: Caller) -> Status:
         draining=status.draining,
         stored=status.stored,
         stored_details=status.stored_details,
-        presets=tuple(map(_preset, status.presets)),
+        presets=tuple(each.bare() for each in status.presets),
         redacted=True,
     )
-
-
-def _preset(preset: Preset) -> Preset:
-    return replace(preset, adapters=tuple(each.bare() for each in preset.adapters))
 
 
 def _model(model: ModelStatus, here: NodeStatus) -> ModelStatus:

@@ -103,7 +103,8 @@ class Presets:
         if standing.role is not Role.OWNER:
             allowed = permitted(standing.limits, self._mesh.names())
             parts = held.configured, held.stored
-            held = Held(held.edition, *(tuple(filter(allowed.__contains__, p)) for p in parts))
+            shown = (tuple(each.bare() for each in part if each in allowed) for part in parts)
+            held = Held(held.edition, *shown)
         await Channel(link, Held).send(held)
 
     async def _ask(self, peer: str) -> None:

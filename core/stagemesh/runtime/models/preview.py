@@ -182,7 +182,7 @@ async def preview_described(
     name: Callable[[str], Named],
     settings: ModelSettings,
     machines: Sequence[Candidate],
-    store: Store,
+    store: ModelStore,
     progress: Progress,
 ) -> Preview:
     named, placer = name(settings.model), Placer.of_described(machines)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, asynccontextmanager, closing
 import structlog
 from msgspec import Struct
 
-from stagemesh.backend import Backend, Manifest, Model, Progress, StageOptions, Store
+from stagemesh.backend import Backend, Manifest, Model, Progress, StageOptions
 from stagemesh.config.settings import NO_PROJECTOR, Strategy
 from stagemesh.decoding.controller import Bounds
 from stagemesh.errors import MeshError, UsageError
@@ -19,6 +19,7 @@ from stagemesh.runtime.weights.naming import Named
 from stagemesh.runtime.weights.records import Record
 from stagemesh.runtime.weights.resolving import outline
 from stagemesh.runtime.weights.sourcing import Sources
+from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.tokenizer import Tokenizer
 
 log = structlog.get_logger()
@@ -89,7 +90,7 @@ async def outline_drafters(
     backend: Backend,
     model: Model,
     name: Callable[[str], Named],
-    store: Store,
+    store: ModelStore,
     progress: Progress,
 ) -> AsyncIterator[Speculation]:
     """For machines that are only described, and so have stored no model that could be found."""
