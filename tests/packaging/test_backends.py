@@ -49,7 +49,7 @@ def configure(folder, backend, portable=False, cards="", toolkit="12.9"):
 @pytest.mark.parametrize(
     ("backend", "portable", "cards", "toolkit", "expected"),
     [
-        ("CUDA-sm89", False, "8.6", "12.9", ["sm89"]),
+        ("CUDA-sm60-sm100", False, "8.6", "12.9", ["sm60", "sm100"]),
         ("cuda", False, "8.6 9.0 8.6", "13.0", ["sm86", "sm90"]),
         ("cuda", False, "", "13.0", [*BACKENDS["cuda13"]["architectures"], PTX]),
         ("cuda", True, "8.6", "12.9", [*BACKENDS["cuda"]["architectures"], PTX]),
@@ -64,6 +64,7 @@ def test_nvcc_runs_behind_ccache_for_those_architectures_alone(
     output = subprocess.check_output(make, text=True)
     (line,) = re.findall("through ccache\nnvcc ran: (.*)", output)
     assert [code.replace("_", "") for code in re.findall(r"code=\[(.*?)a?]", line)] == expected
+    assert re.findall("compress-mode=(\\w+)", line) == ["default"]  # or driver 525 cannot read it
 
 
 def test_a_card_that_the_toolkit_has_dropped_is_named(folder):

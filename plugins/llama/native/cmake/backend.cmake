@@ -1,4 +1,5 @@
 # Turns STAGEMESH_BACKEND, a name from pins.json such as vulkan or cuda-sm89, into ggml's options.
+# A CUDA name may have any architectures from Maxwell on, as in cuda-sm86-sm100.
 
 set(STAGEMESH_BACKEND auto CACHE STRING "The GPU backend to build beside the CPU's")
 option(STAGEMESH_PORTABLE "Build for every CPU and GPU, not only for this machine's" OFF)
@@ -28,12 +29,16 @@ foreach(row RANGE ${last})
     set(${switch} ON)
     set(architectures ${listed})
     string(JSON ptx ERROR_VARIABLE none GET "${pins}" backends ${backend} ptx)
-  elseif(wanted IN_LIST narrow_names)
+    set(known ON)
+  elseif(wanted IN_LIST narrow_names OR
+         (library STREQUAL cuda AND wanted MATCHES "^${backend}(-sm([5-9]|1[0-9])[0-9])+$"))
     set(${switch} ON)
-    string(REPLACE "${backend}-" "" architectures "${wanted}")
+    string(REPLACE "-" ";" architectures "${wanted}")
+    list(POP_FRONT architectures)
+    set(known ON)
   endif()
 endforeach()
-if(NOT wanted IN_LIST names)
+if(NOT known)
   list(JOIN names ", " names)
   message(FATAL_ERROR "STAGEMESH_BACKEND is '${STAGEMESH_BACKEND}'. Use auto or one of: ${names}.")
 endif()
