@@ -47,12 +47,22 @@
 
       apps = eachSystem (
         system:
-        lib.mapAttrs (name: mesh: {
-          type = "app";
-          program = toString (
-            pkgsFor.${system}.writeShellScript name ''exec ${mesh}/bin/mesh "''${@:-serve}"''
-          );
-        }) self.packages.${system}
+        lib.mapAttrs (
+          name: mesh:
+          let
+            pkgs = pkgsFor.${system};
+            backend = lib.removePrefix "mesh-" name;
+          in
+          {
+            type = "app";
+            program = toString (
+              if pins.backends.${backend}.ggml or "" == "cuda" then
+                import ./packaging/nix/for-these-cards.nix { inherit pkgs nixpkgs backend; flake = self; }
+              else
+                pkgs.writeShellScript name ''exec ${mesh}/bin/mesh "''${@:-serve}"''
+            );
+          }
+        ) self.packages.${system}
       );
 
       devShells = eachSystem (

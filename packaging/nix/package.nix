@@ -3,7 +3,6 @@
   lib,
   pkgs,
   python3,
-  fetchPypi,
   runCommand,
   writeShellScript,
   backend ? "cpu",
@@ -14,7 +13,7 @@ let
   pins = lib.importJSON ../../pins.json;
   inherit (lib.importTOML ../../pyproject.toml) project;
   gpu = (import ./gpus.nix pkgs pins).${lib.head (lib.splitString "-" backend)} or { };
-  llama = pins."llama.cpp";
+  native = import ./native.nix pkgs pins backend gpu;
 
   stagemesh =
     ps:
@@ -29,20 +28,10 @@ let
       };
 
       build-system = [ ps.scikit-build-core ps.pip ];
-      nativeBuildInputs = [ pkgs.cmake pkgs.ninja ] ++ gpu.tools or [ ];
-      buildInputs = gpu.libraries or [ ];
       dependencies = map (line: ps.${lib.head (builtins.match "([a-z0-9-]+).*" line)}) project.dependencies;
-      dontUseCmakeConfigure = true; # scikit-build-core runs CMake
-
-      env = {
-        STAGEMESH_BACKEND = backend;
-        STAGEMESH_PORTABLE = "ON";
-        STAGEMESH_LLAMA_ARCHIVE = toString (fetchPypi {
-          pname = lib.removeSuffix "-${llama.version}.tar.gz" llama.archive;
-          inherit (llama) version sha256;
-        });
-      }
-      // gpu.env or { };
+      dontUseCmakeConfigure = true;
+      env.SKBUILD_WHEEL_CMAKE = "false";
+      postInstall = "ln -s ${native}/stagemesh_llama/lib $out/${python3.sitePackages}/stagemesh_llama/lib";
     };
 
   python = python3.override {
@@ -58,7 +47,7 @@ let
 in
 runCommand "mesh-${backend}-${project.version}"
   {
-    passthru.python = environment;
+    passthru = { inherit native; python = environment; };
     meta = {
       inherit (project) description;
       license = lib.licenses.asl20;

@@ -1,4 +1,4 @@
-# The Python packages that nixpkgs lacks, or has too old, from the wheels in pins.json.
+# The Python packages that nixpkgs lacks, or has too old or too heavy, from the wheels in pins.json.
 pkgs: pins: ps:
 let
   inherit (pkgs) lib;
@@ -44,6 +44,8 @@ in
 {
   cyclopts = wheel "cyclopts" { dependencies = [ ps.attrs ps.docstring-parser ps.rich ps.rich-rst ]; };
   rich-rst = wheel "rich_rst" { dependencies = [ ps.pygments ps.rich ]; };
+  # nixpkgs' own brings Qt, for an editor.
+  gguf = wheel "gguf" { dependencies = [ ps.numpy ps.pyyaml ps.requests ps.tqdm ]; };
   iroh = wheel "iroh" compiled;
   llguidance = wheel "llguidance" compiled;
   pi-heif = wheel "pi_heif" (compiled // { dependencies = [ ps.pillow ]; });

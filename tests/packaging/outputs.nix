@@ -2,7 +2,7 @@
 root: standIn:
 let
   nixpkgs = { outPath = standIn; lib = import (standIn + "/lib.nix"); };
-  flake = (import (root + "/flake.nix")).outputs { self = flake; inherit nixpkgs; };
+  flake = (import (root + "/flake.nix")).outputs { self = flake // { outPath = root; }; inherit nixpkgs; };
   inherit (builtins) mapAttrs;
   eachOutput = f: mapAttrs (_: mapAttrs (_: f));
   pkgs = import nixpkgs { system = "x86_64-linux"; config = { }; };

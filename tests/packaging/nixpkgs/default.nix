@@ -1,6 +1,6 @@
 # As much of nixpkgs as the flake uses. The builders really build, with the host's compiler and the
 # Python of host.json; every other package is an empty folder. A name that is not here fails.
-{ system, config }:
+{ system, config, overlays ? [ ] }:
 let
   lib = import ./lib.nix;
   host = lib.importJSON ./host.json;
@@ -22,25 +22,44 @@ let
   empty = names: lib.genAttrs names (name: runCommand name { } "mkdir $out");
   unfree = packages: if config.allowUnfree or false then packages else throw "CUDA is unfree";
 
+  build =
+    name: package: script:
+    runCommand name (
+      package.env or { }
+      // {
+        inherit (package) src;
+        inputs = lib.concatMap (key: package.${key} or [ ]) [ "build-system" "buildInputs" "nativeBuildInputs" ];
+        passthru.needs = package.dependencies or [ ];
+      }
+    ) script;
+  unpack = "cp -R --no-preserve=mode $src source && cd source";
+
+  # One CPU variant, and the host's ccache: this tests the flake, and Bazel tests the variants.
+  mkDerivation =
+    package:
+    assert lib.elem "-DSTAGEMESH_PORTABLE=ON" package.cmakeFlags;
+    build package.name package ''
+      ${unpack}
+      export CCACHE_DIR=${host.ccache} LANG=${host.language} # ccache hashes the language
+      cmake -B build/native -G Ninja -DCMAKE_BUILD_TYPE=Release ${toString package.cmakeFlags} -DSTAGEMESH_PORTABLE=OFF
+      cd build/native && ninja
+      ${package.installPhase}
+    '';
+
+  sitePackages = "site-packages";
   buildPythonPackage =
     package:
     let
-      inputs = lib.concatMap (key: package.${key} or [ ]) [ "build-system" "buildInputs" "nativeBuildInputs" ];
-      # One CPU variant, and the host's ccache: this tests the flake, and Bazel tests the variants.
-      build = ''
-        cp -R --no-preserve=mode $src source && cd source
-        test $STAGEMESH_PORTABLE = ON
-        STAGEMESH_PORTABLE=OFF CCACHE_DIR=${host.ccache} SKBUILD_BUILD_DIR=build/native \
-          PYTHONPATH=${host.downloads}/build-system \
-          ${host.python} -m pip wheel --no-deps --no-build-isolation --wheel-dir .. . && cd ..
+      pack = ''
+        ${unpack}
+        PYTHONPATH=${host.downloads}/build-system ${host.python} -m pip wheel --no-deps --no-build-isolation .
       '';
     in
-    runCommand "${package.pname}-${package.version}"
-      (package.env or { } // { inherit (package) src; inherit inputs; passthru.needs = package.dependencies or [ ]; })
-      ''
-        ${if package.pyproject or false then build else "cp $src ${package.src.name}"}
-        ${host.python} -m pip install --no-deps --no-compile --target $out *.whl
-      '';
+    build "${package.pname}-${package.version}" package ''
+      ${if package.pyproject or false then pack else "cp $src ${package.src.name}"}
+      ${host.python} -m pip install --no-deps --no-compile --target $out/${sitePackages} *.whl
+      ${package.postInstall or ""}
+    '';
 
   python =
     overrides:
@@ -51,11 +70,12 @@ let
     runCommand "python3" { } "mkdir $out"
     // {
       pythonVersion = if system == "x86_64-linux" then "3.11" else "3.13"; # the host's, and nixpkgs'
+      inherit sitePackages;
       override = arguments: python arguments.packageOverrides;
       withPackages =
         choose:
         let
-          path = "export PYTHONPATH=${lib.concatStringsSep ":" (closure (choose ps))}";
+          path = "export PYTHONPATH=${lib.concatMapStringsSep ":" (each: "${each}/${sitePackages}") (closure (choose ps))}";
         in
         runCommand "python3-env" { } ''
           install -D ${pkgs.writeShellScript "python" ''${path}; exec ${host.python} "$@"''} $out/bin/python
@@ -80,6 +100,7 @@ let
 
     python3 = python (_: _: { });
     stdenv = {
+      inherit mkDerivation;
       cc = empty [ "cc" ];
       hostPlatform = { inherit system; isLinux = lib.match ".*-linux" system != null; };
     };

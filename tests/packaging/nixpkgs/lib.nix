@@ -16,6 +16,7 @@ builtins
     walk [ ];
   isDerivation = value: value.type or "" == "derivation";
   splitString = separator: text: filter isString (split separator text);
+  removePrefix = prefix: replaceStrings [ prefix ] [ "" ];
   removeSuffix = suffix: replaceStrings [ suffix ] [ "" ];
   concatMapStringsSep = separator: f: list: concatStringsSep separator (map f list);
   makeLibraryPath = concatMapStringsSep ":" (package: "${package}/lib");
