@@ -68,6 +68,7 @@ jobs:
     env:
       BACKEND: ${{ matrix.backend }}
       CCACHE_DIR: /var/tmp/stagemesh-ccache
+      MACOSX_DEPLOYMENT_TARGET: "14.0"
     steps:
       - uses: actions/checkout@v4
 
@@ -98,15 +99,16 @@ jobs:
         name: Build the wheel once, and test it
         run: |
           PATH=$PATH:$(dirname "$MAMBA_EXE"):$MAMBA_ROOT_PREFIX/envs/tools/bin
-          mkdir -p "$CCACHE_DIR" dist
+          mkdir -p "$CCACHE_DIR" built
           ccache --zero-stats
           if [ ${{ matrix.builder }} = bazel ]; then
             bazel build --config=ccache "//:mesh-$BACKEND"
-            cp "bazel-bin/mesh-$BACKEND"/*.whl dist
+            cp "bazel-bin/mesh-$BACKEND"/*.whl built
           else
-            STAGEMESH_BACKEND=$BACKEND STAGEMESH_PORTABLE=ON pip wheel --no-deps --wheel-dir dist .
+            STAGEMESH_BACKEND=$BACKEND STAGEMESH_PORTABLE=ON pip wheel --no-deps --wheel-dir built .
           fi
           echo "::notice title=ccache::ccache: $(ccache --show-stats | grep -m 1 Hits)"
+          packaging/release built/*.whl "$BACKEND" dist
           packaging/smoke dist/*.whl
           if [ "$BACKEND" = vulkan ]; then .ci/long vulkan; fi
       - if: matrix.builder != 'nix' && github.ref_type == 'tag'
@@ -114,6 +116,24 @@ jobs:
         with:
           name: mesh-${{ matrix.backend }}
           path: dist/*.whl
+
+  release:
+    needs: [test, backend]
+    if: github.ref_type == 'tag'
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    env:
+      GH_REPO: ${{ github.repository }}
+      GH_TOKEN: ${{ github.token }}
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          merge-multiple: true
+      - run: |
+          sha256sum -- *.whl >SHA256SUMS
+          gh release view "$GITHUB_REF_NAME" || gh release create "$GITHUB_REF_NAME" --verify-tag --notes "See CHANGELOG.md."
+          gh release upload --clobber "$GITHUB_REF_NAME" ./*.whl SHA256SUMS
 
   summary:
     needs: [test, backend]
