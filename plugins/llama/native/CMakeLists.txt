@@ -43,14 +43,15 @@ set(here "${CMAKE_CURRENT_SOURCE_DIR}")
 batch(stagemesh-llama own-frames -O3 "${here}"
   grammar/thinking stage/attached stage/chain stage/graphs stage/outcomes stage/pooling stage/rotation stage/sampler stage/stage)
 batch(stagemesh-llama own-states -O2 "${here}/stage"
-  activations caches cut journal levels recurrence shortcuts slot state tally watched_files weights)
+  activations adapters caches cut journal levels recurrence shortcuts slot state tally watched_files weights)
 batch(stagemesh-llama own-shares -O3 "${here}/stage/sharing"
   crew divider division gather pattern rewriting rules share shrinking wires)
 batch(stagemesh-llama own-experts -O3 "${here}/stage/experts" direct experts routing shelves)
 batch(stagemesh-llama own-text -O2 "${here}"
   grammar/constraint grammar/format grammar/llguidance text/chat text/tokenizer text/using_grammars text/wordpiece)
 batch(stagemesh-llama own-opening -O1 "${here}"
-  fetch/quantize library stage/devices stage/index stage/options stage/side_files stage/survey vision/projector)
+  fetch/quantize library stage/devices stage/index stage/options stage/self_test stage/side_files stage/survey
+  stage/upstream_logits vision/projector)
 
 install(TARGETS stagemesh-llama LIBRARY ${wheel_folder})
 file(GLOB headers CONFIGURE_DEPENDS include/*.h)
