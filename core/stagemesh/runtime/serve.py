@@ -13,10 +13,9 @@ from anyio import to_thread
 
 from stagemesh.config.settings import NodeSettings
 from stagemesh.frontend import ServiceSpec
-from stagemesh.runtime.accounts.operator import OPERATOR, operator_key
+from stagemesh.runtime.accounts.operator import operator_key
 from stagemesh.runtime.faults import contained
 from stagemesh.runtime.http import Access, listen, serve_http
-from stagemesh.runtime.http.view import ServiceView, seen_by
 from stagemesh.runtime.logs import logging_on_a_thread
 from stagemesh.runtime.node import Node, open_node
 from stagemesh.runtime.peers.state import open_state
@@ -83,8 +82,8 @@ async def _give_memory_back() -> None:
 
 
 async def _run_service(service: ServiceSpec, node: Node) -> None:
-    with contained("service failed", service=service.name), seen_by(OPERATOR):
-        await service.run(ServiceView(node))
+    with contained("service failed", service=service.name):
+        await service.run(node)
 
 
 async def _drain(node: Node, scope: anyio.CancelScope) -> None:

@@ -14,7 +14,6 @@ from stagemesh.presets import Preset
 from stagemesh.requests import Event, Request
 from stagemesh.runtime import disk
 from stagemesh.runtime.accounts.book import Book
-from stagemesh.runtime.accounts.operator import OPERATOR
 from stagemesh.runtime.faults import conceal
 from stagemesh.runtime.http.access import NOBODY
 from stagemesh.runtime.http.managing import Manages
@@ -109,13 +108,6 @@ class View:
         if not _caller.get().operator:
             raise operator_only()
         return self._node
-
-
-class ServiceView(View):
-    """For use as the operator. A service's requests name their own callers."""
-
-    def call(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Event]]:  # type: ignore[override]
-        return self._node.call(request, replace(OPERATOR, id=request.caller))
 
 
 def _redacted(status: Status, caller: Caller) -> Status:
