@@ -1,6 +1,6 @@
 """A node: its parts put together, and what frontends, services and the operator see of it."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -15,7 +15,9 @@ from stagemesh.config.settings import NodeSettings
 from stagemesh.config.values import read_text
 from stagemesh.errors import RequestError, UsageError
 from stagemesh.placement.lock import parse_lock
+from stagemesh.presets import Preset
 from stagemesh.requests import Event, Request
+from stagemesh.runtime import disk
 from stagemesh.runtime.accounts import keeping, reports
 from stagemesh.runtime.accounts.book import Book
 from stagemesh.runtime.accounts.keys import Keyring
@@ -25,9 +27,11 @@ from stagemesh.runtime.answering.metering import Meters, as_asked_by
 from stagemesh.runtime.answering.routing import Events, Router
 from stagemesh.runtime.answering.transcript import Transcript
 from stagemesh.runtime.faults import keep_running
-from stagemesh.runtime.managing import manager
+from stagemesh.runtime.managing import manager, uploads
 from stagemesh.runtime.managing.adding import Pull
 from stagemesh.runtime.managing.commands import Command
+from stagemesh.runtime.managing.creating import Create, Created
+from stagemesh.runtime.managing.removing import Remove
 from stagemesh.runtime.managing.site import Site
 from stagemesh.runtime.models import presets
 from stagemesh.runtime.models.catalog import Catalog
@@ -232,9 +236,19 @@ class Node:
     async def pull(self, ref: str, progress: Progress) -> None:
         await self.manage(Pull(ref), progress)
 
-    @property
-    def store(self) -> ModelStore:
-        return self._sources.store
+    async def create(self, preset: Preset, progress: Progress, file_name: str = "") -> list[str]:
+        created = await self.manage(Create(preset, file_name), progress)
+        assert isinstance(created, Created)
+        return list(created.notes)
+
+    async def remove(self, name: str) -> None:
+        await self.manage(Remove(name), lambda *_: None)
+
+    async def upload(self, sha256: str, data: AsyncIterable[bytes]) -> None:
+        await uploads.receive(self._sources.store, sha256, data)
+
+    async def uploaded(self, sha256: str) -> str | None:
+        return await disk.run(uploads.find, self._sources.store, sha256)
 
     async def manage(self, command: Command, progress: Progress, node: str | None = None) -> object:
         return await self._manager.run(command, progress, node)

@@ -12,7 +12,7 @@ from stagemesh.frontend import FrontendSpec, Mesh
 from stagemesh.runtime.accounts.keys import Keyring
 from stagemesh.runtime.http.access import Access
 from stagemesh.runtime.http.keys import key_routes
-from stagemesh.runtime.http.managing import manage_routes
+from stagemesh.runtime.http.managing import Manages, manage_routes
 from stagemesh.runtime.http.members import HasMembers, member_routes
 from stagemesh.runtime.http.view import Viewed
 from stagemesh.runtime.models.preview import Question
@@ -21,7 +21,7 @@ from stagemesh.status import ModelStatus
 HEALTH, READY = PROBES = "/health", "/readyz"
 
 
-class NodeApi(Viewed, HasMembers, Protocol):
+class NodeApi(Viewed, HasMembers, Manages, Protocol):
     """The node, as its operator sees it. These raise `RequestError` or `UsageError`."""
 
     keys: Keyring

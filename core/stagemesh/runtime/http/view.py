@@ -10,41 +10,23 @@ from msgspec.structs import replace
 from stagemesh.backend import Progress
 from stagemesh.callers import Caller, Limits, Usage
 from stagemesh.errors import RequestError, operator_only
+from stagemesh.frontend import Mesh
 from stagemesh.presets import Preset
 from stagemesh.requests import Event, Request
-from stagemesh.runtime import disk
 from stagemesh.runtime.accounts.book import Book
 from stagemesh.runtime.faults import conceal
 from stagemesh.runtime.http.access import NOBODY
-from stagemesh.runtime.http.managing import Manages
-from stagemesh.runtime.managing import uploads
-from stagemesh.runtime.managing.creating import Create, Created
-from stagemesh.runtime.managing.removing import Remove
-from stagemesh.runtime.weights.store import ModelStore
 from stagemesh.status import ModelStatus, NodeStatus, StageStatus, Status
 
 _caller = ContextVar("caller", default=NOBODY)
 
 
-class Viewed(Manages, Protocol):
+class Viewed(Mesh, Protocol):
     book: Book
 
-    @property
-    def store(self) -> ModelStore: ...
-
-    def status(self) -> Status: ...
-
     def call(
-        self, request: Request, caller: Caller
+        self, request: Request, caller: Caller | None = None
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]: ...
-
-    async def pull(self, ref: str, progress: Progress) -> None: ...
-
-    def invite_clients(
-        self, limits: Limits, *, expires: float, ends: float, uses: int | None = None
-    ) -> str: ...
-
-    def sign(self, message: bytes) -> bytes: ...
 
 
 @contextmanager
@@ -83,18 +65,16 @@ class View:
         await self._operated().pull(ref, progress)
 
     async def create(self, preset: Preset, progress: Progress, file_name: str = "") -> list[str]:
-        created = await self._operated().manage(Create(preset, file_name), progress)
-        assert isinstance(created, Created)
-        return list(created.notes)
+        return await self._operated().create(preset, progress, file_name)
 
     async def remove(self, name: str) -> None:
-        await self._operated().manage(Remove(name), lambda *_: None)
+        await self._operated().remove(name)
 
     async def upload(self, sha256: str, data: AsyncIterable[bytes]) -> None:
-        await uploads.receive(self._operated().store, sha256, data)
+        await self._operated().upload(sha256, data)
 
     async def uploaded(self, sha256: str) -> str | None:
-        return await disk.run(uploads.find, self._operated().store, sha256)
+        return await self._operated().uploaded(sha256)
 
     def invite_clients(
         self, limits: Limits, *, expires: float, ends: float, uses: int | None = None
