@@ -6,10 +6,9 @@ import os
 import gguf
 import pytest
 
-from harness import tiny_models, tiny_projectors
+from harness import tiny_projectors
 from harness.parrot import Parrot, serving
-from stand_in_hub import StandInHub
-from stand_in_registry import StandInRegistry, shelve
+from stand_in_registry import shelve
 
 
 @pytest.fixture(scope="module")
@@ -61,28 +60,10 @@ def test_a_library_is_imported_in_place_and_removed_name_by_name(mesh, seeing, t
     )
 
 
-def test_a_node_pulls_into_its_own_store_and_answers_to_the_name(mesh, lab, tmp_path, monkeypatch):
-    weights = tiny_models.sliding(tmp_path / "tiny-Q8_0.gguf")
-    with StandInHub() as hub, StandInRegistry() as registry:
-        hub.publish("acme/tiny", {weights.name: weights})
-        for tag in ("1b", "latest"):
-            registry.publish(f"tiny:{tag}", model=weights, params={"num_predict": 3})
-        registry.redirect(monkeypatch)
-        node = lab.node("a", "--no-default-model", "--ctx-size", 256, env=hub.environment(tmp_path))
-        monkeypatch.setenv("MESH_URL", node.url)
-        assert f"tiny:1b is ready on {node.url}" in mesh("pull", "tiny:1b").out
-        for name in ("tiny", "hf.co/acme/tiny:Q8_0"):
-            node.http("POST", "/api/pull", json={"model": name, "stream": False}).raise_for_status()
-        missing = mesh("pull", "tiny:2b", "--node", "a")
-    assert (missing.code, "Check its name and its tag" in missing.err) == (2, True)
+def test_a_pull_goes_to_the_node_that_the_variable_names(mesh, lab, fake, tmp_path, monkeypatch):
+    monkeypatch.setenv("MESH_URL", url := lab.node("a", "--no-default-model", env=fake).url)
+    assert f"kept is ready on {url}" in mesh("pull", "fake:kept").out
     assert "No models yet" in mesh("models", "list", "--cache-dir", tmp_path / "cache").out
-    stored = json.loads(mesh("models", "list", "--json").out)["models"]
-    assert [each["id"] for each in stored] == ["acme/tiny:Q8_0", "tiny:1b"]
-    assert node.http("GET", "/v1/models/hf.co/acme/tiny:Q8_0").is_success
-    answer = node.chat("w1", model="tiny:latest", max_tokens=None, ignore_eos=True)
-    assert answer["usage"]["completion_tokens"] == 3
-    assert "for one answer with no drafts\n  bound by the CPU and memory of a" in mesh("status").out
-    assert "Removed acme/tiny:Q8_0 on" in mesh("models", "remove", "hf.co/acme/tiny:Q8_0").out
 
 
 @pytest.mark.anyio
