@@ -181,6 +181,15 @@ class Node:
     async def spread(self) -> None:
         await self._catalog.presets.spread()
 
+    def lacks_an_owner(self) -> bool:
+        here, members = {self.mesh.id, *self.mesh.members()}, self.mesh.roster.members.items()
+        return any(grant.role is Role.OWNER and node not in here for node, grant in members)
+
+    def adapters(self) -> set[str]:
+        own = (model.settings.lora for model in [*self._catalog.models.values()])
+        lists = *own, *(preset.adapters for preset in self.mesh.presets)
+        return {adapter.ref for adapters in lists for adapter in adapters}
+
     def status(self) -> Status:
         return overview(self.mesh, self._catalog, self._router.directory(), self._host.stalled)
 

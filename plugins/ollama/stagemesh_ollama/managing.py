@@ -5,7 +5,6 @@ from typing import Any
 
 import anyio
 from msgspec import Struct, field
-from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -96,7 +95,7 @@ async def copy(mesh: Mesh, exchange: Exchange) -> None:
     exchange.require_operator()
     body = exchange.parse(_Copy)
     source = find(mesh, body.source, exactly=True).preset
-    await mesh.create(replace(source, name=body.destination), lambda *_: None)
+    await mesh.create(Preset(name=body.destination, model=source.name), lambda *_: None)
     await exchange.reply({"status": "success"})
 
 

@@ -97,12 +97,13 @@ class Options(Struct, kw_only=True):
             "grammar": self.grammar or None,
             "json_schema": None if schema is None else msgspec.json.encode(schema).decode(),
             "logit_bias": _biases(self.logit_bias or []),
-            "seed": None if self.seed == -1 else self.seed,
+            "seed": self.seed,
             "logprobs": logprobs,
             "reasoning_budget": None if budget == -1 else budget,  # as in llama.cpp: the node's
         }
         given |= samplers.settings_for(self.samplers) if self.samplers else {}
         given = {key: value for key, value in given.items() if value is not None}
+        given |= {"seed": None} if self.seed == -1 else {}  # a random one, whatever a preset has
         limit = _first(self.n_predict, max_tokens, self.max_completion_tokens, self.max_tokens)
         return Generate(
             model=self.model or None,

@@ -141,6 +141,26 @@ async def test_a_models_presets_stay_for_as_long_as_an_owner_has_it(cluster):
     assert [*presets] == []
 
 
+async def test_they_stay_too_for_an_owner_that_is_away(cluster):
+    a, b = await cluster.add("a"), await cluster.add("b")
+    await anyio.sleep(2)
+    await do(a, Pull("fake:m"))
+    beside(a).store.presets.put(Preset(name="m", model="m", system="Be brief."))
+    await b.kill()
+    await anyio.sleep(30)
+    assert "Its presets stay" in (await do(a, Remove("m")))["notes"][0]
+
+
+async def test_pruning_keeps_an_adapter_that_the_settings_name(cluster):
+    site = beside(await cluster.add("a"))
+    with site.store.make("adapter") as path:
+        path.write_bytes(bytes(100_000))
+    served = model(lora=(Adapter(str(site.store.find("adapter"))),))
+    settings = msgspec.structs.replace(site.settings, models=(served,))
+    assert not (await Prune().run(Site(settings, site.plugins, site.store), quiet)).freed_bytes
+    assert (await Prune().run(site, quiet)).freed_bytes == 100_000
+
+
 async def test_a_model_that_is_served_without_a_pull_gets_its_published_defaults(cluster):
     a = await cluster.add("a")
     preset = Preset(name="", model="", system="Be brief.")

@@ -71,11 +71,13 @@ def _meant(typed: str, path: str, site: Site) -> Record | Preset | str:
     refs = {typed, *(backend.locate(path) for backend in backends)}
     for key in filter(None, (match(name, records) for name in names)):
         return records[key]
+    preset = next((presets[key] for name in names if (key := match(name, presets))), None)
     for record in records.values():
-        if record.ref in refs:
+        # A preset's name may also be that of a file in the user's folder.
+        if record.ref in refs and not (preset and Path(record.ref).is_absolute()):
             return record
-    for key in filter(None, (match(name, presets) for name in names)):
-        return presets[key]
+    if preset:
+        return preset
     spelt = [*names, *filter(None, (backend.identify(typed) for backend in backends))]
     for each in lent:
         if match(each.id, spelt) or each.ref in refs - {""}:
@@ -192,7 +194,10 @@ def _unused(site: Site) -> list[Path]:
 
 
 def _adapters(site: Site) -> set[Path]:
-    refs = {adapter.ref for preset in site.store.presets for adapter in preset.adapters}
+    presets, models = (*site.store.presets, *site.settings.presets), site.settings.models
+    lists = *(each.adapters for each in presets), *(each.lora for each in models)
+    refs = {adapter.ref for adapters in lists for adapter in adapters}
+    refs |= site.node.adapters() if site.node else set()
     return {path for ref in refs for path in (Path(ref), *files_of(site, ref))}
 
 

@@ -21,6 +21,12 @@ class Running(Protocol):
 
     def status(self) -> Status: ...
 
+    def lacks_an_owner(self) -> bool:
+        """Whether one is away."""
+
+    def adapters(self) -> set[str]:
+        """The REFs of those that its models and the mesh's presets have."""
+
     async def unload(self, model: str) -> None: ...
 
     async def refresh(self) -> None: ...
@@ -42,11 +48,12 @@ class Site(Struct, frozen=True):
         return {model.id for model in self.node.status().models} if self.node else set()
 
     def is_elsewhere(self, model: str) -> bool:
-        """Whether another owner has that model. With no node to ask, whether there is one."""
+        """Whether another owner has that model, or cannot be asked."""
         if self.node:
             status = self.node.status()
             heads = {each.head_id for each in status.models if each.id == model}
-            return any(model in peer.stored or peer.id in heads for peer in status.peers)
+            has = any(model in peer.stored or peer.id in heads for peer in status.peers)
+            return has or self.node.lacks_an_owner()
         with suppress(UsageError):
             members = read_state(self.settings.state_dir).roster.members.values()
             return sum(grant.role is Role.OWNER for grant in members) > 1
