@@ -5,11 +5,7 @@ from gguf import GGMLQuantizationType as Type
 
 from e2e.test_measured_plans import members, settle, take_turns
 from harness import real_shapes, strict, tiny_models, tiny_projectors
-from plugins.llama.chains import ONE_THREAD, resolve
-from stagemesh import Share, StageOptions
-from stagemesh.placement.fit import CONTEXT_FLOOR
 from stagemesh.placement.offload import lendable
-from stagemesh_llama.stage.measuring import measure
 
 SIZES = {"layers": 4, "width": 256, "inner": 256, "heads": 4, "head_size": 64, "cached_heads": 1}
 SIZES |= {"vocabulary": 4000}
@@ -20,6 +16,7 @@ SHAPES = {
     "hybrid": real_shapes.QWEN35_35B._replace(**SIZES | {"head_size": 256}, experts=16),
 }
 CONTEXT = 1 << 20
+SIX_SLOTS = "--ctx-size", 32768, "--parallel", 6, "--no-prefix-cache"
 
 
 def check(what, card, planned):
@@ -35,19 +32,18 @@ def serve(lab, card, model, *flags, processes=1):
 @pytest.mark.parametrize("name", SHAPES)
 def test_at_default_settings_on_a_large_card_and_on_one_that_is_too_small(lab, tmp_path, name):
     model = real_shapes.reciter(tmp_path / "model.gguf", SHAPES[name])
-    with strict.plugged(strict.Card(tmp_path / "card")) as gpus:
-        sizes = StageOptions(context=CONTEXT_FLOOR, slots=1, width=512, drafts=True)
-        least = measure(resolve(model, tmp_path), range(4), sizes, ONE_THREAD, gpus, Share())
-    texts = []
-    for whole, lent in (True, 4 << 30), (False, least.vram[0] * 9 // 10):
+    flags, texts = (), []
+    for whole in (True, False):
         card = strict.Card(tmp_path / f"card-{whole}", 4 << 30, CONTEXT)
-        node = serve(lab, card, model, "--max-vram", lent)
+        node = serve(lab, card, model, *flags)
         texts.append([answer["choices"][0]["text"] for answer in take_turns(node, 200)])
         (offload,) = (member["offload"] for member in members(node, model))
         check(f"{name}, {offload}", card, offload["memory"][0])
         assert (offload["layers"] == [4] and not offload["cpu_expert_layers"]) == whole
         assert "recovering" not in node.log()
         node.kill()
+        # The same slots are asked for, or it would give up those first.
+        flags = "--max-vram", offload["memory"][0] - (6 << 20), *SIX_SLOTS
     assert texts[0] == texts[1]
 
 

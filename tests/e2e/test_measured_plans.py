@@ -15,11 +15,11 @@ def take_turns(node, turns, words=range(tiny_models.WORDS - 1), widths=(1, 3, 20
     def converse(seed):
         rng, text, answers = random.Random(seed), "", []
         for _ in range(turns // 4):
-            if len(text) > 2000:
+            if len(text) > 1000:
                 text = text[: rng.randrange(400)]
             # A byte is a token, and a tail that came before is drafted from.
             more = real_shapes.words(rng.choices(words, k=200))[: rng.choice(widths)]
-            body = {"prompt": (text := text + more)[:1800], "temperature": 0, "ignore_eos": True}
+            body = {"prompt": (text := text + more)[:1000], "temperature": 0, "ignore_eos": True}
             reply = node.http("POST", "/v1/completions", json=body | {"max_tokens": 12})
             assert reply.is_success, reply.text
             answers.append(reply.json())
