@@ -54,7 +54,7 @@ def test_with_a_projector_and_a_draft_model(lab, tmp_path):
     node = serve(lab, card, model, "--speculative-draft-model", small, processes=3)
     node.chat([tiny_projectors.part_of(tiny_projectors.noise())])
     take_turns(node, 40)
-    (own,) = node.status()["nodes"]
+    own = node.status()["node"]
     check("with both", card, lendable(card.capacity - CONTEXT, gpu=True) - own["vram_free"])
 
 
