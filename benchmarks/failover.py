@@ -27,7 +27,7 @@ from harness.namespaces import Lan
 from stagemesh import StageOptions
 from stagemesh.cli.completion import complete
 from stagemesh.placement.costs import Sizes
-from stagemesh.runtime.models.fitting import CPU_WIDTH
+from stagemesh.runtime.models.assessing import CPU_WIDTH
 from stagemesh.runtime.models.lifecycle import SHUN_SECONDS
 from stagemesh.runtime.peers.membership import SETTLE_SECONDS
 from stagemesh.runtime.plugins import load_plugins

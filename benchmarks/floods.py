@@ -15,7 +15,7 @@ import httpx
 
 from loopback import SMALL_MODEL, mesh
 from stagemesh.cli.completion import Answer, complete
-from stagemesh.runtime.models.fitting import CPU_WIDTH
+from stagemesh.runtime.models.assessing import CPU_WIDTH
 
 SHORT_REQUESTS = 4
 """With the flood, they fit the queue of one caller."""

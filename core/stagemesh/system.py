@@ -1,5 +1,6 @@
 """What the operating system says of this machine."""
 
+import os
 import subprocess
 import sys
 
@@ -19,3 +20,13 @@ def available_memory() -> int:
 
 def sysctl(*names: str) -> list[int]:
     return list(map(int, subprocess.check_output(["/usr/sbin/sysctl", "-n", *names]).split()))
+
+
+def crowds_out(size: int) -> bool:
+    """Whether so many bytes of files would take all of the system's cache, and could be dropped."""
+    return sys.platform == "linux" and size > 1 << 30 and size > available_memory()
+
+
+def uncache(descriptor: int, offset: int = 0, size: int = 0) -> None:
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)

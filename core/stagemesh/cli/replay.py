@@ -19,8 +19,8 @@ from stagemesh.config.values import read_template
 from stagemesh.decoding.simulation import SimulatedRing
 from stagemesh.errors import UsageError
 from stagemesh.proposer import BatchSpec, ProposerSpec
+from stagemesh.runtime.models.assessing import CPU_WIDTH
 from stagemesh.runtime.models.draft_model import DraftModel
-from stagemesh.runtime.models.fitting import CPU_WIDTH
 from stagemesh.runtime.models.speculation import bounds_for, hire
 from stagemesh.runtime.plugins import Plugins
 from stagemesh.runtime.replay.scoring import Score, score, turns_of

@@ -79,6 +79,8 @@ class Spiller:
             ways.append((nodes, "layer", speeds))
             if len({*speeds}) > 1:  # the fastest disk first
                 ways.append((nodes, "layer", [(each / max(speeds)) ** 16 for each in speeds]))
+            if nodes[1:]:  # a small peer may cost more than it saves
+                ways.append((nodes[:1], "layer", speeds[:1]))
         if mode == "tensor":
             ways.append((nodes, mode, speeds))
         elif mode == "auto" and self._division and any(n.wirables for n in _wired(nodes)):
@@ -91,15 +93,16 @@ class Spiller:
         self, place: Place, nodes: Sequence[Candidate], mode: SplitMode, parts: Sequence[float]
     ) -> Plan | None:
         missing = max(self._whole - sum(node.memory for node in nodes), 0)
+        most = self._most(nodes, self._least // (len(nodes) if mode == "tensor" else 1))
         for attempt in range(TRIES):
-            more = self._spread(missing, nodes, parts) if attempt < TRIES - 1 else self._most(nodes)
+            more = _spread(missing, most, parts) if attempt < TRIES - 1 else most
             larger = [replace(n, ram=n.ram + each) for n, each in zip(nodes, more, strict=True)]
             try:
                 plan = place(larger, mode)
                 if mode == "tensor" and nodes[1:] and not plan.shares:
                     raise NoPlanError("Shares need a little more than layers.", 1)
             except NoPlanError as error:
-                if not error.missing or more == self._most(nodes):
+                if not error.missing or more == most:
                     return None
                 missing += max(error.missing, (self._layer << attempt) // 4)
                 continue
@@ -113,22 +116,12 @@ class Spiller:
             )
         return None
 
-    def _most(self, nodes: Sequence[Candidate]) -> list[int]:
+    def _most(self, nodes: Sequence[Candidate], least: int) -> list[int]:
         """What each could leave on disk, if all else of as many layers is to stay in memory."""
         rest = max(self._whole - self._experts - self._scratch, 1)
-        spare = (max(node.memory - self._scratch - self._least // len(nodes), 0) for node in nodes)
+        spare = (max(node.memory - self._scratch - least, 0) for node in nodes)
         most = (min(each * self._experts // rest, self._experts) for each in spare)
         return [each * bool(node.disk_speed) for each, node in zip(most, nodes, strict=True)]
-
-    def _spread(self, total: int, nodes: Sequence[Candidate], parts: Sequence[float]) -> list[int]:
-        most, given = self._most(nodes), [0] * len(nodes)
-        left = sorted((n for n, part in enumerate(parts) if part), key=lambda n: most[n] / parts[n])
-        for done, n in enumerate(left):
-            given[n] = min(
-                most[n], math.ceil(total * parts[n] / sum(parts[m] for m in left[done:]))
-            )
-            total -= given[n]
-        return given
 
     def _charged(self, stage: Placement, nodes: dict[str, Candidate]) -> Placement | None:
         """With each node's real memory, and its disk's time. None if one lacks even so."""
@@ -179,6 +172,16 @@ def usable(plan: Plan) -> Plan:
             plan.on_disk,
         )
     return plan
+
+
+def _spread(total: int, most: Sequence[int], parts: Sequence[float]) -> list[int]:
+    """In proportion to `parts`, as far as `most` allows."""
+    given = [0] * len(most)
+    left = sorted((n for n, part in enumerate(parts) if part), key=lambda n: most[n] / parts[n])
+    for done, n in enumerate(left):
+        given[n] = min(most[n], math.ceil(total * parts[n] / sum(parts[m] for m in left[done:])))
+        total -= given[n]
+    return given
 
 
 def _wired(nodes: Sequence[Candidate]) -> list[Candidate]:

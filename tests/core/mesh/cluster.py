@@ -31,7 +31,7 @@ from stagemesh import (
 from stagemesh.config.settings import ModelSettings, NodeSettings, Strategy
 from stagemesh.runtime import disk
 from stagemesh.runtime.answering import prompting
-from stagemesh.runtime.models import fitting
+from stagemesh.runtime.models import assessing
 from stagemesh.runtime.node import open_node
 from stagemesh.runtime.peers.grants import Terms
 from stagemesh.runtime.peers.inviting import invite
@@ -295,7 +295,7 @@ class Cluster:
         with (
             instant_disks(),
             mock.patch.object(prompting, "to_thread", SimpleNamespace(run_sync=disk.run)),
-            mock.patch.object(fitting, "KEPT_BYTES", 0),
+            mock.patch.object(assessing, "KEPT_BYTES", 0),
         ):
             trio.run(main, clock=MockClock(autojump_threshold=0))
 

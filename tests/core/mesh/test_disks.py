@@ -53,9 +53,9 @@ def disks(monkeypatch):
 
 
 def on_disk(head):
-    status = head.model()
-    shares = [share for stage in status.stages for share in stage.shares]
-    return [bool(share.on_disk) for share in shares] if status.state == "ready" else None
+    if (status := head.model()) and status.state == "ready":
+        return [bool(share.on_disk) for stage in status.stages for share in stage.shares]
+    return None
 
 
 def test_no_disk_is_used_or_measured_while_the_nodes_have_memory(cluster, disks):
@@ -85,6 +85,18 @@ def test_it_runs_from_disk_moves_to_a_newcomers_memory_and_outlives_that_node(cl
         await worker.kill()
         assert await reply.is_right()
         assert on_disk(head) == [True]
+
+    cluster.run(scenario)
+
+
+def test_a_head_that_starts_before_its_worker_does_not_keep_the_disks_sizes(cluster):
+    async def scenario():
+        head = await cluster.add("a", model(parallel=None), max_memory=HALF)
+        await until(lambda: on_disk(head) == [True])
+        assert head.model().parallel == 1
+        await cluster.add("b")
+        await until(lambda: on_disk(head) == [False, False])
+        assert head.model().parallel == 4
 
     cluster.run(scenario)
 

@@ -134,7 +134,7 @@ async def test_a_name_that_two_stores_mean_differently_is_refused(cluster):
 
 
 async def test_a_frame_that_is_wide_or_longer_than_a_message_crosses(cluster, monkeypatch):
-    monkeypatch.setattr("stagemesh.runtime.models.fitting.CPU_WIDTH", 8192)
+    monkeypatch.setattr("stagemesh.runtime.models.assessing.CPU_WIDTH", 8192)
     monkeypatch.setattr(channel, "MAX_MESSAGE", 200)
     cluster.backend = {"context": 8192}
     head = await cluster.serve("b", model(split=True, ctx_size=8192))

@@ -57,6 +57,11 @@ def test_every_nodes_memory_is_used_before_a_disk():
     assert found.on_disk < (WHOLE - 2700 + 200) * MIB
 
 
+@pytest.mark.parametrize("small", [20, 100, 130, 200])
+def test_a_small_peer_never_makes_it_worse(small):
+    assert spill(mesh(a=1200, b=small), 1, 1).seconds <= spill(mesh(a=1200), 1).seconds
+
+
 def test_by_layers_the_fastest_disk_takes_most():
     slow, fast = spill(mesh(a=1300, b=1300), 0.5, 3).members
     assert fast.on_disk > 5 * slow.on_disk

@@ -15,7 +15,7 @@ from stagemesh.placement.fit import choices
 from stagemesh.presets import Preset
 from stagemesh.runtime import disk
 from stagemesh.runtime.managing.site import Errand, Site
-from stagemesh.runtime.models.fitting import CPU_WIDTH, with_projector
+from stagemesh.runtime.models.assessing import CPU_WIDTH, with_projector
 from stagemesh.runtime.weights import naming, resolving, verifying
 from stagemesh.runtime.weights.records import Record, paths_of
 from stagemesh.runtime.weights.stamps import stamp

@@ -71,7 +71,7 @@ def _meant(typed: str, path: str, site: Site) -> Record | Preset | str:
     refs = {typed, *(backend.locate(path) for backend in backends)}
     for key in filter(None, (match(name, records) for name in names)):
         return records[key]
-    preset = next((presets[key] for name in names if (key := match(name, presets))), None)
+    preset = next(map(presets.get, filter(None, (match(name, presets) for name in names))), None)
     for record in records.values():
         # A preset's name may also be that of a file in the user's folder.
         if record.ref in refs and not (preset and Path(record.ref).is_absolute()):

@@ -45,6 +45,7 @@ class Disks:
 
         held = await disk.run(self._library.located, model.manifest.blobs)
         own = await self._measure(backend, Model(model.manifest, {**held, **model.extents}))
+        self._asked &= silent()
         if awaited := silent() - self._asked:
             self._asking += 1
             self._mesh.announce()

@@ -1,4 +1,4 @@
-"""Settles how a model will run: its sizes, exactness and drafts, and then where."""
+"""Settles a model's sizes, and where it will run."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -6,29 +6,23 @@ from copy import copy
 from functools import partial
 
 import anyio
-from msgspec import Struct
 from msgspec.structs import replace
 
-from stagemesh.backend import Backend, Manifest, Model, StageOptions, Traits
+from stagemesh.backend import Backend, Model
 from stagemesh.config.settings import ModelSettings, SplitMode
-from stagemesh.decoding import packing
 from stagemesh.errors import UsageError
 from stagemesh.placement.costs import Candidate, rtt
 from stagemesh.placement.disks import usable
-from stagemesh.placement.fit import CONTEXT_FLOOR, choices, quickest
+from stagemesh.placement.fit import CONTEXT_FLOOR, quickest
 from stagemesh.placement.planner import WORTH_MOVING
 from stagemesh.placement.plans import Layout, NoPlanError, Plan
 from stagemesh.runtime import disk
+from stagemesh.runtime.models.assessing import Assessor, Fit, Size, with_projector
 from stagemesh.runtime.models.draft_model import DraftFit, DraftModel
 from stagemesh.runtime.models.measures import Measures
 from stagemesh.runtime.models.placing import Held, Placer, held_by
-from stagemesh.runtime.models.reach import reach_of
 from stagemesh.runtime.models.restraint import Restraint
 from stagemesh.runtime.models.speculation import Speculation
-from stagemesh.runtime.serving.projecting import KEPT_BYTES
-
-CPU_WIDTH, FULL_WIDTH = 128, 512
-"""The widest frame. A stage's buffers grow with it, and a CPU gains from more only with experts."""
 
 DISK_WIDTHS = (4096, 2048, 1024)
 """Each frame of a prompt reads nearly all the experts that are on disk, so the fewer the better."""
@@ -38,29 +32,6 @@ FOR_SIZES, FOR_WIDTH = 1.05, 1.1
 
 NEAR_SECONDS = 0.01
 """A model that fits on its head does not wait for the measurement of a longer link."""
-
-
-class Fit(Struct, frozen=True):
-    options: StageOptions
-    traits: Traits
-    parallel: int
-    no_drafts: str = ""
-    """Why `auto` makes none."""
-    draft: DraftFit | None = None
-    no_draft_model: str = ""
-    """Why `auto` does without the one that it found."""
-
-    @property
-    def planned(self) -> Traits:
-        """With its draft model's time."""
-        return self.draft.added_to(self.traits) if self.draft else self.traits
-
-    @property
-    def for_draft(self) -> list[Held]:
-        """The memory of its draft model, as a debit."""
-        if not (taken := self.draft and self.draft.placement):
-            return []
-        return [Held(taken.node, -taken.ram, tuple(-n for n in taken.offload.memory))]
 
 
 class Fitter:
@@ -88,13 +59,9 @@ class Fitter:
         self._backend = backend
         self._model = model
         self._settings = settings
-        self._reach = reach_of(settings, model.manifest.context, model.manifest.causal)
-        if settings.ctx_size and not model.manifest.causal:  # it may be meant for a chat model
-            self._settings = replace(settings, ctx_size=min(settings.ctx_size, self._reach))
-        self._fits: dict[tuple[int, int, int, int], Fit] = {}
-        self._has_experts = False
+        self._assessor = Assessor(backend, model, settings, speculation, placer.offer)
         self._disk_speed: float | None = None
-        self._drafts: dict[tuple[int, int, int], DraftFit] = {}
+        self._drafts: dict[Size, DraftFit] = {}
 
     def nodes(self) -> Sequence[Candidate]:
         return self._placer.nodes(bool(self._settings.exact))
@@ -128,7 +95,9 @@ class Fitter:
         try:
             return await self._in_memory(shunned, freed)
         except NoPlanError as problem:
-            can = (self.fit or next(iter(self._fits.values()))).traits.disk
+            can = (
+                self.fit or await self._assessor.fit(self._assessor.sizes(to_floor=False)[0])
+            ).traits.disk
             if not (problem.missing and can) or self._settings.experts_on_disk is False:
                 raise
             self._disk_speed = await self._placer.disk_speed(self._backend, self._model)
@@ -140,23 +109,20 @@ class Fitter:
     async def _on_disk(self, shunned: Collection[str], freed: Sequence[Held]) -> tuple[Fit, Plan]:
         """Memory that the sizes take is lost to the cache of experts, so they must cost little."""
 
-        async def placed(fit: Fit) -> tuple[Fit, Plan]:
-            return fit, await disk.run(self._spilling(fit, shunned, freed), abandon=True)
-
-        async def sized(size: tuple[int, int, int], width: int = 0) -> tuple[Fit, Plan]:
-            fit, small = await self._assessed(size, width), self.speculation.draft_model
+        async def sized(size: Size, width: int = 0) -> tuple[Fit, Plan]:
+            fit, small = await self._assessor.fit(size, width), self.speculation.draft_model
             if small and fit.options.drafts and self._settings.strategy.draft_model:
                 fit = replace(fit, draft=await self._place_draft(small, size, freed))
-            return await placed(fit)
+            return replace(fit, for_disk=True), await self.spill(fit, shunned, freed)
 
-        async def within(limit: float, size: tuple[int, int, int], width: int = 0) -> bool:
+        async def within(limit: float, size: Size, width: int = 0) -> bool:
             with suppress(NoPlanError, UsageError):
                 return (await sized(size, width))[1].seconds <= limit * lean.seconds
             return False
 
         if self.fit:
-            return await placed(self.fit)
-        *generous, size = self._sizes(to_floor=True)
+            return self.fit, await self.spill(self.fit, shunned, freed)
+        *generous, size = self._assessor.sizes(to_floor=True)
         _, lean = await sized(size)
         for each in generous:
             if await within(FOR_SIZES, each):
@@ -166,13 +132,6 @@ class Fitter:
             if await within(FOR_WIDTH, size, width):
                 return await sized(size, width)
         return await sized(size)
-
-    def _spilling(
-        self, fit: Fit, shunned: Collection[str], freed: Sequence[Held]
-    ) -> Callable[[], Plan]:
-        split = self.wants_split and not (self.served and len(self.nodes()) == 1)
-        search = self._placing(fit, shunned, freed, False, split, self._disk_speed)
-        return search if self._settings.experts_on_disk else lambda: usable(search())
 
     async def _in_memory(self, shunned: Collection[str], freed: Sequence[Held]) -> tuple[Fit, Plan]:
         if self.fit:
@@ -201,11 +160,22 @@ class Fitter:
             return smaller.options != self.fit.options
         return False
 
-    def place(
-        self, fit: Fit, shunned: Collection[str], freed: Sequence[Held], on_disk: bool = False
-    ) -> Plan:
-        if on_disk:
-            return self._spilling(fit, shunned, freed)()
+    async def off_the_disk(self, shunned: Collection[str], freed: Sequence[Held]) -> Plan | None:
+        """If its sizes were chosen for the disk: a plan in memory, with others that are as long."""
+        if self.fit and self.fit.for_disk:
+            with suppress(NoPlanError):
+                fit, plan = await self._size(shunned, freed, None)
+                if fit.options.context >= self.fit.options.context:
+                    return plan
+        return None
+
+    async def spill(self, fit: Fit, shunned: Collection[str], freed: Sequence[Held]) -> Plan:
+        split = self.wants_split and not (self.served and len(self.nodes()) == 1)
+        search = self._placing(fit, shunned, freed, False, split, self._disk_speed)
+        plan = await disk.run(search, abandon=True)
+        return plan if self._settings.experts_on_disk else usable(plan)
+
+    def place(self, fit: Fit, shunned: Collection[str], freed: Sequence[Held]) -> Plan:
         try:
             return self._place(fit, shunned, freed, alone=False, split=self.wants_split)
         except NoPlanError:
@@ -219,7 +189,9 @@ class Fitter:
         assert self.fit
         traits = with_projector(await self._backend.assess(model, self.fit.options), model.manifest)
         options = replace(self.fit.options, notes=traits.notes)
-        self._model, self._fits, self._measures = model, {}, Measures(self._placer)
+        self._model, self._measures = model, Measures(self._placer)
+        given = self._backend, model, self._settings, self.speculation, self._placer.offer
+        self._assessor = Assessor(*given)
         self.fit = replace(self.fit, options=options, traits=traits)
         return self.fit
 
@@ -234,7 +206,8 @@ class Fitter:
         """What it would take in place of that. The search may last a second, so it has a thread."""
         assert self.fit
         if running.on_disk:
-            return (await self.choose(shunned, held_by(running)))[1]
+            given = shunned, held_by(running)
+            return await self.off_the_disk(*given) or (await self.choose(*given))[1]
         while True:
             search = self._placing(self.fit, shunned, held_by(running), False, self.wants_split)
             plan = await disk.run(search, abandon=True)
@@ -258,7 +231,7 @@ class Fitter:
     async def _size(
         self, shunned: Collection[str], freed: Sequence[Held], small: DraftModel | None
     ) -> tuple[Fit, Plan]:
-        sizes = self._sizes(to_floor=bool(self._settings.experts_on_disk))
+        sizes = self._assessor.sizes(to_floor=bool(self._settings.experts_on_disk))
         floor = min(CONTEXT_FLOOR, sizes[0][0])
         spread = [False] if self.wants_split or self._placer.lock else [True, False]
         any_gpu = any(node.vram for node in self.nodes())
@@ -268,7 +241,7 @@ class Fitter:
             for size in sizes:
                 if found and size[0] < floor:
                     break
-                fit = await self._assessed(size)
+                fit = await self._assessor.fit(size)
                 try:
                     if small and fit.options.drafts:
                         fit = replace(fit, draft=await self._place_draft(small, size, freed))
@@ -288,21 +261,9 @@ class Fitter:
             raise problem
         return found[best := quickest(list(found))], best
 
-    def _sizes(self, *, to_floor: bool) -> list[tuple[int, int, int]]:
-        settings, manifest = self._settings, replace(self._model.manifest, context=self._reach)
-        sizes = choices(manifest, settings.ctx_size, settings.parallel)
-        return [size for size in sizes if size[0] >= to_floor * min(CONTEXT_FLOOR, sizes[0][0])]
-
-    async def _assessed(self, size: tuple[int, int, int], width: int = 0) -> Fit:
-        if (key := (*size, width)) not in self._fits:
-            self._fits[key] = await self._assess(*key)
-        return self._fits[key]
-
-    async def _place_draft(
-        self, small: DraftModel, size: tuple[int, int, int], freed: Sequence[Held]
-    ) -> DraftFit:
+    async def _place_draft(self, small: DraftModel, size: Size, freed: Sequence[Held]) -> DraftFit:
         if size not in self._drafts:
-            self._drafts[size] = await small.fit((await self._assessed(size)).options)
+            self._drafts[size] = await small.fit((await self._assessor.fit(size)).options)
         draft = self._drafts[size]
         freed = [*freed, *self._measures.debits(draft.options)]
         try:
@@ -357,64 +318,3 @@ class Fitter:
             return place(self.mode)
 
         return search
-
-    async def _assess(self, context: int, parallel: int, slots: int, wide: int) -> Fit:
-        settings, strategy, offer = self._settings, self._settings.strategy, self._placer.offer()
-        manifest, name = self._model.manifest, settings.model
-        attached = self.speculation.attached
-        generates = manifest.purpose == "generate"
-        width = FULL_WIDTH if offer.vram or self._has_experts else CPU_WIDTH
-        width = max(width, wide, manifest.projector.width if manifest.projector else 0)
-        if not generates:
-            width = packing.TOKENS if manifest.causal else context
-        options = StageOptions(
-            context=context,
-            slots=slots if settings.prefix_cache and generates else parallel,
-            width=min(width, context),
-            cache_type_k=settings.cache_type_k,
-            cache_type_v=settings.cache_type_v,
-            activation_type=settings.activation_type,
-            rope_scaling=settings.rope_scaling,
-            rope_scale=settings.rope_scale,
-            yarn_orig_ctx=settings.yarn_orig_ctx,
-            exact=bool(settings.exact),
-            drafts=generates and bool(strategy.proposer or attached or self.speculation.batch),
-            attached_tokens=attached.tokens if attached else 0,
-            images=bool(manifest.projector),
-        )
-        traits = with_projector(await self._backend.assess(self._model, options), manifest)
-        self._has_experts = bool(traits.expert_blobs)
-        if self._has_experts and generates and options.width < min(FULL_WIDTH, context):
-            return await self._assess(context, parallel, slots, wide)
-
-        if (rows := options.activation_type) not in traits.activation_types:
-            raise UsageError(f"The backend of {name} has no --activation-type {rows}. Use f32.")
-        inexact = traits.inexact or ("" if offer.arithmetic else "this node computes on a GPU")
-        if rows != "f32":
-            inexact = f"--activation-type {rows} rounds what crosses a link"
-        if settings.exact and inexact:
-            raise UsageError(f"--exact cannot hold for {name}: {inexact}. Use --no-exact.")
-        options = replace(options, notes=traits.notes)
-        if settings.exact is None and traits.exact_is_free and not inexact:
-            options = replace(options, exact=True)
-
-        if traits.rewind or not options.drafts:
-            return Fit(options, traits, parallel)
-        why = f"the {manifest.architecture} architecture cannot roll back a wrong draft"
-        if not strategy.auto:
-            raise UsageError(f'{name} cannot use {strategy.sources[-1].name}: {why}. Use "auto".')
-        return Fit(replace(options, drafts=False, attached_tokens=0), traits, parallel, why)
-
-
-def with_projector(traits: Traits, manifest: Manifest) -> Traits:
-    """Its memory goes to the first layer, which is always the head's, as its blob has."""
-    if not manifest.projector:
-        return traits
-    weights = sum(blob.size for blob in manifest.blobs if blob.name == manifest.PROJECTOR)
-    first = traits.cache_bytes[0] + max(manifest.projector.memory - weights, 0) + KEPT_BYTES
-    kept, *later = traits.ram_bytes or (0,)
-    return replace(
-        traits,
-        cache_bytes=(first, *traits.cache_bytes[1:]),
-        ram_bytes=(kept + manifest.projector.ram + KEPT_BYTES, *later),
-    )

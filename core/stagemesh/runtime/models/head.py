@@ -21,7 +21,8 @@ from stagemesh.runtime import disk
 from stagemesh.runtime.faults import HeadLostError, unavailable
 from stagemesh.runtime.models import report
 from stagemesh.runtime.models.adapters import Adapters
-from stagemesh.runtime.models.fitting import Fit, Fitter
+from stagemesh.runtime.models.assessing import Fit
+from stagemesh.runtime.models.fitting import Fitter
 from stagemesh.runtime.models.forms import with_form
 from stagemesh.runtime.models.lifecycle import Lifecycle, Loss
 from stagemesh.runtime.models.moving import outlived
@@ -54,6 +55,7 @@ from stagemesh.telemetry import Measurement, StageLost
 from stagemesh.tokenizer import Tokenizer
 
 RETRY_SECONDS = 2.0
+_RAN_OUT = "memory has run out"
 
 log = structlog.get_logger()
 
@@ -62,8 +64,8 @@ class CannotLoadError(MeshError):
     """One topology after another has failed before it was ready. It may be no fault of the user."""
 
 
-class _TooLargeError(Exception):
-    """Its sizes were chosen for more memory than there is, and only a new head can change them."""
+class _ResizeError(Exception):
+    """Its sizes were chosen for other memory than there is, and only a new head can change them."""
 
 
 class Head:
@@ -160,7 +162,7 @@ class Head:
                     loss = await self._serve_on(topology, pipeline, fitter)
                     await self._recover(topology, pipeline, loss)
                     if loss and loss.cause == "memory" and not fitter.served:
-                        raise _TooLargeError
+                        raise _ResizeError(_RAN_OUT)
                     if await self._obtain_again() is weights and (
                         adapted := await self.adapters.renew(pipeline, self._note)
                     ):
@@ -168,8 +170,8 @@ class Head:
                 if self.pipeline:
                     self.pipeline.fail_all(unavailable(f"The weights of {self.id} have changed."))
                 tasks.cancel_scope.cancel()
-        except* _TooLargeError:
-            self._log.warning("memory has run out, so the context and slots are chosen again")
+        except* _ResizeError as errors:
+            self._log.warning(f"{first_error(errors)}, so the context and slots are chosen again")
         finally:
             self.adapters.close()
             if self.pipeline:
@@ -239,10 +241,15 @@ class Head:
         while True:
             claim, shunned = life.claim, life.shunned(anyio.current_time())
             try:
-                return await find_room(self.id, life, self._mesh, fitter, shunned)
+                if await fitter.off_the_disk(shunned, ()):
+                    raise _ResizeError("it now fits in memory")
+                fit, plan = await find_room(self.id, life, self._mesh, fitter, shunned)
+                if plan.on_disk and life.squeezed and await fitter.fits_if_smaller():
+                    raise _ResizeError(_RAN_OUT)
+                return fit, plan
             except NoPlanError as error:
                 if life.squeezed and not life.claim and await fitter.fits_if_smaller():
-                    raise _TooLargeError from None
+                    raise _ResizeError(_RAN_OUT) from None
                 life.found_no_plan(str(error))
             finally:
                 if life.claim != claim:
@@ -261,7 +268,7 @@ class Head:
                 proposers.append(found.batch)
                 self._log.info("drafting with a model", draft_model=fit.draft.name)
             except (NoMemoryError, DeviceError):
-                raise _TooLargeError from None
+                raise _ResizeError(_RAN_OUT) from None
             except UsageError as error:
                 if settings.strategy.draft_model:
                     raise

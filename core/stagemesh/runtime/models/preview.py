@@ -17,7 +17,8 @@ from stagemesh.placement.plans import NoPlanError, Plan
 from stagemesh.requests import Adapter
 from stagemesh.runtime import disk
 from stagemesh.runtime.models import drafters
-from stagemesh.runtime.models.fitting import Fit, Fitter
+from stagemesh.runtime.models.assessing import Fit
+from stagemesh.runtime.models.fitting import Fitter
 from stagemesh.runtime.models.head import Head
 from stagemesh.runtime.models.placing import Held, Placer, held_by
 from stagemesh.runtime.models.speculation import find_drafters, outline_drafters

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from stagemesh.backend import Manifest
 from stagemesh.decoding.costs import Costs
 from stagemesh.placement.plans import Plan
-from stagemesh.runtime.models.fitting import Fit
+from stagemesh.runtime.models.assessing import Fit
 from stagemesh.runtime.peers.view import MeshView
 from stagemesh.runtime.serving.pipeline import Pipeline
 from stagemesh.runtime.serving.topology import Topology

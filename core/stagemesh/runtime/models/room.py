@@ -8,7 +8,8 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from stagemesh.placement.plans import NoPlanError, Plan
-from stagemesh.runtime.models.fitting import Fit, Fitter
+from stagemesh.runtime.models.assessing import Fit
+from stagemesh.runtime.models.fitting import Fitter
 from stagemesh.runtime.models.lifecycle import Lifecycle
 from stagemesh.runtime.models.placing import Held
 from stagemesh.runtime.peers.adverts import Advert, Claim, Why
@@ -43,20 +44,22 @@ async def find_room(
     if ahead := _ahead((claim.ticket, mesh.id, model), adverts):
         raise NoPlanError(f"{ahead} is being given memory first.")
 
-    def placed(freed: Sequence[Held]) -> Plan | None:
+    async def placed(freed: Sequence[Held]) -> Plan | None:
         """An answer under way takes any plan sooner than wait. So does a model on disk."""
         with suppress(NoPlanError):
-            plan = fitter.place(fit, shunned, freed, bool(best.on_disk))
-            if fitter.served or best.on_disk or plan.seconds <= TOLERATED * best.seconds:
+            if best.on_disk:
+                return await fitter.spill(fit, shunned, freed)
+            plan = fitter.place(fit, shunned, freed)
+            if fitter.served or plan.seconds <= TOLERATED * best.seconds:
                 return plan
         return None
 
-    while plan := placed([]):
+    while plan := await placed([]):
         if not await fitter.measure(fit, plan):
             return fit, plan
     guests = _least_needed_first(adverts)
     for guest in reversed(guests.copy()):
-        if placed(_releasable(adverts, [other for other in guests if other != guest])):
+        if await placed(_releasable(adverts, [other for other in guests if other != guest])):
             guests.remove(guest)
     life.claim = Claim(claim.ticket, tuple(guests))
     names = " and ".join(name for _, name in guests) or "another model"

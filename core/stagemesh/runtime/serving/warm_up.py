@@ -49,12 +49,18 @@ async def _trip(ring: Ring, width: int, first: int, embed: bool) -> list[Visit]:
     frame = await ring.first.compute()
     if ring.send:
         await ring.send(frame)
-        with anyio.move_on_after(patience * len(ring.names) + LINK_PATIENCE) as waiting:
-            frame = await ring.receive()
-        if waiting.cancelled_caught:
-            raise LinkError("the first frame did not come back")
+        frame = await _returned(ring, patience * len(ring.names) + LINK_PATIENCE)
     if len(frame.outcomes) != 1 or len(frame.visits) != len(ring.names):
         raise LinkError("the first frame did not come back whole")
     if error := frame.outcomes[0].error:
         raise (NotFiniteError if frame.outcomes[0].not_finite else StageError)(error)
     return frame.visits
+
+
+async def _returned(ring: Ring, patience: float) -> Frame:
+    """It waits again for as long as a disk has delivered meanwhile."""
+    beats = None
+    while beats != (beats := ring.pulse()):
+        with anyio.move_on_after(patience):
+            return await ring.receive()
+    raise LinkError("the first frame did not come back")

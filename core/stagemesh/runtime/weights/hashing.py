@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from stagemesh.backend import Blob, Extent, Model, Progress
 from stagemesh.errors import UsageError
+from stagemesh.system import crowds_out, uncache
 
 CHECKING = "Checking the weights"
 THREADS = 4
@@ -29,12 +30,15 @@ def pieces(
     parts: list[bytes] = []
     room = size
     with Path(extent.path).open("rb", buffering=0) as file:
+        passing = crowds_out(os.fstat(file.fileno()).st_size)
         for span in ranges:
             start, skip = span.start + skip, max(skip - len(span), 0)
             while start < span.stop:
                 part = os.pread(file.fileno(), min(room, span.stop - start), extent.offset + start)
                 if not part:
                     raise OSError(errno.EIO, "It ends too soon", extent.path)
+                if passing:
+                    uncache(file.fileno(), extent.offset + start, len(part))
                 parts.append(part)
                 start, room = start + len(part), room - len(part)
                 if not room:

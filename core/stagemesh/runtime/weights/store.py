@@ -32,6 +32,7 @@ from stagemesh.runtime.weights.records import Entries, Learnt, Record, Sliced, o
 from stagemesh.runtime.weights.stamps import Seal, Seals, stamp
 from stagemesh.runtime.weights.unfinished import HASHED, NAMED, Unfinished, file_name
 from stagemesh.runtime.writing import if_unshared, sharing
+from stagemesh.system import uncache
 
 __all__ = ["ModelStore", "paths_of"]
 
@@ -61,6 +62,11 @@ class Receiver:
         self._file.write(data)
         self._hash.update(data)
         self.offset += len(data)
+
+    def uncache(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        uncache(self._file.fileno())
 
     @property
     def intact(self) -> bool:

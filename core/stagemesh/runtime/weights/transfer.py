@@ -23,6 +23,7 @@ from stagemesh.runtime.weights.slice_hashes import SliceHashes
 from stagemesh.runtime.weights.slices import Cut, Slice
 from stagemesh.sharing import MAX_SHARES
 from stagemesh.status import ModelStatus
+from stagemesh.system import crowds_out
 from stagemesh.transport import Link
 
 PURPOSE = "weights"
@@ -212,6 +213,7 @@ class Transfers:
         # All are asked for at once, so that a long link costs one round trip and not one for each.
         wanted = await disk.run(lambda: [(blob.sha256, store.received(blob)) for blob in blobs])
         await Channel[Ask](link, Ask).send(Ask(manifest, wanted, cuts=cuts))
+        passing = await disk.run(crowds_out, left)
         for blob, (_, offset) in zip(blobs, wanted, strict=True):
             async with disk.within(store.receive(blob)) as receiver:
                 if receiver.offset != offset:
@@ -224,6 +226,8 @@ class Transfers:
                         raise LinkError(f"the rest of {blob.name} did not come")
                     await disk.run(receiver.write, piece)
                     note(left - receiver.offset)
+                if passing:
+                    await disk.run(receiver.uncache)
             left -= blob.size
 
 
