@@ -49,7 +49,7 @@ SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 OPTIONS = StageOptions(context=512, slots=1, width=CPU_WIDTH, exact=True, drafts=True)
 SERVED = ("--exact", "--ctx-size", OPTIONS.context, "--parallel", 1, "--no-prefix-cache")
 # The answer takes many round trips, so that most of it is still to come when a fault strikes.
-SERVED += ("--speculative-verify-window-max-tokens", 3)
+SERVED += ("--speculative-verify-window-max-tokens", 3, "--split-mode", "layer")
 ANSWER = {"temperature": 0, "max_tokens": 256, "ignore_eos": True}
 ROWS = "".join(f"Row {n}: the shelf holds {n * 7} boxes.\n" for n in range(14))
 MESSAGES = [{"role": "user", "content": f"Repeat this list exactly.\n{ROWS}"}]

@@ -100,7 +100,7 @@ def test_the_document_that_answers_the_query_comes_first(node):
     best = rerank(node, **ask, top_n=1, return_documents=True)
     assert best["results"] == [results[0] | {"document": documents[1]}]
     cut = rerank(node, query="a", documents=[LONG], truncate=True)
-    assert cut == rerank(node, query="a", documents=["word " * 508])
+    assert cut == rerank(node, query="a", documents=["word " * 508]) | {"id": cut["id"]}
     assert cut["usage"]["total_tokens"] == 512
 
 

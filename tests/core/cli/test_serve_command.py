@@ -55,4 +55,4 @@ def test_a_keep_alive_is_read_as_people_write_it(settings_of, text, seconds):
 def test_an_alias_is_for_one_model_and_not_for_those_loaded_later(settings_of):
     settings = settings_of("--model", "a.gguf", "--alias", "x", "--alias", "*")
     assert (settings.models[0].alias, settings.defaults.alias) == (("x", "*"), ())
-    assert "--alias names one" in settings_of("--model", "a/a", "--model", "b/b", "--alias", "x")
+    assert "--alias is for one" in settings_of("--model", "a/a", "--model", "b/b", "--alias", "x")

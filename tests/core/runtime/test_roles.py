@@ -164,7 +164,12 @@ def test_a_worker_s_advert_claims_no_model_name_or_impossible_figure():
     assert read(Role.OWNER) == advert
     assert read(Role.WORKER) == Advert(name="w", ram=9, speed=2, lent={"given": lent["given"]})
     assert read(Role.CLIENT) is None
-    assert set(Advert.__struct_fields__) - roles.WORKER_ADVERT == {"name", "models", "presets"}
+    assert set(Advert.__struct_fields__) - roles.WORKER_ADVERT == {
+        "name",
+        "models",
+        "presets",
+        "asks_for_disks",
+    }
     for figure in math.nan, math.inf, -1.0, 1e-300:
         assert read(Role.WORKER, speed=figure) is None
 
