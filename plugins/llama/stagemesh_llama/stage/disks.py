@@ -16,7 +16,7 @@ from stagemesh import DiskNeeds, Manifest, Model, Store
 from stagemesh_llama.binding import ffi
 
 _MATRICES = re.compile(r"blk\.(\d+)\.ffn_(?:up|down|gate|gate_up)_(?:ch)?exps\.weight")
-READERS = 8
+READERS = 4
 """As in `native/stage/experts/experts.cpp`."""
 PIECE, _HUGE_PAGE = 1 << 20, 2 << 20
 _TRIAL_PIECES, _TRIAL_SECONDS = 256, 2.0

@@ -8,7 +8,7 @@ namespace stagemesh {
 using namespace std::chrono_literals;
 
 // A disk reaches its speed with several large reads at once. stage/disks.py measures it in the same way.
-static constexpr int READERS = 8;
+static constexpr int READERS = 4;
 
 // A read of a wrong guess holds up those that are needed, so guesses get readers as they prove right.
 static constexpr double LEAST_HITS = 0.4, LEARNING = 0.1;
