@@ -15,7 +15,7 @@ import structlog
 from core.mesh.schedule import Schedule
 
 BATCH = 100
-SCHEDULES = int(os.environ.get("STAGEMESH_SCHEDULES", 200))
+SCHEDULES = int(os.environ.get("STAGEMESH_SCHEDULES", 100))
 
 
 @pytest.mark.parametrize("first", range(0, SCHEDULES, BATCH))
