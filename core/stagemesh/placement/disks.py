@@ -29,11 +29,8 @@ Place = Callable[[Sequence[Candidate], SplitMode], Plan]
 class Spiller:
     def __init__(self, manifest: Manifest, traits: Traits) -> None:
         assert traits.disk
-        names, self._least, self._division = (
-            {*traits.disk.blobs},
-            traits.disk.least,
-            traits.division,
-        )
+        names = {*traits.disk.blobs}
+        self._least, self._division = traits.disk.least, traits.division
         self._blobs = [blob for blob in manifest.blobs if blob.name in names]
         experts, others = [0] * manifest.layers, [0] * manifest.layers
         for blob in manifest.blobs:
@@ -42,10 +39,8 @@ class Spiller:
         layers = zip(traits.work_bytes, others, experts, strict=True)
         self._routed = max(median((work - rest) / own for work, rest, own in layers if own), 1e-3)
         """The part of the experts that one token reads."""
-        self._whole, self._experts = (
-            Sizes(manifest, traits).memory(0, manifest.layers),
-            sum(experts),
-        )
+        self._whole = Sizes(manifest, traits).memory(0, manifest.layers)
+        self._experts = sum(experts)
         self._layer = self._whole // manifest.layers
         self._scratch = traits.scratch_bytes
 
@@ -57,11 +52,9 @@ class Spiller:
         ]
         if found := [*self._plans(nodes, place, mode)]:
             best = min(found, key=lambda plan: plan.seconds)
-            return (
-                best
-                if not best.on_disk
-                else replace(best, reasons=tuple(self._reasons(best, nodes)))
-            )
+            if not best.on_disk:
+                return best
+            return replace(best, reasons=tuple(self._reasons(best, nodes)))
         if not any(node.disk_speed for node in nodes):
             raise NoPlanError("Experts could stay on a disk of known speed (disk_gb_s).", 1)
         least = self._whole - self._experts + self._least
@@ -83,8 +76,10 @@ class Spiller:
                 ways.append((nodes[:1], "layer", speeds[:1]))
         if mode == "tensor":
             ways.append((nodes, mode, speeds))
-        elif mode == "auto" and self._division and any(n.wirables for n in _wired(nodes)):
-            ways.append((_wired(nodes), "tensor", speeds))
+        elif mode == "auto" and self._division:
+            wired = _wired(nodes)
+            if any(node.wirables for node in wired):
+                ways.append((wired, "tensor", speeds))
         for way in ways:
             if plan := self._plan(place, *way):
                 yield plan
