@@ -26,18 +26,23 @@ def send(node, key, method, path, body=None):
     return node.http(method, path, json=body, headers=headers).raise_for_status().json()
 
 
+def counted(node, name):
+    return send(node, "operator", "GET", "/api/status")["models"][0]["counters"][name]
+
+
 def interrupted(node, path, body):
     """Its choice, once that is known to be the same with and without others cutting in."""
     (alone,) = send(node, "operator", "POST", path, body)["choices"]
-    with ThreadPoolExecutor() as threads:
-        asked, others = threads.submit(send, node, "first", "POST", path, body), count()
-        while not asked.done():
-            send(node, next(others) % 50, "POST", PLAIN, {"prompt": [1] * 20, "max_tokens": 1})
-    (choice,) = asked.result()["choices"]
-    assert choice == alone
-    counters = send(node, "operator", "GET", "/api/status")["models"][0]["counters"]
-    assert (counters["pauses"] >= 3, counters["failovers"]) == (True, 0)
-    return choice
+    for _ in range(10):  # a tiny model may have ended its answer within one turn
+        before = counted(node, "pauses")
+        with ThreadPoolExecutor() as threads:
+            asked, others = threads.submit(send, node, "first", "POST", path, body), count()
+            while not asked.done():
+                send(node, next(others) % 50, "POST", PLAIN, {"prompt": [1] * 20, "max_tokens": 1})
+        assert (asked.result()["choices"], counted(node, "failovers")) == ([alone], 0)
+        if counted(node, "pauses") - before >= 3:
+            return alone
+    pytest.fail("No answer was paused three times.")
 
 
 @pytest.mark.parametrize("split", [False, True])
