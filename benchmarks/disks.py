@@ -21,7 +21,7 @@ import psutil
 from harness import real_shapes
 from harness.lab import Lab
 from loopback import Row, print_table, resolve
-from recitals import SHAPES
+from recitals import MIXTURES, SHAPES, write_model
 from stagemesh import Hardware, Model, StageOptions, Window
 from stagemesh_llama.stage.disks import read_speed
 from stagemesh_llama.stage.native import NativeStage
@@ -103,8 +103,7 @@ def rows() -> Iterator[Row]:
     for name in options.models:
         like, shape = SHAPES[name]
         with tempfile.TemporaryDirectory() as folder:
-            shape = shape._replace(layers=options.layers, vocabulary=32_000)
-            path = real_shapes.reciter(Path(folder, "model.gguf"), shape)
+            path = write_model(Path(folder), shape, options.layers)
             model, lent = resolve(str(path), Path(folder, "store")), path.stat().st_size // 2
             whole = trial(model, (), 0, 512, options.runs)
             on_disk, width, peak = served(path, lent)
@@ -141,9 +140,7 @@ def rows() -> Iterator[Row]:
 
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument(
-    "models", nargs="+", choices=[name for name in SHAPES if SHAPES[name][1].experts]
-)
+parser.add_argument("models", nargs="+", choices=MIXTURES)
 parser.add_argument("--layers", type=int, default=24)
 parser.add_argument("--prompt", type=int, default=PROMPT, help="tokens")
 parser.add_argument("--runs", type=int, default=3, help="prompts")

@@ -28,10 +28,12 @@ SHAPES = {
     "window": ("gpt-oss-20b", real_shapes.GPT_OSS_20B),
 }
 """By name: what each is like, and its shape."""
+MIXTURES = [name for name, (_, shape) in SHAPES.items() if shape.experts]
 
 
-def write_model(folder: Path, shape: real_shapes.Shape) -> Path:
-    return real_shapes.reciter(folder / "model.gguf", shape._replace(layers=8, vocabulary=32_000))
+def write_model(folder: Path, shape: real_shapes.Shape, layers: int = 8) -> Path:
+    small = shape._replace(layers=layers, vocabulary=32_000)
+    return real_shapes.reciter(folder / "model.gguf", small)
 
 
 def write_prompts(folder: Path) -> list[Path]:
