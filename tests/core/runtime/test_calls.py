@@ -35,6 +35,7 @@ async def test_timings_follow_the_clock():
     timings = finished.timings
     assert (started.prompt_tokens, timings.prompt_ms, timings.prompt_per_second) == (5, 500, 10)
     assert (timings.predicted_n, timings.predicted_ms, timings.draft_n_accepted) == (8, 1500, 4)
+    assert timings.predicted_per_second == 2 / 0.5
     (ended,) = parrot.measured
     assert (ended.request, ended.outcome, ended.seconds) == ("r", "stop", 2)
     assert ended.first_token_seconds == 0.5

@@ -75,15 +75,15 @@ async def call(
         record(running.end())
 
 
-def timed(counts: Timings, reading: float, writing: float) -> Timings:
+def timed(counts: Timings, steps: Sequence[Step], reading: float, writing: float) -> Timings:
     """With these seconds for the prompt and for the answer."""
+    with_prompt = len(steps[0].tokens) if steps else 1  # a draft may have ridden in its frame
     return replace(
         counts,
         prompt_ms=reading * 1000,
         prompt_per_second=counts.prompt_n / reading if reading else 0.0,
         predicted_ms=writing * 1000,
-        # The first token came with the prompt.
-        predicted_per_second=max(counts.predicted_n - 1, 0) / writing if writing else 0.0,
+        predicted_per_second=max(counts.predicted_n - with_prompt, 0) / writing if writing else 0.0,
     )
 
 
@@ -197,9 +197,9 @@ class _Call:
             prediction.extend(step.tokens[: answer.tokens - told])
             if answer.reason:
                 self.outcome = answer.reason
-                self._timings = timings = self._time(
-                    answer, len(job.prompt) - step.cached, step.cached, queued, self._first_token
-                )
+                counts = self._counts(answer, len(job.prompt) - step.cached, step.cached)
+                seconds = self._first_token - queued, anyio.current_time() - self._first_token
+                self._timings = timings = timed(counts, transcript.steps, *seconds)
             if delta.text or delta.reasoning or delta.calls or delta.logprobs:
                 yield delta
             if answer.reason:
@@ -215,10 +215,8 @@ class _Call:
                 return
         raise RequestError("The model stopped in mid-answer.", status=503, code="unavailable")
 
-    def _time(
-        self, answer: Answer, computed: int, cached: int, queued: float, first_token: float
-    ) -> Timings:
-        counts = Timings(
+    def _counts(self, answer: Answer, computed: int, cached: int) -> Timings:
+        return Timings(
             prompt_n=computed,
             prompt_ms=0,
             prompt_per_second=0,
@@ -230,7 +228,6 @@ class _Call:
             draft_n_accepted=answer.accepted,
             speculative_strategy=self._served.strategy,
         )
-        return timed(counts, first_token - queued, anyio.current_time() - first_token)
 
     async def embed(self, request: Embed, stack: AsyncExitStack) -> AsyncGenerator[Event, None]:
         inputs = await encoding.tokens_of(request, self._served)

@@ -90,7 +90,8 @@ class Relay:
             self.is_whole = isinstance(event, Finished) or self._delivered.embeddings == inputs
             if isinstance(event, Finished) and self._moved:  # the last head timed only its part
                 seconds = self._first_token - self._started, now - self._first_token
-                event = replace(event, timings=timed(event.timings, *seconds))
+                timings = timed(event.timings, self.transcript.steps, *seconds)
+                event = replace(event, timings=timings)
         self._emit(event)
 
     def hand_on(self, error: HeadLostError) -> None:
