@@ -138,6 +138,23 @@ def test_on_a_card_they_take_no_more_than_was_measured(tuned, tmp_path):
     assert bare < card.peak <= planned
 
 
+@pytest.mark.parametrize("tuned", ["quantised"], indirect=True)
+def test_experts_on_disk_take_them_too_and_never_go_to_a_card(tuned, tmp_path):
+    def answer(on_disk, gpus=()):
+        placed = {"gpu_shares": (3,), "cpu_expert_layers": 3} if gpus else {}
+        hardware = replace(ONE_THREAD, on_disk=on_disk, **placed)
+        chain = Chain(tuned.model, gpus=gpus, hardware=hardware, exact=True)
+        wide = chain.logits(window(0, 64, adapters=tuned.mix(1, 1)))  # a card would take it over
+        assert bool(chain.stages[0].report().expert_bytes.get("missed")) == bool(on_disk)
+        return wide
+
+    right = answer(0)
+    assert answer(1 << 30) == right
+    with strict.plugged(card := strict.Card(tmp_path / "card", 1 << 30)) as gpus:
+        assert answer(1 << 30, gpus) == right
+    assert card.graphs
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
