@@ -130,7 +130,7 @@ from stagemesh.transport import (
     TransportSpec,
     Wiring,
 )
-from stagemesh.turns import Lane
+from stagemesh.turns import Lane, take_turn
 from stagemesh.windows import (
     CHECKPOINTS,
     Ahead,
@@ -294,4 +294,5 @@ __all__ = [
     "mend_surrogates",
     "parse_duration",
     "sse",
+    "take_turn",
 ]

@@ -71,7 +71,7 @@ class Lane:
 _reading = RunVar[Lane]("turns")
 
 
-async def take_turn(size: int) -> None:
+async def take_turn(size: int = 1) -> None:
     """For work on `size` bytes on the event loop. The turn lasts until the task next waits."""
     if not size:
         return

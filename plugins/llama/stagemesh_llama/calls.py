@@ -118,14 +118,12 @@ class OpenProjector(_Call, frozen=True):
 
 
 class LayOut(_Call, frozen=True):
-    """Like `EncodeTile`, for a child that has opened a projector."""
-
-    image: bytes
+    """Like `EncodeTile`, for a child that has opened a projector. The bulk is the image's file."""
 
 
 class EncodeTile(_Call, frozen=True):
-    image: bytes | None
-    """None for the image of the call before, unless that was its last tile."""
+    """With no bulk, of the image of the call before, unless that was its last tile."""
+
     number: int
 
 

@@ -67,7 +67,8 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self._connection = connection
-        self._unsent = memoryview(b"")
+        self._unsent: list[memoryview] = []
+        """In parts, since joining them would copy a whole photo."""
         self._owed: bytearray | None = None
         """As much as has come of the reply that is owed. A caller may have been cancelled."""
 
@@ -103,18 +104,17 @@ class Channel:
         """Yields where it must wait: True to write, and False to read."""
         if self._owed is not None:
             yield from self._finish(self._owed, None)
-        self._unsent, self._owed = memoryview(_packed(ANSWER, body, bulk)), bytearray()
+        self._unsent, self._owed = _parts(ANSWER, body, bulk), bytearray()
         yield from self._finish(self._owed, on_progress)
 
     def _finish(
         self, reply: bytearray, on_progress: Callable[[bytes], None] | None
     ) -> Iterator[bool]:
         while self._unsent:
-            try:
-                self._unsent = self._unsent[self._connection.send(self._unsent) :]
-            except BlockingIOError:
+            with suppress(BlockingIOError):
+                self._unsent = _after(self._connection.sendmsg(self._unsent), self._unsent)
+            if self._unsent:
                 yield True
-        self._unsent = memoryview(b"")  # an empty slice would keep the whole message
         while True:
             if len(reply) >= _HEADER.size:
                 size, bulk, kind = _HEADER.unpack_from(reply)
@@ -162,8 +162,16 @@ def receive(connection: socket.socket) -> tuple[bytes, bytes] | None:
 def send(connection: socket.socket, kind: int, body: bytes, bulk: bytes = b"") -> None:
     """In a child. If the node has gone, `receive` says so next."""
     with suppress(ConnectionError):
-        connection.sendall(_packed(kind, body, bulk))
+        connection.sendall(b"".join(_parts(kind, body, bulk)))
 
 
-def _packed(kind: int, body: bytes, bulk: bytes) -> bytes:
-    return b"".join((_HEADER.pack(len(body), len(bulk), kind), body, bulk))
+def _parts(kind: int, body: bytes, bulk: bytes) -> list[memoryview]:
+    return [memoryview(part) for part in (_HEADER.pack(len(body), len(bulk), kind), body, bulk)]
+
+
+def _after(sent: int, parts: list[memoryview]) -> list[memoryview]:
+    for index, part in enumerate(parts):
+        if sent < len(part):
+            return [part[sent:], *parts[index + 1 :]]
+        sent -= len(part)
+    return []

@@ -77,7 +77,7 @@ def _version(path: str) -> str:
     return f"{found.st_ino} {found.st_size} {found.st_ctime_ns}"
 
 
-def _answer(call: Call, node: socket.socket, held: list[NativeProjector]) -> None:
+def _answer(call: Call, bulk: bytes, node: socket.socket, held: list[NativeProjector]) -> None:
     def reply(answer: object) -> None:
         send(node, ANSWER, msgspec.msgpack.encode(answer))
 
@@ -101,10 +101,10 @@ def _answer(call: Call, node: socket.socket, held: list[NativeProjector]) -> Non
             held.append(NativeProjector(model, path, gpu, threads))
             signal.signal(ABANDON, lambda *_: held[0].abandoned.set())
             reply(_version(path))
-        case LayOut(image):
-            reply(held[0].lay_out(image))
-        case EncodeTile(image, number):
-            reply(held[0].encode(image, number))
+        case LayOut():
+            reply(held[0].lay_out(bulk))
+        case EncodeTile(number):
+            reply(held[0].encode(bulk or None, number))
         case ListDevices():
             reply(probing.devices())
         case ReadMemory(device):
@@ -140,14 +140,13 @@ def main() -> None:
     with parent() as node:
         while message := receive(node):
             _let_threads_spin(call := msgspec.msgpack.decode(message[0], type=Call))
-            del message  # the plan counts one copy of an image's file, and only while it is read
             try:
-                _answer(call, node, held)
+                _answer(call, message[1], node, held)
             except MemoryError:
                 send(node, ERROR, b"llama.cpp's process ran out of memory")
             except (MeshError, OSError) as error:
                 send(node, ERROR, str(error).encode(errors="replace"))
-            del call
+            del call, message  # the plan counts an image's file only while it is read
 
 
 if __name__ == "__main__":

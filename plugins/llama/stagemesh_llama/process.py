@@ -42,12 +42,16 @@ class Child:
         self.process.wait()
 
     async def call(
-        self, call: Call, returns: type[T], on_read: Callable[[int], None] | None = None
+        self,
+        call: Call,
+        returns: type[T],
+        on_read: Callable[[int], None] | None = None,
+        bulk: bytes = b"",
     ) -> T:
         self.reusable = False
         self._holds |= isinstance(call, Open | OpenProjector)
         on_progress = (lambda read: on_read(msgspec.msgpack.decode(read))) if on_read else None
-        reply = await self._exchange(call, b"", on_progress)
+        reply = await self._exchange(call, bulk, on_progress)
         self.reusable = not self._holds
         return msgspec.msgpack.decode(reply.body, type=returns)
 
@@ -66,9 +70,9 @@ class Child:
         await self._checked(alarm.call(b"", b"", on_progress))
         raise AssertionError("an alarm carries only errors")
 
-    async def _exchange(self, call: object, rows: bytes, on_progress: OnProgress) -> Reply:
+    async def _exchange(self, call: object, bulk: bytes, on_progress: OnProgress) -> Reply:
         message = msgspec.msgpack.encode(call)
-        return await self._checked(self._channel.call(message, rows, on_progress))
+        return await self._checked(self._channel.call(message, bulk, on_progress))
 
     async def _checked(self, replying: Awaitable[Reply]) -> Reply:
         try:

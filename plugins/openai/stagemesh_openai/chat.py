@@ -35,7 +35,7 @@ from stagemesh_openai.conversation import (
 )
 from stagemesh_openai.options import Int
 from stagemesh_openai.tools import NamedChoice, Toolbox, ToolChoice, ToolEntry
-from stagemesh_openai.unsupported import ON_OPENAIS_ROUTES, only, refuse
+from stagemesh_openai.unsupported import ON_OPENAIS_ROUTES, as_written, only, refuse
 
 _UNSUPPORTED = {
     "audio": only(),
@@ -45,6 +45,7 @@ _UNSUPPORTED = {
     "echo": only(False),
     **ON_OPENAIS_ROUTES,
 }
+_CONTINUE, _BEGIN = "continue_final_message", "add_generation_prompt"
 
 
 class _Invocation(Struct):
@@ -140,11 +141,11 @@ class _Body(ChoiceOptions, kw_only=True):
         )
 
 
-def read(exchange: Exchange) -> tuple[_Body, Toolbox, Chat]:
+async def read(exchange: Exchange) -> tuple[_Body, Toolbox, Chat]:
+    written = await as_written(exchange, (*_UNSUPPORTED, _CONTINUE, _BEGIN))
     body = exchange.parse(_Body)
     continued = bool(body.messages) and body.messages[-1].role == "assistant"
-    implied = {"continue_final_message": continued, "add_generation_prompt": not continued}
-    refuse(exchange, _UNSUPPORTED | {field: only(value) for field, value in implied.items()})
+    refuse(written, _UNSUPPORTED | {_CONTINUE: only(continued), _BEGIN: only(not continued)})
     if body.functions and body.tools:
         raise RequestError("Send tools or functions, but not both.", param="functions")
     toolbox = Toolbox(body.functions or body.tools)
@@ -152,7 +153,7 @@ def read(exchange: Exchange) -> tuple[_Body, Toolbox, Chat]:
 
 
 async def complete(mesh: Mesh, exchange: Exchange) -> None:
-    body, toolbox, chat = read(exchange)
+    body, toolbox, chat = await read(exchange)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     top = (body.top_logprobs or 0) if body.logprobs else None

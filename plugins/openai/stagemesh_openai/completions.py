@@ -12,7 +12,13 @@ from stagemesh_openai.errors import unsupported
 from stagemesh_openai.logprobs import encoded, score, spelling
 from stagemesh_openai.options import Int
 from stagemesh_openai.tokens import Texts, texts_of
-from stagemesh_openai.unsupported import ON_OPENAIS_ROUTES, WITHOUT_TEMPLATE, only, refuse
+from stagemesh_openai.unsupported import (
+    ON_OPENAIS_ROUTES,
+    WITHOUT_TEMPLATE,
+    as_written,
+    only,
+    refuse,
+)
 
 _UNSUPPORTED = {**ON_OPENAIS_ROUTES, **WITHOUT_TEMPLATE}
 
@@ -26,8 +32,9 @@ class _Body(ChoiceOptions, kw_only=True):
 
 
 async def complete(mesh: Mesh, exchange: Exchange) -> None:
+    written = await as_written(exchange, (*_UNSUPPORTED, "best_of"))
     body = exchange.parse(_Body)
-    refuse(exchange, _UNSUPPORTED | {"best_of": only(body.choices())})
+    refuse(written, _UNSUPPORTED | {"best_of": only(body.choices())})
     prompts = texts_of(body.prompt, "prompt")
     count = body.choices(len(prompts))
     choices = [(prompt, choice) for prompt in prompts for choice in range(count)]

@@ -26,7 +26,7 @@ from stagemesh_openai.describing import params_of
 from stagemesh_openai.logprobs import encoded, entry
 from stagemesh_openai.options import Int
 from stagemesh_openai.tokens import Texts, texts_of
-from stagemesh_openai.unsupported import WITHOUT_TEMPLATE, only, refuse
+from stagemesh_openai.unsupported import WITHOUT_TEMPLATE, as_written, only, refuse
 
 _Path = Annotated[str, Meta(max_length=256)]
 
@@ -65,16 +65,18 @@ class _Gap(_Body, kw_only=True):
 
 
 async def complete(mesh: Mesh, exchange: Exchange) -> None:
+    written = await as_written(exchange, _UNSUPPORTED)
     body = exchange.parse(_Text)
-    refuse(exchange, _UNSUPPORTED)
+    refuse(written, _UNSUPPORTED)
     request = body.generate(exchange, "", body.top)
     prompts = texts_of(body.prompt, "prompt")
     await _answer(mesh, exchange, body, [replace(request, prompt=each) for each in prompts])
 
 
 async def fill(mesh: Mesh, exchange: Exchange) -> None:
+    written = await as_written(exchange, _UNSUPPORTED)
     body = exchange.parse(_Gap)
-    refuse(exchange, _UNSUPPORTED)
+    refuse(written, _UNSUPPORTED)
     check_count("parts", len(body.input_extra or ()), "input_extra")
     files = tuple((file.filename, file.text) for file in body.input_extra or ())
     request = body.generate(exchange, body.input_prefix, body.top)

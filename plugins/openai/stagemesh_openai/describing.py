@@ -48,7 +48,7 @@ async def props(mesh: Mesh, exchange: Exchange) -> None:
 
 
 async def apply_template(mesh: Mesh, exchange: Exchange) -> None:
-    body, _, asked = chat.read(exchange)
+    body, _, asked = await chat.read(exchange)
     if image := next((image for each in asked.messages for image in each.images), None):
         raise unsupported(image.param, "a prompt that is text has no place for an image")
     request = Describe(model=body.model or None, id=exchange.id, prompt=asked)

@@ -19,7 +19,14 @@ from stagemesh_openai.response_items import (
     without_old_reasoning,
 )
 from stagemesh_openai.tools import Toolbox, ToolChoice, ToolEntry
-from stagemesh_openai.unsupported import ON_OPENAIS_ROUTES, ONE_CHOICE, as_written, only, refuse
+from stagemesh_openai.unsupported import (
+    NULL,
+    ON_OPENAIS_ROUTES,
+    ONE_CHOICE,
+    as_written,
+    only,
+    refuse,
+)
 
 _UNSUPPORTED = {
     "background": only(False),
@@ -100,8 +107,9 @@ class _Body(Options, kw_only=True):
 
 
 async def respond(mesh: Mesh, exchange: Exchange) -> None:
+    asked = await as_written(exchange, (*_UNSUPPORTED, *_ECHOED))
     body = exchange.parse(_Body)
-    refuse(exchange, _UNSUPPORTED)
+    refuse(asked, _UNSUPPORTED)
     body.check()
     scored = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
     top = (body.top_logprobs or 0) if scored else None
@@ -109,7 +117,7 @@ async def respond(mesh: Mesh, exchange: Exchange) -> None:
     request = body.generate(exchange, body.chat(toolbox), top, body.max_output_tokens)
 
     # Each is copied as it came, but on one line, as an event must be.
-    given = as_written(exchange, _ECHOED).items()
+    given = ((key, asked[key]) for key in _ECHOED if asked[key] != NULL)
     echoed = _ECHOED | {key: Raw(msgspec.json.format(text, indent=-1)) for key, text in given}
     writer = ResponseEvents(exchange.id, toolbox, {"created_at": int(time.time()), **echoed})
     if body.stream:

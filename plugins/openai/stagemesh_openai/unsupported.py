@@ -6,12 +6,12 @@ from functools import cache
 import msgspec
 from msgspec import Raw, Struct
 
-from stagemesh import Exchange
+from stagemesh import Exchange, take_turn
 from stagemesh_openai.errors import unsupported
 
 _decode = msgspec.json.Decoder(float_hook=float).decode
 """A number that is too large for a float is still no error here."""
-_NULL = Raw(b"null")
+NULL = Raw(b"null")
 
 Off = Callable[[object], bool]
 """Whether a value asks for nothing. Null and an empty list always do."""
@@ -53,20 +53,23 @@ WITHOUT_TEMPLATE: Mapping[str, Off] = {
 ONE_CHOICE: Mapping[str, Off] = {"n": only(1), "n_cmpl": only(1), "logprobs": only(0)}
 
 
-def refuse(exchange: Exchange, fields: Mapping[str, Off]) -> None:
+async def as_written(exchange: Exchange, names: Iterable[str]) -> dict[str, Raw]:
+    """These fields, and those that no route has. The others, however many, become no objects.
+
+    It comes before the body is parsed in full, and leaves that a turn of its own.
+    """
+    fields = exchange.parse(_only_these(tuple(dict.fromkeys((*EVERYWHERE, *names)))))
+    await take_turn()
+    return msgspec.structs.asdict(fields)
+
+
+def refuse(written: Mapping[str, Raw], fields: Mapping[str, Off]) -> None:
     """Refuses these, and what no route has."""
-    fields = {**EVERYWHERE, **fields}
-    for field, text in as_written(exchange, fields).items():
-        if (value := _decode(text)) != [] and not fields[field](value):
+    for field, is_off in {**EVERYWHERE, **fields}.items():
+        if (value := _decode(written[field])) not in (None, []) and not is_off(value):
             raise unsupported(field)
-
-
-def as_written(exchange: Exchange, names: Iterable[str]) -> dict[str, Raw]:
-    """Those of these fields that are not null. The others, however many, become no objects."""
-    body = msgspec.structs.asdict(exchange.parse(_only_these(tuple(names))))
-    return {name: text for name, text in body.items() if text != _NULL}
 
 
 @cache
 def _only_these(names: tuple[str, ...]) -> type[Struct]:
-    return msgspec.defstruct("Fields", [(name, Raw, _NULL) for name in names])
+    return msgspec.defstruct("Fields", [(name, Raw, NULL) for name in names])

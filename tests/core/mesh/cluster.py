@@ -30,7 +30,7 @@ from stagemesh import (
 )
 from stagemesh.config.settings import ModelSettings, NodeSettings, Strategy
 from stagemesh.runtime import disk
-from stagemesh.runtime.answering import prompting
+from stagemesh.runtime.answering import images
 from stagemesh.runtime.models import assessing
 from stagemesh.runtime.node import open_node
 from stagemesh.runtime.peers.grants import Terms
@@ -294,7 +294,7 @@ class Cluster:
         # A fake image has a few bytes: it needs no thread, and its rows no memory set aside.
         with (
             instant_disks(),
-            mock.patch.object(prompting, "to_thread", SimpleNamespace(run_sync=disk.run)),
+            mock.patch.object(images, "to_thread", SimpleNamespace(run_sync=disk.run)),
             mock.patch.object(assessing, "KEPT_BYTES", 0),
         ):
             trio.run(main, clock=MockClock(autojump_threshold=0))

@@ -47,15 +47,15 @@ def test_an_emoji_does_not_multiply_the_memory_of_the_photos_beside_it():
 
 
 @pytest.mark.parametrize("spaces", range(4))
-def test_a_file_is_whole_wherever_its_pieces_end(spaces):
+async def test_a_file_is_whole_wherever_its_pieces_end(spaces):
     escaped = "".join(f"%{ord(digit):x}" for digit in DIGITS[:90_000]) + quote(DIGITS[90_000:])
     for start, digits in (("", DIGITS), ("data:;base64,", escaped)):
-        assert images.picture(Image(start + " " * spaces + digits, "it"), "").data == FILE
+        assert (await images.picture(Image(start + " " * spaces + digits, "it"), "")).data == FILE
     with pytest.raises(RequestError, match="not valid base64"):
-        images.picture(Image(f"data:;base64,{DIGITS}%", "it"), "")
+        await images.picture(Image(f"data:;base64,{DIGITS}%", "it"), "")
 
 
-def test_a_file_has_a_limit(monkeypatch):
+async def test_a_file_has_a_limit(monkeypatch):
     monkeypatch.setattr(images, "MAX_IMAGE_BYTES", len(FILE) - 1)
     with pytest.raises(RequestError, match="has 600,000 bytes, and the limit is"):
-        images.picture(Image(DIGITS, "it"), "")
+        await images.picture(Image(DIGITS, "it"), "")

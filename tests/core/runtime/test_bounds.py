@@ -130,6 +130,28 @@ async def test_bodies_that_come_together_are_parsed_apart_and_count_while_they_w
     assert all(later - earlier >= turns.PASSES for earlier, later in pairwise(parsed_in))
 
 
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/v1/responses", "/completion"])
+async def test_no_turn_parses_a_body_twice(monkeypatch, path):
+    body = {"input": "Hello"} if "responses" in path else HELLO | {"prompt": "Hello"}
+    passes, parsed_in, parse = 0, [], exchange.Exchange.parse
+
+    async def count():
+        nonlocal passes
+        while passes := passes + 1:
+            await anyio.lowlevel.checkpoint()
+
+    monkeypatch.setattr(
+        exchange.Exchange, "parse", lambda *a: parsed_in.append(passes) or parse(*a)
+    )
+    async with serving(Parrot()) as client, anyio.create_task_group() as tasks:
+        tasks.start_soon(count)
+        response = await client.post(path, json=body)
+        tasks.cancel_scope.cancel()
+    assert response.status_code == 200
+    assert len(parsed_in) == 2
+    assert parsed_in[1] - parsed_in[0] >= turns.PASSES
+
+
 @pytest.mark.virtual_clock
 @pytest.mark.parametrize(("size", "admitted"), [(0, 12), (15 << 20, 8)])
 async def test_a_flood_of_requests_or_of_bodies_refuses_only_its_sender(

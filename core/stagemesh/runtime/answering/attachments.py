@@ -43,7 +43,7 @@ def detach(request: Request) -> tuple[Request, list[str]]:
 
 async def check_text(request: Request) -> None:
     """In a body, any long run of letters may be an image. Only now is it known which are."""
-    await take_turn(1)  # not the one in which the body was parsed
+    await take_turn()  # not the one in which the body was parsed
     with suppress(OverflowError):  # an integer of over 64 bits, which other checks name
         if len(msgspec.msgpack.encode(detach(request)[0])) > MAX_TEXT_BYTES + _FIELD_NAMES:
             raise too_much_text()
@@ -75,5 +75,6 @@ async def receive(link: Link, request: Request, lengths: Sequence[int]) -> Reque
             source += await link.receive()
         if len(source) > length:
             raise LinkError(f"node {link.peer[:8]} sent more of an image than it had announced")
+        await take_turn(length)
         sources.append(source.decode("latin-1"))
     return _holding(request, iter(sources))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from io import BytesIO
 from urllib.parse import unquote
 
+from anyio import to_thread
 from msgspec.structs import replace
 
 from stagemesh.decoding.tiles import Picture, Placed
@@ -14,6 +15,7 @@ from stagemesh.errors import RequestError
 from stagemesh.requests import Chat, Image, Message
 from stagemesh.runtime.answering.limits import MAX_IMAGE_BYTES
 from stagemesh.runtime.serving.projecting import Layout
+from stagemesh.turns import take_turn
 from stagemesh.windows import Tile
 
 _LEFT_OUT = "[The image here was left out: this model reads only text.]"
@@ -68,10 +70,11 @@ def spread(
     return whole, placed
 
 
-def _from_base64(pieces: Iterable[str]) -> bytes:
-    """In pieces, since a photo at once would be copied often, and stop every other thread."""
+async def _from_base64(pieces: Iterable[str]) -> bytes:
+    """In turns. On a thread it would hold the GIL, for which the loop waits after each syscall."""
     data, digits = BytesIO(), b""
     for piece in pieces:
+        await take_turn()
         digits += piece.encode("ascii").translate(_URL_SAFE, b" \t\r\n=")
         whole = len(digits) - len(digits) % 4
         data.write(binascii.a2b_base64(digits[:whole], strict_mode=True))
@@ -80,7 +83,7 @@ def _from_base64(pieces: Iterable[str]) -> bytes:
     return data.getvalue()
 
 
-def picture(image: Image, caller: str) -> Picture:
+async def picture(image: Image, caller: str) -> Picture:
     def refusal(why: str, code: str = "invalid_image") -> RequestError:
         return RequestError(f"The image at {image.param} {why}.", code=code, param=image.param)
 
@@ -91,7 +94,7 @@ def picture(image: Image, caller: str) -> Picture:
         start = text.find(",") + 1 or len(text)
     try:
         pieces = (piece[0] for piece in _PIECE.finditer(text, start))
-        data = _from_base64(map(unquote, pieces) if scheme else pieces)
+        data = await _from_base64(map(unquote, pieces) if scheme else pieces)
     except ValueError:
         raise refusal("is not valid base64") from None
     if not data:
@@ -99,6 +102,5 @@ def picture(image: Image, caller: str) -> Picture:
     if len(data) > MAX_IMAGE_BYTES:
         why = f"has {len(data):,} bytes, and the limit is {MAX_IMAGE_BYTES >> 20} MiB"
         raise refusal(why, "limit_exceeded")
-    return Picture(
-        hashlib.sha256(hashlib.sha256(data).digest() + caller.encode()).digest(), data, image.param
-    )
+    hashed = await to_thread.run_sync(hashlib.sha256, data)
+    return Picture(hashlib.sha256(hashed.digest() + caller.encode()).digest(), data, image.param)

@@ -3,8 +3,6 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 
-from anyio import to_thread
-
 from stagemesh.decoding.tiles import Placed
 from stagemesh.errors import RequestError
 from stagemesh.proposer import Brief
@@ -29,7 +27,7 @@ async def prepared(
         if projecting := served.projecting:
             check_images(len(shown))
             for image in shown:
-                picture = await to_thread.run_sync(images.picture, image, caller)
+                picture = await images.picture(image, caller)
                 laid_out.append((picture, layout := await projecting.lay_out(picture)))
                 rows += sum(part.rows if isinstance(part, Tile) else 1 for part in layout)
                 if rows >= served.context:

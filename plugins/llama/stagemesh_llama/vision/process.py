@@ -1,6 +1,6 @@
 """The `Projector` contract, over a child process of its own, so that frames go on meanwhile."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
@@ -8,7 +8,7 @@ import anyio
 
 from stagemesh import RequestError, StageError, Tile
 from stagemesh_llama.binding import NativeError
-from stagemesh_llama.calls import ABANDON, Call, EncodeTile, LayOut, OpenProjector
+from stagemesh_llama.calls import ABANDON, EncodeTile, LayOut, OpenProjector
 from stagemesh_llama.process import Child, open_child
 from stagemesh_llama.vision.native import Encoded, Unusable
 
@@ -39,24 +39,22 @@ class ChildProjector:
         return self._child
 
     async def lay_out(self, image: bytes) -> Sequence[int | Tile]:
-        layout: list[int | Tile] = await self._call(lambda _: LayOut(image), list[int | Tile])
+        layout: list[int | Tile] = await self._call(LayOut(), image, list[int | Tile])
         return layout
 
     async def encode(self, image: bytes, tile: int) -> bytes:
-        encoded: Encoded = await self._call(
-            lambda held: EncodeTile(None if image == held else image, tile), Encoded
-        )
+        encoded: Encoded = await self._call(EncodeTile(tile), image, Encoded)
         self._held = None if encoded.last else image
         return encoded.rows
 
-    async def _call(self, call: Callable[[bytes | None], Call], returns: Any) -> Any:
-        """`call` is given the image that the child holds."""
+    async def _call(self, call: LayOut | EncodeTile, image: bytes, returns: Any) -> Any:
         try:
             with anyio.fail_after(PATIENCE):
                 child = await self.start()
                 held, self._held = self._held, None
+                bulk = b"" if isinstance(call, EncodeTile) and image == held else image
                 try:
-                    answer = await child.call(call(held), returns | Unusable)
+                    answer = await child.call(call, returns | Unusable, bulk=bulk)
                 except anyio.get_cancelled_exc_class():
                     child.process.send_signal(ABANDON)
                     raise
