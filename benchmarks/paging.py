@@ -22,6 +22,7 @@ from recitals import MIXTURES, SHAPES, write_model, write_prompts
 from rivals import CONTEXT, llama_server
 from stagemesh.cli.completion import Answer, complete
 from stagemesh.runtime.resources import cores
+from stagemesh.system import uncache
 
 BESIDE = 400 << 20
 """What the cgroup allows beyond half of the model, for the servers' own processes."""
@@ -32,10 +33,10 @@ PAGING = "--spec-type", "ngram-simple", "--no-repack", "--no-warmup", "--cache-r
 """Repacked weights could not be paged."""
 
 
-def uncache(path: Path) -> None:
+def evict(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        uncache(file.fileno())
 
 
 def answers(url: str, folder: Path) -> tuple[list[Answer], list[Answer]]:
@@ -59,13 +60,13 @@ def rows() -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as temporary:
             limit.write_text(LIMITS[limit.name])
             path = write_model(folder := Path(temporary), shape, options.layers)
-            uncache(path)
+            evict(path)
             lent = path.stat().st_size // 2
             limit.write_text(str(lent + BESIDE))
             with Lab(folder) as lab:
                 sizes = "--max-memory", lent, "--ctx-size", CONTEXT, "--parallel", 1
                 ours = answers(lab.serve(path, *sizes, "--threads", cores()).url, folder)
-            uncache(path)
+            evict(path)
             with llama_server(options.llama, path, *PAGING) as url:
                 theirs = answers(url, folder)
         for a, b in zip(chain(*ours), chain(*theirs), strict=True):
