@@ -6,12 +6,14 @@ import random
 import select
 import socket
 import tracemalloc
+import weakref
 from contextlib import AsyncExitStack, suppress
 from itertools import pairwise
 
 import anyio
 import pytest
 from msgspec.structs import replace
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from harness.parrot import Parrot, serving, settings_with
 from stagemesh import RequestError, exchange, turns
@@ -252,6 +254,25 @@ async def test_health_is_answered_before_a_crowd_that_came_first(monkeypatch, mo
         for sock in socks:
             await anyio.wait_readable(sock)
         assert {sock.recv(12)[-3:] for sock in socks} == statuses
+
+
+async def test_a_connection_that_is_reset_after_its_answer_is_released(monkeypatch):
+    held, opened = weakref.WeakSet(), H11Protocol.connection_made
+
+    def made(protocol, transport):
+        held.add(protocol)
+        opened(protocol, transport)
+
+    async with serving(Parrot()) as client:
+        with socket.create_connection(("127.0.0.1", client.base_url.port)) as sock:
+            monkeypatch.setattr(H11Protocol, "connection_made", made)
+            sock.sendall(b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n")
+            await anyio.wait_readable(sock)  # to close with the answer unread is to reset
+            assert len(held) == 1
+        await client.get("/health", headers={"connection": "close"})
+        await anyio.wait_all_tasks_blocked()
+        gc.collect()
+        assert not held
 
 
 async def test_endless_headers_are_refused():

@@ -99,7 +99,8 @@ class _Server(uvicorn.Server):
 
             def connection_lost(self, exc: Exception | None) -> None:
                 connections.closed(self.client, self.transport)
-                super().connection_lost(exc)
+                # Told of a reset, uvicorn leaves its idle timer to hold all this for two minutes.
+                super().connection_lost(None)
 
         config = uvicorn.Config(
             connections,
