@@ -61,11 +61,8 @@ def mesh(ref: str, stages: int, *flags: object) -> Iterator[tuple[httpx.Client, 
         if workers:
             lock = write_even_lock(Path(folder), ref, [node.name for node in nodes])
             flags += ("--split-topology-lock", lock)
-        head.serve("--model", ref, *flags)
-        stack.callback(head.kill)
-        head.wait("/health")
+        head.serve_within(stack, "--model", ref, *flags)
         for worker in workers:
-            worker.serve("--threads", 1, token=head.token())
-            stack.callback(worker.kill)
+            worker.serve_within(stack, "--threads", 1, token=head.token())
         head.wait("/readyz")
         yield stack.enter_context(connect(head.url)), nodes

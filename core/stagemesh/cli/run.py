@@ -94,6 +94,4 @@ def _start_node(stack: ExitStack, url: str, ref: str, cache_dir: Path | None) ->
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     # In a session of its own, so that the Ctrl-C which stops an answer does not reach it.
-    node.serve("--no-default-model", detach=True)
-    stack.callback(node.kill)
-    node.wait("/health")
+    node.serve_within(stack, "--no-default-model", detach=True)

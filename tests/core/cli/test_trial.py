@@ -1,8 +1,11 @@
 import math
 import random
+import signal
+from contextlib import ExitStack
 from itertools import islice
 
 import anyio
+import psutil
 import pytest
 from anyio.streams.stapled import StapledObjectStream
 
@@ -18,7 +21,7 @@ from stagemesh import (
 )
 from stagemesh.cli.completion import Answer, Drafts
 from stagemesh.cli.trial.link import delay
-from stagemesh.cli.trial.node import free_port
+from stagemesh.cli.trial.node import LocalNode, free_port
 from stagemesh.cli.trial.scores import Sample, score
 from stagemesh.cli.trial.setups import Layers, Shares, check
 from stagemesh.cli.trial.workloads import WORKLOADS, read_prompts
@@ -26,6 +29,23 @@ from stagemesh.cli.trial.workloads import WORKLOADS, read_prompts
 
 def test_no_two_nodes_are_given_one_port():
     assert len({free_port() for _ in range(1000)}) == 1000
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_that_comes_as_a_node_starts_leaves_no_node(monkeypatch, tmp_path, number):
+    started, start = [], psutil.Popen
+
+    def interrupted(*arguments, **options):
+        started.append(start(*arguments, **options))
+        signal.raise_signal(number)
+        return started[0]
+
+    monkeypatch.setattr(psutil, "Popen", interrupted)
+    with ExitStack() as stack:
+        stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        with pytest.raises(KeyboardInterrupt):
+            LocalNode("a", tmp_path).serve_within(stack, "--version")
+    assert started[0].poll() == -signal.SIGKILL
 
 
 @pytest.mark.anyio

@@ -84,9 +84,7 @@ class Trials:
                 port = stack.enter_context(slow_link(node.bind_port, setup.rtt_ms, setup.mbit))
                 own["advertise"] = f"{LOOPBACK}:{port}"
                 own["max_rtt_ms"] = SETTINGS["max_rtt_ms"].default + 2 * setup.rtt_ms
-        node.serve(*_flags({**own, **options}), token=token)
-        stack.callback(node.kill)
-        node.wait("/health")
+        node.serve_within(stack, *_flags({**own, **options}), token=token)
         return node
 
 

@@ -2,12 +2,13 @@
 
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -40,6 +41,17 @@ def clean_environment() -> dict[str, str]:
     return {name: text for name, text in os.environ.items() if not name.startswith("MESH_")}
 
 
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Signals wait for the block's end. A mask would do that too, but a child inherits one."""
+    with ExitStack() as raising, ExitStack() as restoring:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if callable(handler := signal.getsignal(number)):
+                restoring.callback(signal.signal, number, handler)
+                signal.signal(number, lambda came, _: raising.callback(signal.raise_signal, came))
+        yield
+
+
 class LocalNode:
     """Keeps its state, its store and its log in `folder`."""
 
@@ -69,6 +81,15 @@ class LocalNode:
     def serve(self, *flags: object, token: str = "", detach: bool = False) -> None:
         own = [word for pair in self.flags.items() for word in pair]
         self.launch([*MESH, "serve", *own, *flags], {"MESH_JOIN": token}, detach=detach)
+
+    def serve_within(
+        self, stack: ExitStack, *flags: object, token: str = "", detach: bool = False
+    ) -> None:
+        """Returns once it answers. The stack kills it, even after a signal as it starts."""
+        with _uninterrupted():
+            self.serve(*flags, token=token, detach=detach)
+            stack.callback(self.kill)
+        self.wait("/health")
 
     def launch(
         self, command: Sequence[object], variables: Mapping[str, str], *, detach: bool = False
