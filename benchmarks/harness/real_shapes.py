@@ -12,9 +12,6 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-MXFP4 = getattr(Type, "MXFP4", None)
-"""The oldest gguf that mesh allows cannot write it."""
-
 
 class Shape(NamedTuple):
     layers: int
@@ -40,7 +37,9 @@ QWEN3_30B = Shape(48, 2048, 768, 32, 128, 151936, "qwen3moe", 4, 128, 8)
 QWEN35_35B = Shape(
     40, 2048, 512, 16, 256, 248320, "qwen35moe", 2, 256, 8, Type.Q8_0, Type.Q4_K, Type.Q5_K
 )
-GPT_OSS_20B = Shape(24, 2880, 2880, 64, 64, 201088, "gpt-oss", 8, 32, 4, Type.Q8_0, MXFP4, MXFP4)
+GPT_OSS_20B = Shape(
+    24, 2880, 2880, 64, 64, 201088, "gpt-oss", 8, 32, 4, Type.Q8_0, Type.MXFP4, Type.MXFP4
+)
 GPT_OSS_120B = GPT_OSS_20B._replace(layers=36, experts=128)
 
 _STATE, _STATE_HEADS, _KEY_HEADS = 128, 32, 16  # of Qwen3.5's recurrent layers
@@ -64,7 +63,7 @@ _SMALL_SCALES = {
     Type.Q6_K: (208, np.float16([1e-6]).tobytes()),
     Type.IQ3_XXS: (0, np.float16([4e-6]).tobytes()),
     Type.IQ4_XS: (0, np.float16([1e-6]).tobytes()),
-    MXFP4: (0, bytes([115])),
+    Type.MXFP4: (0, bytes([115])),
 }
 """Where a block of each type keeps its scales, and some with which a layer changes little."""
 

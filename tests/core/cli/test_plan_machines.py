@@ -34,9 +34,11 @@ def machine(name, ram, vram=None, more=""):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
-    shapes = {"8B": real_shapes.LLAMA_8B, "70B": real_shapes.LLAMA_70B}
-    if real_shapes.MXFP4:
-        shapes["120B"] = real_shapes.GPT_OSS_120B
+    shapes = {
+        "8B": real_shapes.LLAMA_8B,
+        "70B": real_shapes.LLAMA_70B,
+        "120B": real_shapes.GPT_OSS_120B,
+    }
     return {
         size: real_shapes.outline(folder / f"{size}.gguf", shape) for size, shape in shapes.items()
     }
@@ -79,7 +81,6 @@ def test_a_70b_model_is_wholly_on_two_24_gib_cards_though_one_machines_ram_holds
     assert shown["ctx_size"] == 8192
 
 
-@pytest.mark.skipif(not real_shapes.MXFP4, reason="This gguf cannot write MXFP4.")
 def test_a_120b_mixture_spills_its_experts_and_keeps_its_attention_on_the_card(plan):
     (stage,) = plan("120B", machine("a", "96G", "24G"), "--ctx-size", 8192, "--parallel", 1)[
         "stages"

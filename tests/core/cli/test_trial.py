@@ -1,11 +1,11 @@
 import math
 import random
 import signal
+import subprocess
 from contextlib import ExitStack
 from itertools import islice
 
 import anyio
-import psutil
 import pytest
 from anyio.streams.stapled import StapledObjectStream
 
@@ -33,19 +33,19 @@ def test_no_two_nodes_are_given_one_port():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_that_comes_as_a_node_starts_leaves_no_node(monkeypatch, tmp_path, number):
-    started, start = [], psutil.Popen
+    node, start = LocalNode("a", tmp_path), subprocess.Popen
 
     def interrupted(*arguments, **options):
-        started.append(start(*arguments, **options))
+        process = start(*arguments, **options)
         signal.raise_signal(number)
-        return started[0]
+        return process
 
-    monkeypatch.setattr(psutil, "Popen", interrupted)
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
     with ExitStack() as stack:
         stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         with pytest.raises(KeyboardInterrupt):
-            LocalNode("a", tmp_path).serve_within(stack, "--version")
-    assert started[0].poll() == -signal.SIGKILL
+            node.serve_within(stack, "--version")
+    assert node.process.poll() == -signal.SIGKILL
 
 
 @pytest.mark.anyio
