@@ -42,6 +42,7 @@ HARMLESS = {
     "an image that is not in the request is a 400": "file_id",
     "Ollama's runner, which is the node's settings here": "options",
 }
+ENDINGS = tuple(f".{name}" for names in HARMLESS.values() for name in names.split())
 READ = {
     *("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal", "content"),
     *("image_url", "input_image", "image", "base64", "url", "document", "search_result"),
@@ -107,16 +108,22 @@ def unread(hint, ours, path, seen):
                     yield f"{path}.{name}"
 
 
-def test_every_field_of_the_sdks_is_read_refused_or_harmless():
-    paths = {
+@pytest.fixture(scope="module")
+def ignored():
+    return {
         path
         for theirs, ours, refused in ROUTES
         for path in unread(theirs, inspect.type_info(ours), theirs.__name__, set())
         if path.partition(".")[2] not in refused
     }
-    harmless = tuple(f".{name}" for names in HARMLESS.values() for name in names.split())
-    assert sorted(path for path in paths if not path.endswith(harmless)) == []
-    assert [name for name in harmless if not any(path.endswith(name) for path in paths)] == []
+
+
+def test_every_field_of_the_sdks_is_read_refused_or_harmless(ignored):
+    assert sorted(path for path in ignored if not path.endswith(ENDINGS)) == []
+
+
+def test_each_harmless_field_is_in_the_locked_sdks(ignored):
+    assert [name for name in ENDINGS if not any(path.endswith(name) for path in ignored)] == []
 
 
 HARMLESS_IN_LLAMA_CPP = {
