@@ -92,8 +92,8 @@ def main() -> None:
             subprocess.run([*MESH, "pull", path, "--cache-dir", store], check=True)
         for node in nodes:
             token = "" if node is nodes[0] else nodes[0].token()
-            node.serve(*flags, *([] if arguments.cold else ["--threads", 1]), token=token)
-            stack.callback(node.kill)
+            threads = [] if arguments.cold else ["--threads", 1]
+            node.serve_within(stack, *flags, *threads, token=token)
             node.wait("/readyz")
         if arguments.cold:
             for model in models:
